@@ -283,7 +283,7 @@ class Coordinator:
         status, scheduler = self._status, self._scheduler
         status.joules, status.battery_joules = self._options.energy()
         closed.close()
-        self.state.touched |= closed.assignments.keys()
+        self.state.touched.update(closed.assignments)
         failures = {name: one.failure for name, one in closed.assignments.items() if one.failure}
         for name, failure in failures.items():
             self._fleet.blame(name, failure)

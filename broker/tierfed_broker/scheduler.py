@@ -235,7 +235,7 @@ class Scheduler:
         self._dispatch.assign(opened, cohort, now)
         if budget and opened.terms and self._job.privacy.noise_on == "device":  # Spent even if the round fails.
             budget.charge(opened.terms, opened.assignments)
-            self._ledger.state.touched |= opened.assignments.keys()
+            self._ledger.state.touched.update(opened.assignments)
             self.charged = True
         half = -(-min(len(opened.assignments), rules.devices) // 2)
         if stage.tier or stage.kind == "keep":

@@ -7,7 +7,9 @@ from msgspec import Struct, field, json
 
 from tierfed.protocol.messages import Report
 from tierfed.scoring import Score
+from tierfed_broker.privacy.spending import Spending
 from tierfed_broker.scheduling.registry import Estimate
+from tierfed_broker.settings import Settings
 
 Scores = dict[str, float | None]
 """A figure for each tier. None is unknown."""
@@ -216,20 +218,6 @@ class Parent(Struct, kw_only=True):
     """The parent's task whose sums it has sent, until it hears whether they were used."""
 
 
-class Spending(Struct, kw_only=True):
-    """The ledger of differential privacy. Each device's `exposure` belongs to it too."""
-
-    epsilon: float = 0.0
-    """Spent so far, by the device that has spent most."""
-    budget: float
-    delta: float
-    noise: float | None = None
-    clip: float
-    sampled: list[tuple[float, float, int]] = field(default_factory=list)
-    """Rounds under Poisson sampling: a rate, a noise, and how many had those."""
-    exhausted: bool = False
-
-
 class Status(Struct, kw_only=True):
     """What `tierfed status --json` prints, as attributes."""
 
@@ -245,6 +233,7 @@ class Status(Struct, kw_only=True):
     """Tells the bundle and settings that the broker was last started with."""
     switched: bool = False
     """An order has changed them since."""
+    settings: Settings = field(default_factory=Settings)
     bundles: int = 0
     """How often the stored bundle has been written."""
     test: str | None = None

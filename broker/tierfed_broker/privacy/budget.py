@@ -16,8 +16,9 @@ from tierfed.job import Job
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.sharing import NO_STATISTICS
 from tierfed_broker.privacy.accounting import Sampled, epsilon, least_noise
+from tierfed_broker.privacy.spending import Spending
 from tierfed_broker.scheduling.eligibility import Candidate
-from tierfed_broker.status import Spending, Status
+from tierfed_broker.status import Status
 
 FIRST_CLIP = 0.1
 VOTES_SHARE = 0.1
