@@ -40,6 +40,8 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
     correct: _Count = 0
     error: Annotated[float, Meta(ge=0, le=1e100)] = 0.0
     """Summed squared errors, or for tokens summed cross-entropies."""
+    variation: Annotated[float, Meta(ge=0, le=1e100)] | None = None
+    """The summed squared errors of always answering the mean."""
     scores: Histogram | None = None
     """An autoencoder's. Its `error` leaves out the samples that are labelled as anomalies."""
 

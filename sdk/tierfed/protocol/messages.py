@@ -15,6 +15,7 @@ from tierfed.errors import ProtocolError
 from tierfed.names import MAX_TIER_NAME, name_pattern, printable
 from tierfed.protocol.codec import Coding
 
+PROTOCOL = 2
 MAX_CONTROL_BYTES = 2048
 MAX_TEXT = 400
 MIN_CHUNK = 64
@@ -69,7 +70,7 @@ class Control(msgspec.Struct, frozen=True, omit_defaults=True):
     KIND: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for name in ("problem", "reason", "stopped"):
+        for name in ("problem", "reason", "stopped", "suspect", "withheld"):
             if text := getattr(self, name, None):
                 msgspec.structs.force_setattr(self, name, printable(text))
 
@@ -100,6 +101,8 @@ class Report(Control, frozen=True, kw_only=True):
     busy: bool = False
     can: Names = "train,poll,measure,evaluate,keep,predict,split,mask,noise"
     """The kinds of task that it takes, and what else it can do. docs/protocol.md lists the words."""
+    protocol: Annotated[int, Meta(ge=1)] = 1
+    """From 2, the client can mask its scores by class."""
     tier: TierName | None = None
     """Pins the device's widest tier."""
     models: Digest | None = None
@@ -240,6 +243,23 @@ class Task(Control, frozen=True, kw_only=True):
     """It adds noise of this many times the bound."""
     count_noise: NonNegative = 0.0
     """And noise of this deviation to what it says of clipping."""
+    screen: Literal["", "samples", "device"] = ""
+    """With `samples` the device leaves out samples that have a glitch.
+
+    With `device` it also checks all of its data against the card, since the gateway cannot see it.
+    """
+    limit: NonNegative = 0.0
+    """A sample that has a scaled value of a greater magnitude is left out. Zero sets no limit."""
+    survey: bool = False
+    """The device sends a summary of its inputs, for the gateway to compare with the fleet's."""
+    guess: TierName | None = None
+    """The device sends what this tier, which is its own or a narrower one, takes some of its samples for."""
+    classes: bool = False
+    """The device sends its score for each class."""
+    in_use: bool = False
+    """The model to evaluate is the promoted one, and not the newest."""
+    withheld: Text | None = None
+    """Why a parent gateway will not promote the model that is being evaluated."""
     used: Token | None = None
     """The device's last task that was used, which stands in for a verdict that it missed."""
 
@@ -280,6 +300,8 @@ class Result(Control, frozen=True, kw_only=True):
     loss: float | None = None
     stopped: Text | None = None
     """Why training ended early."""
+    suspect: Text | None = None
+    """What the device found wrong with its own data, if the task told it to check."""
 
 
 class Note(Control, frozen=True, kw_only=True):
