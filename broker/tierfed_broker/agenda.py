@@ -1,13 +1,15 @@
 """What the gateway does next. All of it follows from the saved status, so a restart picks up at the same stage.
 
-Shared rounds come first. Then each tier in turn is finished alone, measured for norm statistics, and evaluated.
+A checkpoint is scored first, and then come the shared rounds.
+Then each tier in turn is finished alone, measured for norm statistics, and evaluated.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, cos, pi
 
 from tierfed.card import Model, Tier
 from tierfed.job import Job
+from tierfed_broker.state import GatewayState, TierModel
 from tierfed_broker.status import Status
 
 HOLDOUT = 0.1
@@ -24,6 +26,10 @@ class Stage:
     """The share of `train.lr` at which a tier is finished."""
     closing: int = 0
     """Its number among the stages after the last shared round, from 1."""
+    opening: int = 0
+    """Its number among the stages before round 1, from 1."""
+    in_use: bool = False
+    """The model to evaluate is the tier's promoted one, and not its newest."""
 
     @property
     def shared(self) -> bool:
@@ -34,7 +40,7 @@ class Stage:
         if not self.tier:
             return {"train": "a round", "poll": "asking for losses"}.get(self.kind, "putting personal models together")
         verb = {"train": "finishing", "measure": "gathering norm statistics for", "evaluate": "scoring"}[self.kind]
-        return f"{verb} {self.tier.name}"
+        return f"{verb} {'the promoted ' if self.in_use else ''}{self.tier.name}"
 
 
 IDLE = Stage("idle")
@@ -84,6 +90,10 @@ class Agenda:
         """The rounds done, as the schedules and the tasks' seeds count them."""
         return status.rounds
 
+    def in_use(self, state: GatewayState, tier: Tier) -> TierModel:
+        """Return the model that a candidate must be as good as."""
+        return state.served[tier.name]
+
     def seconds(self, now: float) -> float:
         """For a task that is given now."""
         return self.job.round.deadline
@@ -91,13 +101,27 @@ class Agenda:
     def next(self, status: Status) -> Stage | None:
         if self.rounds_are_over(status):
             ahead = self.closing(status.rounds)[status.closing :]
-            return next((stage for stage in ahead if self._is_needed(stage, status)), None)
+            stage = next((stage for stage in ahead if self._is_needed(stage, status)), None)
+            return replace(stage, in_use=True) if stage and self._must_rescore(stage, status) else stage
+        for stage in self.opening()[status.opening :] if not status.rounds else ():
+            if stage.kind == "measure" or (stage.tier and stage.tier.name in self._usable_tiers(status)):
+                return stage
         if self.holdout and not self.has_test:
             every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
             for tier in self.model.tiers:
                 if _version(status, tier) >= status.tiers[tier.name].evaluated + every:
                     return Stage("evaluate", tier)
         return Stage("poll" if self.job.score.poll and status.polled <= status.rounds else "train")
+
+    def _usable_tiers(self, status: Status) -> set[str]:
+        return {name for name, tier in status.tiers.items() if tier.version is not None}
+
+    def _must_rescore(self, stage: Stage, status: Status) -> bool:
+        """The devices that are about to score a candidate first score the model in use, on the same samples."""
+        if stage.kind != "evaluate" or not stage.tier or self.has_test or not self.holdout:
+            return False
+        tier = status.tiers[stage.tier.name]
+        return tier.promoted not in (None, tier.version) and tier.rescored != status.rounds
 
     def _is_needed(self, stage: Stage, status: Status) -> bool:
         """The model that met the target keeps the norm statistics that it was scored with."""
@@ -110,11 +134,31 @@ class Agenda:
         if not stage.tier:
             status.polled = status.rounds + 1
             return
+        if stage.in_use:
+            status.tiers[stage.tier.name].rescored = status.rounds
+            return
+        if stage.opening:
+            status.opening = stage.opening
+            return
         if stage.kind == "evaluate":
             status.tiers[stage.tier.name].evaluated = _version(status, stage.tier)
         status.closing = stage.closing
         if stage.closing and whole_tier:
             status.closing = max(one.closing for one in self.closing(status.rounds) if one.tier == stage.tier)
+
+    @property
+    def scores_checkpoint(self) -> bool:
+        return bool(self.job.model.checkpoint and (self.has_test or self.holdout) and not self.job.is_personal)
+
+    def opening(self) -> list[Stage]:
+        """Return the stages that score a checkpoint before it is trained."""
+        stages = []
+        for tier in self.model.tiers if self.scores_checkpoint else ():
+            if tier.norm_channels:
+                stages.append(Stage("measure", tier))
+            if not self.has_test:
+                stages.append(Stage("evaluate", tier))
+        return [replace(stage, opening=number) for number, stage in enumerate(stages, 1)]
 
     def closing(self, rounds: int) -> list[Stage]:
         steps, slicing, rounds = [], self.job.slicing, self.job.rounds if self.job.forever else rounds

@@ -34,6 +34,10 @@ class Assignment:
     score: float = 1.0
     site: float | None = None
     """Its factor, if it is a child gateway."""
+    counted: float = inf
+    """The most samples for which it counts."""
+    guessing_tier: str | None = None
+    """The tier whose guesses it sends."""
     conversation: Conversation | None = None
     back: Back | None = None
     """The layers that the gateway runs for it."""
@@ -53,6 +57,10 @@ class Assignment:
     @property
     def open(self) -> bool:
         return not self.accepted and self.failure is None
+
+    @property
+    def is_outsized(self) -> bool:
+        return self.samples > self.counted
 
     @property
     def state(self) -> TaskState:

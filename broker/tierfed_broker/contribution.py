@@ -15,6 +15,8 @@ from tierfed.protocol import codec, upload
 from tierfed.protocol.activations import SQUARES, read_squares
 from tierfed.protocol.messages import Result
 from tierfed.scoring import MAX_TALLY_BYTES, Tally
+from tierfed.screening.guesses import MOST_GUESSES, Answers, unpack_guesses
+from tierfed.screening.survey import MAX_SURVEY_BYTES, Survey
 from tierfed_broker.aggregation import Partial, Update
 from tierfed_broker.assignment import Assignment
 
@@ -29,6 +31,8 @@ class Contribution:
     norms: dict[str, NormStatistics] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
     ranges: Floats | None = None
+    survey: Survey | None = None
+    answers: Answers | None = None
     update_bytes: int = 0
     norm_bytes: int = 0
 
@@ -40,7 +44,11 @@ def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mappin
         if claimed > most and not assignment.site:
             raise ProtocolError(f"a result from {claimed:,} {what}, where limits.{what} is {most:,}")
     largest = sum(upload.framed_size(name, size) for name, size in (sizes or _sizes(assignment, job)).items())
-    if not (least := min(1, largest)) <= result.size <= largest:
+    least = min(1, largest)
+    if task.survey:
+        largest += upload.framed_size(upload.INPUTS, MAX_SURVEY_BYTES)
+        largest += upload.framed_size(upload.GUESSES, 2 * MOST_GUESSES)
+    if not least <= result.size <= largest:
         raise ProtocolError(f"an upload of {result.size:,} bytes, where this task's can be {least} to {largest:,}")
     if not result.samples or (task.kind == "train" and not result.steps):
         raise ProtocolError("a result from no samples or no steps")
@@ -49,11 +57,12 @@ def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mappin
 def _sizes(assignment: Assignment, job: Job) -> dict[str, int]:
     task, model, classes = assignment.task, assignment.model, assignment.schema.outputs
     tier = model.tier(task.tier)
+    scores = {upload.TALLY: MAX_TALLY_BYTES} | ({upload.CLASSES: upload.classes_size(classes)} if task.classes else {})
     if task.kind == "keep":
-        return {upload.TALLY: MAX_TALLY_BYTES}
+        return scores
     sizes = {upload.norm_section(one): upload.norm_size(model.tier(one).norm_channels) for one in task.measured_tiers}
     if task.kind == "evaluate":
-        return sizes | {upload.TALLY: MAX_TALLY_BYTES, upload.RANGES: upload.ranges_size(tier.activations)}
+        return sizes | scores | {upload.RANGES: upload.ranges_size(tier.activations)}
     if task.kind != "train" or task.share == "none":
         return sizes
     if task.means:
@@ -83,9 +92,14 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
             norm = upload.decode_norm(section, model.tier(name).norm_channels, most)
             found.norms[name] = assignment.back.norm(norm) if assignment.back else norm
             found.norm_bytes += len(section)
+    if task.survey and upload.INPUTS in sections:
+        found.survey = Survey.unpack(sections[upload.INPUTS], assignment.schema)
+    if task.guess and upload.GUESSES in sections:
+        found.answers = unpack_guesses(sections[upload.GUESSES], assignment.schema)
     if task.kind in ("evaluate", "keep"):
-        if upload.TALLY in sections:
-            found.tally = upload.decode_tally(sections[upload.TALLY])
+        if not task.classes:
+            sections.pop(upload.CLASSES, None)
+        found.tally = upload.decode_tally(sections, assignment.schema.outputs)
         if upload.RANGES in sections:
             found.ranges = upload.decode_ranges(sections[upload.RANGES], tier.activations)
     elif task.kind == "train" and assignment.site:

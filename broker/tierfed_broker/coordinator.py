@@ -104,12 +104,15 @@ class Coordinator:
         status.starts += 1
         status.test = options.evaluate.path if options.evaluate else status.test
         reached = status.entry(status.reached or 0)
-        if reached and (reached.accuracy[model.tiers[0].name] or 0) < (job.target or 2):
+        has_other_metric = job.metric not in (None, status.metric)
+        if reached and (has_other_metric or not job.target or (reached.merit(model.tiers[0].name) or 0) < job.target):
             status.reached = None  # The target has been raised or dropped.
+        if self._agenda.scores_checkpoint and not (status.rounds or state.usable):
+            self._ledger.make_models()
         self._agenda.plan(status)
         if status.phase != "done" or not self._agenda.rounds_are_over(status):
             status.phase, status.note = "waiting", "waiting for devices"
-        if state.served:
+        if state.served or status.versions:
             self._actions += [Release(new=False), Save()]
         self._show_pause()
 
@@ -322,8 +325,8 @@ class Coordinator:
         self._show_pause()
 
     def _keep_version(self) -> None:
-        if self.state.usable or self._status.forever:
-            add_version(self.state, self._agenda.job.versions)
+        if (tiers := self._ledger.promotion.consider_all()) or self._status.forever:
+            add_version(self.state, self._agenda.job.versions, tiers)
             self._actions.append(Release(new=True))
         self._agenda.plan(self._status)
         self._actions.append(Save())

@@ -19,6 +19,7 @@ from tierfed_broker.rounds import Rounds
 from tierfed_broker.savings import count_task
 from tierfed_broker.scheduling.eligibility import Candidate
 from tierfed_broker.scheduling.tasks import Tasks
+from tierfed_broker.screening.checks import Checks
 
 
 class Dispatch:
@@ -32,13 +33,16 @@ class Dispatch:
     def assign(self, into: Round, cohort: list[Candidate], now: float) -> None:
         job, status, stage, card = self._job, self._status, into.stage, self._ledger.card
         norm, seconds = self._norm_for(into), self._agenda.seconds(now)
-        tasks = Tasks(self._agenda, stage, self._agenda.position(status), cohort, into.traces, into.terms)
+        checks = Checks(status, job, stage, cohort, into.suspects)
+        tasks = Tasks(self._agenda, stage, self._agenda.position(status), cohort, into.traces, card, checks, into.terms)
         for member, (name, measure) in zip(cohort, tasks.duties().items(), strict=True):
             self._tasks += 1
             start = self._rounds.start(into, name, member.model, tasks.cut(member))
             parcel = self._downlink.parcel(name, member.plan.tier.name, start, member.report.runs_tables)
             task = tasks.make(f"{status.starts}.{self._tasks}", member, parcel, measure, member.known.last_used)
             task = replace(task, norm=norm, version=into.version, seconds=seconds)
+            if member.report.relays and stage.kind == "evaluate" and stage.tier and task.samples:
+                task = replace(task, withheld=self._ledger.promotion.foreseen_objection(stage.tier))
             estimate, load = member.known.estimate, member.load
             saved = download_bytes(member.plan.tier, job) - parcel.expected_bytes
             asked = load._replace(norm_operations=load.norm_operations * bool(measure), bytes=load.bytes - saved)
@@ -57,6 +61,8 @@ class Dispatch:
                 joules=member.power.joules(asked) if estimate.battery_wh else None,
                 score=max(member.score, job.score.floor),
                 site=job.sites.weights[name] if member.report.relays else None,
+                counted=checks.counted_samples(member),
+                guessing_tier=task.tier if member.report.runs_tables or task.slice != "prefix" else task.guess,
             )
             if task.has_exchanges:
                 pushes = not member.report.runs_tables  # The C client takes only what it has pulled.
@@ -76,7 +82,7 @@ class Dispatch:
         stage = into.stage
         if stage.kind != "evaluate" or not stage.tier:
             return None
-        if (moments := self._ledger.state.usable[stage.tier.name].norm) is None:
+        if (moments := self._ledger.model_to_score(stage).norm) is None:
             return None
         contents = codec.encode(moments.ravel())
         name = describe(contents).digest

@@ -10,10 +10,11 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from tierfed.scoring import Score
-from tierfed_broker.status import DeviceStatus, Forecast, Status
+from tierfed.scoring.figures import HEADINGS, class_rows, figures
+from tierfed.screening.findings import Severity
+from tierfed_broker.status import DeviceStatus, Forecast, Status, TierStatus
 
 MOST_DEVICES = 200
-_FIGURES = {"Accuracy": ".1%", "Perplexity": ".4g", "RMSE": ".4g", "Threshold": ".4g"}
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +43,8 @@ class ProgressLines:
             last, total = status.history[-1], str(status.rounds_planned)
             loss = "" if last.loss is None else f"  loss {last.loss:.3f}"
             scores = "".join(f"  {tier} {score}" for tier in status.tiers if (score := _brief(status, tier)))
+            if scores and status.measure.name not in ("accuracy", "rmse"):
+                scores = f"  {status.measure.title}:{scores}"
             count = last.round if status.forever or status.parent else f"{last.round:>{len(total)}}/{total}"
             line = f"round {count}  {len(last.devices)} devices"
             facts = {"round": last.round, "devices": len(last.devices), "loss": last.loss, "accuracy": status.accuracy}
@@ -93,18 +96,22 @@ def print_status(status: Status, folder: Path) -> None:
         lines.append(f"Privacy: epsilon {spent.epsilon:.3g} of {spent.budget:g} spent at delta {spent.delta:g}{terms}")
     if status.scored_by:
         lines.append(
-            "Scores are on " + ("the test data" if status.scored_by == "gateway" else "samples held out on the devices")
+            "Scores are on "
+            + ("the test data" if status.scored_by == "gateway" else "samples held out on the devices")
+            + f", and models are compared by {status.measure.title}"
         )
     if status.refused or status.rounds_failed:
         lines.append(f"Messages refused: {status.refused}. Attempts without a quorum: {status.rounds_failed}")
     if status.dropped or status.clipped:
         lines.append(f"Messages dropped unread: {status.dropped}. Updates clipped: {status.clipped}")
     lines += [f"{name} is in quarantine: {one.quarantine}" for name, one in status.devices.items() if one.quarantine]
+    lines += suspicions(status)
     if len(status.versions) > 1:
         lines.append(f"Versions kept: rounds {', '.join(str(one.round) for one in status.versions)}")
     lines += _held_back(status)
     console.print("\n".join(lines), soft_wrap=True)
     console.print(_tiers(status, folder))
+    _print_classes(console, status)
     if len(status.devices) > MOST_DEVICES:
         console.print(f"The first {MOST_DEVICES} of {len(status.devices):,} devices; --json has them all")
     if status.devices:
@@ -141,37 +148,81 @@ def _table(*headings: str, numbers: tuple[int, ...]) -> Table:
     return table
 
 
-def figures_of(status: Status, tier: str) -> dict[str, str]:
-    return _figures(status.tiers[tier].score)
-
-
-def _figures(score: Score) -> dict[str, str]:
-    known = ((heading, getattr(score, heading.lower()), style) for heading, style in _FIGURES.items())
-    return {heading: format(value, style) for heading, value, style in known if value is not None}
+def score_of_file(tier: TierStatus) -> Score:
+    """Return the score of the tier's model in `models/`, or while there is none that of its newest."""
+    return tier.score if tier.promoted is None else tier.promoted_score
 
 
 def _brief(status: Status, tier: str) -> str:
-    return next(iter(figures_of(status, tier).values()), "")
+    score = status.tiers[tier].score
+    metric = status.measure
+    value = metric.value(score)
+    return next(iter(figures(score).values()), "") if value is None else metric.show(value)
 
 
 def _tiers(status: Status, folder: Path) -> Table:
-    figures = {name: figures_of(status, name) for name in status.tiers}
-    shown = [heading for heading in _FIGURES if any(heading in one for one in figures.values())] or ["Accuracy"]
+    rows = [(name, *row) for name in status.tiers for row in _models_of(status, name, folder)]
+    known = {heading for _, score, _ in rows for heading in figures(score)} - {"Baseline"}
+    shown = [heading for heading in HEADINGS if heading in known] or ["Accuracy"]
     table = _table("Tier", "Width", "Parameters", *shown, "Model", numbers=tuple(range(1, 3 + len(shown))))
-    for name, tier in status.tiers.items():
-        if status.personal:
-            model = "each device keeps its own"
-        elif tier.promoted is None and status.phase not in ("done", "failed"):
-            model = f"written when the {'cycle' if status.forever else 'job'} ends"
-        elif tier.promoted is None:
-            model = "none: no device of this width or wider gave norm statistics" if status.rounds else "none"
-        else:
-            model = str(folder / "models" / f"{name}.onnx") + f" (round {tier.promoted})" * (
-                tier.promoted < status.rounds
-            )
-        scores = (figures[name].get(heading, "-") for heading in shown)
-        table.add_row(name, f"{tier.width:g}", f"{tier.parameters:,}", *scores, model)
+    for name, score, model in rows:
+        tier = status.tiers[name]
+        cells = (figures(score).get(heading, "-") for heading in shown)
+        table.add_row(name, f"{tier.width:g}", f"{tier.parameters:,}", *cells, model)
     return table
+
+
+def _models_of(status: Status, name: str, folder: Path) -> list[tuple[Score, str]]:
+    """Return each of a tier's models that is worth a row, with its own score."""
+    tier = status.tiers[name]
+    file = str(folder / "models" / f"{name}.onnx")
+    if status.personal:
+        rows = [(tier.score, "each device keeps its own")]
+    elif tier.promoted is not None:
+        rows = [(tier.promoted_score, file if tier.promoted == status.rounds else f"{file} (round {tier.promoted})")]
+        if tier.scored and tier.scored > tier.promoted:
+            rows.append((tier.score, f"round {tier.scored}, not promoted"))
+    elif status.phase not in ("done", "failed"):
+        rows = [(tier.score, f"written when the {'cycle' if status.forever else 'job'} ends")]
+    elif tier.version:
+        rows = [(tier.score if tier.scored == tier.version else Score(), f"{file}, not handed out")]
+    else:
+        rows = [(Score(), "none: no device of this width or wider gave norm statistics" if status.rounds else "none")]
+    if tier.first_score and tier.scored:
+        rows.append((tier.first_score, "the checkpoint, before round 1"))
+    return rows
+
+
+def _print_classes(console: Console, status: Status) -> None:
+    name, tier = next(iter(status.tiers.items()))
+    score = score_of_file(tier)
+    if score.baseline is not None:
+        console.print(f"Always giving the commonest answer would have an accuracy of {score.baseline:.1%}")
+    if status.classes and (rows := class_rows(score, status.classes)):
+        console.print(f"By class, for {name}:")
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for heading in rows[0]:
+            table.add_column(heading, justify="left" if heading == "Class" else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*row.values())
+        console.print(table)
+
+
+def suspicions(status: Status) -> list[str]:
+    """Return a sentence for each device that looks wrong."""
+    suspects = [(name, device) for name, device in status.devices.items() if device.suspect and not device.quarantine]
+    return [f"{name} is suspect: {device.suspect}{consequence(device)}" for name, device in suspects[:MOST_DEVICES]]
+
+
+def consequence(device: DeviceStatus) -> str:
+    """Return what follows from the doubt about a device, as the end of a sentence."""
+    if not device.doubt or device.doubt.severity == Severity.GLITCH:
+        return ""
+    if device.trusted:
+        return ". It counts in full, by an order"
+    if device.doubt.severity == Severity.ODD:
+        return ". It trains, but does not count in norm statistics or thresholds"
+    return ". It is kept out until that is mended"
 
 
 def in_number_order(name: str) -> tuple[str, int, str]:
@@ -189,7 +240,7 @@ def _devices(status: Status) -> Table:
             _power(device),
             f"{device.report.samples:,}",
             str(device.updates),
-            next(iter(_figures(device.own).values()), "own") if device.own else device.model or "-",
+            next(iter(figures(device.own).values()), "own") if device.own else device.model or "-",
             f"round {device.reason_round}: {device.reason}" if device.reason else "",
         )
     return table

@@ -51,6 +51,8 @@ class Fleet:
             self._touched.add(name)
         device = self.devices[name]
         device.group = None if (group := self._group_of(name)) == MAIN else group
+        if device.doubt and not device.online:
+            device.doubt.recheck = 0  # It may have been mended while it was away.
         device.report, device.online, self._heard[name] = report, True, now
         device.wakes = self._status.seconds + report.wakes if report.wakes else None
         device.estimate.learn(report, self.clock(now))
@@ -86,6 +88,8 @@ class Fleet:
         """Count a device's update toward quarantine, or else clear its record."""
         device, limits = self.devices[name], self._limits
         device.strikes = device.strikes + 1 if bad else 0
+        if not device.doubt:
+            device.suspect = f"its last update was bad ({printable(bad)})" if bad else None
         if bad and device.strikes >= limits.strikes:
             device.quarantine = f"{device.strikes} bad updates in a row (the last: {printable(bad)})"
             device.quarantine_ends = self._status.seconds + limits.quarantine

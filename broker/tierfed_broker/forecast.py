@@ -39,7 +39,7 @@ def forecast(status: Status, agenda: Agenda) -> Forecast | None:
 
 def rounds_to(target: float, history: Sequence[RoundStatus], tier: str) -> int | None:
     """Fits a power law to the error of the later scores. None while that does not lead to the target."""
-    scored = [(one.round, accuracy) for one in history if (accuracy := one.accuracy[tier]) is not None]
+    scored = [(one.round, accuracy) for one in history if (accuracy := one.merit(tier)) is not None]
     points = [(log(round), log(max(1 - accuracy, 1e-6))) for round, accuracy in scored[len(scored) // 4 :]]
     if len(points) < FEWEST_SCORES or target >= 1:
         return None

@@ -198,7 +198,7 @@ class Gateway:
             if new:
                 barred = [name for name, one in status.devices.items() if one.excluded or one.quarantine]
                 write_copy(version_file(self.folder, status.run, status.rounds), state, barred)
-            self._own, self._released = write_models(self.bundle, state.promoted(), self.folder / MODELS), True
+            self._own, self._released = write_models(self.bundle, state.as_written(), self.folder / MODELS), True
         except OSError as error:
             raise cannot_save(self.folder, error) from error
 
@@ -206,7 +206,7 @@ class Gateway:
         if not (stock := self._shelf.news()):
             return []
         state = self.coordinator.state
-        state = state.promoted() if state.served else state
+        state = state.promoted() if state.served or state.status.versions else state
         if self._own and self.bundle.job.compress.weight_bits < FLOAT_BITS:
             stock = in_parts(stock, self._own, self.bundle, state)
         return self.coordinator.restock(replace(stock, for_tables=for_tables(self.bundle, state)), now)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
+from msgspec.structs import replace
+
 from tierfed.card import Model
 from tierfed.catalog import Catalog, Offered, Parts
 from tierfed.digests import describe
@@ -50,8 +52,10 @@ class Handout:
         self._tiers, self._sizes, self._declined = {}, {}, set()
         for tier in reversed(self._model.tiers):
             if files := tuple(file for file in stock.catalog.files if file.tier == tier.name):
+                files = tuple(replace(file, score=file.score.brief()) for file in files)
                 parts = {file.digest: stock.parts[file.digest] for file in files if file.digest in stock.parts}
-                contents = Offered(run=stock.catalog.run, data=stock.catalog.data, files=files, parts=parts).encode()
+                schema = replace(stock.catalog.data, usual=None)
+                contents = Offered(run=stock.catalog.run, data=schema, files=files, parts=parts).encode()
                 size = sum(
                     one.rest.size + one.weights.size if (one := parts.get(file.digest)) else file.size for file in files
                 )

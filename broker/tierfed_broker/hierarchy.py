@@ -10,6 +10,7 @@ import numpy as np
 
 from tierfed import slices
 from tierfed.arrays import Floats
+from tierfed.card import Tier
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.pairings import CAPABILITIES, SITES, reason_against
@@ -65,11 +66,20 @@ class ChildAgenda(Agenda):
     _errand: Errand | None = None
     _stage: Stage | None = None
     """The errand's, once the state has been set up for it."""
+    _parents_model: TierModel | None = None
     cut_off: bool = False
 
     @property
     def holdout(self) -> float:
         return self.parent.holdout
+
+    @property
+    def scores_checkpoint(self) -> bool:
+        return False
+
+    def in_use(self, state: GatewayState, tier: Tier) -> TierModel:
+        assert self._parents_model
+        return self._parents_model
 
     def lead(self, errand: Errand | None) -> None:
         """In place of any earlier one. A round that is open for that runs on, and its change is owed."""
@@ -127,7 +137,11 @@ class ChildAgenda(Agenda):
     def _take_up(self, errand: Errand) -> Stage:
         state, task, tier = self.state, errand.task, self.model.tier(errand.task.tier)
         self._settle(errand)
+        if task.in_use:
+            self._parents_model = TierModel(errand.weights, errand.norm)
+            return Stage("evaluate", tier, in_use=True)
         if task.kind == "evaluate":
+            state.status.tiers[tier.name].withheld = task.withheld
             state.usable[tier.name] = TierModel(errand.weights, errand.norm)
             state.status.tiers[tier.name].version = state.status.rounds
             return Stage("evaluate", tier, closing=bool(task.samples))
@@ -154,12 +168,13 @@ class ChildAgenda(Agenda):
         state.sent, parent.awaited, parent.token, parent.holdout = {}, None, errand.token, errand.task.holdout
 
     def _sections(self, closed: Round, task: Task) -> dict[str, bytes]:
-        state, sections = self.state, {}
+        state = self.state
+        sections: dict[str, bytes] = {}
         for (_, tier), (statistics, _) in closed.norms.items():
             if tier in task.measured_tiers:
                 sections[upload.norm_section(tier)] = upload.encode_norm(statistics)
         if task.kind == "evaluate":
-            sections[upload.TALLY] = closed.tally.encode()
+            sections |= upload.encode_tally(closed.tally, task.classes)
         if closed.ranges is not None:
             sections[upload.RANGES] = upload.encode_ranges(closed.ranges)
         own = slices.prefix(self.model, self.model.tier(task.tier))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Protocol
 
 import numpy as np
 
@@ -12,12 +11,14 @@ from tierfed.card import MAIN, Card, Tier
 from tierfed.grid import FINAL_BITS, on_grid
 from tierfed.schema import Schema
 from tierfed.scoring import Score, Tally
+from tierfed.scoring.metric import Metric, class_names
 from tierfed_broker.agenda import Agenda, Stage
 from tierfed_broker.aggregation.fedopt import ServerOptimizer
 from tierfed_broker.aggregation.tier_heads import with_head
 from tierfed_broker.forecast import forecast
 from tierfed_broker.privacy.budget import Budget
 from tierfed_broker.privacy.noisy_mean import NoisyMean
+from tierfed_broker.promotion import Evaluate, Promotion, meets_target
 from tierfed_broker.round import Round
 from tierfed_broker.scheduling.traces import Traces
 from tierfed_broker.state import GatewayState, TierModel
@@ -25,13 +26,6 @@ from tierfed_broker.status import RoundStatus
 
 LARGEST_LOSS = 1e30
 """A device's word for its loss is kept within this, so that sums of them stay finite."""
-
-
-class Evaluate(Protocol):
-    path: str | None
-    """Where its data lies."""
-
-    def __call__(self, tier: Tier, model: TierModel) -> Score: ...
 
 
 @dataclass(frozen=True)
@@ -46,13 +40,21 @@ class Ledger:
     def traces(self) -> Traces:
         return Traces(self.agenda.job, self.agenda.model, self.state.traces)
 
+    @property
+    def promotion(self) -> Promotion:
+        return Promotion(self.state, self.agenda.job, self.card, self.evaluate)
+
+    def model_to_score(self, stage: Stage) -> TierModel:
+        assert stage.tier
+        return self.agenda.in_use(self.state, stage.tier) if stage.in_use else self.state.usable[stage.tier.name]
+
     def weights_for(self, stage: Stage) -> Floats:
         """The whole model, with the stage's tier in it as that now stands."""
         state, tier = self.state, stage.tier
         if tier is None:
             return state.weights
         weights = state.weights.copy()
-        own = state.usable[tier.name].weights if stage.kind == "evaluate" else self._own(tier)
+        own = self.model_to_score(stage).weights if stage.kind == "evaluate" else self._own(tier)
         weights[slices.prefix(self.agenda.model, tier)] = own
         return weights
 
@@ -90,6 +92,8 @@ class Ledger:
                 status.clipped, status.devices[name].clipped = status.clipped + 1, status.devices[name].clipped + 1
         elif stage.kind == "keep":
             self._add_own_scores(closed)
+        elif stage.in_use and stage.tier:
+            self.promotion.note_rescoring(stage.tier.name, closed.tally.score(self.card.data))
         elif stage.kind == "evaluate" and stage.tier:
             if closed.ranges is not None:
                 state.usable[stage.tier.name] = replace(state.usable[stage.tier.name], ranges=closed.ranges)
@@ -127,8 +131,8 @@ class Ledger:
         """A tier's score pools its devices' samples, of the groups whose task is that of the first."""
         status, pooled = self.state.status, dict[str, tuple[Tally, Schema]]()
         for name, one in sorted(closed.accepted.items(), key=lambda item: (item[1].task.model != MAIN, item[0])):
-            device, tally = status.devices[name], closed.tallies[name]
-            device.model, device.own = one.task.tier, tally.score(one.schema)
+            device, tally = status.devices[name], closed.found[name].tally
+            device.model, device.own = one.task.tier, tally.score(one.schema).brief()
             total, schema = pooled.get(one.task.tier, (Tally(), one.schema))
             pooled[one.task.tier] = total + (tally if schema.task == one.schema.task else Tally()), schema
         for name, (tally, schema) in pooled.items():
@@ -186,12 +190,20 @@ class Ledger:
             self._add_score(tier, self.evaluate(tier, usable))
 
     def _add_score(self, tier: Tier, score: Score) -> None:
-        status, name, target = self.state.status, tier.name, self.agenda.job.target
+        status, name = self.state.status, tier.name
         version = status.tiers[name].version or status.rounds
         status.tiers[name].score, status.scored_by = score, "gateway" if self.evaluate else "devices"
         status.tiers[name].scored = status.tiers[name].version
         for figures in (status, status.entry(version) or status):
             figures.accuracy[name], figures.rmse[name] = score.accuracy, score.rmse
+        metric = Metric.of(self.agenda.job.metric, self.card.data, score)
+        status.metric = metric.name
+        status.classes = class_names(self.card.data) if score.confusion else ()
+        if not version:
+            status.tiers[name].first_score = score
+            return
+        if (entry := status.entry(version)) and metric.name not in ("accuracy", "rmse"):
+            entry.metric = entry.metric | {name: metric.value(score)}
         self.state.unsaved.add(version)
-        if target and tier == self.agenda.model.tiers[0] and (score.accuracy or 0) >= target:
+        if tier == self.agenda.model.tiers[0] and meets_target(score, self.agenda.job, self.card.data):
             status.reached = status.reached or version

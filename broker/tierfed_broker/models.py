@@ -24,7 +24,7 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     """A tier with batch norm and no statistics is left out: its outputs would mean nothing."""
     files = []
     for name, tier in state.status.tiers.items():
-        if tier.version is not None:
+        if tier.version:
             contents, file = standalone(bundle, state, name), f"{name}.onnx"
             if not ((folder / file).is_file() and (folder / file).read_bytes() == contents):
                 write_atomically(folder / file, contents)
@@ -37,6 +37,7 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
                     digest=digest(contents),
                     size=len(contents),
                     score=tier.score,
+                    held_back=state.status.held_back(name) if tier.promoted is None else None,
                 )
             )
     catalog = Catalog(run=state.status.run, data=bundle.card.data, files=tuple(files))

@@ -6,7 +6,7 @@ from math import inf
 from pathlib import Path
 
 from tierfed.data import Dataset
-from tierfed_broker.ledger import Evaluate
+from tierfed_broker.promotion import Evaluate
 from tierfed_broker.scheduling.own_policy import OwnPolicy
 
 

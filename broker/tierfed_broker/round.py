@@ -1,6 +1,7 @@
 """One open round: its tasks, the uploads on their way in, and the sums so far."""
 
-from collections import Counter
+import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import inf
@@ -12,10 +13,11 @@ from tierfed.arrays import Floats
 from tierfed.card import Blob, Model
 from tierfed.errors import ProtocolError
 from tierfed.job import Job
-from tierfed.norm import NormStatistics, pool_ranges
+from tierfed.norm import NormStatistics
 from tierfed.protocol.messages import Chunk, Message, Note, Pull, Result, rounded
 from tierfed.protocol.transfer import Download
 from tierfed.scoring import Tally
+from tierfed.screening.findings import WRONG_DATA, Severity
 from tierfed_broker.agenda import Stage
 from tierfed_broker.aggregation import Aggregator, Update
 from tierfed_broker.aggregation.clipping import GROSS, Clipping, Ready
@@ -24,9 +26,11 @@ from tierfed_broker.aggregation.staleness import aged, discount
 from tierfed_broker.aggregation.weighting import reach, weighed
 from tierfed_broker.alarms import Alarms
 from tierfed_broker.assignment import Assignment
-from tierfed_broker.contribution import check_result, read_upload
+from tierfed_broker.contribution import Contribution, check_result, read_upload
 from tierfed_broker.privacy.budget import Terms
 from tierfed_broker.scheduling.traces import Traces
+from tierfed_broker.screening.pooling import Pooling
+from tierfed_broker.screening.suspects import Suspects
 from tierfed_broker.status import OpenRound, Status, TaskStatus
 
 GRACE = 10.0
@@ -46,6 +50,7 @@ class Round:
     status: Status
     traces: Traces
     send: Callable[[str, Message], None]
+    suspects: Suspects
     terms: Terms | None = None
     """Of differential privacy."""
     quorum: int = 1
@@ -63,7 +68,9 @@ class Round:
         """By version and tier: statistics, and the model at which they were taken."""
         self.traced: dict[str, Floats] = {}
         """What its updates leave in the traces, if they are used."""
-        self.tallies: dict[str, Tally] = {}
+        self.found: dict[str, Contribution] = {}
+        """What each device sent. Its update is here only while it waits to be judged."""
+        self.tally = Tally()
         self.ranges: Floats | None = None
         self._longest = 0.0
         self._enough = False
@@ -76,10 +83,6 @@ class Round:
     def vacancies(self) -> int:
         """An asynchronous round replaces each device as it ends."""
         return self.job.round.devices - len(self.open) if self.asynchronous else 0
-
-    @property
-    def tally(self) -> Tally:
-        return sum(self.tallies.values(), Tally())
 
     def advance(self, now: float) -> None:
         """After each event, for a round whose devices move in step."""
@@ -94,6 +97,15 @@ class Round:
         return OpenRound(title=title, quorum=self.quorum, seconds_left=max(0.0, left), tasks=tasks)
 
     def close(self) -> None:
+        self.suspects.review(self.assignments, self.found)
+        for name, found in sorted(self.found.items()):
+            if found.update and self.suspects.severity(name) == Severity.WRONG:
+                assignment = self.accepted.pop(name)
+                assignment.accepted = False
+                assignment.failure = f"{WRONG_DATA}{self.status.devices[name].suspect}"
+            elif found.update:
+                self._add(self.clipping.take(found.update, self.assignments[name]))
+        self._pool()
         self._add(self.clipping.release())
         for name, excess in self.clipping.excess.items():
             if excess >= GROSS:
@@ -211,8 +223,10 @@ class Round:
     def _accept(self, device: str, assignment: Assignment, blob: bytes) -> None:
         task, traffic = assignment.task, self.status.traffic
         found = read_upload(blob, device, assignment, self.job, self.model)
-        if found.update:
+        self.found[device] = dataclasses.replace(found, partials=[])
+        if found.update and not self.suspects.must_wait(device, found, assignment):
             self._add(self.clipping.take(found.update, assignment))
+            self.found[device].update = None
         for partial in found.partials:
             scale = discount(self.version - task.version, self.job.server)
             self.aggregator.add_partial(partial, assignment.site or 1.0, scale)
@@ -220,17 +234,36 @@ class Round:
             traffic.values += len(change.values)
             traffic.updates_float32 += 4 * change.length
         traffic.updates += found.update_bytes
-        for tier, statistics in found.norms.items():
-            earlier, _ = self.norms.get((task.version, tier), (None, None))
-            self.norms[task.version, tier] = statistics.pooled(earlier), assignment.base
-        self.tallies[device] = found.tally
-        if found.ranges is not None:
-            self.ranges = pool_ranges(found.ranges, self.ranges)
         traffic.norm += found.norm_bytes
         traffic.activations += assignment.conversation.bytes if assignment.conversation else 0
         assignment.accepted, assignment.download = True, None
         self.accepted[device] = self.open.pop(device)
         self._enough = self._has_enough()
+
+    def _pool(self) -> None:
+        """Pool all that the devices sent beside their updates."""
+        accepted = self.accepted
+        found = {name: self.found[name] for name in accepted}
+        pooling = Pooling(
+            self.suspects,
+            vouched=frozenset(name for name in found if found[name].survey or accepted[name].site),
+            counted={name: assignment.counted for name, assignment in accepted.items()},
+            enabled=self.job.limits.screen,
+        )
+        norms = defaultdict[tuple[int, str], dict[str, NormStatistics]](dict)
+        for name, contribution in found.items():
+            for tier, statistics in contribution.norms.items():
+                norms[accepted[name].task.version, tier][name] = statistics
+        for key, by_device in norms.items():
+            if pooled := pooling.norms(by_device, last_resort=not self.stage.shared):
+                self.norms[key] = pooled, accepted[next(iter(by_device))].base
+        if self.stage.kind == "evaluate" and found:
+            ranges = {name: sent.ranges for name, sent in found.items() if sent.ranges is not None}
+            self.ranges = pooling.ranges(ranges)
+            schema = next(iter(accepted.values())).schema
+            self.tally = pooling.tally(
+                {name: sent.tally for name, sent in found.items()}, schema, self.job.limits.share
+            )
 
     def _add(self, ready: Iterable[Ready]) -> None:
         for update, assignment in ready:

@@ -26,6 +26,7 @@ from tierfed_broker.privacy.budget import Terms
 from tierfed_broker.privacy.noisy_mean import NoisyMean
 from tierfed_broker.privacy.secure_round import SecureRound
 from tierfed_broker.round import Round
+from tierfed_broker.screening.suspects import Suspects
 
 
 class Rounds:
@@ -37,13 +38,14 @@ class Rounds:
             ledger.card,
             ledger.state,
         )
+        self.suspects = Suspects(self._state.status, self._job, self._card.data)
         self._session = lru_cache(2)(lambda name: Session(graphs[name]))
         self._first = cache(self._first_slice)
 
-    def new(self, stage: Stage, terms: Terms | None = None) -> Round:
+    def new(self, stage: Stage, terms: Terms | None = None, masked: bool = False) -> Round:
         ledger, status = self._ledger, self._state.status
         sent = ledger.as_sent(weights := ledger.weights_for(stage), stage)
-        kind = SecureRound if self._job.privacy.secure_aggregation and stage.kind in ("train", "measure") else Round
+        kind = SecureRound if masked else Round
         aggregator = self._aggregator(stage, weights, sent, terms)
         return kind(
             stage,
@@ -56,6 +58,7 @@ class Rounds:
             status,
             ledger.traces,
             self._send,
+            self.suspects,
             terms,
         )
 

@@ -25,6 +25,7 @@ from tierfed_broker.scheduling.cohort import draw_cohort
 from tierfed_broker.scheduling.draw import Draw
 from tierfed_broker.scheduling.eligibility import JOINING, Assessor, Candidate, Memory, Refusal
 from tierfed_broker.scheduling.own_policy import PolicyError
+from tierfed_broker.scheduling.tasks import is_masked
 
 LOOK_AFTER = 0.05
 """The least seconds from a report to the next attempt at a round, so that a burst of reports costs one attempt."""
@@ -231,7 +232,9 @@ class Scheduler:
         self._idle_since, self._opened_at = inf, now if stage.shared else self._opened_at
         self._asked = 0
         cohort = self._draw(stage, candidates, self._places, budget.rate(len(candidates)) if budget else None)
-        self.round = opened = self._rounds.new(stage, budget.terms(candidates, cohort) if budget else None)
+        terms = budget.terms(candidates, cohort) if budget else None
+        masked = is_masked(self._job, self._ledger.card.data, stage, cohort)
+        self.round = opened = self._rounds.new(stage, terms, masked)
         self._dispatch.assign(opened, cohort, now)
         if budget and opened.terms and self._job.privacy.noise_on == "device":  # Spent even if the round fails.
             budget.charge(opened.terms, opened.assignments)

@@ -58,7 +58,10 @@ class Shelf:
             return None
         try:
             found = {folder: one for folder in self._folders if (one := Catalog.load(folder)) and one.run == self._run}
-            listed = sorted(((file, at) for at in found for file in found[at].files), key=lambda one: one[0].round)
+            listed = sorted(
+                ((file, at) for at in found for file in found[at].files if not file.held_back),
+                key=lambda one: one[0].round,
+            )
             newest = {(file.tier, file.format): (file, at) for file, at in listed}.values()
             files = {file.digest: file.read(at) for file, at in newest}
         except UsageError as error:

@@ -12,6 +12,7 @@ from tierfed.arrays import Floats
 from tierfed.card import MAIN, Card
 from tierfed.digests import digest
 from tierfed.job import Job
+from tierfed.scoring import Score
 from tierfed_broker.status import Status, TierStatus
 
 _VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal")
@@ -58,10 +59,20 @@ class GatewayState:
     def promoted(self) -> "GatewayState":
         """The state as it is handed out: with each tier's promoted model as its usable one."""
         tiers = {
-            name: structs.replace(tier, version=tier.promoted, score=tier.promoted_score)
+            name: structs.replace(tier, version=tier.promoted, scored=tier.promoted, score=tier.promoted_score)
             for name, tier in self.status.tiers.items()
         }
         return replace(self, status=structs.replace(self.status, tiers=tiers), usable=self.served)
+
+    def as_written(self) -> "GatewayState":
+        """Return the state as `models/` has it: a tier that was never promoted has its newest model there."""
+        promoted = self.promoted()
+        unpromoted = {name: self.status.tiers[name] for name in self.usable if name not in self.served}
+        promoted.status.tiers |= {
+            name: structs.replace(tier, score=tier.score if tier.scored == tier.version else Score())
+            for name, tier in unpromoted.items()
+        }
+        return replace(promoted, usable=self.usable | self.served)
 
     def arrays(self) -> dict[str, Floats]:
         arrays = {"weights": self.weights}

@@ -7,6 +7,9 @@ from msgspec import Struct, field, json
 
 from tierfed.protocol.messages import Report
 from tierfed.scoring import Score
+from tierfed.scoring.metric import RECALL, Metric
+from tierfed.screening.findings import Severity
+from tierfed.screening.survey import Survey
 from tierfed_broker.privacy.spending import Spending
 from tierfed_broker.scheduling.registry import Estimate
 from tierfed_broker.settings import Settings
@@ -14,6 +17,16 @@ from tierfed_broker.settings import Settings
 Scores = dict[str, float | None]
 """A figure for each tier. None is unknown."""
 TaskState = Literal["working", "uploading", "arrived", "failed"]
+
+
+class Doubt(Struct, kw_only=True):
+    """What follows from a device's being suspect."""
+
+    severity: Severity
+    recheck: int
+    """The round from which a device that is kept out gets another task, to see whether it has been mended."""
+    swapped: tuple[int, ...] = ()
+    """The labels that look swapped, if that is the cause."""
 
 
 class DeviceStatus(Struct, kw_only=True):
@@ -45,6 +58,11 @@ class DeviceStatus(Struct, kw_only=True):
     """Why it is in quarantine, while it is."""
     quarantine_ends: float | None = None
     """In the job's `seconds`."""
+    suspect: str | None = None
+    """Why its data or its updates look wrong."""
+    doubt: Doubt | None = None
+    trusted: bool = False
+    """An order has overruled the doubt about it."""
     excluded: bool = False
     """By an order. The job's `round.exclude` is apart from this."""
     last_used: str | None = None
@@ -103,6 +121,8 @@ class RoundStatus(Struct, kw_only=True):
     """The devices' mean training loss."""
     accuracy: Scores
     rmse: Scores
+    metric: Scores = {}
+    """Each tier's value of the job's metric, where that is neither of those."""
     devices: list[str]
     tiers: list[str] = []
     """What each of those devices trained."""
@@ -114,6 +134,10 @@ class RoundStatus(Struct, kw_only=True):
     values: int = 0
     """A running total of the entries in the updates that were accepted."""
     forecast: Forecast | None = None
+
+    def merit(self, tier: str) -> float | None:
+        """Return the tier's value of the job's metric, if that is one in which more is better."""
+        return self.metric.get(tier, self.accuracy[tier])
 
 
 class Traffic(Struct, kw_only=True):
@@ -156,6 +180,15 @@ class TierStatus(Struct, kw_only=True):
     promoted: int | None = None
     """The round of its model that devices are offered, and that `models/` holds."""
     promoted_score: Score = Score()
+    """That model's own, on the newest data on which it was scored."""
+    rescored: int = 0
+    """The round after which the promoted model was last scored again."""
+    decline: float = 0.0
+    """How much worse the promoted models have become, one after another, since the best of them."""
+    withheld: str | None = None
+    """Why a child gateway's parent will not promote the newest model."""
+    first_score: Score | None = None
+    """Of a checkpoint, before round 1."""
 
 
 class Candidacy(Struct, kw_only=True):
@@ -252,7 +285,7 @@ class Status(Struct, kw_only=True):
     current: OpenRound | None = None
     """Only a running gateway knows this."""
     reached: int | None = None
-    """The round whose widest tier first had the job's target accuracy."""
+    """The round whose widest tier first met the job's target."""
     forecast: Forecast | None = None
     rounds_failed: int = 0
     """Attempts that closed without a quorum."""
@@ -262,6 +295,12 @@ class Status(Struct, kw_only=True):
     """The last round after which devices put their personal models together."""
     closing: int = 0
     """The stages done since the last of the job's rounds."""
+    opening: int = 0
+    """The stages done before round 1, to score a checkpoint."""
+    metric: str | None = None
+    """What the target and promotion go by."""
+    classes: tuple[str, ...] = ()
+    """The name of each row of a confusion matrix."""
     scored_by: Literal["gateway", "devices"] | None = None
     accuracy: Scores
     rmse: Scores
@@ -282,6 +321,8 @@ class Status(Struct, kw_only=True):
     """Of the latest devices' updates, for clipping."""
     longest_usual: float = 0.0
     """The greatest that their median has been."""
+    surveys: dict[str, Survey] = {}
+    """The latest devices' summaries of their inputs."""
     savings: Savings = field(default_factory=Savings)
     parent: Parent | None = None
     personal: bool = False
@@ -302,6 +343,18 @@ class Status(Struct, kw_only=True):
         """None once that round has been thinned out of the history."""
         at = bisect_left(self.history, round, key=lambda one: one.round)
         return self.history[at] if at < len(self.history) and self.history[at].round == round else None
+
+    @property
+    def measure(self) -> Metric:
+        """The job's metric, as far as the scores so far have settled it."""
+        name = self.metric or ("accuracy" if all(value is None for value in self.rmse.values()) else "rmse")
+        label = name.removeprefix(RECALL).strip()
+        return Metric(name, self.classes.index(label) if name.startswith(RECALL) and label in self.classes else None)
+
+    def held_back(self, tier: str) -> str:
+        """Say why a tier has no promoted model."""
+        candidacy = self.versions[-1].tiers.get(tier) if self.versions else None
+        return (candidacy and candidacy.held_back) or "it has not been promoted yet"
 
     def add_entry(self, entry: RoundStatus, most: int) -> None:
         """Beyond `most`, every other one of the older half goes, so a long history is sparser the further back."""

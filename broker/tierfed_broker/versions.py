@@ -1,45 +1,18 @@
-"""Which models reach the devices: a version at each end of the job, promotion by its scores, and rollback."""
-
-from collections.abc import Sequence
+"""The versions that are kept, one for each end of the job, and rolling back to one."""
 
 from tierfed.errors import UsageError
 from tierfed.policy import VersionsTable
-from tierfed.scoring import Score
 from tierfed_broker.state import GatewayState
 from tierfed_broker.status import Candidacy, Status, Version
 
 
-def add_version(state: GatewayState, rules: VersionsTable) -> None:
-    """Each tier is judged alone, against its best promoted version that is still kept: against the last one only, a
-    slow decline would pass.
-    """
+def add_version(state: GatewayState, rules: VersionsTable, tiers: dict[str, Candidacy]) -> None:
     status = state.status
     status.versions = [one for one in status.versions if one.round != status.rounds]
-    version = Version(round=status.rounds, seconds=status.seconds, tiers={})
-    for name, tier in status.tiers.items():
-        if tier.version is None:
-            continue
-        score = tier.score if tier.scored == tier.version else Score()
-        earlier = [one.score for kept in status.versions if (one := kept.tiers.get(name)) and not one.held_back]
-        held_back = _shortfall(score, earlier, rules.tolerance)
-        version.tiers[name] = Candidacy(round=tier.version, score=score, held_back=held_back)
-        if not held_back:
-            state.served[name], tier.promoted, tier.promoted_score = state.usable[name], tier.version, score
+    version = Version(round=status.rounds, seconds=status.seconds, tiers=tiers)
     while len(status.versions) >= rules.keep:
         status.versions.remove(next((one for one in status.versions if not _promoted(one)), status.versions[0]))
     status.versions.append(version)
-
-
-def _shortfall(score: Score, earlier: Sequence[Score], tolerance: float) -> str | None:
-    accuracies = [one.accuracy for one in earlier if one.accuracy is not None]
-    errors = [one.rmse for one in earlier if one.rmse is not None]
-    if accuracies and score.accuracy is not None:
-        best = max(accuracies)
-        return f"its accuracy is {score.accuracy:.1%}, after {best:.1%}" if score.accuracy < best - tolerance else None
-    if errors and score.rmse is not None:
-        best = min(errors)
-        return f"its RMSE is {score.rmse:.4g}, after {best:.4g}" if score.rmse > best * (1 + tolerance) else None
-    return "nobody measured it" if accuracies or errors else None
 
 
 def _promoted(version: Version) -> bool:
@@ -67,6 +40,7 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
         then = earlier.status.tiers[name]
         tier.version = tier.scored = tier.promoted = then.promoted
         tier.score = tier.promoted_score = then.promoted_score
+        tier.decline = 0.0
         status.accuracy[name], status.rmse[name] = tier.score.accuracy, tier.score.rmse
     for version in status.versions:
         for one in version.tiers.values():

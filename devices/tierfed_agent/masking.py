@@ -18,6 +18,7 @@ from tierfed.privacy import shamir
 from tierfed.privacy.bands import KEY_BYTES, MOST_MEMBERS, SHARE_BYTES, TAG_BYTES, bands_of, decode_members, sealed_size
 from tierfed.privacy.keys import Channel, KeyPair, own_mask
 from tierfed.privacy.words import Layout
+from tierfed.scoring.classes import ClassCounts
 from tierfed_agent.asking import Ask, Asking
 from tierfed_agent.compression import change_of, owner, privatised, shared_coordinates
 from tierfed_agent.lesson import Lesson
@@ -110,6 +111,7 @@ def aggregate(
     lesson: Lesson,
     trained: Floats,
     norms: Mapping[str, NormStatistics],
+    classes: ClassCounts | None,
     residual: Residual,
     pending: Callable[[bytes, Residual], Pending],
 ) -> Asking[Pending]:
@@ -127,9 +129,9 @@ def aggregate(
     most = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
     shares = member.share((yield Ask(member.keys(), most)))
     inbox, words, left = (yield Ask(shares, most)), [], np.zeros_like(update)
-    for layout in (Layout(lesson.model, band, task) for band in member.bands):
+    for layout in (Layout(lesson.model, band, task, lesson.schema.outputs) for band in member.bands):
         sent = np.searchsorted(coordinates, layout.coordinates)
-        words.append(layout.encode(task.masked * update[sent], norms, within))
+        words.append(layout.encode(task.masked * update[sent], norms, within, classes))
         waiting = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))
         left[waiting] = task.feedback * update[waiting]
     residual = residual.replaced(coordinates, left) if task.feedback else residual

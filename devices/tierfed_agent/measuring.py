@@ -7,12 +7,12 @@ import numpy as np
 from tierfed import slices
 from tierfed.arrays import Array, Floats, Indices
 from tierfed.batches import epoch
-from tierfed.card import Tier
+from tierfed.card import FRONT, Tier
 from tierfed.errors import RunError
 from tierfed.feeds import dropout_masks
 from tierfed.norm import NormStatistics, pool_ranges
-from tierfed.protocol import upload
 from tierfed.scoring import Tally, tally
+from tierfed.screening.guesses import MOST_GUESSES, pack_guesses
 from tierfed_agent.lesson import Lesson
 
 
@@ -29,6 +29,33 @@ def poll(lesson: Lesson) -> float:
     if not losses or not np.isfinite(loss := float(np.mean(losses))):
         raise RunError(lesson.meter.stopped or "the model's loss is not finite")
     return loss
+
+
+def guess(lesson: Lesson) -> bytes:
+    """Return the labels of some samples, each with the class that the task's `guess` tier takes it for.
+
+    A narrower tier runs in the device's own graph, with the weights that it lacks set to zero.
+    """
+    task = lesson.task
+    tier = lesson.tier
+    if not task.guess or task.model == FRONT:
+        return b""
+    weights = lesson.weights
+    if task.guess != tier.name and task.slice == "prefix":
+        narrow = slices.within(lesson.model, lesson.model.tier(task.guess), tier)
+        weights = np.zeros_like(weights)
+        weights[narrow] = lesson.weights[narrow]
+    rng = np.random.default_rng([task.seed, 4])
+    pairs = b""
+    for batch in epoch(len(lesson.rows), task.batch, rng, MOST_GUESSES):
+        if not len(batch) or not lesson.meter.may_continue():
+            break
+        rows = lesson.rows[batch]
+        kept = {name: np.ones_like(mask) for name, mask in dropout_masks(tier, len(rows), rng).items()}
+        logits = lesson.session(tier, "train").run(lesson.inputs(rows, rng) | kept | {"weights": weights})[2]
+        pairs += pack_guesses(lesson.data.y[rows], logits.argmax(axis=1))
+        lesson.meter.count(len(rows) * tier.train_operations)
+    return pairs[: 2 * MOST_GUESSES]
 
 
 def measure_norms(lesson: Lesson) -> dict[str, NormStatistics]:
@@ -62,12 +89,12 @@ def score(lesson: Lesson, norm: Floats | None, held_out: Indices) -> Tally:
     return found
 
 
-def evaluate(lesson: Lesson, norm: Floats | None, held_out: Indices) -> dict[str, bytes]:
-    found, ranges = score(lesson, norm, held_out), None
+def measure_ranges(lesson: Lesson, norm: Floats | None) -> Floats | None:
     model = {"weights": lesson.weights} | ({} if norm is None else {"norm": norm})
+    ranges = None
     for x in _batches(lesson, lesson.tier):
         ranges = pool_ranges(lesson.session(lesson.tier, "evaluate").run(model | {"x": x})[1], ranges)
-    return {upload.TALLY: found.encode()} | ({} if ranges is None else {upload.RANGES: upload.encode_ranges(ranges)})
+    return ranges
 
 
 def _batches(lesson: Lesson, tier: Tier) -> Iterator[Floats]:

@@ -54,6 +54,7 @@ class Reporter:
         samples, readings, profile = self._count_samples(card, quiet), self._hardware.read(), self._profile
         self.rates.saw_battery(readings.battery)
         report = Report(
+            protocol=messages.PROTOCOL,
             tier=self._pin,
             samples=min(samples, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),

@@ -4,11 +4,12 @@ import json
 import logging
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tierfed.arrays import Floats
 from tierfed.data import Dataset, as_dataset
 from tierfed.database import open_database
 from tierfed.errors import UsageError
@@ -21,6 +22,12 @@ CREATE TABLE IF NOT EXISTS samples (id INTEGER PRIMARY KEY AUTOINCREMENT, shape 
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT)
 """
 log = logging.getLogger(__name__)
+
+
+class _Recorded(NamedTuple):
+    place: int
+    x: Floats
+    y: Any
 
 
 class SampleStore:
@@ -46,7 +53,7 @@ class SampleStore:
             raise UsageError(f"record(x, y): x must be numbers, and y a number or a word ({error})") from error
         with self._lock, self._database as database:
             if known := database.execute("SELECT value FROM settings WHERE name = 'schema'").fetchone():
-                _dataset([(values, json.loads(label))], Schema.decode(known[0]))
+                _dataset([_Recorded(0, values, json.loads(label))], Schema.decode(known[0]))
             row = (json.dumps(values.shape), values.tobytes(), label)
             newest = database.execute("INSERT INTO samples (shape, x, y) VALUES (?, ?, ?)", row).lastrowid
             database.execute("DELETE FROM samples WHERE id <= ? - ?", (newest, self._capacity))
@@ -69,28 +76,30 @@ class SampleStore:
         """The samples that fit the job. Those recorded before it was known may not; they stay, unused."""
         with self._lock:
             rows = self._database.execute("SELECT shape, x, y FROM samples ORDER BY id").fetchall()
-        alike: dict[tuple[str, str], list[tuple[Any, Any]]] = {}
-        for shape, x, y in rows:
+        alike: dict[tuple[str, str], list[_Recorded]] = {}
+        for place, (shape, x, y) in enumerate(rows):
             kind = (shape, y if schema.task == "classification" else str(np.shape(json.loads(y))))
-            alike.setdefault(kind, []).append((np.frombuffer(x, "<f4").reshape(json.loads(shape)), json.loads(y)))
-        parts = [Dataset.empty(schema)]
-        for samples in alike.values():
-            parts += _fitting(samples, schema)
-        if unused := len(rows) - sum(map(len, parts)):
+            values = np.frombuffer(x, "<f4").reshape(json.loads(shape))
+            alike.setdefault(kind, []).append(_Recorded(place, values, json.loads(y)))
+        parts = [part for samples in alike.values() for part in _fitting(samples, schema)]
+        places = [sample.place for samples, _ in parts for sample in samples]
+        if unused := len(rows) - len(places):
             log.warning("%d recorded samples do not fit the job's input shape or labels, and are not used", unused)
-        return Dataset.join(parts)
+        # The holdout relies on the order of recording, to tell which samples are neighbours.
+        return Dataset.join([Dataset.empty(schema), *(data for _, data in parts)]).take(np.argsort(places))
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
 
-def _dataset(samples: list[tuple[Any, Any]], schema: Schema) -> Dataset:
-    return as_dataset(np.stack([x for x, _ in samples]), np.array([y for _, y in samples]), schema, "record(x, y)")
+def _dataset(samples: list[_Recorded], schema: Schema) -> Dataset:
+    x = np.stack([sample.x for sample in samples])
+    return as_dataset(x, np.array([sample.y for sample in samples]), schema, "record(x, y)")
 
 
-def _fitting(samples: list[tuple[Any, Any]], schema: Schema) -> list[Dataset]:
+def _fitting(samples: list[_Recorded], schema: Schema) -> list[tuple[list[_Recorded], Dataset]]:
     try:
-        return [_dataset(samples, schema)]
+        return [(samples, _dataset(samples, schema))]
     except UsageError:
         return [part for sample in samples for part in _fitting([sample], schema)] if len(samples) > 1 else []

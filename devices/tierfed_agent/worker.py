@@ -6,27 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed.arrays import Indices
 from tierfed.card import FRONT, Card, Model
 from tierfed.data import Dataset
 from tierfed.digests import digest
 from tierfed.errors import RunError, TierfedError
 from tierfed.feeds import labels_held
+from tierfed.norm import NormStatistics
 from tierfed.protocol import codec, upload
 from tierfed.protocol.activations import SQUARES
 from tierfed.protocol.messages import Result, Task, brief, rounded
 from tierfed.runtime import Session
 from tierfed.schema import Schema
+from tierfed.scoring import Tally
+from tierfed.screening.findings import Finding, is_odd
 from tierfed_agent import personal
 from tierfed_agent.asking import Ask, Asking
 from tierfed_agent.compression import compress
 from tierfed_agent.fetching import Keep
 from tierfed_agent.front import measure_front, train_front
-from tierfed_agent.holdout import split_rows
 from tierfed_agent.lesson import Lesson
-from tierfed_agent.measuring import evaluate, measure_norms, poll
+from tierfed_agent.measuring import guess, measure_norms, measure_ranges, poll, score
 from tierfed_agent.meter import Meter, Usage
 from tierfed_agent.residual import Residual
+from tierfed_agent.screening import Screened, screen
+from tierfed_agent.self_check import check_own_data
 from tierfed_agent.state import AgentState, Pending
 from tierfed_agent.training import DIVERGED, Trained, Trainer, sgd
 
@@ -93,12 +96,13 @@ class Worker:
             lesson, steps = work.paused.lesson, work.paused.steps
             lesson.meter = work.meter
         else:
-            lesson, held_out = self._lesson(work)
+            lesson, screened = self._lesson(work)
             if work.task.kind == "keep":
                 bare = work.blobs[lesson.tier.graphs["bare"].digest]
-                keep, tally = personal.finish(lesson, bare, work.state.run or "", held_out)
-                return Finished(_pending(work, lesson, {upload.TALLY: tally.encode()}), work.meter.usage, keep)
-            steps = self._steps(work, lesson, held_out)
+                keep, tally = personal.finish(lesson, bare, work.state.run or "", screened.held_out)
+                sections = upload.encode_tally(tally, work.task.classes)
+                return Finished(_pending(work, lesson, sections), work.meter.usage, keep)
+            steps = self._steps(work, lesson, screened)
         try:
             return Finished(
                 Paused(steps.send(work.answer) if work.paused else next(steps), steps, lesson), work.meter.usage
@@ -106,12 +110,12 @@ class Worker:
         except StopIteration as end:
             return Finished(end.value, work.meter.usage)
 
-    def _lesson(self, work: Work) -> tuple[Lesson, Indices]:
-        """And the rows that are held out."""
+    def _lesson(self, work: Work) -> tuple[Lesson, Screened]:
         task, data = work.task, self.data(work.card.data)
         if not len(data):
             raise RunError("it has no samples")
-        rows, held_out = split_rows(data, task.holdout, work.device)
+        screened = screen(data, work.card.data, task, work.device)
+        rows = screened.rows
         lesson = Lesson(
             task=task,
             model=work.model,
@@ -119,15 +123,18 @@ class Worker:
             weights=personal.with_own(np.frombuffer(work.blobs[task.weights], "<f4"), work.state.own, task, work.model),
             data=data,
             rows=rows,
-            labels=labels_held(work.card.data, data.take(rows) if len(held_out) else data),
+            labels=labels_held(work.card.data, data.take(rows) if len(rows) < len(data) else data),
             session=lambda owner, graph: self.sessions(work.blobs[owner.graphs[graph].digest]),
             meter=work.meter,
         )
-        return lesson, held_out
+        return lesson, screened
 
-    def _steps(self, work: Work, lesson: Lesson, held_out: Indices) -> Asking[Pending]:
+    def _steps(self, work: Work, lesson: Lesson, screened: Screened) -> Asking[Pending]:
         task, sections, trained = work.task, {}, Trained(lesson.weights, 0, 0.0)
         is_front, residual = task.model == FRONT, work.state.residual
+        tally = Tally()
+        guesses = guess(lesson)
+        finding = check_own_data(lesson, screened.survey, guesses) if task.screen == "device" else None
         norms = (yield from measure_front(lesson)) if is_front and task.measure else measure_norms(lesson)
         if task.kind == "train":
             if is_front:
@@ -140,16 +147,26 @@ class Worker:
             trained = Trained(lesson.weights, 0, poll(lesson))
         elif task.kind == "evaluate":
             norm = codec.decode(work.blobs[task.norm], 2 * lesson.tier.norm_channels).dense() if task.norm else None
-            sections |= evaluate(lesson, None if norm is None else norm.reshape(2, -1), held_out)
+            norm = None if norm is None else norm.reshape(2, -1)
+            tally = score(lesson, norm, screened.held_out)
+            sections |= upload.encode_tally(tally, task.classes)
+            if (ranges := measure_ranges(lesson, norm)) is not None:
+                sections[upload.RANGES] = upload.encode_ranges(ranges)
         elif not norms:
             raise RunError(lesson.meter.stopped or "there was nothing to measure")
         if task.masked:
             from tierfed_agent.masking import aggregate  # Other jobs are spared the cryptography's memory.
 
             def pending(shares: bytes, left: Residual) -> Pending:
-                return _pending(work, lesson, {upload.SHARES: shares} if shares else {}, trained, left)
+                return _pending(work, lesson, {upload.SHARES: shares} if shares else {}, trained, left, finding)
 
-            return (yield from aggregate(lesson, trained.weights, norms, residual, pending))
+            if is_odd(finding):
+                norms = {name: NormStatistics(0, norm.moments) for name, norm in norms.items()}
+            return (yield from aggregate(lesson, trained.weights, norms, tally.classes, residual, pending))
+        if task.survey and screened.survey:
+            sections[upload.INPUTS] = screened.survey.pack()
+        if task.survey and guesses:
+            sections[upload.GUESSES] = guesses
         short = task.kind == "train" and bool(task.check)
         sections |= {upload.norm_section(name): upload.encode_norm(one, short) for name, one in norms.items()}
         if task.means:
@@ -157,7 +174,7 @@ class Worker:
         elif task.kind == "train" and task.share != "none":
             update, residual = compress(lesson, trained.weights, residual)
             sections |= update
-        return _pending(work, lesson, sections, trained, residual)
+        return _pending(work, lesson, sections, trained, residual, finding)
 
 
 def _pending(
@@ -166,6 +183,7 @@ def _pending(
     sections: Mapping[str, bytes],
     trained: Trained | None = None,
     left: Residual | None = None,
+    finding: Finding | None = None,
 ) -> Pending:
     task, blob, state = work.task, upload.pack(sections), work.state
     result = Result(
@@ -176,6 +194,8 @@ def _pending(
         steps=trained.steps if trained else 0,
         loss=rounded(trained.loss) if trained and task.kind in ("train", "poll") and not task.quiet else None,
         stopped=lesson.meter.stopped,
+        suspect=brief(finding.cause) if finding else None,
+        odd=is_odd(finding),
     )
     own = personal.own_part(lesson, trained.weights, state.own) if trained and trained.steps else state.own
     return Pending(result, blob, left or state.residual, own)

@@ -68,11 +68,16 @@ def _shares(job: Job, data: Dataset, names: list[str]) -> dict[str, Dataset]:
             raise UsageError(f"groups.{group}.devices matches no device; the fleet's ids are like {names[-1]!r}")
         if table.data:
             own = job.for_group(group)
-            parts = split(read_data(data_path(own, "train"), infer_schema(own)), own.data.split, len(members), job.seed)
+            own_data = read_data(data_path(own, "train"), infer_schema(own))
+            parts = split(own_data, own.data.split, len(members), job.seed, _holds_out(own))
             shares |= zip(members, parts, strict=True)
     if rest := [name for name in names if name not in shares]:
-        shares |= zip(rest, split(data, job.data.split, len(rest), job.seed), strict=True)
+        shares |= zip(rest, split(data, job.data.split, len(rest), job.seed, _holds_out(job)), strict=True)
     return shares
+
+
+def _holds_out(job: Job) -> bool:
+    return job.data.test is None or job.is_personal or bool(job.data.holdout)
 
 
 def _board(entry: FleetTable, job: Job, boards: Mapping[str, Board]) -> Board:

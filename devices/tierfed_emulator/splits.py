@@ -11,32 +11,42 @@ from numpy.random import Generator
 
 from tierfed.arrays import Array, Indices
 from tierfed.data import Dataset
+from tierfed.data.overlap import overlap_reach
 from tierfed.errors import UsageError
 from tierfed.names import suggest
 
+RUN_OVER_REACH = 40
 log = logging.getLogger(__name__)
 
 Shares = Callable[[Array, float, int, Generator], Array]
 """(class sizes, the rule's number, devices, generator) -> `[devices, classes]` weights within each class."""
 
 
-def split(data: Dataset, rule: str | None, devices: int, seed: int) -> list[Dataset]:
-    """One part for each device. A part may be empty, and keeps its rows in their order."""
+def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: bool = False) -> list[Dataset]:
+    """Return one part for each device. A part may be empty, and keeps its rows in their order.
+
+    With `keep_runs`, windows that overlap are dealt out in long runs. Dealt one by one, the neighbours of a window
+    that one device holds out would be trained on by the others.
+    """
     if devices < 1:
         raise UsageError("there are no devices to give the data to; add a [[fleet]] entry")
     if rule is None:
         rule = "iid" if data.owners is None else "device"
     name, colon, number = (part.strip() for part in rule.lower().partition(":"))
     random = np.random.default_rng(seed)
+    run = RUN_OVER_REACH * overlap_reach(data.x) if keep_runs else 0
+    run = max(1, min(run, len(data) // devices))
     if name in _BY_LABEL:
-        holders = _by_label(data, name, number, devices, random)
+        holders = _by_label(data, name, number, devices, random, run)
     elif name not in ("device", "iid"):
         examples = ["device", "iid", "labels:2", "dirichlet:0.5", "dominant:0.4"]
         raise UsageError(f"data.split is {rule!r}, which is not a rule; {suggest(name, examples)}")
     elif colon:
         raise UsageError(f'data.split is {rule!r}, but that rule takes no number; write "{name}"')
+    elif name == "device":
+        holders = _by_owner(data, devices)
     else:
-        holders = _by_owner(data, devices) if name == "device" else random.permutation(len(data)) % devices
+        holders = (random.permutation(-(-len(data) // run)) % devices).repeat(run)[: len(data)]
     return [data.take(rows) for rows in _groups(holders, devices)]
 
 
@@ -62,7 +72,7 @@ def _by_owner(data: Dataset, devices: int) -> Array:
     return holders
 
 
-def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generator) -> Array:
+def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generator, run: int) -> Array:
     shares, valid, needs = _BY_LABEL[name]
     try:
         number = float(text)
@@ -80,7 +90,7 @@ def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generat
         # Evenly spaced points with a random start round each share up or down, favouring no device.
         points = (np.arange(len(rows)) + random.random()) / len(rows)
         ends = np.cumsum(weights)
-        holders[random.permutation(rows)] = np.searchsorted(ends / ends[-1], points, side="right")
+        holders[rows if run > 1 else random.permutation(rows)] = np.searchsorted(ends / ends[-1], points, side="right")
     return holders
 
 

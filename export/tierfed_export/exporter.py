@@ -12,6 +12,7 @@ from tierfed.digests import describe
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.schema import Schema
+from tierfed.scoring.metric import check_metric
 from tierfed.sharing import NO_STATISTICS
 from tierfed.slices import prefix, shared_tensors
 from tierfed_export import costs, source
@@ -47,6 +48,7 @@ def export(job: Job, *, schema: Schema | None = None, progress: Callable[[str], 
 
 
 def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bundle:
+    check_metric(job.metric, schema)
     with seeded(job.seed), source.load(job, schema) as code:
         report(f"Building {job.model.build} at each tier's width")
         job = settle_tiers(code, job)

@@ -22,6 +22,7 @@ from tierfed.lazy import install_line
 from tierfed.names import suggest
 from tierfed.schema import Schema
 from tierfed.scoring import Score, tally
+from tierfed.scoring.metric import class_names
 from tierfed_broker.status import Status
 from tierfed_broker.store import read_state
 from tierfed_release import folder
@@ -58,7 +59,7 @@ def release(
     run, out, wanted = Path(run), Path(out), _wanted(formats)
     state = read_state(run)
     if state.served and (state.status.forever or state.status.phase in ("done", "failed")):
-        state = state.promoted()
+        state = state.as_written()
     bundle = Bundle.load(run / "bundle")
     if state.status.personal or device:
         bundle, state = of_device(bundle, state, run, device)
@@ -76,6 +77,9 @@ def release(
 
     unfinished = f"The run is not finished: these are its models after {status.rounds} rounds."
     notes = [scoring_note, *[unfinished] * (status.phase != "done")]
+    if status.phase == "done" and status.versions:
+        unpromoted = [tier for tier in tiers if status.tiers[tier].promoted is None]
+        notes += [f"The gateway does not hand out {tier}: {status.held_back(tier)}." for tier in unpromoted]
     reason = "no device of this width or wider gave norm statistics"
     lacking = [tier for tier in status.tiers if tier not in tiers]
     skipped = [Skipped(tier=tier, format=one, reason=reason) for tier in lacking for one in wanted if one != "torch"]
@@ -102,7 +106,13 @@ def release(
         raise RunError(f"nothing could be released: {skipped[-1].reason}")
     folder.write(out, Catalog(run=status.run, data=schema, files=tuple(files)), contents)
     notes += _losses(files)
-    return Release(folder=str(out), files=tuple(files), skipped=tuple(skipped), notes=tuple(dict.fromkeys(notes)))
+    return Release(
+        folder=str(out),
+        files=tuple(files),
+        skipped=tuple(skipped),
+        notes=tuple(dict.fromkeys(notes)),
+        classes=class_names(schema) if files[0].score.confusion else (),
+    )
 
 
 def _wanted(formats: Sequence[str] | None) -> list[str]:
@@ -175,7 +185,7 @@ def _entries(
     if test is not None:
         measured = tally(schema, made.predict, test).score(schema)
         score, scored_on = (score, None) if measured == Score() else (measured, "test")
-    elif made.exact and known.score != Score():
+    elif made.exact and known.score != Score() and known.scored in (None, known.version):
         score, scored_on = known.score, "gateway" if status.test else "devices"
     for name, contents in made.files.items():
         entry = ModelFile(

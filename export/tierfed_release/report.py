@@ -6,9 +6,7 @@ from rich.table import Table
 
 from tierfed.catalog import ModelFile
 from tierfed.record import Record
-from tierfed.scoring import Score
-
-_MEASURES = {"accuracy": "{:.2%}", "perplexity": "{:.4g}", "rmse": "{:.4g}", "threshold": "{:.4g}"}
+from tierfed.scoring.figures import HEADINGS, class_rows, figures
 
 
 class Skipped(Record, frozen=True, kw_only=True):
@@ -27,25 +25,28 @@ class Release(Record, frozen=True, kw_only=True):
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
     """What a user of these files should know."""
+    classes: tuple[str, ...] = ()
+    """The name of each row of a confusion matrix."""
 
 
 def print_release(release: Release) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    measures = [name for name in _MEASURES if any(getattr(file.score, name) is not None for file in release.files)]
+    measures = [heading for heading in HEADINGS if any(heading in figures(file.score) for file in release.files)]
     table = Table(box=None, pad_edge=False)
     table.add_column("file", overflow="fold")
     for heading in ("size", *measures):
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(heading.lower(), justify="right", no_wrap=True)
     for file in release.files:
-        table.add_row(file.file, decimal(file.size), *(_figure(file.score, name) for name in measures))
+        table.add_row(file.file, decimal(file.size), *(figures(file.score).get(name, "-") for name in measures))
     console.print(table)
+    if release.classes and (rows := class_rows(release.files[0].score, release.classes)):
+        console.print(f"By class, for {release.files[0].file}:")
+        table = Table(*rows[0], box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*row.values())
+        console.print(table)
     for reason in dict.fromkeys(one.reason for one in release.skipped):
         alike = [one for one in release.skipped if one.reason == reason]
         formats, tiers = (", ".join(dict.fromkeys(getattr(one, key) for one in alike)) for key in ("format", "tier"))
         console.print(f"No {formats} for {tiers}: {reason}", soft_wrap=True)
     console.print("\n".join((*release.notes, f"Wrote {release.folder}")), soft_wrap=True)
-
-
-def _figure(score: Score, name: str) -> str:
-    value = getattr(score, name)
-    return "-" if value is None else _MEASURES[name].format(value)

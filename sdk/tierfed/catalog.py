@@ -19,7 +19,7 @@ from tierfed.record import Record
 from tierfed.schema import Schema
 from tierfed.scoring import Score
 
-FORMAT = 1
+FORMAT = 2
 CATALOG = "models.json"
 Runnable = Literal["onnx", "tflite", "tflite-int8"]
 SUFFIXES: dict[Runnable, str] = {"onnx": ".onnx", "tflite": ".tflite", "tflite-int8": ".int8.tflite"}
@@ -38,6 +38,8 @@ class ModelFile(Record, frozen=True, kw_only=True):
     size: int
     score: Score = Score()
     scored_on: ScoredOn | None = None
+    held_back: str | None = None
+    """Why a gateway does not offer this file to its devices."""
 
     def read(self, folder: Path) -> bytes:
         try:
@@ -90,5 +92,7 @@ class Parts(Record, frozen=True, kw_only=True):
 class Offered(Catalog, frozen=True, kw_only=True):
     """A catalog as a device is offered it."""
 
+    format: int = 1
+    """No file that is offered is held back, so agents that know only the first format can read this."""
     parts: dict[str, Parts] = {}
     """By the digest of each file that comes in parts."""

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tierfed.card import FRONT, MAIN
 from tierfed.keys import Count, Many, Number, Portion, Positive, Table, TierName
@@ -22,11 +22,18 @@ from tierfed.policy import (
 from tierfed.presets import Method, implied_by
 from tierfed.recipe import CompressTable, SlicingTable, TrainTable
 from tierfed.scenario import EmulationTable, FaultTable, FleetTable
+from tierfed.scoring.metric import METRICS, RECALL
 from tierfed.sharing import PersonalTable, PrivacyTable, SplitTable
 from tierfed.subject import DataTable, ModelTable
 
 MAX_TIERS = 8
 MAX_GROUPS = 32
+
+
+def _a_metric(text: str) -> str:
+    if text in METRICS or (text.startswith(RECALL) and text != RECALL):
+        return text
+    raise ValueError(suggest(text, (*METRICS, f"{RECALL}LABEL")))
 
 
 class GroupTable(Table):
@@ -50,7 +57,11 @@ class Job(Table):
     forever: bool = False
     """The job starts its schedule again after each `rounds`, and keeps the model."""
     target: Portion | None = None
-    """The rounds end early once the widest tier has this accuracy."""
+    """The rounds end early once the widest tier has this value of the `metric`."""
+    metric: Annotated[str, AfterValidator(_a_metric)] | None = None
+    """What `target`, promotion and `compare` go by: `"accuracy"`, `"balanced-accuracy"`, `"f1"`, `"auc"` or
+    `"recall:LABEL"`. By default accuracy, or balanced accuracy where one class has four times the samples of another.
+    """
     method: Method | None = None
     """A preset that follows its paper. Keys that you set override it."""
     model: ModelTable

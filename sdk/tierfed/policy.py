@@ -167,6 +167,10 @@ class LimitsTable(Table):
     """The most steps that a result may claim."""
     clip: NonNegative = 4.0
     """An update is shortened to this many times the fleet's usual length; 0 switches that off."""
+    share: NonNegative = 3.0
+    """A device's samples count up to this many times those of the next largest; 0 switches that off."""
+    screen: bool = True
+    """Samples with a glitch are left out, and a device whose data looks wrong is kept out of what is pooled."""
     strikes: Count = 3
     """Bad updates in a row that put a device in quarantine."""
     quarantine: Positive = 86400.0
@@ -178,6 +182,8 @@ class LimitsTable(Table):
     def _usual_updates_pass(self) -> Self:
         if 0 < self.clip < 1:
             raise ValueError("clip is a multiple of the usual length; give 1 or more, or 0 for no clipping")
+        if 0 < self.share < 1:
+            raise ValueError("share is a multiple of the next largest device's; give 1 or more, or 0 for no cap")
         return self
 
 
@@ -185,7 +191,9 @@ class VersionsTable(Table):
     keep: Annotated[int, Field(ge=2, le=1000), Number] = 5
     """Versions kept to roll back to."""
     tolerance: NonNegative = 0.02
-    """How far below the best of those a model's accuracy may lie, or by what share its RMSE above, to be promoted."""
+    """How far a model's `metric` may fall below the promoted one's, or by what share its RMSE may rise, over all
+    versions together, for it to be promoted.
+    """
 
 
 class SitesTable(Table):

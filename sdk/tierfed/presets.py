@@ -27,6 +27,7 @@ _HETEROFL: dict[str, dict[str, Any]] = {
     "energy": {"step_down": False, "hold_for_night": False},
     "slicing": {"units": "prefix", "ordered_dropout": False, "finish": 0.0},
     "compress": {"density": 1.0, "bits": 32},
+    "limits": {"share": 0.0},
 }
 _DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
     "heterofl": {},
@@ -88,6 +89,7 @@ _FEDAVG: Tables = {
     "round": {"selection": "random", "masked_rows": False},
     "slicing": {"finish": 0.0},
     "compress": {"density": 1.0, "bits": 32},
+    "limits": {"share": 0.0},
 }
 PRESETS |= {
     "fedavg": _FEDAVG,

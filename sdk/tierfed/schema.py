@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tierfed.record import Record
+from tierfed.screening.usual import Usual
 
 Problem = Literal["classification", "regression", "next-token", "masked-token", "autoencoder"]
 TOKEN_TASKS = ("next-token", "masked-token")
@@ -43,6 +44,8 @@ class Schema(Record, frozen=True, kw_only=True):
     """The labels that do not mark an anomaly."""
     quantile: float = 0.99
     """The share of normal samples that score at most an autoencoder's threshold."""
+    usual: Usual | None = None
+    """How the inputs read in the data that export had, if it had any."""
 
     @property
     def has_tokens(self) -> bool:

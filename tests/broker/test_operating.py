@@ -12,7 +12,6 @@ from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Tick
-from tierfed.scoring import Score
 from tierfed_broker import control, read_status
 from tierfed_broker.gateway import Gateway
 from tierfed_broker.obeying import obey
@@ -20,7 +19,6 @@ from tierfed_broker.options import Options
 from tierfed_broker.orders import Backup, Exclude, Include, Pause, Resume, Rollback, Switch
 from tierfed_broker.status import RoundStatus
 from tierfed_broker.store import read_state
-from tierfed_broker.versions import _shortfall
 from tierfed_emulator.device import _tampered
 from tierfed_export import export
 from tierfed_release import release
@@ -70,26 +68,11 @@ def test_a_worse_model_is_held_back_from_devices_and_release_and_the_good_one_ou
     for device in rig.devices.values():
         object.__setattr__(device.worker, "trainer", lambda lesson: _tampered(-3, lesson))
     until_version(rig, 18)
-    assert "its accuracy is" in rig.status.versions[-1].tiers["large"].held_back
+    assert "accuracy" in rig.status.versions[-1].tiers["large"].held_back
     assert (folder / "models/large.onnx").read_bytes() == good
     assert [one.round for one in rig.status.versions] == [3, 6, 18]
     release(folder, tmp_path / "release", formats=["onnx"])
     assert Catalog.load(tmp_path / "release").files[0].round == offered(folder)["large"] == 6
-
-
-@pytest.mark.parametrize(
-    ("score", "earlier", "held_back"),
-    [
-        (Score(accuracy=0.885), [Score(accuracy=0.9), Score(accuracy=0.89)], None),
-        (Score(accuracy=0.875), [Score(accuracy=0.9), Score(accuracy=0.885)], "its accuracy is 87.5%, after 90.0%"),
-        (Score(rmse=1.01), [Score(rmse=1.0)], None),
-        (Score(rmse=1.03), [Score(rmse=1.0)], "its RMSE is 1.03, after 1"),
-        (Score(), [Score(accuracy=0.5)], "nobody measured it"),
-        (Score(), [Score()], None),
-    ],
-)
-def test_promotion_compares_with_the_best(score, earlier, held_back):
-    assert _shortfall(score, earlier, 0.02) == held_back
 
 
 def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residuals(rig):

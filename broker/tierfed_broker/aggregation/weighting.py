@@ -19,20 +19,21 @@ def weighed(update: Update, assignment: Assignment, rule: str, longest: float) -
     assert result
     samples = min(result.samples, MOST_GROWTH * assignment.samples)
     steps = min(result.steps, count_steps(samples, task.batch, task.epochs, task.steps))
+    counted = min(samples, assignment.counted)
     if rule == "equal":
         return replace(update, weight=1.0)
     if rule == "score":  # Never quite zero, so that a cohort of the lowest scorers counts equally.
         return replace(update, weight=max(assignment.score, 1e-9))
     if rule == "work":  # HeteroFA. Under fixed epochs steps grow with the samples, so it takes their share.
-        return replace(update, weight=samples * assignment.work * min(1.0, steps / assignment.steps))
+        return replace(update, weight=counted * assignment.work * min(1.0, steps / assignment.steps))
     if rule == "fednova" and longest > 0:
         own = max(reach(task, steps), longest / MOST_MAGNIFIED)
-        counted = max(task.lr * steps, own) if task.proximal and not task.momentum else own
-        return replace(update, weight=samples, scale=longest / own, stretch=counted / longest)
-    return replace(update, weight=samples)
+        effective = max(task.lr * steps, own) if task.proximal and not task.momentum else own
+        return replace(update, weight=counted, scale=longest / own, stretch=effective / longest)
+    return replace(update, weight=counted)
 
 
-def planned_weight(samples: int, work: float, rule: str) -> float:
+def planned_weight(samples: float, work: float, rule: str) -> float:
     """Under secure aggregation a device weighs its own update, by what its plan foresaw."""
     return {"equal": 1.0, "work": samples * work}.get(rule, samples)
 

@@ -13,6 +13,7 @@ from tierfed.privacy.bands import FEWEST_SURVIVORS, Band
 from tierfed.privacy.words import Layout
 from tierfed.protocol import codec, upload
 from tierfed.protocol.messages import Result
+from tierfed.scoring import Tally
 from tierfed_broker.aggregation import Partial
 from tierfed_broker.assignment import Assignment
 from tierfed_broker.contribution import check_result
@@ -51,7 +52,7 @@ class SecureRound(Round):
             self._unmasking = Unmasking([self._keys[name] for name in self._members])
             for band in self._unmasking.bands:
                 holder = self.open[sorted(self.open)[band.holders[0]]]
-                self._layouts[band] = Layout(self.model, band, holder.task)
+                self._layouts[band] = Layout(self.model, band, holder.task, holder.schema.outputs)
         left = self._survivors if self._phase == Phase.WORDS else list(self.open)
         if reason := self._shortage(left):
             for name in list(self.open):
@@ -75,6 +76,7 @@ class SecureRound(Round):
 
     def close(self) -> None:
         """A survivor's update is in the sum, whether or not it stayed to reveal its shares."""
+        self.suspects.review(self.assignments, {})
         reason = self._shortage(self._revealed, 0) if self._phase == Phase.REVEAL else "the round was aborted"
         try:
             if not reason:
@@ -152,6 +154,9 @@ class SecureRound(Round):
             total[layout.coordinates] = sums[band].values
             divisors[layout.held] = sum(self.assignments[name].task.masked for name in holders)
             self.norms |= {(self.version, tier): (norm, self.sent) for tier, norm in sums[band].norms.items()}
+            if classes := sums[band].classes:
+                confusion = classes.confusion
+                self.tally = Tally(count=int(confusion.sum()), correct=int(confusion.trace()), classes=classes)
         own = (cut := Cut(layout.tier.name)).coordinates(self.model)
         mean = codec.Sparse(len(own), slice(None), total[own] / divisors[own])
         within = sum(one.within for one in sums.values())

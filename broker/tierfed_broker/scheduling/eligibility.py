@@ -26,6 +26,7 @@ from tierfed.plan import (
     time_allowed,
 )
 from tierfed.protocol.messages import RESERVE_MARGIN, Report
+from tierfed.screening.findings import WRONG_DATA, Severity
 from tierfed_broker.agenda import Stage
 from tierfed_broker.scheduling import rules
 from tierfed_broker.scheduling.energy import Power
@@ -137,6 +138,9 @@ class Assessor:
             return Refusal("excluded by an order", True)
         if device.quarantine:
             return Refusal(f"in quarantine: {device.quarantine}", True)
+        doubt = None if device.trusted else device.doubt
+        if doubt and doubt.severity == Severity.WRONG and self.status.rounds < doubt.recheck:
+            return Refusal(f"{WRONG_DATA}{device.suspect}", True)
         if device.wakes is not None and device.wakes > self.status.seconds:
             return Refusal(f"asleep until {hours.show(self.clock + device.wakes - self.status.seconds)}")
         if not device.online:

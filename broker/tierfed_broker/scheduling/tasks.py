@@ -9,9 +9,14 @@ from zlib import crc32
 import numpy as np
 from msgspec.structs import replace
 
+from tierfed.card import Card
 from tierfed.cuts import Cut
+from tierfed.job import Job
 from tierfed.plan import download_bytes
-from tierfed.protocol.messages import MAX_SAMPLES, Task, rounded
+from tierfed.privacy.bands import FEWEST_SURVIVORS
+from tierfed.protocol.messages import MAX_SAMPLES, PROTOCOL, Task, rounded
+from tierfed.schema import Schema
+from tierfed.scoring.classes import is_scored_by_class
 from tierfed_broker.agenda import Agenda, Stage
 from tierfed_broker.aggregation.weighting import planned_weight
 from tierfed_broker.downlink import Parcel
@@ -19,6 +24,17 @@ from tierfed_broker.privacy.budget import Terms
 from tierfed_broker.scheduling.eligibility import Candidate
 from tierfed_broker.scheduling.rates import device_factor, retained, round_density, share_of_lr
 from tierfed_broker.scheduling.traces import Traces
+from tierfed_broker.screening.checks import Checks
+
+
+def is_masked(job: Job, schema: Schema, stage: Stage, cohort: Sequence[Candidate]) -> bool:
+    """Say whether a stage runs under secure aggregation. Scores by class do where they can, and else are not sent."""
+    if not job.privacy.secure_aggregation:
+        return False
+    if stage.kind != "evaluate":
+        return stage.kind in ("train", "measure")
+    can_mask_scores = all(member.report.protocol >= PROTOCOL for member in cohort)
+    return is_scored_by_class(schema) and can_mask_scores and len(cohort) >= FEWEST_SURVIVORS
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,8 @@ class Tasks:
     version: int
     cohort: Sequence[Candidate]
     traces: Traces
+    card: Card
+    checks: Checks
     terms: Terms | None = None
 
     def cut(self, member: Candidate) -> Cut:
@@ -73,7 +91,7 @@ class Tasks:
 
     def make(self, id: str, member: Candidate, parcel: Parcel, measure: list[str], used: str | None) -> Task:
         job, stage, cut = self.agenda.job, self.stage, self.cut(member)
-        wants_ranges = stage.kind == "evaluate" and stage.closing and self.agenda.wants_ranges
+        wants_ranges = stage.kind == "evaluate" and stage.closing and not stage.in_use and self.agenda.wants_ranges
         upload = member.load.bytes - download_bytes(member.plan.tier, job)
         task = Task(
             id=id,
@@ -99,17 +117,28 @@ class Tasks:
             cut_bits=job.split.bits if member.plan.tier.cut else 32,
             used=used,
         )
-        if job.privacy.secure_aggregation and stage.kind in ("train", "measure"):
+        schema = self.card.schema(member.model)
+        if self._is_masked:
             task = replace(task, masked=rounded(self._weight(member) / self._greatest_weight), key=stage.closing)
+        if stage.kind in ("evaluate", "keep"):
+            may_tell_classes = self._is_masked or not (job.privacy.secure_aggregation or job.privacy.epsilon)
+            task = replace(task, classes=may_tell_classes and is_scored_by_class(schema), in_use=stage.in_use)
         if member.report.runs_tables and (table := member.plan.tier.table):
             task = replace(task, table=table.blob.digest, table_size=table.blob.size)
         if stage.kind == "poll":
             samples = min(job.score.poll * task.batch, MAX_SAMPLES)
-            return replace(task, samples=samples, mask_loss=job.train.masked_loss)
-        return self._guarded(self._training(task, member)) if stage.kind == "train" else task
+            task = replace(task, samples=samples, mask_loss=job.train.masked_loss)
+        elif stage.kind == "train":
+            task = self._guarded(self._training(task, member))
+        return self.checks.added_to(task, member, schema)
+
+    @cached_property
+    def _is_masked(self) -> bool:
+        return is_masked(self.agenda.job, self.card.data, self.stage, self.cohort)
 
     def _weight(self, member: Candidate) -> float:
-        return planned_weight(member.report.samples, member.plan.work, self.agenda.job.round.weighting)
+        samples = min(member.report.samples, self.checks.counted_samples(member))
+        return planned_weight(samples, member.plan.work, self.agenda.job.round.weighting)
 
     @cached_property
     def _greatest_weight(self) -> float:

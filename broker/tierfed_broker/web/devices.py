@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from tierfed_broker.display import in_number_order
+from tierfed.screening.findings import Severity
+from tierfed_broker.display import consequence, in_number_order
 from tierfed_broker.status import DeviceStatus, Status, TaskStatus
 
 State = Literal["quarantined", "excluded", "working", "idle", "asleep", "offline"]
@@ -32,6 +33,10 @@ class Row(Struct, gc=False):
     quarantine: str | None
     quarantine_left: float | None
     """Seconds."""
+    suspect: str | None
+    """Why it looks wrong, and what follows from that."""
+    overrulable: bool
+    """The doubt about it keeps it out of something, which an `include` order would end."""
 
 
 class Query(Struct, forbid_unknown_fields=True):
@@ -72,6 +77,8 @@ def rows_of(status: Status) -> list[Row]:
             one.error,
             one.quarantine,
             None if one.quarantine_ends is None else max(0.0, one.quarantine_ends - now),
+            f"{one.suspect}{consequence(one)}" if one.suspect else None,
+            bool(one.doubt and one.doubt.severity >= Severity.ODD and not one.trusted),
         )
         for name, one in status.devices.items()
     ]
@@ -122,4 +129,5 @@ def _in_full(counts: Counter[State]) -> dict[State, int]:
 
 
 def _text(row: Row) -> str:
-    return "\n".join(filter(None, (row.id, row.reason, row.error, row.quarantine))).casefold()
+    suspicion = row.suspect and f"suspect: {row.suspect}"
+    return "\n".join(filter(None, (row.id, row.reason, row.error, row.quarantine, suspicion))).casefold()

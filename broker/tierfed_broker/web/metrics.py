@@ -35,6 +35,12 @@ class Metrics(Collector):
         add("rounds_failed_total", "Attempts without a quorum", status.rounds_failed)
         add("rounds_planned", "The last round of the job, or of its present cycle", status.rounds_planned)
         add("accuracy", "From 0 to 1", status.accuracy, "tier")
+        for figure, meaning in (
+            ("balanced_accuracy", "The mean recall"),
+            ("f1", "The mean F1"),
+            ("auc", "The mean AUC"),
+        ):
+            add(figure, meaning, {name: getattr(tier.score, figure) for name, tier in status.tiers.items()}, "tier")
         add("rmse", "Root mean squared error", status.rmse, "tier")
         add("loss", "The devices' mean training loss", status.history[-1].loss if status.history else None)
         promoted = {name: tier.promoted for name, tier in status.tiers.items()}
@@ -53,6 +59,7 @@ class Metrics(Collector):
         add("tasks", "Tasks of the open round", {state: tasks[state] for state in get_args(TaskState)}, "state")
         charges = [one.report.battery for one in devices if one.online and one.report.battery is not None]
         add("battery_min", "The lowest charge of an online device, from 0 to 1", min(charges, default=None))
+        add("suspects", "Devices whose data or updates look wrong", sum(bool(device.suspect) for device in devices))
         add("refused_total", "Messages and updates refused", status.refused)
         add("dropped_total", "Messages turned away unread", status.dropped)
         add("clipped_total", "Updates shortened", status.clipped)

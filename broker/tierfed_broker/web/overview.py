@@ -18,13 +18,15 @@ T = TypeVar("T")
 
 
 def overview(status: Status) -> dict[str, Any]:
-    left_out = ("devices", "history", "lengths", "current", "versions")
+    left_out = ("devices", "history", "lengths", "surveys", "current", "versions")
     found: dict[str, Any] = to_builtins({key: value for key, value in asdict(status).items() if key not in left_out})
     tiers = Counter([device.tier for device in status.devices.values()])
     return found | {
         "current": status.current and _current(status.current),
         "versions": to_builtins(status.versions[-MOST_VERSIONS:]),
         "states": count_states(status),
+        "suspects": sum(bool(device.suspect) for device in status.devices.values()),
+        "metric_title": status.measure.title,
         "tier_devices": {name: tiers[name] for name in status.tiers},
         "tier_order": list(status.tiers),  # JavaScript reorders keys that are numbers.
         "curves": _curves(status),
@@ -51,7 +53,9 @@ def _curves(status: Status) -> dict[str, Any]:
     def scores(figure: str, tier: str) -> list[tuple[int, float, int, float]]:
         return curve(lambda one: getattr(one, figure).get(tier))
 
-    by_tier = {figure: {tier: scores(figure, tier) for tier in status.tiers} for figure in ("accuracy", "rmse")}
+    by_tier = {
+        figure: {tier: scores(figure, tier) for tier in status.tiers} for figure in ("accuracy", "rmse", "metric")
+    }
     return by_tier | {"loss": curve(lambda one: one.loss)}
 
 

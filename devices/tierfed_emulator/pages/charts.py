@@ -62,7 +62,7 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
     panels = figure.subplots(1, 3, sharey=True)
     for name, members in lines.items():
         for run, tier in members:
-            found = [(one, (one.accuracy if accuracy else one.rmse)[tier]) for one in run.history]
+            found = [(one, one.merit(tier) if accuracy else one.rmse[tier]) for one in run.history]
             points = [
                 (
                     one.seconds / size,
@@ -83,7 +83,8 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
         panel.set_xlim(left=0)
         if target:
             panel.axhline(100 * target, color="#526071", linestyle=":")
-    panels[0].set_ylabel("Accuracy, %" if accuracy else "RMSE")
+    title = runs[0].measure.title
+    panels[0].set_ylabel(f"{title[0].upper()}{title[1:]}, %" if accuracy else "RMSE")
     _legend(figure, colours)
     return figure
 

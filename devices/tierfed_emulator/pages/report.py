@@ -7,7 +7,8 @@ from rich.filesize import decimal
 
 from tierfed.bundle import Bundle
 from tierfed.job import Job
-from tierfed_broker.display import MOST_DEVICES, figures_of, in_number_order
+from tierfed.scoring.figures import class_rows, figures
+from tierfed_broker.display import MOST_DEVICES, in_number_order, suspicions
 from tierfed_broker.status import Status
 from tierfed_broker.store import read_status
 from tierfed_emulator.checkpoint import read_saved
@@ -15,11 +16,13 @@ from tierfed_emulator.pages import charts
 from tierfed_emulator.pages.page import Section, write_page
 from tierfed_emulator.units import duration, energy, percent
 
+MOST_WARNINGS = 10
+
 
 def write_report(run: Path, page: Path) -> None:
     status, job, saved = read_status(run), Bundle.load(run / "bundle").job, read_saved(run)
     lowest = [one.battery_min for one in status.devices.values() if one.battery_min is not None]
-    figures = {
+    totals = {
         "rounds": f"{status.rounds} of {status.rounds_planned}",
         "the fleet's time": duration(status.seconds),
         "up": decimal(status.bytes_up),
@@ -27,8 +30,8 @@ def write_report(run: Path, page: Path) -> None:
         "training and radio": energy(status.joules),
     }
     if lowest:
-        figures |= {"of that from batteries": energy(status.battery_joules), "lowest battery": percent(min(lowest))}
-    sections = [_tiers(status, job)]
+        totals |= {"of that from batteries": energy(status.battery_joules), "lowest battery": percent(min(lowest))}
+    sections = [_tiers(status, job), *_classes(status)]
     if saved and saved.curves:
         some = f"{len(saved.curves)} of {len(lowest):,} batteries. " * (len(saved.curves) < len(lowest))
         chart = charts.batteries(saved.curves, job.round.reserve, status.seconds)
@@ -39,7 +42,7 @@ def write_report(run: Path, page: Path) -> None:
     subtitle = (
         f"Emulated: {len(status.devices):,} devices, seed {job.seed}. Times and energy follow from their profiles."
     )
-    write_page(page, status.name, subtitle, [*sections, _devices(status)], _warnings(status, job), figures)
+    write_page(page, status.name, subtitle, [*sections, _devices(status)], _warnings(status, job), totals)
 
 
 def _warnings(status: Status, job: Job) -> list[str]:
@@ -50,24 +53,40 @@ def _warnings(status: Status, job: Job) -> list[str]:
         if status.phase == "done" and (tier.version or 0) < status.rounds:
             model = f"is from round {tier.version}" if tier.version else "was never completed"
             warnings.append(f"The {name} model {model}: no device that is wide enough could take part at the end.")
+    for name, candidacy in status.versions[-1].tiers.items() if status.versions else ():
+        if candidacy.held_back:
+            warnings.append(f"The {name} model is not handed out: {candidacy.held_back}.")
+    warnings += [f"{line}." for line in suspicions(status)[:MOST_WARNINGS]]
     if flat := [name for name, one in status.devices.items() if one.battery_min == 0]:
         warnings.append(f"Batteries that ran flat: {len(flat):,}, such as {flat[0]}.")
     return warnings
 
 
 def _tiers(status: Status, job: Job) -> Section:
-    figures = {name: figures_of(status, name) for name in status.tiers}
-    headings = dict.fromkeys(heading for one in figures.values() for heading in one)
+    scores = [(name, name, tier.score) for name, tier in status.tiers.items()]
+    for name, tier in status.tiers.items():
+        if tier.first_score:
+            scores.append((f"{name}, before round 1", name, tier.first_score))
+    headings = dict.fromkeys(heading for *_, score in scores for heading in figures(score))
     rows = [
-        {"Tier": name, "Width": f"{tier.width:g}", "Parameters": f"{tier.parameters:,}"}
-        | {heading: figures[name].get(heading, "-") for heading in headings}
-        for name, tier in status.tiers.items()
+        {"Tier": title, "Width": f"{status.tiers[name].width:g}", "Parameters": f"{status.tiers[name].parameters:,}"}
+        | {heading: figures(score).get(heading, "-") for heading in headings}
+        for title, name, score in scores
     ]
     if not status.scored_by:
         return Section("Tiers", "No tier was scored.", rows=rows)
     text = "On the test data." if status.scored_by == "gateway" else "On samples held out on the devices."
+    text += f" Models are compared by {status.measure.title}."
+    if "Baseline" in headings:
+        text += " The baseline is the accuracy of always giving the commonest answer."
     text += " A narrow tier's last point is after it has trained alone." * (job.slicing.finish > 0 and len(rows) > 1)
     return Section("Tiers", text, charts.scores({name: [(status, name)] for name in status.tiers}, job.target), rows)
+
+
+def _classes(status: Status) -> list[Section]:
+    tables = {name: class_rows(tier.score, status.classes) for name, tier in status.tiers.items() if status.classes}
+    text = "A row for each true class, with what its samples were taken for."
+    return [Section(f"By class: {name}", text, rows=rows) for name, rows in tables.items() if rows]
 
 
 def _influence(status: Status) -> Section:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,12 @@ from msgspec.structs import replace
 from tierfed.data.columns import find_header, label_columns, other_columns
 from tierfed.data.labels import Labels, check_normal, check_present, infer_labels, number_labels
 from tierfed.data.reading import read_file
-from tierfed.data.scaling import Moments
 from tierfed.data.sources import data_files, is_csv, is_text, reading
 from tierfed.data.stated import stated_schema
 from tierfed.data.tokens import characters_in, read_text
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.screening.sound_scaling import with_sound_scaling
 
 if TYPE_CHECKING:  # Devices import this package, and never load a job file.
     from tierfed.job import Job
@@ -83,33 +84,30 @@ def _with_columns(schema: Schema, files: list[Path]) -> Schema:
 
 def _with_contents(schema: Schema, job: "Job", files: list[Path], source: set[Path], place: str) -> Schema:
     """Labels come from all files, and scaling only from the source, to keep the test data out of it."""
-    scale_inputs = job.data.mean is None and (any(map(is_csv, source)) or schema.task == "autoencoder")
-    inputs, targets = Moments(schema.input[0]), Moments(schema.outputs)
+    read = lru_cache(1)(partial(read_file, schema=schema))
     spellings: Counter[str] = Counter()
-    for file in files:
-        samples = read_file(file, schema)
-        if scale_inputs and file in source:
-            inputs.add(samples.x)
+    for file in sorted(files, key=source.__contains__):
+        samples = read(file)
         if not isinstance(samples.y, Labels):
-            if file in source and schema.task == "regression" and samples.y is not None:
-                targets.add(samples.y)
-        elif schema.labels:
+            continue
+        if schema.labels:
             number_labels(samples.y, schema)
-        else:
-            if schema.needs_labels:
-                check_present(samples.y, schema)
-            spellings += samples.y.counts()
-
-    found: dict[str, object] = {}
-    if scale_inputs:
-        found["mean"], found["std"] = inputs.scaling()
-    if schema.task == "regression" and job.data.target_mean is None:
-        found["target_mean"], found["target_std"] = targets.scaling()
+            continue
+        if schema.needs_labels:
+            check_present(samples.y, schema)
+        spellings += samples.y.counts()
     if not schema.needs_labels:
         check_normal(spellings, schema, place)
     elif spellings:
-        found["labels"] = infer_labels(spellings, schema.outputs, place)
-    return replace(schema, **found)
+        schema = replace(schema, labels=infer_labels(spellings, schema.outputs, place))
+    if schema.has_tokens:
+        return schema
+    return with_sound_scaling(
+        schema,
+        ((file.name, read(file).numbered(schema)) for file in files if file in source),
+        scale_inputs=job.data.mean is None and (any(map(is_csv, source)) or schema.task == "autoencoder"),
+        scale_targets=schema.task == "regression" and job.data.target_mean is None,
+    )
 
 
 def _warn(schema: Schema, absent: list[Path], present: list[Path]) -> None:

@@ -4,10 +4,18 @@ from math import floor, log10, prod, sqrt
 
 import numpy as np
 
-from tierfed.arrays import Floats
+from tierfed.arrays import Array, Floats
 from tierfed.data.limits import BLOCK
+from tierfed.schema import Schema
 
 DIGITS = 6
+
+
+def scaled_inputs(x: Floats, schema: Schema) -> Array:
+    """Return the samples as the model sees them, in the shape `[samples, channels, values]`."""
+    by_channel = x.reshape(len(x), schema.input[0], prod(schema.input[1:]))
+    scaled: Array = (by_channel - np.array(schema.mean)[:, None]) / np.array(schema.std)[:, None]
+    return scaled
 
 
 class Moments:
@@ -18,23 +26,39 @@ class Moments:
         self._sum = np.zeros(channels)
         self._squares = np.zeros(channels)  # about the mean, which keeps a large offset from cancelling
 
+    @property
+    def counts(self) -> Array:
+        return self._count
+
+    @property
+    def means(self) -> Array:
+        return self._sum / np.maximum(self._count, 1)
+
+    @property
+    def variances(self) -> Array:
+        return self._squares / np.maximum(self._count, 1)
+
     def add(self, samples: Floats) -> None:
         rows = max(1, BLOCK // prod(samples.shape[1:]))
         for start in range(0, len(samples), rows):
             block = samples[start : start + rows].swapaxes(0, 1).reshape(len(self._count), -1)
             values = block.astype(np.float64)
             count, total = (~np.isnan(values)).sum(axis=1), np.nansum(values, axis=1)
-            mean = total / np.maximum(count, 1)
-            shift = mean - self._sum / np.maximum(self._count, 1)
-            self._squares += np.nansum((values - mean[:, None]) ** 2, axis=1)
-            self._squares += shift**2 * count * self._count / np.maximum(count + self._count, 1)
-            self._count += count
-            self._sum += total
+            squares = np.nansum((values - (total / np.maximum(count, 1))[:, None]) ** 2, axis=1)
+            self._merge(count, total, squares)
+
+    def include(self, other: "Moments") -> None:
+        self._merge(other._count, other._sum, other._squares)
+
+    def _merge(self, count: Array, total: Array, squares: Array) -> None:
+        shift = total / np.maximum(count, 1) - self.means
+        self._squares += squares + shift**2 * count * self._count / np.maximum(count + self._count, 1)
+        self._count += count
+        self._sum += total
 
     def scaling(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Means and standard deviations, rounded so that the order of the rows does not show."""
-        count = np.maximum(self._count, 1)
-        pairs = list(map(_rounded, (self._sum / count).tolist(), (self._squares / count).tolist()))
+        pairs = list(map(_rounded, self.means.tolist(), self.variances.tolist()))
         return tuple(mean for mean, _ in pairs), tuple(std for _, std in pairs)
 
 

@@ -1,6 +1,6 @@
 """What one band sums, as 32-bit words that cannot overflow.
 
-    the update at the shared positions | each tier's norm sums | the vote on clipping | a check
+    the update at the shared positions | each tier's norm sums | the vote on clipping | counts by class | a check
 
 The check is linear in the other words, so it still holds for their sum, unless a mask was left in it.
 """
@@ -18,6 +18,7 @@ from tierfed.errors import ProtocolError
 from tierfed.norm import NormStatistics
 from tierfed.privacy.bands import MOST_MEMBERS, Band
 from tierfed.protocol.messages import Task
+from tierfed.scoring.classes import ClassCounts, bins_to_send
 
 RANGE = 8.0
 """The most that an update may move a weight."""
@@ -33,10 +34,11 @@ class Sums:
     """At the layout's `coordinates`."""
     norms: dict[str, NormStatistics]
     within: float
+    classes: ClassCounts | None = None
 
 
 class Layout:
-    def __init__(self, model: Model, band: Band, task: Task) -> None:
+    def __init__(self, model: Model, band: Band, task: Task, classes: int = 0) -> None:
         """Every holder's task gives the same one."""
         tiers = model.tiers[::-1]
         self.tier = tiers[band.level]
@@ -46,9 +48,13 @@ class Layout:
         self._norms = [tier for tier in tiers[band.below + 1 : band.level + 1] if tier.name in task.measured_tiers]
         self._votes = bool(task.bound) and band.below < 0
         wide = sum(1 + 2 * tier.norm_channels for tier in self._norms) + self._votes
-        self.length = len(self.coordinates) + len(_LIMBS) * wide + 1
+        self._classes = classes if task.classes and band.below < 0 else 0
+        self._counts = self._classes * (classes + 2 * bins_to_send(classes)) if self._classes else 0
+        self.length = len(self.coordinates) + len(_LIMBS) * wide + self._counts + 1
 
-    def encode(self, values: Floats, norms: Mapping[str, NormStatistics], within: float) -> Array:
+    def encode(
+        self, values: Floats, norms: Mapping[str, NormStatistics], within: float, classes: ClassCounts | None = None
+    ) -> Array:
         """Values round toward zero, so that a clipped update stays within its bound."""
         wide: list[Array] = [np.zeros(0)]
         for tier in self._norms:
@@ -59,21 +65,29 @@ class Layout:
         for unit in _LIMBS:
             parts.append(np.trunc(rest / unit))
             rest = rest - unit * parts[-1]
+        if self._classes and classes:
+            parts.append(classes.coarsened(bins_to_send(self._classes)).rows().ravel())
+        else:
+            parts.append(np.zeros(self._counts))
         words = np.concatenate(parts).astype(np.int32).view(np.uint32)
         return np.append(words, _check(words))
 
     def decode(self, words: Array) -> Sums:
         if _check(words[:-1]) != words[-1]:
             raise ProtocolError("the masks did not cancel; a device sent wrong shares or words")
-        values, limbs = np.split(words[:-1].view(np.int32), [len(self.coordinates)])
+        ends = [len(self.coordinates), self.length - 1 - self._counts]
+        values, limbs, counts = np.split(words[:-1].view(np.int32), ends)
         wide, norms = _LIMBS @ limbs.reshape(len(_LIMBS), -1), {}
         for tier in self._norms:
             (samples,), sums, wide = np.split(wide, [1, 1 + 2 * tier.norm_channels])
             if samples < 1:
-                raise ProtocolError("the norm statistics are from no samples")
+                continue  # Every device withheld its statistics.
             mean, squares = sums.reshape(2, -1) / samples
             norms[tier.name] = NormStatistics(int(samples), np.stack([mean, np.maximum(squares - mean**2, 0)]))
-        return Sums(STEP * values, norms, float(wide.sum()))
+        if (counts < 0).any():
+            raise ProtocolError("the counts by class are negative")
+        classes = ClassCounts.from_rows(counts.reshape(self._classes, -1)) if self._classes else None
+        return Sums(STEP * values, norms, float(wide.sum()), classes)
 
     def _is_sent(self, model: Model, task: Task, own: Array) -> Array:
         """Each weight has its turn once in a period of rounds, which is shorter in a small tensor."""

@@ -302,6 +302,8 @@ class Result(Control, frozen=True, kw_only=True):
     """Why training ended early."""
     suspect: Text | None = None
     """What the device found wrong with its own data, if the task told it to check."""
+    odd: bool = False
+    """That is a fault of its data as a whole, and not of a few samples."""
 
 
 class Note(Control, frozen=True, kw_only=True):

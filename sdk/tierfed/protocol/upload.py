@@ -4,12 +4,14 @@ import struct
 from collections.abc import Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
 from tierfed.arrays import Floats, Mask
 from tierfed.errors import ProtocolError
 from tierfed.norm import NormStatistics
 from tierfed.protocol.deflate import deflate, inflate
 from tierfed.scoring import Tally
+from tierfed.scoring.classes import MOST_BINS_SENT, ClassCounts, bins_to_send
 
 UPDATE = "update"
 LABELS = "labels"
@@ -26,6 +28,9 @@ MAX_SECTIONS = 32
 LARGEST_DIVISOR = 1e15
 _FRAME = struct.Struct("<BI")  # the lengths of the name and the contents
 _COUNT = struct.Struct("<I")
+_CLASSES = struct.Struct("<BB")  # the base-2 logarithm of the bins, and the bytes of one count
+_DEFLATED = 0
+"""In place of the bytes of one count, this says that counts of four bytes follow, deflated."""
 
 
 def norm_section(tier: str) -> str:
@@ -116,11 +121,46 @@ def decode_norm(section: bytes, channels: int, most_samples: int) -> NormStatist
     return NormStatistics(samples, moments)
 
 
-def decode_tally(section: bytes) -> Tally:
+def classes_size(classes: int) -> int:
+    """Return the most bytes that the counts by class can take."""
+    plain = 4 * classes * (classes + 2 * MOST_BINS_SENT)
+    return _CLASSES.size + plain + plain // 100 + 64
+
+
+def encode_tally(tally: Tally, by_class: bool) -> dict[str, bytes]:
+    sections = {TALLY: tally.encode()}
+    if by_class and tally.classes:
+        counts = tally.classes.coarsened(bins_to_send(len(tally.classes.confusion)))
+        header = _CLASSES.pack(counts.bins.bit_length() - 1, _DEFLATED)
+        sections[CLASSES] = header + deflate(np.rint(counts.rows()).astype("<u4").tobytes())
+    return sections
+
+
+def decode_tally(sections: Mapping[str, bytes], classes: int) -> Tally:
     try:
-        return Tally.decode(section)
+        tally = Tally.decode(sections.get(TALLY, b"{}"))
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"malformed tally: {error}") from error
+    if CLASSES not in sections:
+        return tally
+    counts = _decode_classes(sections[CLASSES], classes)
+    # A child gateway's counts have been rounded, each by up to a half.
+    if max(counts.confusion.sum(), counts.odds.sum(axis=(1, 2)).max()) > 2 * tally.count + classes**2:
+        raise ProtocolError("the counts by class are of more samples than the tally")
+    return replace(tally, classes=counts)
+
+
+def _decode_classes(section: bytes, classes: int) -> ClassCounts:
+    log_bins, count_size = _CLASSES.unpack_from(section.ljust(_CLASSES.size, b"\xff"))
+    if 2**log_bins > MOST_BINS_SENT or count_size not in (_DEFLATED, 2, 4):
+        raise ProtocolError("the counts by class have a broken header")
+    size = (count_size or 4) * classes * (classes + 2 * 2**log_bins)
+    contents = section[_CLASSES.size :]
+    if count_size == _DEFLATED:
+        contents = inflate(contents, size)
+    if len(contents) != size:
+        raise ProtocolError(f"the counts by class are not those of {classes} classes")
+    return ClassCounts.from_rows(np.frombuffer(contents, f"<u{count_size or 4}").reshape(classes, -1))
 
 
 def ranges_size(activations: int) -> int:

@@ -2,8 +2,9 @@
 
 import * as api from "./api.js";
 import { drawChart } from "./chart.js";
+import { classes } from "./classes.js";
 import { act, backUp, changeJob } from "./controls.js";
-import { devicesPath, drawDevices, showQuarantined, watchFilters } from "./devices.js";
+import { devicesPath, drawDevices, showQuarantined, showSuspects, watchFilters } from "./devices.js";
 import { $, draw, h } from "./dom.js";
 import { capital } from "./format.js";
 import { models, versions } from "./models.js";
@@ -30,11 +31,12 @@ function show(latest, page, files) {
   [view, heard] = [latest, new Date()];
   reveal("main");
   drawHeader(view.phase);
-  draw($("#notices"), notices(view, showQuarantined));
+  draw($("#notices"), notices(view, showQuarantined, showSuspects));
   draw($("#figures"), figures(view));
   drawChart(view);
   draw($("#round"), round(view));
   draw($("#parent"), parentLink(view));
+  draw($("#classes"), classes(view));
   drawDevices(view, page);
   draw($("#versions"), versions(view));
   draw($("#models"), models(view, files));

@@ -1,7 +1,7 @@
 // Scores by tier as the job goes on. The pointer or the arrow keys pick a round to read.
 
 import { $, draw, h } from "./dom.js";
-import { bytes, count, duration, number, percent, short } from "./format.js";
+import { bytes, capital, count, duration, number, percent, short } from "./format.js";
 import { button, empty, head, hue, tierName } from "./parts.js";
 
 const HEIGHT = 250;
@@ -9,6 +9,7 @@ const EDGE = { left: 52, right: 14, top: 10, bottom: 26 };
 const DASHES = ["", "7 3", "2 3"];
 const VALUE = 3;
 const FIGURES = {
+  metric: { name: "", show: (value) => percent(value, 1), tick: (value) => `${+(100 * value).toFixed(2)}%` },
   accuracy: { name: "Accuracy", show: (value) => percent(value, 1), tick: (value) => `${+(100 * value).toFixed(2)}%` },
   rmse: { name: "RMSE", show: short, tick: short },
   loss: { name: "Loss", show: short, tick: short },
@@ -25,6 +26,7 @@ let view;
 
 export function drawChart(latest = view) {
   if (!(view = latest)) return;
+  FIGURES.metric.name = capital(view.metric_title);
   const offered = Object.keys(FIGURES).filter((name) => seriesOf(name).some(({ points }) => points.length));
   const figure = offered.includes(choice.figure) ? choice.figure : offered[0] ?? "accuracy";
   const series = seriesOf(figure);
@@ -35,7 +37,7 @@ export function drawChart(latest = view) {
       h("div.switches",
         offered.length > 1 && switcher("Figure", "figure", offered.map((name) => [name, FIGURES[name].name]), figure),
         switcher("Against", "axis", AXES.map(({ name }, at) => [at, name]), choice.axis))),
-    h("div.legend", view.tier_order.map(legend)),
+    h("div.legend", view.tier_order.map((name) => legend(name, figure))),
     offered.length ? plot(title, series, FIGURES[figure]) : h("div.blank", empty("The curves start with the first round.")));
 }
 
@@ -54,8 +56,9 @@ function seriesOf(figure) {
   return view.tier_order.map((name) => ({ name, colour: hue(view, name), points: view.curves[figure][name] }));
 }
 
-function legend(name) {
-  const [accuracy, rmse] = [view.accuracy[name], view.rmse[name]];
+function legend(name, figure) {
+  const accuracy = figure === "metric" ? view.curves.metric[name].at(-1)?.[VALUE] : view.accuracy[name];
+  const rmse = view.rmse[name];
   const score = accuracy == null && rmse != null ? short(rmse) : percent(accuracy, 1);
   const size = `${number(view.tiers[name].parameters)} parameters, ${count(view.tier_devices[name], "device")}`;
   return h("div", tierName(view, name), h("strong", score), h("span.note", size));

@@ -33,6 +33,12 @@ export function showQuarantined() {
   $("#devices-title").focus();
 }
 
+export function showSuspects() {
+  $("#search").value = "suspect:";
+  ask({ search: "suspect:", tier: "", state: "" });
+  $("#devices-title").focus();
+}
+
 function ask(changes) {
   Object.assign(query, { offset: 0 }, changes);
   refresh();
@@ -65,7 +71,7 @@ function table(view, page) {
 
 function row(view, device) {
   const { id, state } = device;
-  const order = ["quarantined", "excluded"].includes(state) ? "include" : "exclude";
+  const order = ["quarantined", "excluded"].includes(state) || device.overrulable ? "include" : "exclude";
   return h(`tr.${state}`, { "data-key": id },
     h("th", { scope: "row" }, button(".bare.id", id, () => showDevice(id), { "aria-haspopup": "dialog" })),
     h("td.state", pill(state)),
@@ -84,12 +90,14 @@ function power({ battery, charging, mains }) {
   return h("div.power", meter(battery, battery <= LOW_CHARGE && !source ? "bad" : "good"), percent(battery), source && h("span.note", source));
 }
 
-function why({ quarantine, quarantine_left, reason, reason_round, error }) {
+function why({ quarantine, quarantine_left, reason, reason_round, error, suspect }) {
   const ends = quarantine_left == null ? "" : ` for another ${duration(quarantine_left)}`;
+  const repeats = (text) => suspect && text.includes("its data looks wrong");
   return [
     quarantine && h("p.error", h("strong", `In quarantine${ends}: `), h("bdi", quarantine)),
-    reason && !quarantine && h("p", reason_round != null && h("span.note", `Round ${number(reason_round)}: `), h("bdi", reason)),
-    error && error !== reason && !quarantine && h("p", h("span.note", "Last error: "), h("bdi", error)),
+    suspect && !quarantine && h("p.error", h("strong", "Suspect: "), h("bdi", suspect)),
+    reason && !quarantine && !repeats(reason) && h("p", reason_round != null && h("span.note", `Round ${number(reason_round)}: `), h("bdi", reason)),
+    error && error !== reason && !quarantine && !repeats(error) && h("p", h("span.note", "Last error: "), h("bdi", error)),
   ];
 }
 

@@ -23,7 +23,9 @@ export const duration = known((seconds) => {
   return `${seconds < 10 ? +seconds.toFixed(1) : whole}\u00a0s`;
 });
 
-export function score({ accuracy, rmse }) {
+export function score({ accuracy, rmse, ...others }, metric) {
+  const field = metric?.replace("-", "_");
+  if (others[field] != null) return `${percent(others[field], 1)} ${{ f1: "F1", auc: "AUC" }[field] ?? "balanced"}`;
   return accuracy == null && rmse != null ? `RMSE ${short(rmse)}` : percent(accuracy, 1);
 }
 

@@ -15,7 +15,7 @@ function version(view, { round, seconds, tiers }) {
   const names = view.tier_order.filter((name) => Object.hasOwn(tiers, name));
   const state = (name) => (tiers[name].held_back ? "held back" : view.tiers[name].promoted === tiers[name].round ? "in use" : "promoted");
   const model = (name) =>
-    h("div.candidate", tierName(view, name), h("strong", score(tiers[name].score)), pill(state(name)), tiers[name].held_back && h("span.note", tiers[name].held_back));
+    h("div.candidate", tierName(view, name), h("strong", score(tiers[name].score, view.metric)), pill(state(name)), tiers[name].held_back && h("span.note", tiers[name].held_back));
   const label = `Roll back to round ${round}`;
   return h("li", { "data-key": round },
     h("div", h("strong", `Round ${number(round)}`), h("p.note", `after ${duration(seconds)}`)),
@@ -26,7 +26,7 @@ function version(view, { round, seconds, tiers }) {
 export function models(view, { models, problems }) {
   const file = ({ name, shelf, url, round, size, score: scored }) =>
     h("li", { "data-key": url },
-      h("div", h("span.id", name), h("p.note", `Round ${number(round)}, ${score(scored)}, ${bytes(size)}${shelf === "published" ? ", published" : ""}`.replace(", –", ""))),
+      h("div", h("span.id", name), h("p.note", `Round ${number(round)}, ${score(scored, view.metric)}, ${bytes(size)}${shelf === "published" ? ", published" : ""}`.replace(", –", ""))),
       button(".small", "Download", () => saveModel(url), { "aria-label": `Download ${shelf}/${name}` }));
   return [
     head("Downloads"),

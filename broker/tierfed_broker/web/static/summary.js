@@ -4,8 +4,8 @@ import { h } from "./dom.js";
 import { bytes, capital, count, duration, joules, number, percent } from "./format.js";
 import { button, meter, stack } from "./parts.js";
 
-export function notices(view, showQuarantined) {
-  const { phase, note, paused, parent, states } = view;
+export function notices(view, showQuarantined, showSuspects) {
+  const { phase, note, paused, parent, states, suspects } = view;
   const notice = (key, kind, ...text) => h(`div.notice.${kind}`, { "data-key": key }, text);
   const pausing = phase === "paused" ? "No tasks are given until you resume." : "The open round runs to its end.";
   return [
@@ -17,6 +17,10 @@ export function notices(view, showQuarantined) {
       notice("quarantine", "bad",
         h("p", h("strong", `${count(states.quarantined, "device")} in quarantine `), "for bad updates, and not chosen meanwhile."),
         button(".small", "Show", showQuarantined, { "aria-label": "Show quarantined devices" })),
+    suspects > states.quarantined &&
+      notice("suspects", "warn",
+        h("p", h("strong", `${count(suspects, "suspect device")}. `), "Data or updates look wrong."),
+        button(".small", "Show", showSuspects, { "aria-label": "Show suspect devices" })),
   ];
 }
 

@@ -52,10 +52,31 @@ class Histogram(Record, frozen=True, kw_only=True):
                 break
         return Histogram(detail=detail, normal=dict(sorted(normal.items())), anomalous=dict(sorted(anomalous.items())))
 
-    def cut(self, quantile: float) -> tuple[float, int]:
-        """The lowest edge that has this share of the normal scores at or below it, and the samples it gets right."""
+    def scaled(self, factor: float) -> "Histogram":
+        """Return the histogram that so small a share of the same samples would give."""
+        return Histogram(
+            detail=self.detail, normal=_thinned(self.normal, factor), anomalous=_thinned(self.anomalous, factor)
+        )
+
+    def dense(self) -> Array:
+        """Return the normal and the anomalous counts as two rows, over the bins that either has, in order."""
+        bins = sorted({*self.normal, *self.anomalous})
+        return np.array([[counts.get(index, 0) for index in bins] for counts in (self.normal, self.anomalous)])
+
+    def cut(self, quantile: float) -> tuple[float, Array]:
+        """Return the lowest edge that has this share of the normal scores at or below it, and its confusion matrix."""
         bins = sorted(self.normal)
         below = np.cumsum([self.normal[index] for index in bins], dtype=np.float64)
-        place = int(np.searchsorted(below, quantile * below[-1]))
-        caught = sum(count for index, count in self.anomalous.items() if index > bins[place])
-        return float(2 ** (bins[place] / 2**self.detail)), int(below[place]) + caught
+        edge = bins[int(np.searchsorted(below, quantile * below[-1]))]
+        confusion = np.zeros((2, 2), np.int64)
+        for label, counts in enumerate((self.normal, self.anomalous)):
+            for index, count in counts.items():
+                confusion[label, int(index > edge)] += count
+        return float(2 ** (edge / 2**self.detail)), confusion
+
+
+def _thinned(counts: dict[int, int], factor: float) -> dict[int, int]:
+    """The running total is rounded, and not each bin, so that the quantiles stay where they were."""
+    bins = sorted(counts)
+    totals = np.rint(np.cumsum([0, *(counts[index] for index in bins)], dtype=np.float64) * factor)
+    return {index: int(count) for index, count in zip(bins, np.diff(totals), strict=True) if count}

@@ -1,0 +1,72 @@
+"""Finding the samples that hold a glitch: a spike, or a code such as -999 that a logger writes for no reading.
+
+A glitch stands apart. Sorted by their distance from a channel's median, real readings rise little by little,
+however heavy their tail, and a glitch comes after a leap. So no other device's data is needed to find one.
+"""
+
+import warnings
+from math import prod
+
+import numpy as np
+
+from tierfed.arrays import Array, Mask
+from tierfed.data.dataset import Dataset
+from tierfed.schema import Schema
+
+LEAP = 16.0
+"""A glitch is so many times as far from the median as the furthest real reading."""
+CODES = (-32768, -9999, -999, 9999, 32767, 65535)
+LEAP_TO_A_CODE = 3.0
+FEWEST_READINGS = 16
+"""With fewer ordinary readings than this, a leap means nothing."""
+
+
+def extremes(x: Array, channels: int) -> Array:
+    """Return `[2, samples, channels]`: the least and the greatest value that each sample has in each channel."""
+    by_channel = x.reshape(len(x), channels, prod(x.shape[1:]) // channels)
+    return np.stack([np.fmin.reduce(by_channel, axis=2), np.fmax.reduce(by_channel, axis=2)])
+
+
+def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
+    """Mark the samples to leave out. Those are never more than half.
+
+    With a `limit`, a scaled input of a greater magnitude is a glitch too.
+    """
+    marked = np.zeros(len(data), bool)
+    if schema.has_tokens or not len(data):
+        return marked
+    classes = np.zeros(len(data), np.int64) if schema.task == "regression" else data.y
+    inputs = extremes(data.x, schema.input[0])
+    if limit:
+        magnitudes = np.abs((inputs - np.array(schema.mean)) / np.array(schema.std))
+        marked |= _unless_typical((magnitudes > limit).any(axis=(0, 2)), classes)
+    if schema.task == "regression":
+        inputs = np.concatenate([inputs, extremes(data.y, schema.outputs)], axis=2)
+    for channel in np.moveaxis(inputs, 2, 0):
+        for apart in _beyond_each_leap(channel.astype(np.float64)):
+            marked |= _unless_typical(apart, classes)
+    if schema.task == "autoencoder":
+        marked &= data.y == 0
+    return marked if 2 * marked.sum() <= len(data) else np.zeros_like(marked)
+
+
+def _beyond_each_leap(ends: Array) -> list[Mask]:
+    """`ends` is one channel of what `extremes` returns."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A channel may have no value at all.
+        offsets = np.nan_to_num(np.abs(ends - np.nanmedian(ends.mean(axis=0))))
+    distances = offsets.max(axis=0)
+    furthest = np.where(offsets[0] > offsets[1], ends[0], ends[1])
+    # A sparse channel mostly rests at its median, and only its other readings tell its scale.
+    order = np.argsort(distances)[np.count_nonzero(distances == 0) :]
+    rising = distances[order]
+    needed = np.where(np.isin(furthest[order], CODES), LEAP_TO_A_CODE, LEAP)
+    leaps = np.flatnonzero(rising[1:] >= needed[1:] * rising[:-1]) + 1
+    return [distances >= rising[place] for place in leaps if place >= max(FEWEST_READINGS, len(rising) / 2)]
+
+
+def _unless_typical(apart: Mask, classes: Array) -> Mask:
+    """What most samples of a class have is that class's nature: a fault may well shake a machine that much."""
+    counts = np.bincount(classes[apart], minlength=classes.max() + 1)
+    is_typical = (counts >= 2) & (2 * counts > np.bincount(classes))
+    unusual: Mask = apart & ~is_typical[classes]
+    return unusual
