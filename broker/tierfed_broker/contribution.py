@@ -15,7 +15,7 @@ from tierfed.protocol import codec, upload
 from tierfed.protocol.activations import SQUARES, read_squares
 from tierfed.protocol.messages import Result
 from tierfed.scoring import MAX_TALLY_BYTES, Tally
-from tierfed.screening.guesses import MOST_GUESSES, Answers, unpack_guesses
+from tierfed.screening.guesses import MOST_GUESSES, Answers, accuracy_of, unpack_guesses
 from tierfed.screening.survey import MAX_SURVEY_BYTES, Survey
 from tierfed_broker.aggregation import Partial, Update
 from tierfed_broker.assignment import Assignment
@@ -33,6 +33,10 @@ class Contribution:
     ranges: Floats | None = None
     survey: Survey | None = None
     answers: Answers | None = None
+    accuracy: float | None = None
+    """Of its guesses."""
+    length: float = 0.0
+    """Of its update."""
     update_bytes: int = 0
     norm_bytes: int = 0
 
@@ -96,6 +100,7 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
         found.survey = Survey.unpack(sections[upload.INPUTS], assignment.schema)
     if task.guess and upload.GUESSES in sections:
         found.answers = unpack_guesses(sections[upload.GUESSES], assignment.schema)
+        found.accuracy = accuracy_of(sections[upload.GUESSES])
     if task.kind in ("evaluate", "keep"):
         if not task.classes:
             sections.pop(upload.CLASSES, None)
@@ -113,6 +118,7 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
             raise ProtocolError("the upload has no sums; if the parent has round.shares, the child needs them too")
     elif task.kind == "train":
         found.update = _update(sections, device, assignment, common)
+        found.length = found.update.change.magnitude
         found.update_bytes = sum(len(sections.get(name, b"")) for name in (upload.UPDATE, upload.LABELS, upload.MEANS))
     return found
 

@@ -29,6 +29,7 @@ from tierfed_broker.assignment import Assignment
 from tierfed_broker.contribution import Contribution, check_result, read_upload
 from tierfed_broker.privacy.budget import Terms
 from tierfed_broker.scheduling.traces import Traces
+from tierfed_broker.screening.outsized import restrained
 from tierfed_broker.screening.pooling import Pooling
 from tierfed_broker.screening.suspects import Suspects
 from tierfed_broker.status import OpenRound, Status, TaskStatus
@@ -104,7 +105,9 @@ class Round:
                 assignment.accepted = False
                 assignment.failure = f"{WRONG_DATA}{self.status.devices[name].suspect}"
             elif found.update:
-                self._add(self.clipping.take(found.update, self.assignments[name]))
+                assignment = self.assignments[name]
+                update = restrained(found.update, assignment, self.found, self.job.limits.share)
+                self._add(self.clipping.take(update, assignment))
         self._pool()
         self._add(self.clipping.release())
         for name, excess in self.clipping.excess.items():

@@ -85,6 +85,15 @@ def test_the_safeguards_leave_a_clean_run_as_it_is(trained):
     assert trained("plain").status.accuracy == pytest.approx(unguarded.accuracy, abs=0.004)
 
 
+def test_a_sound_device_with_far_more_samples_still_teaches_the_fleet(trained):
+    def more(x, y):
+        return samples(30 * len(x), 5)
+
+    status = trained("plain", more).status
+    unguarded = trained("plain", more, "limits.screen=false", "limits.share=0").status
+    assert not suspects(status) and status.accuracy["large"] > unguarded.accuracy["large"] - 0.005
+
+
 def test_a_masked_device_tells_the_gateway_nothing_about_its_inputs_or_classes(trained):
     rig = trained("masked", None, "data.holdout=0.3")
     tasks = rig.messages("task")

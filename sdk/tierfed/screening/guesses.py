@@ -47,6 +47,11 @@ def unpack_guesses(section: bytes, schema: Schema) -> Answers:
     return answers
 
 
+def accuracy_of(section: bytes) -> float | None:
+    pairs = np.frombuffer(section, np.uint8).reshape(-1, 2)
+    return float(np.mean(pairs[:, 0] == pairs[:, 1])) if len(pairs) else None
+
+
 def consensus(devices: Sequence[Answers]) -> Answers:
     """Return the answers on which several devices agree, and against which there are fewer."""
     votes = Counter(pair for answers in devices for pair in answers.items())
