@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from tierfed.card import FRONT, MAIN
 from tierfed.keys import Count, Many, Number, Portion, Positive, Table, TierName
@@ -82,11 +82,20 @@ class Job(Table):
     folder: Path = Field(default=Path(), exclude=True)
     """Where the job file lies. Its paths are relative to this."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _fill_in(cls, keys: Any) -> Any:
+    def _fill_in(cls, keys: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Fill in the implied defaults. They stay out of `model_fields_set`, which says what the user wrote."""
         if not isinstance(keys, dict):
-            return keys
+            return validate(keys)
+        job = validate(cls._with_implied(keys))
+        for name in implied_by(keys):
+            if isinstance(written := keys.get(name, {}), dict):
+                getattr(job, name).model_fields_set.intersection_update(written)
+        return job
+
+    @staticmethod
+    def _with_implied(keys: dict[str, Any]) -> dict[str, Any]:
         for name, defaults in implied_by(keys).items():
             if isinstance(table := keys.get(name, {}), dict):
                 rival = {"epochs": None} if name == "train" and table.get("steps") else {}
