@@ -84,7 +84,11 @@ RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
     ((SECURE, NOISE), (ASYNC, EARLY), "a sum needs a cohort that is fixed beforehand"),
     ((SECURE, NOISE), (ROWS,), "that tells the gateway which labels a device has"),
     ((SECURE,), (CODECS, CURVATURE), "masked values add up only at the same positions, on one grid"),
-    ((NOISE,), (FEDSAK, ROBUST, WEIGHTS, CLIPPING, DRAWN), "the noise is sized for a plain sum with a public divisor"),
+    (
+        (NOISE,),
+        (FEDSAK, ROBUST, WEIGHTS, FEDNOVA, CLIPPING, DRAWN),
+        "the noise is sized for a plain sum with a public divisor",
+    ),
     ((NOISE,), (OORT, OWN_POLICY, SCORES, HOLDOUT), "losses and scores are private, and no noise covers them"),
     ((NOISE,), (FEEDBACK,), "a residual carries one round's data into later ones"),
     ((NOISE,), (FINISHING,), "its rounds would spend budget on top of the job's"),
