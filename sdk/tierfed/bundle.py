@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,16 +17,24 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.files import sync, write_atomically
 from tierfed.job import Job
-from tierfed.jobfile import override
+from tierfed.jobfile import latest, override, restore_job, written_keys
 from tierfed.record import Record
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
-_OPEN_TO_CHANGE = (
+OPEN_TO_CHANGE = (
     *("rounds", "target", "train", "round", "score", "energy", "server", "compress"),
     *("forever", "limits", "versions", "sites", "privacy"),
 )
+
+
+class _Exported(Record, frozen=True):
+    """The job as it was exported, and the settings that have been laid over it."""
+
+    job: dict[str, Any]
+    written: tuple[str, ...]
+    settings: tuple[str, ...]
 
 
 class _Manifest(Record, frozen=True):
@@ -35,6 +43,17 @@ class _Manifest(Record, frozen=True):
     card: Card
     weights: str
     source: tuple[str, ...]
+    written: tuple[str, ...] = ()
+    """The keys of the job that the user wrote. Format 1 lacks them, so there it is those that differ from a default."""
+    exported: _Exported | None = None
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """The `key=value` settings that make a bundle's job from the one that was exported."""
+
+    exported: Job
+    settings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -49,18 +68,34 @@ class Bundle:
     """ONNX graphs and layer tables, by digest."""
     source: dict[str, bytes]
     """The files that define `build` and the loss, and the neighbours that they import. A gateway never runs them."""
+    overlay: Overlay | None = field(default=None, kw_only=True)
+    """What `with_settings` has done to the job."""
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The `key=value` settings that lie over the exported job. A bundle that was given another job has none."""
+        overlay = self.overlay
+        if overlay and override(overlay.exported, overlay.settings) == self.job:
+            return overlay.settings
+        return ()
 
     def graph(self, tier: Tier, name: str) -> bytes:
         return self.graphs[tier.graphs[name].digest]
 
     def with_settings(self, settings: Sequence[str]) -> Self:
         """With keys of its job changed, as by `--set`. Those that went into the graphs cannot be."""
-        job = override(self.job, settings)
+        exported = self.without_settings().job
+        job = override(exported, (*self.settings, *settings))
         finishing = {key: getattr(job.slicing, key) for key in ("finish", "finish_lr")}
         for key, value in self.job.model_copy(update={"slicing": self.job.slicing.model_copy(update=finishing)}):
-            if key not in _OPEN_TO_CHANGE and getattr(job, key) != value:
+            if key not in OPEN_TO_CHANGE and getattr(job, key) != value:
                 raise UsageError(f"--set cannot change {key} in a bundle; change the job file, and export it again")
-        return replace(self, job=job)
+        return replace(self, job=job, overlay=Overlay(exported, latest((*self.settings, *settings))))
+
+    def without_settings(self) -> Self:
+        """With its job as that was exported."""
+        job = self.overlay.exported if self.overlay and self.settings else self.job
+        return replace(self, job=job, overlay=None)
 
     def for_group(self, name: str) -> Self:
         """With that group's model as its only one."""
@@ -88,12 +123,18 @@ class Bundle:
 
     def _files(self) -> dict[str, bytes]:
         weights = safetensors.numpy.save(self.weights)
+        exported = None
+        if settings := self.settings:
+            job = self.without_settings().job
+            exported = _Exported(job.model_dump(mode="json"), written_keys(job), settings)
         manifest = _Manifest(
             format=FORMAT,
             job=self.job.model_dump(mode="json"),
             card=self.card,
             weights=digest(weights),
             source=tuple(self.source),
+            written=written_keys(self.job),
+            exported=exported,
         )
         return (
             {MANIFEST: msgspec.json.format(manifest.encode(), indent=1), WEIGHTS: weights}
@@ -119,12 +160,16 @@ class Bundle:
             if keys["format"] > FORMAT:
                 raise UsageError(f"{folder} is in bundle format {keys['format']}; upgrade tierfed to open it")
             manifest = msgspec.convert(keys, _Manifest)
+            overlay = None
+            if exported := manifest.exported:
+                overlay = Overlay(restore_job(exported.job, exported.written), exported.settings)
             return cls(
-                Job.model_validate(manifest.job),
+                restore_job(manifest.job, manifest.written),
                 manifest.card,
                 safetensors.numpy.load(read(WEIGHTS, manifest.weights)),
                 {expected: read(name, expected) for name, expected in _graph_files(manifest.card).items()},
                 {name: (folder / "source" / _inside(name)).read_bytes() for name in manifest.source},
+                overlay=overlay,
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = str(error).splitlines()[0]

@@ -2,14 +2,14 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import date, time
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, to_jsonable_python
 
 from tierfed.errors import UsageError
 from tierfed.job import Job
@@ -52,21 +52,68 @@ def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
 
 
 def override(job: Job, settings: Iterable[str]) -> Job:
-    """The same job with `key=value` settings applied."""
-    keys = job.model_dump(mode="json")
-    # A dump states every key, and so would leave nothing for another method's preset to fill.
-    preset = implied_by(keys)
-    for name, table in _tables().items():
-        if name in IMPLIED_TABLES:
-            implied = {key: field.default for key, field in table.model_fields.items()} | preset.get(name, {})
-            keys[name] = {key: value for key, value in keys[name].items() if value != implied[key]}
-    return _validate(keys, settings, "--set", job.folder)
+    """The same job with `key=value` settings applied, as if its file were loaded with them."""
+    return _validate(_as_written(job), settings, "--set", job.folder)
 
 
 def extend(job: Job, table: str, entry: dict[str, Any]) -> Job:
     """The same job with one more `[[fleet]]` or `[[fault]]`."""
-    keys = job.model_dump(mode="json")
+    keys = _as_written(job)
     return _validate(keys | {table: [*keys[table], entry]}, (), f"[[{table}]]", job.folder)
+
+
+def written_keys(job: Job) -> tuple[str, ...]:
+    """The dotted keys that the user wrote, in the tables for which a method or a privacy setting implies defaults."""
+    keys = _as_written(job)
+    return tuple(f"{table}.{key}" for table in sorted(IMPLIED_TABLES) for key in keys[table])
+
+
+def restore_job(dump: dict[str, Any], written: Collection[str]) -> Job:
+    """Make a job from a dump of all its keys, and the names of those that the user wrote. Raises ValueError."""
+    every_key = Job.model_validate(dump).model_dump(mode="json")
+    return Job.model_validate(_without_defaults(every_key, written))
+
+
+def key_of(setting: str) -> str:
+    """The dotted key of a `key=value` setting."""
+    return setting.partition("=")[0].strip()
+
+
+def covers(key: str, setting: str) -> bool:
+    """Whether the setting is of that key, or of a key inside that table."""
+    return f"{key_of(setting)}.".startswith(f"{key}.")
+
+
+def latest(settings: Iterable[str]) -> tuple[str, ...]:
+    """The settings in their order, without those that a later one replaces."""
+    kept: list[str] = []
+    for setting in settings:
+        kept = [earlier for earlier in kept if not covers(key_of(setting), earlier)]
+        kept.append(setting)
+    return tuple(kept)
+
+
+def _as_written(job: Job) -> dict[str, Any]:
+    written = {f"{table}.{key}" for table in IMPLIED_TABLES for key in getattr(job, table).model_fields_set}
+    return _without_defaults(job.model_dump(mode="json"), written)
+
+
+def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[str, Any]:
+    """A dump states every key, which would leave nothing for another method's defaults to fill.
+
+    This drops each key that the user did not write, if it would get the same value by default.
+    """
+    keys = dict(dump)
+    implied = implied_by(dump)
+    for name, table in _tables().items():
+        if name in IMPLIED_TABLES:
+            defaults = {key: field.default for key, field in table.model_fields.items()} | implied.get(name, {})
+            keys[name] = {
+                key: value
+                for key, value in dump[name].items()
+                if f"{name}.{key}" in written or value != to_jsonable_python(defaults[key], serialize_unknown=True)
+            }
+    return keys
 
 
 def _validate(keys: dict[str, Any], settings: Iterable[str], place: str, folder: Path) -> Job:
