@@ -71,7 +71,10 @@ def _shared_part(lesson: Lesson, values: Array) -> Array:
 
 
 def _encode(lesson: Lesson, trained: Floats, update: Floats) -> bytes:
-    task, model, factors = lesson.task, lesson.model, rank_factors(lesson, trained)
+    task = lesson.task
+    model = lesson.model
+    # Curvature comes from the samples, so the positions that it picked would give away what the noise hides.
+    factors = None if task.noise else rank_factors(lesson, trained)
     ranks = None if factors is None else np.abs(update) * factors
     tensors = slices.shared_tensors(model, task.share) if task.share else model.tensors
     sizes = [prod(slices.shape_in(tensor, lesson.tier)) for tensor in tensors]

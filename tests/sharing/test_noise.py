@@ -4,7 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 from support.hand import Hand
 from support.projects import fleet
@@ -13,10 +13,13 @@ from support.virtual import Rig, run
 from tierfed import UsageError, slices
 from tierfed.privacy import gaussian
 from tierfed.protocol import codec, upload
+from tierfed_agent import compression
+from tierfed_agent.compression import privatised
 from tierfed_broker import Options, control, read_status
 from tierfed_broker.gateway import Gateway
 from tierfed_broker.orders import Switch
 from tierfed_broker.privacy.accounting import epsilon
+from tierfed_broker.privacy.noisy_mean import CLIP_RATE
 from tierfed_broker.scheduling import selection
 from tierfed_broker.store import read_state
 
@@ -36,6 +39,57 @@ def test_the_published_vectors_hold(rounds, wanted):
     rate, noise, count = rounds
     ledger = ((), count / noise**2) if rate == 1 else ((rounds,), 0.0)
     assert [epsilon(*ledger, 1e-5, kind) for kind in ("rdp", "pld")] == pytest.approx(wanted, abs=2e-3)
+
+
+def exact_epsilon(distance, delta=1e-5):
+    """For two normal distributions that lie so many deviations apart (Balle and Wang, 2018, theorem 8)."""
+
+    def excess(loss):
+        upper = stats.norm.cdf(distance / 2 - loss / distance)
+        lower = stats.norm.cdf(-distance / 2 - loss / distance)
+        return upper - np.exp(loss) * lower - delta
+
+    return optimize.brentq(excess, 0, 100)
+
+
+def distance_apart(publish):
+    """`publish(value, draw)` gives what is seen of an update full of that value, when all noise is that draw."""
+    zero = publish(0.0, 0.0)
+    deviations = (publish(0.0, 0.25) - zero) / 0.25
+    return max(np.linalg.norm((publish(value, 0.0) - zero) / deviations) for value in (1e-4, 1.0))
+
+
+def test_epsilon_is_that_of_a_round_against_one_where_a_devices_update_is_zero(toy, monkeypatch):
+    """The weights and the next bound are all that a round publishes."""
+    charged = set()
+
+    def publish(value, draw):
+        monkeypatch.setattr(gaussian, "noise", lambda count: np.full(count, draw))
+        hand = Hand(toy, "privacy={epsilon=9,noise=1}", devices=("a", "b", "c"))
+        hand.round(a=value, b=1.0, c=1e-4)
+        charged.add(hand.status.privacy.epsilon)
+        return np.append(hand.state.weights - hand.first, np.log(hand.status.privacy.clip) / CLIP_RATE)
+
+    assert [exact_epsilon(distance_apart(publish))] == pytest.approx(list(charged), rel=2e-3)
+
+
+def test_epsilon_is_that_of_a_noisy_upload_against_one_of_a_zero_update(toy, monkeypatch):
+    hand = Hand(toy, "privacy={epsilon=9,noise=1,noise_on='device'}")
+
+    def publish(value, draw):
+        monkeypatch.setattr(gaussian, "noise", lambda count: np.full(count, draw))
+        return np.append(*privatised(hand.last("a", "task"), np.full(100, value, np.float32)))
+
+    assert exact_epsilon(distance_apart(publish)) == pytest.approx(hand.status.privacy.epsilon, rel=2e-3)
+
+
+def test_no_curvature_picks_the_positions_of_a_noisy_update(toy, tmp_path, monkeypatch):
+    probed = []
+    monkeypatch.setattr(compression, "rank_factors", lambda lesson, _: probed.append(lesson.task.noise))
+    for where in ("gateway", "device"):
+        keys = ("rounds=1", "compress={density=0.2,curvature=3}", f"privacy={{epsilon=9,noise_on='{where}'}}")
+        assert Rig(toy, tmp_path / where, fleet("board='pi4',count=2"), *keys).finish().rounds == 1
+    assert probed == [0, 0]
 
 
 def test_the_noise_is_gaussian():

@@ -6,6 +6,9 @@ import numpy as np
 
 from tierfed.arrays import Array, Floats
 
+VOTE = 0.5
+"""The size of a device's vote on the bound, and so the sensitivity of the votes' sum."""
+
 
 def uniform(count: int) -> Array:
     """Above 0 and below 1."""
@@ -20,6 +23,14 @@ def noise(count: int) -> Array:
 
 
 def clipped(values: Floats, bound: float) -> tuple[Floats, float]:
-    """The values within the bound; and a half if they already were, or else minus a half."""
+    """Shorten the values to the bound, and vote on it: a half if they were within it, or else minus a half.
+
+    An update of zeros casts no vote. Epsilon compares a run with one in which a device's updates are zero, so the
+    votes then differ by a half, which is what the budget is charged for.
+    """
     length = float(np.einsum("i,i", values, values, dtype=np.float64)) ** 0.5
-    return (values, 0.5) if length <= bound else (values * np.float32(bound / length * (1 - 1e-6)), -0.5)
+    if length == 0:
+        return values, 0.0
+    if length <= bound:
+        return values, VOTE
+    return values * np.float32(bound / length * (1 - 1e-6)), -VOTE
