@@ -16,6 +16,7 @@ from tierfed_broker.controlling import ControlPort
 from tierfed_broker.desk import Desk
 from tierfed_broker.driver import drive
 from tierfed_broker.gateway import Gateway, Progress
+from tierfed_broker.job_changes import describe
 from tierfed_broker.options import Options
 from tierfed_broker.parent import Parent
 from tierfed_broker.policy_loading import load_policy
@@ -88,6 +89,8 @@ class Broker:
 
     def run(self, exit_when_done: bool = False) -> Status:
         """Coordinate until `stop` is called. A round that is open then is run again after a restart."""
+        for line in describe(self.gateway.changes_at_start, self.gateway.status.settings.in_force):
+            log.info("%s", line)
         service = self._service
         drive(self.gateway, service.server, service.topics, self._inbox, exit_when_done, admits=service.admits)
         return self.gateway.status

@@ -50,18 +50,17 @@ def _init_or_serve(parser: ArgumentParser, given: Namespace) -> None:
 
 def _broker(given: Namespace) -> None:
     with needs_extra("broker"):
-        from tierfed.bundle import Bundle
         from tierfed_broker.broker import Broker
         from tierfed_broker.display import ProgressLines, print_status
+        from tierfed_broker.options import Options
         from tierfed_broker.parent import Parent
         from tierfed_broker.store import read_status
 
-    bundle = Bundle.load(given.bundle or given.state / "bundle") if given.bundle or given.settings else None
     url, parent = given.parent or os.environ.get("TIERFED_PARENT"), None
     if url or given.parent_credentials or given.id or given.parent_site:
         parent = Parent.at(url, given.id, site=given.parent_site, credentials=given.parent_credentials)
     with Broker(
-        bundle and bundle.with_settings(given.settings),
+        given.bundle,
         given.state,
         listen=given.listen,
         mqtt=given.mqtt,
@@ -72,6 +71,7 @@ def _broker(given: Namespace) -> None:
         parent=parent,
         selection=given.selection,
         wait_for=given.wait_for,
+        options=Options(settings=tuple(given.settings)),
         progress=ProgressLines(logged=given.log == "json"),
     ) as running:
         run_as_service("tierfed_broker", running.stop)

@@ -22,7 +22,10 @@ from tierfed_broker.models import for_tables, in_parts, write_models
 from tierfed_broker.options import Options
 from tierfed_broker.policy_loading import check_policy
 from tierfed_broker.privacy.budget import check_privacy
-from tierfed_broker.run_folder import BUNDLE, fingerprint, install_bundle, stage_bundle
+from tierfed_broker.privacy.ledger_file import how_to_recover
+from tierfed_broker.resuming import remember_command, resume
+from tierfed_broker.run_folder import BUNDLE, install_bundle, replacing_models, stage_bundle
+from tierfed_broker.settings import Change
 from tierfed_broker.shelf import MODELS, Shelf
 from tierfed_broker.state import GatewayState, first_state
 from tierfed_broker.status import Parent, Status
@@ -65,6 +68,8 @@ class Gateway:
         self._progress, self._chunk, self._handled_at = progress, chunk, 0.0
         self._unsent: list[Packet] = []
         self._released = False
+        self.changes_at_start: list[Change] = []
+        """The keys of the job that this start has changed."""
         self._store = GatewayStore(folder)
         try:
             bundle, state = self._open(bundle)
@@ -137,35 +142,30 @@ class Gateway:
         self._store.close()
 
     def _open(self, given: Bundle | None) -> tuple[Bundle, GatewayState]:
-        """The command that started a broker resumes it, whatever it has been switched to since."""
-        folder, state = self.folder, self._store.load()
-        if state:
+        folder = self.folder
+        settings = self._options.settings
+        if state := self._store.load():
             install_bundle(folder, state.status.bundles)
-        elif (folder / MODELS / CATALOG).exists():
+            bundle, self.changes_at_start = resume(folder, state.status, given, settings)
+            return bundle, state
+        if (folder / MODELS / CATALOG).exists():
             raise UsageError(f"{folder / DATABASE} is missing or empty; {remedy(folder / DATABASE)}")
-        elif not given:
+        if not given:
             raise UsageError(f"{folder} holds no run yet; name the bundle to start it with")
-        else:
-            check_destination(folder / BUNDLE)
-        if given:
-            fresh = self.first_state(given)
-            state, launch = state or fresh, fingerprint(given, fresh.status)
-            if not (state.status.switched and state.status.launched == launch):
-                if state.status.bundle != fresh.status.bundle:
-                    raise UsageError(
-                        f"{folder} holds a run of another model, seed or data layout. Leave the bundle out to resume "
-                        f"that, change over with `tierfed control {folder} switch BUNDLE`, or use a new state folder"
-                    )
-                state.status.launched, state.status.switched = launch, False
-                return given, state
-        assert state
-        return Bundle.load(folder / BUNDLE), state
+        check_destination(folder / BUNDLE)
+        bundle = given.with_settings(settings) if settings else given
+        state = self.first_state(bundle)
+        remember_command(state.status, given, settings)
+        self._store.ledger.charge_to(state.status)
+        return bundle, state
 
     def _check_job(self, bundle: Bundle, status: Status) -> None:
         check_privacy(bundle, status)
         if self._options.parent:
             check_child(bundle.job)
         if not self._options.orders_only:
+            if status.privacy and status.privacy.lost:
+                raise UsageError(how_to_recover(self.folder))
             check_policy(bundle.job, self._options.policy)
 
     def _start(self, bundle: Bundle, state: GatewayState) -> None:
@@ -183,7 +183,12 @@ class Gateway:
         else:
             status.parent, state.owed, state.sent = None, {}, {}
         self.bundle, status.name, job = bundle, bundle.job.name, as_child(bundle.job) if options.parent else bundle.job
+        status.settings.in_force = bundle.settings
+        failure = status.note if status.phase == "failed" else None
         self.coordinator = Coordinator(job, bundle.card, bundle.graphs, state, options, self._chunk)
+        if failure and options.orders_only:  # Only a start tries a failed job again.
+            status.phase = "failed"
+            status.note = failure
         self._shelf = Shelf(self.folder, status.run)
         self._own: Catalog | None = None
         """The promoted models, as it wrote them."""
@@ -198,7 +203,9 @@ class Gateway:
             if new:
                 barred = [name for name, one in status.devices.items() if one.excluded or one.quarantine]
                 write_copy(version_file(self.folder, status.run, status.rounds), state, barred)
-            self._own, self._released = write_models(self.bundle, state.promoted(), self.folder / MODELS), True
+            with replacing_models(self.folder / MODELS):
+                self._own = write_models(self.bundle, state.promoted(), self.folder / MODELS)
+            self._released = True
         except OSError as error:
             raise cannot_save(self.folder, error) from error
 

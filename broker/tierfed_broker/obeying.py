@@ -1,20 +1,20 @@
 """Carrying out orders. Each is checked before anything changes, and is on disk when it returns."""
 
 import logging
-from copy import deepcopy
 from pathlib import Path
 
-from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
 from tierfed.names import suggest
 from tierfed_broker.gateway import Gateway
-from tierfed_broker.orders import Backup, Exclude, Include, Order, Pause, Resume, Rollback, Switch
-from tierfed_broker.run_folder import EARLIER, back_up, remove_models
+from tierfed_broker.orders import Backup, Exclude, Include, Order, Pause, Resume, Rollback, Spent, Switch
+from tierfed_broker.privacy.budget import Budget
+from tierfed_broker.run_folder import back_up
 from tierfed_broker.shelf import withdraw
-from tierfed_broker.status import DeviceStatus
 from tierfed_broker.store import new_era, read_copy, version_file
+from tierfed_broker.switching import switch
 from tierfed_broker.versions import roll_back, to_roll_back_to
 
+MOST_EPSILON = 1000
 log = logging.getLogger(__name__)
 
 
@@ -30,7 +30,9 @@ def obey(gateway: Gateway, order: Order) -> str:
             back_up(gateway.folder, gateway.coordinator.state, Path(order.folder))
             said = f"Backed up round {gateway.status.rounds} to {order.folder}"
         case Switch():
-            said = _switch(gateway, order)
+            said = switch(gateway, order)
+        case Spent():
+            said = _declare_spent(gateway, order.epsilon)
     gateway.coordinator.reconsider(gateway.now())
     gateway.save()
     log.info("%s", said, extra={"facts": {"order": type(order).__name__.lower()}})
@@ -68,6 +70,8 @@ def _roll_back(gateway: Gateway, round: int | None) -> str:
     state, status = gateway.coordinator.state, gateway.status
     if status.parent:
         raise UsageError("a child gateway's model is its parent's; roll that back")
+    if round is not None:
+        _reinstate(gateway, round)
     version = to_roll_back_to(status, round)
     earlier = read_copy(version_file(gateway.folder, status.run, version.round))
     withdraw(gateway.folder, version.round)
@@ -76,30 +80,24 @@ def _roll_back(gateway: Gateway, round: int | None) -> str:
     return f"Rolled back to round {version.round}"
 
 
-def _switch(gateway: Gateway, order: Switch) -> str:
-    """Another model starts a new run, with the same devices. The old run is kept as a backup."""
-    if not (order.bundle or order.settings):
-        raise UsageError("name a bundle to switch to, or settings to change")
-    bundle = (Bundle.load(order.bundle) if order.bundle else gateway.bundle).with_settings(order.settings)
-    state, old, fresh = gateway.coordinator.state, gateway.status, gateway.first_state(bundle)
-    fresh.status.privacy = deepcopy(old.privacy)  # Another model learns from the same data.
-    gateway.check(bundle, old if fresh.status.bundle == old.bundle else fresh.status)
-    if fresh.status.bundle == old.bundle:
-        old.switched = True
-        gateway.restart(bundle, state)
-        return f"{bundle.job.name} goes on from round {old.rounds} with the new settings"
-    kept = gateway.folder / EARLIER / f"{old.run}-{old.rounds}"
-    if not kept.exists():
-        back_up(gateway.folder, state, kept)
-    new = fresh.status
-    new.launched, new.switched, new.bundles, new.paused = old.launched, True, old.bundles, old.paused
-    for name, device in old.devices.items():
-        device.estimate.graphs = ()
-        new.devices[name] = DeviceStatus(excluded=device.excluded, estimate=device.estimate, report=device.report)
-        new.devices[name].exposure = device.exposure
-        if device.quarantine_ends is not None:
-            new.devices[name].quarantine = device.quarantine
-            new.devices[name].quarantine_ends = device.quarantine_ends - old.seconds
-    gateway.restart(bundle, fresh)
-    remove_models(gateway.folder)
-    return f"{bundle.job.name} starts from round 0. The earlier run is in {kept}"
+def _reinstate(gateway: Gateway, round: int) -> None:
+    """Undo a rollback's withdrawal of that version. Its own file says which tiers were promoted when it was made."""
+    status = gateway.status
+    for version in status.versions:
+        if version.round == round:
+            as_made = read_copy(version_file(gateway.folder, status.run, round)).status.versions[-1]
+            for name, candidacy in as_made.tiers.items():
+                if not candidacy.held_back:
+                    version.tiers[name].held_back = None
+
+
+def _declare_spent(gateway: Gateway, epsilon: float) -> str:
+    if not gateway.status.privacy:
+        raise UsageError("this job has no privacy.epsilon, so it keeps no privacy ledger")
+    if not 0 <= epsilon <= MOST_EPSILON:
+        raise UsageError(f"the epsilon that was spent must be from 0 to {MOST_EPSILON:,}")
+    budget = Budget(gateway.status, gateway.bundle.job)
+    before = budget.spent.epsilon
+    budget.declare(epsilon)
+    gateway.restart(gateway.bundle, gateway.coordinator.state)  # The open round may no longer fit the budget.
+    return f"Epsilon spent: {before:.3g} -> {budget.spent.epsilon:.3g} of {budget.spent.budget:g}"

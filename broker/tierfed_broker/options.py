@@ -29,5 +29,7 @@ class Options:
     """A new run's name, in place of a random one."""
     policy: OwnPolicy | None = None
     """The one policy of the user's that `round.selection` may name."""
+    settings: tuple[str, ...] = ()
+    """The command's `--set`, each as `key=value`. They lie over whichever bundle runs."""
     orders_only: bool = False
     """It is opened for an order, and will give out no tasks."""

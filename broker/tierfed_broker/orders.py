@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-__all__ = ["Backup", "Exclude", "Include", "Pause", "Resume", "Rollback", "Switch"]
+__all__ = ["Backup", "Exclude", "Include", "Pause", "Resume", "Rollback", "Spent", "Switch"]
 
 
 class _Order(Struct, frozen=True, tag_field="order", tag=str.lower, forbid_unknown_fields=True):
@@ -47,6 +47,14 @@ class Switch(_Order, frozen=True):
 
     bundle: str | None = None
     settings: tuple[str, ...] = ()
+    unset: tuple[str, ...] = ()
+    """Keys that go back to the bundle's own values. Every other setting stays."""
 
 
-Order = Pause | Resume | Exclude | Include | Rollback | Backup | Switch
+class Spent(_Order, frozen=True):
+    """State all that differential privacy has cost these devices' data, when the ledger is lost or is too low."""
+
+    epsilon: float
+
+
+Order = Pause | Resume | Exclude | Include | Rollback | Backup | Switch | Spent

@@ -23,6 +23,10 @@ def control(parser: ArgumentParser) -> Command:
     switch = orders.add_parser("switch", help="run another bundle, or the same with other settings")
     switch.add_argument("bundle", nargs="?", type=_absolute, metavar="BUNDLE")
     add_settings(switch)
+    meaning = "drop an earlier setting, and go back to the bundle's own value"
+    switch.add_argument("--unset", action="append", default=[], metavar="KEY", help=meaning)
+    spent = orders.add_parser("spent", help="state the privacy budget that has been spent, when the ledger is lost")
+    spent.add_argument("epsilon", type=float, metavar="EPSILON", help="the total so far, at the job's privacy.delta")
     return _control
 
 

@@ -1,13 +1,15 @@
-"""The files beside a gateway's database: its copy of the bundle, and backups."""
+"""The files beside a gateway's database: its copy of the bundle, backups, and the runs that were set aside."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tierfed.bundle import Bundle
 from tierfed.catalog import CATALOG, Catalog
-from tierfed.digests import digest
+from tierfed.database import cannot_save
 from tierfed.errors import UsageError
-from tierfed.files import sync
+from tierfed.files import sync, write_atomically
 from tierfed_broker.shelf import MODELS, PUBLISHED
 from tierfed_broker.state import GatewayState
 from tierfed_broker.status import Status
@@ -16,10 +18,6 @@ from tierfed_broker.store import DATABASE, VERSIONS, write_copy
 BUNDLE = "bundle"
 EARLIER = "earlier"
 _IN_A_BACKUP = (BUNDLE, MODELS, PUBLISHED, VERSIONS, "site", "http-proxied")
-
-
-def fingerprint(bundle: Bundle, status: Status) -> str:
-    return digest(f"{status.bundle}{bundle.job.model_dump_json(exclude_defaults=True)}".encode())
 
 
 def stage_bundle(folder: Path, bundle: Bundle, status: Status) -> None:
@@ -39,7 +37,7 @@ def install_bundle(folder: Path, count: int) -> None:
 
 
 def back_up(folder: Path, state: GatewayState, to: Path) -> None:
-    """It appears whole or not at all."""
+    """Write a backup, whole or not at all. It has no privacy ledger, which would be out of date when it is restored."""
     if to.is_file() or any(to.glob("*")):
         raise UsageError(f"{to} is not empty; name a new folder for the backup")
     if any(to.resolve().is_relative_to((folder / name).resolve()) for name in _IN_A_BACKUP):
@@ -62,6 +60,37 @@ def back_up(folder: Path, state: GatewayState, to: Path) -> None:
         raise UsageError(f"cannot write a backup to {to} ({cause}); name another place") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def earlier_runs(folder: Path) -> list[Path]:
+    """List the folders of the runs that a switch has set aside."""
+    return sorted(database.parent for database in (folder / EARLIER).glob(f"[!.]*/{DATABASE}"))
+
+
+def bring_back_files(earlier: Path, folder: Path) -> None:
+    """Copy an earlier run's versions and published models into the state folder."""
+    files = [*(earlier / VERSIONS).glob("*.db"), *(earlier / PUBLISHED).glob("*")]
+    try:
+        for file in sorted(files, key=lambda file: file.name == CATALOG):  # A catalog follows the files that it names.
+            write_atomically(folder / file.relative_to(earlier), file.read_bytes())
+    except OSError as error:
+        raise cannot_save(folder, error) from error
+
+
+@contextmanager
+def replacing_models(shelf: Path) -> Iterator[None]:
+    """Once new models have been written, remove the files that only the catalog before them listed."""
+    before = _listed_files(shelf)
+    yield
+    for name in before - _listed_files(shelf):
+        (shelf / name).unlink(missing_ok=True)
+
+
+def _listed_files(shelf: Path) -> set[str]:
+    with suppress(UsageError):  # A damaged catalog is about to be written again.
+        if catalog := Catalog.load(shelf):
+            return {file.file for file in catalog.files}
+    return set()
 
 
 def remove_models(folder: Path) -> None:

@@ -15,10 +15,11 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.files import sync
 from tierfed_broker import hotline
+from tierfed_broker.privacy.ledger_file import LEDGER, LedgerFile
 from tierfed_broker.state import GatewayState
 from tierfed_broker.status import Status
 
-FORMAT = 1
+FORMAT = 2
 DATABASE = "gateway.db"
 VERSIONS = "versions"
 _TABLES = """
@@ -34,6 +35,7 @@ class GatewayStore:
         self.folder = folder
         self._claim = claim(folder, "broker")
         self._digests: dict[str, str] = {}
+        self.ledger = LedgerFile(folder)
         try:
             self._database = _open(folder / DATABASE)
         except BaseException:
@@ -45,6 +47,8 @@ class GatewayStore:
         self._digests = dict(self._database.execute("SELECT name, digest FROM parts"))
         if state and _COPY in self._digests:
             state.status.era = new_era()
+        if state:
+            self.ledger.charge_to(state.status, _is_only_record(self._database))
         return state
 
     def save(self, state: GatewayState, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
@@ -54,6 +58,7 @@ class GatewayStore:
         rounds = [one.round for one in status.history if thorough or one.round in state.unsaved]
         kept = {f"round/{one.round}" for one in status.history} | {f"device/{name}" for name in status.devices}
         try:
+            self.ledger.write(status)  # It goes first, so that a crash never leaves it behind the model.
             with self._database as database:
                 for name, contents in _parts(state, devices, rounds):
                     kept.add(name)
@@ -63,7 +68,9 @@ class GatewayStore:
                 gone = self._digests.keys() - kept
                 database.executemany("DELETE FROM parts WHERE name = ?", zip(gone))
                 database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
-        except sqlite3.Error as error:
+                if _format(database) < FORMAT:  # Format 2 only adds fields that have defaults.
+                    database.execute(f"PRAGMA user_version = {FORMAT}")
+        except (sqlite3.Error, OSError) as error:
             raise cannot_save(self.folder, error) from error
         self._digests |= written
         for name in gone:
@@ -130,6 +137,8 @@ def read_state(folder: Path, model: bool = True) -> GatewayState:
     if (folder / DATABASE).is_file():
         with closing(_open(folder / DATABASE)) as database:
             state = _read(database, folder / DATABASE, model)
+            if state and state.status.privacy:
+                LedgerFile(folder).charge_to(state.status, _is_only_record(database))
     if state is None:
         raise UsageError(f"{folder} holds no run; name the broker's --state or the emulator's --out")
     return state
@@ -147,12 +156,27 @@ def remedy(path: Path) -> str:
     if path.name != DATABASE:
         return "choose another version"
     newest = max(path.parent.glob(f"{VERSIONS}/*.db"), key=lambda one: one.stat().st_mtime, default=None)
-    other = f"copy {newest} over it to go on from that round" if newest else "start again in a new state folder"
+    if newest:
+        other = f"copy {newest} over it to go on from that round"
+    elif (path.parent / LEDGER).exists():
+        other = f"copy {path.parent / LEDGER} into a new state folder and start again there"
+    else:
+        other = "start again in a new state folder"
     return f"any models in {path.parent / 'models'} are untouched. Start on a backup, or {other}"
 
 
 def _open(path: Path) -> sqlite3.Connection:
     return open_database(path, _TABLES, FORMAT, remedy(path))
+
+
+def _format(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _is_only_record(database: sqlite3.Connection) -> bool:
+    """In format 1 the privacy ledger had no file of its own, so the live database is up to date and a copy is not."""
+    is_copy = database.execute("SELECT 1 FROM parts WHERE name = ?", (_COPY,)).fetchone()
+    return _format(database) == 1 and not is_copy
 
 
 def _parts(state: GatewayState, devices: Iterable[str], rounds: Iterable[int]) -> Iterator[tuple[str, bytes]]:

@@ -35,3 +35,19 @@ def least_noise(fits: Callable[[float], bool]) -> float:
             break
         low, high = (low, middle) if fits(middle) else (middle, high)
     return high
+
+
+def least_exposure(is_enough: Callable[[float], bool]) -> float:
+    """Find the least exposure that is enough, rounded up by at most a millionth of itself or of 1."""
+    low = 0.0
+    high = 1.0
+    while not is_enough(high):
+        low = high
+        high *= 2
+    for _ in range(20):
+        middle = (low + high) / 2
+        if is_enough(middle):
+            high = middle
+        else:
+            low = middle
+    return high

@@ -14,8 +14,9 @@ from tierfed.card import MAIN
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.privacy.bands import FEWEST_SURVIVORS
+from tierfed.privacy.gaussian import VOTE
 from tierfed.sharing import NO_STATISTICS
-from tierfed_broker.privacy.accounting import Sampled, epsilon, least_noise
+from tierfed_broker.privacy.accounting import Sampled, epsilon, least_exposure, least_noise
 from tierfed_broker.privacy.spending import Spending
 from tierfed_broker.scheduling.eligibility import Candidate
 from tierfed_broker.status import Status
@@ -39,7 +40,7 @@ def check_privacy(bundle: Bundle, status: Status) -> None:
 
 @dataclass(frozen=True)
 class Terms:
-    """Of one round."""
+    """The noise, the clipping bound and the divisors of one round."""
 
     rate: float | None
     """Of Poisson sampling."""
@@ -59,10 +60,28 @@ class Budget:
         self._status, self._job, self._poisson = status, job, job.round.selection == "poisson"
         spent = self.spent = status.privacy or Spending(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
         if (spent.budget, spent.delta) != (rules.epsilon, rules.delta):
-            spent.budget, spent.delta, spent.noise = rules.epsilon, rules.delta, None
-        status.privacy, spent.exhausted = spent, False
-        spent.noise, spent.clip = rules.noise or spent.noise, rules.clip or spent.clip
-        spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+            spent.budget = rules.epsilon
+            spent.delta = rules.delta
+            spent.noise = None
+            spent.exhausted = False
+        status.privacy = spent
+        spent.noise = rules.noise or spent.noise
+        spent.clip = rules.clip or spent.clip
+        if not spent.lost:  # A restored version has the total, and lacks the devices' exposures behind it.
+            spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+
+    def declare(self, stated: float) -> None:
+        """Take the operator's word for all that has been spent. Nobody knows by whom, so every device pays it."""
+        spent = self.spent
+        shown = float(f"{spent.epsilon:.3g}")
+        if stated < min(spent.epsilon, shown):
+            raise UsageError(f"this state shows that epsilon {shown:g} has been spent, so state that or more")
+        total = max(stated, spent.epsilon)
+        sampled = self._sampled()
+        if self._epsilon(sampled, spent.least_exposure) < total:
+            spent.least_exposure = least_exposure(lambda exposure: self._epsilon(sampled, exposure) >= total)
+        spent.epsilon = self._epsilon(sampled, self._most_exposure)
+        spent.lost = False
 
     def solvent(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those whose budget has room for another round. The job is exhausted when too few devices' has."""
@@ -72,10 +91,13 @@ class Budget:
             after = self._sampled((self._rate(len(candidates)), noise, 1))
             spent.exhausted = self._epsilon(after, self._most_exposure) > spent.budget
             return [] if spent.exhausted else list(candidates)
-        exposures = {one.exposure for one in devices.values()}
-        fits = {one: self._epsilon(self._sampled(), one + noise**-2) <= spent.budget for one in exposures}
-        able = [one for one in candidates if fits[one.known.exposure]]
-        left = sum(fits[one.exposure] for one in devices.values() if one.online and one.report.samples)
+        exposures = {device.exposure for device in devices.values()}
+        fits = {
+            exposure: self._epsilon(self._sampled(), max(exposure, spent.least_exposure) + noise**-2) <= spent.budget
+            for exposure in exposures
+        }
+        able = [candidate for candidate in candidates if fits[candidate.known.exposure]]
+        left = sum(fits[device.exposure] for device in devices.values() if device.online and device.report.samples)
         secure = FEWEST_SURVIVORS * self._rules.secure_aggregation
         fewest = max(self._job.round.quorum or ceil(self._full_cohort / 2), secure)
         spent.exhausted = len(able) < len(candidates) and left < fewest
@@ -91,8 +113,8 @@ class Budget:
         holders = {tier: share * count for tier, count in tiers.items()}
         if rules.clip:
             return Terms(rate, noise, noise, 0.0, rules.clip, holders)
-        count_noise = max(noise / (2 * VOTES_SHARE**0.5), sum(holders.values()) / 20 * (rules.noise_on == "gateway"))
-        update_noise = (noise**-2 - (2 * count_noise) ** -2) ** -0.5
+        count_noise = max(VOTE * noise / VOTES_SHARE**0.5, sum(holders.values()) / 20 * (rules.noise_on == "gateway"))
+        update_noise = (noise**-2 - (count_noise / VOTE) ** -2) ** -0.5
         return Terms(rate, noise, update_noise, count_noise, self.spent.clip, holders)
 
     def rate(self, eligible: int) -> float | None:
@@ -102,7 +124,8 @@ class Budget:
         if terms.rate:
             self.spent.sampled = list(self._sampled((terms.rate, terms.noise, 1)))
         for name in () if terms.rate else devices:
-            self._status.devices[name].exposure += terms.noise**-2
+            device = self._status.devices[name]
+            device.exposure = max(device.exposure, self.spent.least_exposure) + terms.noise**-2
         self.spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
 
     @property
@@ -111,7 +134,7 @@ class Budget:
 
     @property
     def _most_exposure(self) -> float:
-        return max((one.exposure for one in self._status.devices.values()), default=0.0)
+        return max([self.spent.least_exposure, *(device.exposure for device in self._status.devices.values())])
 
     def _rate(self, eligible: int) -> float:
         """Rounded down to two digits, so that the ledger has few different ones."""

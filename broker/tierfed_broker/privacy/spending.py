@@ -15,3 +15,17 @@ class Spending(Struct, kw_only=True):
     sampled: list[tuple[float, float, int]] = field(default_factory=list)
     """Rounds under Poisson sampling: a rate, a noise, and how many had those."""
     exhausted: bool = False
+    least_exposure: float = 0.0
+    """Every device counts as having this exposure or more, since the operator stated what had been spent."""
+    lost: bool = False
+    """The ledger's file is gone, so more may have been spent than these figures say."""
+
+    def raise_to(self, recorded: "Spending") -> None:
+        """Take in a later record of the same devices' data. No figure falls."""
+        rounds = {(rate, noise): count for rate, noise, count in self.sampled}
+        for rate, noise, count in recorded.sampled:
+            rounds[rate, noise] = max(count, rounds.get((rate, noise), 0))
+        self.sampled = [(rate, noise, count) for (rate, noise), count in sorted(rounds.items())]
+        self.least_exposure = max(self.least_exposure, recorded.least_exposure)
+        self.epsilon = max(self.epsilon, recorded.epsilon)
+        self.lost = recorded.lost

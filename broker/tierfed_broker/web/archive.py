@@ -15,6 +15,7 @@ TOP = "state"
 LEFT_OUT = "site/ and tokens, which hold secrets"
 _NOTE = f"""A broker can start on this folder. Left out: {LEFT_OUT}.
 Copy site/ from the gateway or from a backup made by `tierfed control`, or else enroll the devices again.
+No backup holds the privacy ledger. Under differential privacy, the broker says what to do about that.
 """
 
 

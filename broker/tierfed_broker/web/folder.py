@@ -1,4 +1,4 @@
-"""What the network may name in the state folder: models that a catalog lists, and bundles in `bundles/`."""
+"""What the network may name in the state folder: models that a catalog lists, and the bundles that it holds."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from tierfed.bundle import MANIFEST
 from tierfed.catalog import Catalog, ModelFile
 from tierfed.errors import RunError, UsageError
+from tierfed_broker.run_folder import BUNDLE, EARLIER, earlier_runs
 from tierfed_broker.shelf import MODELS, PUBLISHED
 
 BUNDLES = "bundles"
@@ -40,14 +41,20 @@ def read_model(state: Path, run: str, shelf: str, name: str) -> bytes:
 
 
 def list_bundles(state: Path) -> list[str]:
-    return sorted(manifest.parent.name for manifest in (state / BUNDLES).glob(f"*/{MANIFEST}"))
+    return list(_bundles(state))
 
 
 def find_bundle(state: Path, name: str) -> Path:
-    if name not in (known := list_bundles(state)):
+    if name not in (known := _bundles(state)):
         choices = f"choose from {', '.join(known)}" if known else "copy one there first"
         raise UsageError(f"{name!r:.80} is not the name of a bundle in the state folder's {BUNDLES}/; {choices}")
-    return (state / BUNDLES / name).absolute()
+    return known[name].absolute()
+
+
+def _bundles(state: Path) -> dict[str, Path]:
+    """Name the bundles that were copied in, and those of the runs that a switch has set aside."""
+    copied = {manifest.parent.name: manifest.parent for manifest in sorted((state / BUNDLES).glob(f"*/{MANIFEST}"))}
+    return copied | {f"{EARLIER}/{run.name}": run / BUNDLE for run in earlier_runs(state)}
 
 
 def _files(folder: Path, run: str) -> tuple[ModelFile, ...]:

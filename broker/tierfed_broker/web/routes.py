@@ -99,7 +99,7 @@ class _Api:
         if isinstance(order, Backup):
             raise UsageError("a backup's folder cannot be named over the network; POST /api/backup gives an archive")
         if isinstance(order, Switch) and order.bundle is not None:
-            order = Switch(str(folder.find_bundle(self._state, order.bundle)), order.settings)
+            order = msgspec.structs.replace(order, bundle=str(folder.find_bundle(self._state, order.bundle)))
         return _json({"said": await self._clerk.order(order)})
 
     async def backup(self, request: Request) -> Response:

@@ -5,6 +5,7 @@ import { $, draw, h } from "./dom.js";
 import { bytes, capital, number, percent, rate, short } from "./format.js";
 import { button, facts } from "./parts.js";
 
+const MOST_LINES = 6;
 let fading;
 
 export const act = (order) => report(api.order(order));
@@ -25,17 +26,25 @@ export function backUp() {
 }
 
 export async function changeJob() {
-  const { bundles } = (await api.get("api/bundles").catch(complain)) ?? {};
-  if (!bundles) return;
+  const answers = await Promise.all(["api/bundles", "api/overview"].map(api.get)).catch(complain);
+  if (!answers) return;
+  const [{ bundles }, view] = answers;
+  const keep = (setting) =>
+    h("label.check", h("input", { type: "checkbox", name: "keep", value: setting.split("=")[0].trim(), checked: true }), "Keep ", h("code", setting));
   dialog("Change the job",
     [h("label", "Settings, one on each line",
       h("textarea", { name: "settings", rows: 4, spellcheck: "false", autocapitalize: "off", placeholder: "train.lr=0.01\nround.devices=20" })),
+    view.settings.in_force.map(keep),
     h("label", "Bundle", h("select", { name: "bundle" }, h("option", { value: "" }, "Keep the present one"), bundles.map((name) => h("option", { value: name }, name)))),
-    h("p.note", "To offer a bundle here, copy it into ", h("code", "bundles/"), " in the state folder. One with another model starts a new run.")],
-    "Apply", (form) => {
+    h("p.note", "To offer a bundle here, copy it into ", h("code", "bundles/"), " in the state folder. One with another model starts a new run. Choose an ",
+      h("code", "earlier/"), " one to go back to that run.")],
+    "Apply", async (form) => {
       const settings = form.settings.value.split("\n").map((line) => line.trim()).filter(Boolean);
-      if (!settings.length && !form.bundle.value) throw new Error("give a setting or choose a bundle");
-      return api.order({ order: "switch", bundle: form.bundle.value || null, settings });
+      const unset = [...form].filter((field) => field.name === "keep" && !field.checked).map((field) => field.value);
+      if (!settings.length && !unset.length && !form.bundle.value) throw new Error("give a setting or choose a bundle");
+      const said = await api.order({ order: "switch", bundle: form.bundle.value || null, settings, unset });
+      const [outcome, ...details] = said.split("\n");
+      return [outcome, details.slice(0, MOST_LINES).map((line) => [h("br"), line]), details.length > MOST_LINES && [h("br"), "The rest is under “Changes to the job”."]];
     });
 }
 
