@@ -29,6 +29,7 @@ from tierfed_broker.evaluation import Evaluator
 from tierfed_broker.gateway import Gateway, Progress
 from tierfed_broker.options import Options
 from tierfed_broker.policy_loading import load_policy
+from tierfed_broker.privacy.ledger_file import LEDGER
 from tierfed_broker.run_folder import remove_models
 from tierfed_broker.shelf import DEVICES, MODELS
 from tierfed_broker.status import DeviceStatus, Status
@@ -247,5 +248,5 @@ def _remove_run(out: Path) -> None:
                 remove_models(out / DEVICES / name)
             for version in status.versions:
                 version_file(out, status.run, version.round).unlink(missing_ok=True)
-            for name in (DATABASE, ENDPOINTS, REPORT, f"{MODELS}/{CATALOG}"):
+            for name in (DATABASE, LEDGER, ENDPOINTS, REPORT, f"{MODELS}/{CATALOG}"):
                 (out / name).unlink(missing_ok=True)
