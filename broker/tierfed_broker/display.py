@@ -10,9 +10,12 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from tierfed.scoring import Score
+from tierfed_broker.job_changes import describe
+from tierfed_broker.privacy.ledger_file import how_to_recover
 from tierfed_broker.status import DeviceStatus, Forecast, Status
 
 MOST_DEVICES = 200
+MOST_CHANGES = 10
 _FIGURES = {"Accuracy": ".1%", "Perplexity": ".4g", "RMSE": ".4g", "Threshold": ".4g"}
 log = logging.getLogger(__name__)
 
@@ -91,6 +94,9 @@ def print_status(status: Status, folder: Path) -> None:
     if spent := status.privacy:
         terms = f", with noise {spent.noise:g} and a bound of {spent.clip:g}" if spent.noise else ""
         lines.append(f"Privacy: epsilon {spent.epsilon:.3g} of {spent.budget:g} spent at delta {spent.delta:g}{terms}")
+        if spent.lost:
+            lines.append(f"More may have been spent: {how_to_recover(folder)}")
+    lines += describe(status.settings.changes[-MOST_CHANGES:], status.settings.in_force)
     if status.scored_by:
         lines.append(
             "Scores are on " + ("the test data" if status.scored_by == "gateway" else "samples held out on the devices")

@@ -285,7 +285,14 @@ def test_every_control_works_a_real_gateway(real, page, project):
     button(page, "Apply").click()
     expect(page.locator("dialog")).to_be_hidden()
     assert Bundle.load(web.folder / "bundle").job.train.lr == 0.01
+    expect(page.locator("#toast")).to_contain_text("Changed train.lr: 0.05 -> 0.01")
+    expect(page.locator("#changes")).to_contain_text("train.lr: 0.05 → 0.01")
     button(page, "Change job").click()
+    page.get_by_label("Settings").fill("train.batch=16")
+    button(page, "Apply").click()
+    expect(page.locator("dialog")).to_be_hidden()
+    button(page, "Change job").click()
+    page.get_by_label("Keep train.batch=16").uncheck()
     page.get_by_label("Bundle").select_option("next")
     button(page, "Apply").click()
     expect(page.locator("#job")).to_have_text("secondPaused")
@@ -293,3 +300,10 @@ def test_every_control_works_a_real_gateway(real, page, project):
     button(page, "Resume").click()
     expect(page.locator("#job")).to_have_text("secondDone")
     assert web.desk.status().run != first.run
+    train = Bundle.load(web.folder / "bundle").job.train
+    assert (train.lr, train.batch) == (0.01, 32)
+    button(page, "Change job").click()
+    page.get_by_label("Bundle").select_option(index=2)
+    button(page, "Apply").click()
+    expect(page.locator("#job")).to_contain_text(first.name)
+    assert web.desk.status().run == first.run

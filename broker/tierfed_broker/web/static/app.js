@@ -1,6 +1,7 @@
 // The page: polls the broker while it is in view, and shows the dashboard, the sign-in, or that the broker is gone.
 
 import * as api from "./api.js";
+import { changes } from "./changes.js";
 import { drawChart } from "./chart.js";
 import { act, backUp, changeJob } from "./controls.js";
 import { devicesPath, drawDevices, showQuarantined, watchFilters } from "./devices.js";
@@ -38,6 +39,7 @@ function show(latest, page, files) {
   drawDevices(view, page);
   draw($("#versions"), versions(view));
   draw($("#models"), models(view, files));
+  draw($("#changes"), changes(view));
 }
 
 function showTrouble({ message }) {
