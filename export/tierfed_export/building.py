@@ -14,7 +14,7 @@ from torch import nn
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed_export.freezing import freeze
-from tierfed_export.layers import holder, title
+from tierfed_export.layers import BATCH_NORM, holder, title
 from tierfed_export.source import Source, users_code
 
 _ALTERNATIVES: dict[tuple[type, ...], str] = {
@@ -90,10 +90,13 @@ def construct(source: Source, job: Job, tier: str) -> nn.Module:
 
 
 def build_modules(source: Source, job: Job) -> dict[str, nn.Module]:
-    """Each tier's module as it is trained, widest first."""
+    """Each tier's module with its frozen parameters marked, widest first."""
     modules = {tier: _build(source, job, tier) for tier in sorted(job.tiers, key=lambda tier: -job.tiers[tier])}
+    widest = next(iter(modules.values()))
     states = [module.state_dict(keep_vars=True) for module in modules.values()]
     for name, tensor in states[0].items():
+        if name.endswith(("running_mean", "running_var")) and isinstance(holder(widest, name), BATCH_NORM):
+            continue  # These become weights only if the norm is frozen.
         follows_width = len({state[name].shape for state in states if name in state}) > 1
         if follows_width and not isinstance(tensor, nn.Parameter) and tensor.dtype == torch.float32:
             # A table such as sinusoidal positions must be cut from the widest tier's, like any weight.
@@ -109,9 +112,6 @@ def _build(source: Source, job: Job, tier: str) -> nn.Module:
     module, width = construct(source, job, tier), job.tiers[tier]
     for name, layer in module.named_modules():
         _check(layer, title(name, layer), f"tier {tier!r} (width {width:g})")
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.track_running_stats = False
-            layer.running_mean = layer.running_var = layer.num_batches_tracked = None
     return module.cpu()
 
 

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from tierfed.errors import UsageError
+from tierfed_export.network import Network
 from tierfed_export.source import describe
 
 _SAVE = "save it with torch.save(model.state_dict(), path)"
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _PREFIXES = ("_orig_mod.", "module.")  # From torch.compile and DataParallel.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Devices measure their own.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Only a frozen norm needs them.
 
 
-def load_checkpoint(module: nn.Module, path: Path, tier: str) -> None:
+def load_checkpoint(network: Network, path: Path, tier: str) -> None:
     """Fill the widest tier's parameters. Its Scaler is 1, so they are taken as they are."""
-    what, own = f"model.checkpoint ({path})", module.state_dict(keep_vars=True)
+    what, own = f"model.checkpoint ({path})", network.module.state_dict(keep_vars=True)
     saved = _read(path, what)
     for prefix in _PREFIXES:
         if not saved.keys() & own.keys():
@@ -27,6 +28,12 @@ def load_checkpoint(module: nn.Module, path: Path, tier: str) -> None:
     filled = {own[name] for name in saved.keys() & own.keys()}  # A shared tensor may be saved under one name.
     missing = [name for name, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in filled]
     extra = [name for name in saved if name not in own and not name.endswith(_STATISTICS)]
+    statistics = {name for pair in network.stored_statistics for name in pair}
+    if missing and statistics.issuperset(missing):
+        raise UsageError(
+            f"{what} lacks {_some(missing)}, which a frozen batch norm keeps; {_SAVE}, "
+            "or build the norm with track_running_stats=False to have devices measure it"
+        )
     if missing or extra:
         faults = [f"lacks {_some(missing)}"] * bool(missing) + [f"has {_some(extra)} beyond the model"] * bool(extra)
         raise UsageError(f"{what} {' and '.join(faults)}; save the state dict of the module that model.build returns")
@@ -49,6 +56,9 @@ def load_checkpoint(module: nn.Module, path: Path, tier: str) -> None:
             raise UsageError(f"{what} has values in {name!r} that are not finite; use an earlier checkpoint")
         else:
             wanted.detach().copy_(tensor)
+    for _, variance in network.stored_statistics:
+        if (own[variance] < 0).any():
+            raise UsageError(f"{what} has a negative variance in {variance!r}; use an earlier checkpoint")
 
 
 def _read(path: Path, what: str) -> Mapping[str, Tensor]:

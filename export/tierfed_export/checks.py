@@ -29,8 +29,13 @@ DRAWS = 4
 
 def probe_weights(network: Network) -> Tensor:
     """The first weights, shaken so that a layer that starts at zero or one hides nothing."""
-    parts = [tensor.detach().flatten() for tensor in network.module.parameters()]
-    return torch.cat([part + 0.2 * (part.std(correction=0) or 1.0) * torch.randn_like(part) for part in parts])
+    variances = {variance for _, variance in network.stored_statistics}
+    parts = []
+    for name, tensor in network.module.named_parameters():
+        part = tensor.detach().flatten()
+        shake = 0.2 * (part.std(correction=0) or 1.0) * torch.randn_like(part)
+        parts.append(part + (shake.abs() if name in variances else shake))
+    return torch.cat(parts)
 
 
 def check_graph(network: Network, tier: str, name: str, graph: bytes, weights: Tensor) -> None:

@@ -25,9 +25,10 @@ from tierfed_export.groups import Groups, find_groups
 from tierfed_export.losses import check_loss
 from tierfed_export.network import Network
 from tierfed_export.objectives import choose_objective
+from tierfed_export.preparing import prepare
 from tierfed_export.ranges import with_ranges
 from tierfed_export.roles import describe_tensors, scaled_tensors
-from tierfed_export.survey import layers_in_order, survey
+from tierfed_export.survey import layers_in_order
 from tierfed_export.tabulating import NoTable, with_table
 from tierfed_export.tracing import trace
 
@@ -57,10 +58,14 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
         if job.model.loss:
             check_loss(widest.objective, job.model.loss)
         if job.model.checkpoint:
-            load_checkpoint(widest.module, job.locate(job.model.checkpoint), top)
+            load_checkpoint(widest, job.locate(job.model.checkpoint), top)
         first_weights, probe, layers = widest.first_weights(), probe_weights(widest), layers_in_order(widest)
         model = Model(
-            groups=groups.units[top], tensors=describe_tensors(widest, groups, layers), layers=layers, tiers=()
+            groups=groups.units[top],
+            tensors=describe_tensors(widest, groups, layers),
+            layers=layers,
+            tiers=(),
+            stored_statistics=widest.stored_statistics,
         )
 
         tiers, blobs = [], {}
@@ -99,10 +104,13 @@ def with_tables(model: Model, networks: Mapping[str, Network]) -> tuple[Model, d
     return msgspec.structs.replace(model, tiers=tiers), {describe(one).digest: one for one in tables}
 
 
-def build_networks(code: source.Source, job: Job, schema: Schema) -> tuple[dict[str, Network], Groups]:
+def build_networks(
+    code: source.Source, job: Job, schema: Schema, stored_statistics: tuple[tuple[str, str], ...] | None = None
+) -> tuple[dict[str, Network], Groups]:
     """Each tier's network with its Scaler, widest first. Use them inside the `source.load` that gave `code`."""
     objective = choose_objective(schema, code.loss)
-    networks = {name: survey(module, objective, name) for name, module in build_modules(code, job).items()}
+    modules = build_modules(code, job)
+    networks = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint), stored_statistics)
     groups, (top, *narrower) = find_groups(networks), networks
     scaled = scaled_tensors(networks[top], groups) if job.model.scaler else []
     student = job.slicing.ordered_dropout and job.slicing.distil

@@ -18,7 +18,7 @@ from tierfed.schema import Schema
 from tierfed_export import costs, source
 from tierfed_export.building import build_modules, seeded, settle_tiers, takes_width
 from tierfed_export.objectives import choose_objective
-from tierfed_export.survey import survey
+from tierfed_export.preparing import prepare
 from tierfed_export.tabulating import NoTable, with_table
 from tierfed_export.tracing import trace
 
@@ -112,8 +112,9 @@ def _measurer(code: source.Source, job: Job, schema: Schema, firmware: bool) -> 
 
     def measure(width: float) -> Tier:
         name = names.get(width, "trial")
-        (module,) = build_modules(code, job.model_copy(update={"tiers": {name: width}})).values()
-        network = survey(module, choose_objective(schema, code.loss), name)
+        modules = build_modules(code, job.model_copy(update={"tiers": {name: width}}))
+        objective = choose_objective(schema, code.loss)
+        network = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint))[name]
         tier = costs.tier(network, name, width, {graph: trace(network, graph) for graph in ("train", "infer")})
         try:
             return with_table(tier, network)[0] if firmware else tier

@@ -27,6 +27,10 @@ class Network:
     scaler: Mapping[str, float] = field(default_factory=dict)
     """Divisors by tensor. Dividing a layer's weights and bias divides its output, and folds away later."""
     frozen: tuple[str, ...] = ()
+    frozen_layers: tuple[str, ...] = ()
+    """These layers run as under `eval()`, in training too."""
+    stored_statistics: tuple[tuple[str, str], ...] = ()
+    """The names of each frozen batch norm's mean and variance, which are among the frozen tensors."""
     student: bool = False
     """Whether it also learns from a wider tier's output."""
 
@@ -70,10 +74,17 @@ class Network:
         scaled = {use: tensors[name] for use, name in uses(self.module).items()}
         scaled |= {use: scaled[use] / rate for use, rate in self.scaler.items()}
         x = self.objective.model_input(inputs)
-        self.module.train(kind.training)
+        self.set_mode(kind.training)
+        kind.stored_means = [tensors[mean] for mean, _ in self.stored_statistics]
         with kind, unfused():
             output = functional_call(self.module, scaled, (x,), tie_weights=False)
         return self.objective.fit(output, len(x))
+
+    def set_mode(self, training: bool) -> None:
+        self.module.train(training)
+        for name, layer in self.module.named_modules(remove_duplicate=False):
+            if name in self.frozen_layers:
+                layer.eval()
 
     def completed(self, tensors: Tensors) -> Tensors:
         """With zeros for any of the module's that are not its own."""

@@ -24,13 +24,15 @@ _DROPOUTS: dict[Callable[..., Tensor], Callable[[int], int]] = {
 
 
 class Pass(TorchFunctionMode):
-    """Batch statistics and no dropout. Use an instance for one forward pass."""
+    """Batch statistics, except in frozen norms, and no dropout. Use an instance for one forward pass."""
 
     training = False
 
     def __init__(self) -> None:
         super().__init__()
         self.calls = 0
+        self.stored_means: Sequence[Tensor] = ()
+        """A batch norm that is called with one of these is frozen."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -38,7 +40,10 @@ class Pass(TorchFunctionMode):
         self.calls += 1
         kwargs = kwargs or {}
         if func is functional.batch_norm:
-            return self.batch_norm(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+            x, mean, variance = args
+            if any(mean is stored for stored in self.stored_means):
+                return self._frozen_norm(x, mean, variance, kwargs["weight"], kwargs["bias"], kwargs["eps"])
+            return self.batch_norm(x, kwargs["weight"], kwargs["bias"], kwargs["eps"])
         if func in _DROPOUTS:
             x, p = args[0], kwargs["p"]
             spanned = _DROPOUTS[func](x.ndim)
@@ -56,6 +61,21 @@ class Pass(TorchFunctionMode):
         if func in recurrent.KINDS:
             return recurrent.layer_by_layer(func, *args, drop=self._each)
         return func(*args, **kwargs)
+
+    def _frozen_norm(
+        self, x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float
+    ) -> Tensor:
+        if not self.training:
+            return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)
+        # Written as a product and a sum, it keeps no activations for the backward pass.
+        factor = (variance + eps).rsqrt()
+        if gain is not None:
+            factor = factor * gain
+        offset = -mean * factor
+        if shift is not None:
+            offset = offset + shift
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        return x * factor.view(by_channel) + offset.view(by_channel)
 
     def _each(self, x: Tensor, p: float) -> Tensor:
         return self.dropout(x, tuple(x.shape), p)
@@ -97,7 +117,7 @@ class Train(Pass):
 
 
 class Measure(Pass):
-    """Keeps the statistics of each norm's input."""
+    """Keeps the statistics of each norm's input, unless the norm is frozen."""
 
     def __init__(self) -> None:
         super().__init__()

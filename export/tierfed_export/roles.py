@@ -21,7 +21,9 @@ def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
     """The weights and biases of each layer whose output varies with the width.
 
     Also a table of positions, learned or fixed, so that it keeps its proportion to what it is added to.
+    Whatever feeds a frozen norm is left out, because the stored statistics are those of values that were not scaled.
     """
+    unscaled = _before_frozen_norms(widest, groups)
 
     def scaled(use: str, name: str) -> bool:
         layer, axes, key = holder(widest.module, use), groups.axes[name], use.rpartition(".")[2]
@@ -34,7 +36,17 @@ def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
             return bool(axes[1] or (axes[0] and layer.groups == layer.in_channels > 1))
         return bool(axes and axes[0]) and ("weight" in key or "bias" in key) and not key.endswith(("_v", "_g"))
 
-    return [use for use, name in uses(widest.module).items() if scaled(use, name)]
+    return [use for use, name in uses(widest.module).items() if name not in unscaled and scaled(use, name)]
+
+
+def _before_frozen_norms(widest: Network, groups: Groups) -> set[str]:
+    """Names the tensors on which the input of any frozen norm depends."""
+    inputs = groups.forward.inputs
+    upstream = {norm for mean, _ in widest.stored_statistics for norm in inputs[mean].users}
+    for node in reversed(groups.forward.nodes):
+        if node in upstream:
+            upstream.update(node.all_input_nodes)
+    return {name for name, node in inputs.items() if node in upstream}
 
 
 def _readers(node: Node) -> Iterator[str]:

@@ -5,30 +5,27 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from tierfed.card import Dropout, Layer
 from tierfed.errors import UsageError
 from tierfed_export.layers import running, watching
 from tierfed_export.network import Network
-from tierfed_export.objectives import Objective
 from tierfed_export.passes import Measure, Pass, Survey
 from tierfed_export.source import describe
 
 
-def survey(module: nn.Module, objective: Objective, tier: str) -> Network:
-    network = Network(module, objective)
+def survey(network: Network, tier: str) -> Network:
+    """Fills in the network's dropouts, measured norm channels and frozen tensors."""
     small, large, measure = Survey(), Survey(), Measure()
     for batch, kind in ((2, small), (3, large), (2, measure)):
-        with _explained(network, tier, batch):
-            _run(network, batch, kind)
+        try_out(network, tier, batch, kind)
     if small.calls != large.calls:
         raise UsageError("the model's forward loops over the samples; work on the whole batch at once")
     dropouts = tuple(
         Dropout(input=f"dropout{index}", shape=_for_one_sample(two, three), p=p)
         for index, ((two, p), (three, _)) in enumerate(zip(small.masks, large.masks, strict=True))
     )
-    frozen = tuple(name for name, tensor in module.named_parameters() if not tensor.requires_grad)
+    frozen = tuple(name for name, tensor in network.module.named_parameters() if not tensor.requires_grad)
     return replace(network, dropouts=dropouts, norm_channels=sum(map(len, measure.means)), frozen=frozen)
 
 
@@ -60,13 +57,19 @@ def layers_in_order(network: Network) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
+def try_out(network: Network, tier: str, batch: int, kind: Pass) -> None:
+    """Runs the model on zeros, and names the layer that fails."""
+    with explained(network, tier, batch):
+        _run(network, batch, kind)
+
+
 @torch.no_grad()
 def _run(network: Network, batch: int, kind: Pass) -> None:
     network.forward(network.unpack(network.first_weights()), {"x": torch.zeros(batch, *network.schema.input)}, kind)
 
 
 @contextmanager
-def _explained(network: Network, tier: str, batch: int) -> Iterator[None]:
+def explained(network: Network, tier: str, batch: int) -> Iterator[None]:
     with running(network.module) as stack:
         try:
             yield

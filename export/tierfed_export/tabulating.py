@@ -46,7 +46,7 @@ def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
     whole = network.completed(tensors)
     given = {use: whole[name] for use, name in uses(network.module).items()}
     chain = _Chain(network, tensors, label_tensors, x)
-    network.module.train()
+    network.set_mode(training=True)
     ending = at_input(network.module, network.place.layer, _stop) if isinstance(network, Front) else nullcontext()
     with torch.no_grad(), running(network.module) as stack, ending:
         try:
@@ -111,7 +111,8 @@ class _Chain(TorchFunctionMode):
         self.stages: list[Stage] = []
         self.x = self._result = x
         self._network, self._labelled, self._place = network, labelled, DROPOUT
-        self._unused = {id(tensor): name for name, tensor in tensors.items()}
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+        self._unused = dict(self._names)
         self._starts = dict(
             zip(tensors, accumulate((one.numel() for one in tensors.values()), initial=0), strict=False)
         )
@@ -200,8 +201,24 @@ class _Chain(TorchFunctionMode):
         if self._hold(stage, gain=weight, shift=bias) - {1.0}:
             raise NoTable("has a gain that the Scaler divides")
 
-    def on_batch_norm(self, *_: object, weight: Tensor | None, bias: Tensor | None, eps: float, **__: object) -> None:
-        self._norm(Norm.BATCH, 0, weight, bias, eps)
+    def on_batch_norm(
+        self,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        **_: object,
+    ) -> None:
+        names = (self._names.get(id(mean), ""), self._names.get(id(variance), ""))
+        if names not in self._network.stored_statistics:
+            self._norm(Norm.BATCH, 0, weight, bias, eps)
+            return
+        means_start, variances_start = (self._starts[name] for name in names)
+        if variances_start != means_start + self.x.shape[1]:
+            raise NoTable("does not register its variance straight after its mean")
+        self._norm(Norm.FROZEN_BATCH, 0, weight, bias, eps)
+        self.stages[-1].statistics = means_start
 
     def on_group_norm(self, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
         self._norm(Norm.GROUP, groups, weight, bias, eps)

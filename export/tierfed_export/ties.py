@@ -67,7 +67,7 @@ def _follow(operator: str, results: Any, args: Any, nodes: Sequence[Node]) -> No
         _convolution(*((x, out) if transposed else (out, x)), weight, groups)
     elif operator == "native_batch_norm":
         _broadcast(out, args[0])
-        _broadcast(out[1:2], *filter(None, args[1:3]))
+        _broadcast(out[1:2], *filter(None, args[1:5]))
     elif operator == "embedding":
         _broadcast(out, args[1] + args[0][1:])
     elif operator == "index":

@@ -49,8 +49,9 @@ def rebuilt(bundle: Bundle, folder: Path | None) -> Iterator[Rebuilt]:
                 changes["build"] = f"{job.locate(place).name}:{function}"
         job = job.model_copy(update={"model": job.model.model_copy(update=changes)})
         with seeded(job.seed), source.load(job, bundle.card.data) as code:
-            networks, _ = build_networks(code, job, bundle.card.data)
-            for tier in bundle.card.models[MAIN].tiers:
+            model = bundle.card.models[MAIN]
+            networks, _ = build_networks(code, job, bundle.card.data, model.stored_statistics)
+            for tier in model.tiers:
                 network = networks[tier.name]
                 if (network.parameters, network.norm_channels) != (tier.parameters, tier.norm_channels):
                     raise UsageError(f"{job.model.build} no longer builds the model that was trained")

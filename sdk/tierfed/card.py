@@ -91,9 +91,9 @@ class Tier(Record, frozen=True, kw_only=True):
       classification `label_mask [outputs]`, and each dropout's input -> `loss []`, `gradient [parameters]`, and
       the model's own `output`. `tierfed.feeds` makes these inputs.
     - `distil`, if the job distils into this tier: as `train`, with a wider tier's `output` as `teacher`, and no `y`.
-    - `norm`, if the tier has batch norm: `weights`, `x` -> `norm [2, norm_channels]`, the batch's mean and
-      biased variance at the input of each norm.
-    - `infer`: `weights`, `norm` if the tier has batch norm, `x` -> `output [N, outputs]`.
+    - `norm`, if the tier has `norm_channels`: `weights`, `x` -> `norm [2, norm_channels]`, the batch's mean and
+      biased variance at the input of each norm that is not frozen.
+    - `infer`: `weights`, `norm` if the tier has `norm_channels`, `x` -> `output [N, outputs]`.
     - `evaluate`: as `infer`, and also -> `ranges [2, activations]`, each activation's least and greatest value.
 
     - `features`, for FedGH: `weights`, `x` -> `activations`, the head's input.
@@ -112,6 +112,7 @@ class Tier(Record, frozen=True, kw_only=True):
     """The units that it keeps of each group."""
     parameters: int
     norm_channels: int
+    """The channels of the batch norms that devices measure. A frozen norm has its statistics in the weights."""
     activations: int
     train_operations: int
     """Floating-point operations to train on one sample."""
@@ -146,6 +147,8 @@ class Model(Record, frozen=True, kw_only=True):
     """Widest first."""
     no_table: str | None = None
     """Why the C client cannot run it."""
+    stored_statistics: tuple[tuple[str, str], ...] = ()
+    """The names of each frozen batch norm's mean and variance, which are frozen tensors of the whole model."""
 
     @property
     def parameters(self) -> int:

@@ -21,10 +21,10 @@ MOST_STAGES, MOST_CLASSES, LONGEST_AXIS, LONGEST_STRIDE = 255, 256, 65535, 4096
 ROLES = ("weight", "bias", "gain", "shift")
 _HEADER = struct.Struct("<4sI3f8H3Bx")
 _LANES, _NOTE_ROOM = 4, 64
-_STAGE = struct.Struct("<4I4f27H4B2x")
+_STAGE = struct.Struct("<4I4f27H4BH")
 _ABSENT, _DROPS_CHANNELS, _LABEL_ROWS = 0xFFFFFFFF, 0x10, 0x20
 
-Norm = IntEnum("Norm", "NONE BATCH GROUP", start=0)
+Norm = IntEnum("Norm", "NONE BATCH GROUP FROZEN_BATCH", start=0)
 Activation = IntEnum("Activation", "NONE IDENTITY RELU RELU6 SIGMOID TANH SILU HARDSWISH", start=0)
 Pooling = IntEnum("Pooling", "NONE MAX MEAN_OF_WINDOW MEAN_OF_INPUT", start=0)
 
@@ -68,6 +68,8 @@ class Stage:
     filter: tuple[Window, Window] = (Window(), Window())
     norm: Norm = Norm.NONE
     norm_groups: int = 0
+    statistics: int = 0
+    """Where a frozen batch norm's means start in the weights. Its variances follow them."""
     eps: float = 0.0
     activation: Activation = Activation.NONE
     slope: float = 0.0
@@ -91,13 +93,16 @@ class Stage:
 
     def encode(self) -> bytes:
         flags = sum(1 << ROLES.index(role) for role in self.frozen)
+        # A frozen batch norm has no groups, so their field holds the low half of where its statistics start.
+        statistics_high, statistics_low = divmod(self.statistics, 1 << 16)
         return _STAGE.pack(
             *(self.tensors.get(role, _ABSENT) for role in ROLES),
             *(self.scale, self.eps, self.slope, self.dropout),
-            *(*self.input, *self.mid, *self.output, self.groups, self.norm_groups),
+            *(*self.input, *self.mid, *self.output, self.groups, self.norm_groups or statistics_low),
             *(number for window in (*self.filter, *self.pool) for number in window),
             *(self.norm, self.activation, self.pooling),
             flags | _DROPS_CHANNELS * self.drops_channels | _LABEL_ROWS * self.label_rows,
+            statistics_high,
         )
 
 
@@ -117,6 +122,7 @@ def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema
     first = next(index for index, stage in enumerate(stages) if set(stage.tensors) - stage.frozen)
     scratch = max(max(stage.mid.plane, stage.fan_in * (1 if stage.dense else _LANES)) for stage in stages)
     fixed = scratch + sum(2 * stage.mid.channels for stage in stages if stage.norm) + tier.norm_channels
+    fixed += sum(stage.mid.channels for stage in stages if stage.norm == Norm.FROZEN_BATCH)
     targets = schema.outputs if schema.task == "regression" else 1
     each = max(prod(stage.output) for stage in stages[first:]) + targets
     for stage in stages:

@@ -151,10 +151,14 @@ def test_frozen_tensors_get_no_gradient_and_cost_no_work(make_job):
     assert tier.train_operations == tier.infer_operations + 2 * 2 * 8 * 3
     assert [node.op_type for node in onnx.load_from_string(bundle.graph(tier, "train")).graph.node].count("Gemm") == 5
 
-    module, x, y = trained(job).requires_grad_(), torch.randn(6, 4), torch.randint(3, (6,))
-    nn.utils.vector_to_parameters(torch.tensor(bundle.weights[MAIN]), module.parameters())
+    module, x, y = trained(job).requires_grad_().eval(), torch.randn(6, 4), torch.randint(3, (6,))
+    state = module.state_dict(keep_vars=True)
+    tensors = {tensor.name: state[tensor.name] for tensor in model.tensors}
+    nn.utils.vector_to_parameters(torch.tensor(bundle.weights[MAIN]), tensors.values())
     functional.cross_entropy(module(x), y).backward()
-    expected = torch.cat([(tensor.grad * (name in roles)).flatten() for name, tensor in module.named_parameters()])
+    expected = torch.cat(
+        [(tensor.grad if name in roles else torch.zeros_like(tensor)).flatten() for name, tensor in tensors.items()]
+    )
     inputs = {"weights": bundle.weights[MAIN], "x": x.numpy(), "y": y.numpy(), "label_mask": np.ones(3, np.float32)}
     _, gradient, _ = Session(bundle.graph(tier, "train")).run(inputs)
     np.testing.assert_allclose(gradient, expected, rtol=1e-3, atol=1e-6)

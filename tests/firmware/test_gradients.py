@@ -1,5 +1,6 @@
 """The C trainer against torch, and the models that export names as beyond it."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from tierfed.card import Tier
 from tierfed.cuts import mix
 from tierfed.schema import Schema
 from tierfed_export.objectives import choose_objective
-from tierfed_export.survey import survey
+from tierfed_export.preparing import prepare
 from tierfed_export.tabulating import NoTable, stages_of
 from tierfed_export.zoo import keywords
 
@@ -36,6 +37,13 @@ def head(features):
 
 def frozen(layer):
     return layer.requires_grad_(False)
+
+
+def used(norm):
+    """The batch norm, with stored statistics that are far from those of any batch here."""
+    norm.running_mean.uniform_(-1, 1)
+    norm.running_var.uniform_(0.5, 3)
+    return norm
 
 
 def by_hand(x, first, second):
@@ -69,6 +77,10 @@ MODELS = {
     "frozen": ((2, 8), lambda: [
         frozen(nn.Conv1d(2, 3, 3)), nn.ReLU(), nn.Conv1d(3, 3, 3), frozen(nn.BatchNorm1d(3)), nn.ReLU(),
         frozen(nn.Conv1d(3, 2, 1)), *head(8)]),
+    "frozen norms": ((2, 8), lambda: [
+        nn.Conv1d(2, 3, 3), frozen(used(nn.BatchNorm1d(3))), nn.Tanh(), nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4),
+        nn.ReLU(), frozen(nn.Conv1d(4, 2, 1)), used(nn.BatchNorm1d(2, affine=False)), nn.Dropout(0.5),
+        frozen(nn.Conv1d(2, 2, 1)), *head(8)]),
     "by hand": ((1, 8, 8), lambda: [Written(by_hand, nn.Conv2d(1, 5, 3), nn.Linear(5, CLASSES))]),
 }
 # fmt: on
@@ -78,8 +90,7 @@ def tabulated(layers, rate=1.0, **keys):
     """The Scaler divides the first layer that has weights."""
     schema = Schema(**{"task": "classification", "outputs": CLASSES} | keys)
     module = nn.Sequential(*layers)
-    torch.func.replace_all_batch_norm_modules_(module)
-    network = survey(module, choose_objective(schema), "any")
+    network = prepare({"any": module}, choose_objective(schema))["any"]
     first = next(name for name, shape in network.shapes.items() if len(shape) > 1).removesuffix("weight")
     network = replace(network, scaler={name: rate for name in network.shapes if name.startswith(first)})
     sizes = dict.fromkeys(("activations", "train_operations", "infer_operations", "activation_bytes"), 1)
@@ -100,6 +111,8 @@ def dropout_masks(network, stages):
 
 def compare(network, stages, contents, measured, x, y, labels=None):
     weights = (network.first_weights() + 0.1 * torch.randn(network.parameters)) * torch.randn(network.parameters).sign()
+    for _, variance in network.stored_statistics:
+        network.unpack(weights)[variance].abs_()
     mask = b"" if labels is None else np.packbits(labels).tobytes()
     *arrays, sizes, _ = probe("learn", (contents, weights, x, y, mask, NOISE))
     loss, gradient, moments, outputs = (np.frombuffer(one, "<f4") for one in arrays)
@@ -130,6 +143,37 @@ def test_gradients_statistics_and_outputs_match_torch(name, rate, labels):
     x = 1.5 + 2 * torch.randn(BATCH, *shape)
     x.view(-1)[3] = torch.nan
     compare(*tabulated(layers(), rate, input=shape, mean=mean, std=std), x, torch.tensor([0, 1, 3, 3, 0]), labels)
+
+
+def test_frozen_norms_match_torchs_eval_even_far_into_the_weights():
+    norms = [frozen(used(nn.BatchNorm1d(300))), frozen(used(nn.BatchNorm1d(5)))]
+    layers = [nn.Linear(230, 300), norms[0], nn.Tanh(), nn.Linear(300, 5), norms[1], *head(5)]
+    plain = copy.deepcopy(nn.Sequential(*layers)).eval()
+    network, stages, contents, _ = tabulated(layers, input=(230,))
+    assert stages[0].statistics > 1 << 16
+    x = torch.randn(BATCH, 230)
+    y = torch.tensor([0, 1, 3, 3, 0])
+    arrays = probe("learn", (contents, network.first_weights(), x, y, b"", NOISE))
+    _, gradient, moments, outputs = (torch.tensor(np.frombuffer(array, "<f4")) for array in arrays[:4])
+    assert not len(moments)
+    np.testing.assert_allclose(outputs, plain(x).detach().ravel(), atol=1e-5)
+    functional.cross_entropy(plain(x), y).backward()
+    for name, tensor in plain.named_parameters():
+        wanted = tensor.grad if tensor.requires_grad else torch.zeros_like(tensor)
+        np.testing.assert_allclose(network.unpack(gradient)[name], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("damage", ["a later kind of norm", "statistics beyond the weights"])
+def test_a_norm_that_the_c_client_cannot_follow_is_refused(damage):
+    network, stages, contents, _ = tabulated([nn.Linear(7, CLASSES), frozen(nn.BatchNorm1d(CLASSES))], input=(7,))
+    (stage,) = stages
+    assert stage.statistics + 2 * CLASSES == network.parameters
+    changes = {"norm": max(table.Norm) + 1} if "kind" in damage else {"statistics": stage.statistics + 1}
+    damaged = contents.replace(stage.encode(), replace(stage, **changes).encode())
+    batch = (network.first_weights(), torch.randn(BATCH, 7), np.zeros(BATCH), b"", NOISE)
+    probe("learn", (contents, *batch))
+    with pytest.raises(AssertionError, match="tf_table_open"):
+        probe("learn", (damaged, *batch))
 
 
 def test_a_regression_learns_from_scaled_targets_and_predicts_unscaled_ones():
@@ -176,7 +220,7 @@ def test_a_layer_that_the_c_client_lacks_is_named(layer, message):
         tabulated([layer, *head(16)], input=(2, 8))
 
 
-@pytest.mark.parametrize("name", ["signal", "strided", "uneven", "dense norms", "pooled front"])
+@pytest.mark.parametrize("name", ["signal", "strided", "uneven", "dense norms", "pooled front", "frozen norms"])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_a_damaged_table_is_refused_or_stays_within_its_memory(name):
     shape, layers = MODELS[name]

@@ -1,8 +1,10 @@
 """Release of other tasks and other kinds of layer."""
 
+import copy
 import json
 import runpy
 import shutil
+import textwrap
 
 import numpy as np
 import pytest
@@ -159,6 +161,43 @@ def test_layers_convert_with_only_the_devices_ranges(tmp_path, code):
     module = runpy.run_path(tmp_path / "model.py")["build"]().eval()
     module.load_state_dict(torch.load(tmp_path / "out/only.pt", weights_only=True))
     np.testing.assert_allclose(module(torch.tensor(x)).detach(), wanted, atol=1e-4)
+
+
+FROZEN = """
+    def build():
+        first = [nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.ReLU()]
+        second = [nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8, affine=False), nn.ReLU()]
+        return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+"""
+
+
+@pytest.mark.parametrize("freeze", [["[0-3]"], ["[0-8]"]], ids=["one norm measured", "none measured"])
+def test_frozen_norms_keep_their_statistics_in_every_format(tmp_path, freeze):
+    x = np.random.default_rng(0).normal(size=(600, 2, 6)).astype(np.float32)
+    save_split(tmp_path, x=x, y=x[:, 0].sum(1) > 0)
+    torch.manual_seed(0)
+    names = {"nn": torch.nn}
+    exec(textwrap.dedent(FROZEN), names)
+    module = names["build"]()
+    for _ in range(20):
+        module(2 * torch.randn(32, 2, 6) + 1)  # The stored statistics are of other data than the devices'.
+    torch.save(module.state_dict(), tmp_path / "start.pt")
+    before = copy.deepcopy(module)
+    model = {"input": [2, 6], "classes": 2, "checkpoint": "start.pt", "freeze": freeze}
+    run = train(tmp_path, model, FROZEN, data={"mean": [0], "std": [1]})
+    done = release(run, tmp_path / "out")
+    assert not done.skipped
+    assert not any("float model" in note for note in done.notes)
+
+    module.load_state_dict(torch.load(tmp_path / "out/only.pt", weights_only=True))
+    for place in (1, 4, 8):
+        is_frozen = place < 8 or freeze == ["[0-8]"]
+        assert module[place].running_mean.equal(before[place].running_mean) == is_frozen
+        assert module[place].running_var.equal(before[place].running_var) == is_frozen
+    wanted = module.eval()(torch.tensor(x)).detach().numpy()
+    np.testing.assert_allclose(run_onnx(tmp_path / "out/only.onnx", x), wanted, atol=1e-4)
+    np.testing.assert_allclose(run_litert(tmp_path / "out/only.tflite", x), wanted, atol=1e-4)
+    assert np.abs(run_litert(tmp_path / "out/only.int8.tflite", x) - wanted).mean() < 0.03 * wanted.std()
 
 
 def test_a_build_that_reads_a_file_needs_its_folder(tmp_path):

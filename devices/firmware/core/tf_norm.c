@@ -1,4 +1,6 @@
-/* Batch norm takes a channel of every sample together, and group norm some channels of one sample. */
+/* Batch norm takes a channel of every sample together, and group norm some channels of one sample.
+ * A frozen batch norm finds its mean and variance among the weights, in every mode.
+ */
 #include "tf_pass.h"
 
 typedef struct {
@@ -29,17 +31,24 @@ static void pool_moments(const tf_pass *pass, uint32_t at, float mean, float var
 
 static void normalise(const tf_pass *pass, uint32_t set, members all) {
     const tf_view *view = &pass->view;
-    bool batched = view->stage->norm == TF_BATCH_NORM, known = batched && pass->mode == TF_INFER;
+    bool batched = view->stage->norm == TF_BATCH_NORM;
     uint32_t at = view->first_moment + set, plane = view->plane;
     float mean = 0, variance = 0, size = (float)(all.count * plane);
-    if (known) mean = pass->known[at];
+    /* A mean that is known beforehand has its variance `apart` floats further on. */
+    const float *known = batched && pass->mode == TF_INFER ? pass->known + at : NULL;
+    uint32_t apart = pass->shape.norm_channels;
+    if (view->stage->norm == TF_FROZEN_BATCH_NORM) {
+        known = pass->weights + tf_statistics(view->stage) + set;
+        apart = view->stage->mid.channels;
+    }
+    if (known) mean = *known;
     else EACH(one, all) mean += tf_sum(tf_z(view, one.row, one.channel), plane) / size;
     EACH(one, all) {
         float *z = tf_z(view, one.row, one.channel);
         for (uint32_t i = 0; i < plane; i++) z[i] -= mean;
         if (!known) variance += tf_dot(z, z, plane) / size;
     }
-    if (known) variance = pass->known[pass->shape.norm_channels + at];
+    if (known) variance = known[apart];
     if (batched && pass->mode == TF_MEASURE) pool_moments(pass, at, mean, variance);
     float inverse = view->inverses[set] = 1 / sqrtf(variance + view->stage->eps);
     EACH(one, all) {
@@ -71,6 +80,8 @@ uint32_t tf_set_back(const tf_pass *pass, uint32_t set) {
         float share = tf_entry(pass, TF_GAIN, one.channel) / size;
         view->sums[one.channel] += sum;
         view->sums[stage->mid.channels + one.channel] += dot;
+        /* Stored statistics do not depend on the batch, so no gradient flows through them. */
+        if (stage->norm == TF_FROZEN_BATCH_NORM) continue;
         mean += share * sum, along += share * dot;
     }
     mean *= factor, along *= factor;

@@ -8,7 +8,7 @@
 
 #include "tf_table.h"
 
-/* All but inference normalise by the batch. Training alone has dropout. */
+/* All but inference normalise by the batch, unless the norm is frozen. Training alone has dropout. */
 enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER };
 enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_SIZE, TF_STEP, TF_ENDED };
 /* In place of the loss, a front waits at its cut. Then it goes on as a loss with no rows would. */

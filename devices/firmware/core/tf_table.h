@@ -10,7 +10,7 @@
 /* Floats for a note's headers and labels. */
 #define TF_NOTE_ROOM 64
 
-enum { TF_NO_NORM, TF_BATCH_NORM, TF_GROUP_NORM, TF_NORMS };
+enum { TF_NO_NORM, TF_BATCH_NORM, TF_GROUP_NORM, TF_FROZEN_BATCH_NORM, TF_NORMS };
 enum { TF_NO_ACTIVATION, TF_IDENTITY, TF_RELU, TF_RELU6, TF_SIGMOID, TF_TANH, TF_SILU, TF_HARDSWISH, TF_ACTIVATIONS };
 enum { TF_NO_POOL, TF_MAX_POOL, TF_MEAN_OF_WINDOW, TF_MEAN_OF_INPUT, TF_POOLS };
 enum { TF_WEIGHT, TF_BIAS, TF_GAIN, TF_SHIFT, TF_TENSORS };
@@ -33,7 +33,8 @@ struct tf_stage {
     tf_dims in, mid, out;
     uint16_t groups, norm_groups;
     tf_window filter[2], pool[2];
-    uint8_t norm, activation, pooling, flags, spare[2];
+    uint8_t norm, activation, pooling, flags;
+    uint16_t statistics_high;
 };
 
 /* The stages follow, then the input's means and deviations, and then the targets'. */
@@ -55,6 +56,16 @@ static inline bool tf_has(const tf_stage *stage, int tensor) { return stage->ten
 
 static inline bool tf_learns(const tf_stage *stage, int tensor) {
     return tf_has(stage, tensor) && !(stage->flags >> tensor & 1);
+}
+
+/* Whether the stage has a batch norm, frozen or not. */
+static inline bool tf_by_channel(const tf_stage *stage) {
+    return stage->norm == TF_BATCH_NORM || stage->norm == TF_FROZEN_BATCH_NORM;
+}
+
+/* Where a frozen batch norm's means start in the weights. Its variances follow them. */
+static inline uint32_t tf_statistics(const tf_stage *stage) {
+    return (uint32_t)stage->statistics_high << 16 | stage->norm_groups;
 }
 
 /* Whether a stage's output is its linear part's, in the same memory. */
