@@ -155,6 +155,7 @@ def measure(case: Case) -> bool:
     lesson = make_lesson(bundle)
     with source.load(bundle.job, lesson.schema) as code:
         (module,) = build_modules(code, bundle.job).values()
+    torch.func.replace_all_batch_norm_modules_(module)  # The agent keeps no running statistics either.
     sides = partial(in_agent, lesson), partial(in_torch, module, lesson)
 
     ours, theirs = (train(2) - lesson.weights for train in sides)  # This also warms both up.
