@@ -21,7 +21,7 @@ MOST_STAGES, MOST_CLASSES, LONGEST_AXIS, LONGEST_STRIDE = 255, 256, 65535, 4096
 ROLES = ("weight", "bias", "gain", "shift")
 _HEADER = struct.Struct("<4sI3f8H3Bx")
 _LANES, _NOTE_ROOM = 4, 64
-_STAGE = struct.Struct("<4I4f27H4BH")
+_STAGE = struct.Struct("<4I4f27H5Bx")
 _ABSENT, _DROPS_CHANNELS, _LABEL_ROWS = 0xFFFFFFFF, 0x10, 0x20
 
 Norm = IntEnum("Norm", "NONE BATCH GROUP FROZEN_BATCH", start=0)
@@ -93,7 +93,7 @@ class Stage:
 
     def encode(self) -> bytes:
         flags = sum(1 << ROLES.index(role) for role in self.frozen)
-        # A frozen batch norm has no groups, so their field holds the low half of where its statistics start.
+        # A frozen batch norm has no groups, so their field holds the low 16 bits of where its statistics start.
         statistics_high, statistics_low = divmod(self.statistics, 1 << 16)
         return _STAGE.pack(
             *(self.tensors.get(role, _ABSENT) for role in ROLES),

@@ -14,9 +14,8 @@ static void look_at(tf_pass *pass, uint32_t index) {
         view->first_moment = moments;
         view->sums = next;
         view->inverses = next += stage->norm ? 2 * channels : 0;
-        if (tf_by_channel(stage)) next += channels;
+        if (stage->norm) next += stage->norm == TF_GROUP_NORM ? rows * stage->norm_groups : channels;
         if (stage->norm == TF_BATCH_NORM) moments += channels;
-        if (stage->norm == TF_GROUP_NORM) next += rows * stage->norm_groups;
     }
     view->plane = tf_plane(&view->stage->mid);
     view->pooled = tf_plane(&view->stage->out);

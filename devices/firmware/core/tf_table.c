@@ -23,7 +23,6 @@ static bool sound_stage(const tf_stage *stage, uint32_t values, uint32_t paramet
     if (stage->norm >= TF_NORMS || stage->activation >= TF_ACTIVATIONS || stage->pooling >= TF_POOLS) return false;
     if (!stage->norm && (tf_has(stage, TF_GAIN) || tf_has(stage, TF_SHIFT))) return false;
     if (stage->norm == TF_GROUP_NORM && (!stage->norm_groups || channels % stage->norm_groups)) return false;
-    if (stage->norm == TF_FROZEN_BATCH_NORM && (uint64_t)tf_statistics(stage) + 2 * channels > parameters) return false;
     if (!stage->pooling && tf_plane(&stage->out) != tf_plane(&stage->mid)) return false;
     if (stage->pool[0].stride > 4096 || stage->pool[1].stride > 4096) return false;
     for (int tensor = 0; tensor < TF_TENSORS; tensor++) {
@@ -31,6 +30,7 @@ static bool sound_stage(const tf_stage *stage, uint32_t values, uint32_t paramet
         uint32_t size = channels * (tensor == TF_WEIGHT ? tf_fan_in(stage) : 1);
         if (size > parameters || stage->tensors[tensor] > parameters - size) return false;
     }
+    if (stage->norm == TF_FROZEN_BATCH_NORM && tf_statistics(stage) + 2 * channels > parameters) return false;
     return tf_volume(&stage->in) == values && stage->out.channels == channels && stage->dropout < 1;
 }
 
@@ -53,7 +53,7 @@ static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
     shape->each += (linear ? tf_volume(&stage->mid) : 0) + (tf_bare(stage) ? 0 : tf_volume(&stage->out));
     if (stage->norm) shape->fixed += 2u * stage->mid.channels;
     if (stage->norm == TF_GROUP_NORM) shape->each += stage->norm_groups;
-    if (tf_by_channel(stage)) shape->fixed += stage->mid.channels;
+    else if (stage->norm) shape->fixed += stage->mid.channels;
     if (stage->norm == TF_BATCH_NORM) shape->norm_channels += stage->mid.channels;
 }
 

@@ -33,8 +33,7 @@ struct tf_stage {
     tf_dims in, mid, out;
     uint16_t groups, norm_groups;
     tf_window filter[2], pool[2];
-    uint8_t norm, activation, pooling, flags;
-    uint16_t statistics_high;
+    uint8_t norm, activation, pooling, flags, statistics_high, spare;
 };
 
 /* The stages follow, then the input's means and deviations, and then the targets'. */
@@ -56,11 +55,6 @@ static inline bool tf_has(const tf_stage *stage, int tensor) { return stage->ten
 
 static inline bool tf_learns(const tf_stage *stage, int tensor) {
     return tf_has(stage, tensor) && !(stage->flags >> tensor & 1);
-}
-
-/* Whether the stage has a batch norm, frozen or not. */
-static inline bool tf_by_channel(const tf_stage *stage) {
-    return stage->norm == TF_BATCH_NORM || stage->norm == TF_FROZEN_BATCH_NORM;
 }
 
 /* Where a frozen batch norm's means start in the weights. Its variances follow them. */
