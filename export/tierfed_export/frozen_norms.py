@@ -20,7 +20,7 @@ from tierfed_export.survey import explained
 
 def find_stored_statistics(network: Network, tier: str) -> tuple[tuple[str, str], ...]:
     """Names the mean and the variance of each frozen batch norm, whether it is a module or a call of the function."""
-    parameters = dict(network.module.named_parameters())
+    parameters: Tensors = dict(network.module.named_parameters())
     watch = _NormWatch(parameters, dict(network.module.named_buffers()))
     with torch.no_grad(), explained(network, tier, 2):
         network.forward(parameters, network.inputs("norm", 2), watch)
@@ -45,7 +45,7 @@ def keep_only(module: nn.Module, statistics: Collection[tuple[str, str]]) -> Non
 class _NormWatch(Survey):
     """A training pass that notes the norms that torch would not update, and those whose gain and shift are frozen."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], buffers: Tensors) -> None:
+    def __init__(self, parameters: Tensors, buffers: Tensors) -> None:
         super().__init__()
         self.found: list[tuple[str, str]] = []
         self._names = {id(tensor): name for name, tensor in (parameters | buffers).items()}
