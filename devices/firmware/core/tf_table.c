@@ -30,6 +30,7 @@ static bool sound_stage(const tf_stage *stage, uint32_t values, uint32_t paramet
         uint32_t size = channels * (tensor == TF_WEIGHT ? tf_fan_in(stage) : 1);
         if (size > parameters || stage->tensors[tensor] > parameters - size) return false;
     }
+    if (stage->norm == TF_FROZEN_BATCH_NORM && tf_statistics(stage) + 2 * channels > parameters) return false;
     return tf_volume(&stage->in) == values && stage->out.channels == channels && stage->dropout < 1;
 }
 
@@ -52,7 +53,8 @@ static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
     shape->each += (linear ? tf_volume(&stage->mid) : 0) + (tf_bare(stage) ? 0 : tf_volume(&stage->out));
     if (stage->norm) shape->fixed += 2u * stage->mid.channels;
     if (stage->norm == TF_GROUP_NORM) shape->each += stage->norm_groups;
-    if (stage->norm == TF_BATCH_NORM) shape->fixed += stage->mid.channels, shape->norm_channels += stage->mid.channels;
+    else if (stage->norm) shape->fixed += stage->mid.channels;
+    if (stage->norm == TF_BATCH_NORM) shape->norm_channels += stage->mid.channels;
 }
 
 bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
