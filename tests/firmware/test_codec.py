@@ -29,6 +29,30 @@ def test_the_encoders_give_the_same_bytes_and_leave_the_same_residual(bits):
         np.testing.assert_array_equal(np.frombuffer(rest, "<f4"), vector - codec.decode(blob, len(vector)).dense())
 
 
+def test_wide_arithmetic_rounds_as_doubles_do():
+    rng = np.random.default_rng(0)
+    spread = rng.standard_normal((4000, 2)) * 2.0 ** rng.integers(-60, 60, (4000, 2))
+    close = 1 + rng.integers(0, 9, (1000, 2)) * 2.0 ** rng.choice([-52, -27, -24], (1000, 2))
+    halves = close * 2.0 ** rng.choice([0, -1, -53, -54], (1000, 2))
+    pairs = np.concatenate([spread, close, halves, rng.integers(1, 9, (200, 2)) - [4, 0]])
+    pairs[:, 1] = np.abs(pairs[:, 1])
+    a, b = pairs.T
+    found = np.frombuffer(b"".join(probe("wide", (pairs.tobytes(),))), "<f8").reshape(-1, 5)
+    np.testing.assert_array_equal(found.T, [a + b, a - b, a * b, a / b, a.astype(np.float32)])
+
+
+def test_numbers_are_read_as_python_reads_them():
+    short = ["0", "1", "1.0", "0.29", "0.05", "1e-5", "2.5E+3", "0.0001234", "123456.789", "1e-22"]
+    long = ["0.33333333333333331", "0.123456789012345678901234567", "1234567890123456789012", "1e-999"]
+    refused = ["-1", "1e31", "1e999", "1.2.3", "e5", "1x"]
+    found = probe("numbers", *((f'{{"density":{text},"lr":{text}}}'.encode(),) for text in short + long + refused))
+    for text, numbers in zip(short + long, found, strict=False):
+        density, rate = np.frombuffer(numbers)
+        assert rate == np.float32(text)
+        assert density == (float(text) if text in short else pytest.approx(float(text), rel=1e-15, abs=1e-90))
+    assert found[len(short + long) :] == [b""] * len(refused)
+
+
 def on_a_grid(seed, step=2.0**-6):
     values = np.random.default_rng(seed).standard_normal(sum(SIZES)) * np.repeat([1, 1, 0.003, 30], SIZES)
     return (np.rint(values / step) * step + 0.0).astype(np.float32)

@@ -11,6 +11,7 @@ from support.projects import fleet
 from support.virtual import Rig
 from tierfed.boards import BOARDS
 from tierfed.errors import RunError
+from tierfed.protocol import upload
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task
 
@@ -105,7 +106,9 @@ def test_methods_that_it_lacks_are_left_out_of_its_tasks(project, tmp_path):
 def test_it_scores_on_the_samples_that_it_holds_out(project, tmp_path):
     rig = Rig(project, tmp_path, native("tier='small'"), "round.devices=1", "rounds=4", boards=ROOMY, test=False)
     status = rig.finish()
-    held_out = len(project.train) - rig.messages("result")[0].samples
+    tallies = [upload.unpack(chunk.data)[upload.TALLY] for chunk in rig.messages("chunk") if b"tally" in chunk.data]
+    held_out = upload.decode_tally(tallies[-1]).count
+    assert held_out < len(project.train) - rig.messages("result")[0].samples <= 2 * held_out
     assert 0.06 < held_out / len(project.train) < 0.14
     outputs = np.array([rig.devices["mcu-0"].client.predict(one) for one in project.test.x])
     assert status.accuracy["small"] == pytest.approx((outputs.argmax(1) == project.test.y).mean(), abs=0.1)

@@ -3,6 +3,7 @@
 import re
 import signal
 import socket
+import socket
 import subprocess
 import sys
 import time
@@ -234,10 +235,21 @@ def test_the_program_outlasts_a_server_restart_and_exits_when_done(client, mqtt)
         assert ending(process) == (0, "pi: the job has ended\n")
 
 
+def test_the_program_waits_for_a_server_that_is_not_up_and_says_so_once(client, mqtt):
+    mqtt.close()
+    with socket.create_server(("127.0.0.1", mqtt.port)) as mute:
+        mute.settimeout(30)
+        process = client(mqtt.server)
+        for _ in range(2):
+            mute.accept()[0].close()
+    assert "Cannot reach an MQTT server at 127.0.0.1" in process.stderr.readline()
+    mqtt.restart()
+    assert "pi is connected" in process.stderr.readline()
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ((), "cannot reach an MQTT server at 127.0.0.1"),
         (("--sample", "x"), "there is no option '--sample'"),
         (("--arena",), "--arena needs a value"),
         (("--arena", "64k"), "whole number of bytes"),

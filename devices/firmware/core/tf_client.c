@@ -55,9 +55,10 @@ static void greet(tf_client *client) {
         tf_task_give_up(client, NULL);
         tf_forget(&client->lesson);
         memcpy(client->run, hello->name, TF_TOKEN);
-        client->problem = NULL;
         *client->task.name = 0;
     }
+    /* The job may have changed. If it has not, the next task finds the problem again. */
+    client->problem = NULL;
     client->chunk = hello->chunk;
     client->every = tf_max(tf_milliseconds(hello->every), 100);
     client->slowdown = hello->slowdown;
@@ -104,7 +105,7 @@ static void receive(tf_client *client, const tf_piece *piece) {
 static void listen(tf_client *client) {
     tf_mqtt_event event = TF_MQTT_BUSY;
     for (int reads = 0; event != TF_MQTT_QUIET && reads < MOST_READS; reads++) {
-        tf_piece piece;
+        tf_piece piece = {0};
         event = tf_mqtt_poll(&client->mqtt, client->config, client->now, &piece);
         if (event == TF_MQTT_PIECE) receive(client, &piece);
         if (event != TF_MQTT_CONNECTED) continue;

@@ -2,7 +2,7 @@
 #ifndef TF_CODEC_H
 #define TF_CODEC_H
 
-#include "tf_basics.h"
+#include "tf_wide.h"
 
 #define TF_FLOAT_BITS 32
 #define TF_RICE_BLOCK 32
@@ -14,7 +14,7 @@
 /* Writes the top-k of a finite vector, takes what was sent out of the vector, and returns the blob's end.
  * The blob takes up to 21 bytes and 33 bits for each entry. Its room must be zeroed.
  */
-uint8_t *tf_encode(float *vector, uint32_t length, double density, uint32_t bits, uint8_t *blob);
+uint8_t *tf_encode(float *vector, uint32_t length, tf_wide density, uint32_t bits, uint8_t *blob);
 
 /* Decodes float32 in full, or compressed weights. A patch applies to what `out` holds.
  * The blob lies after the start of `out`. They may overlap, and it is refused if a run would be overwritten unread.

@@ -97,37 +97,54 @@ static uint32_t level_of(const grid *levels, float magnitude) {
     return (uint32_t)(level < levels->highest ? level : levels->highest);
 }
 
-/* The least-squares line from levels to magnitudes. */
-static void fit(const choice *set, grid *levels, double sum) {
-    uint32_t firsts = 0, squares = 0;
-    double products = 0;
+/* Sums over the chosen entries. */
+typedef struct {
+    uint32_t levels, squared_levels;
+    tf_wide magnitudes, products;
+} sums;
+
+static void add_up(const choice *set, const grid *levels, sums *total) {
+    memset(total, 0, sizeof *total);
     for (uint32_t i = 0; i < set->length; i++) {
         if (!chosen(set, i)) continue;
-        uint32_t level = level_of(levels, fabsf(set->vector[i]));
-        firsts += level, squares += level * level;
-        products += level * (double)fabsf(set->vector[i]);
+        float magnitude = fabsf(set->vector[i]);
+        uint32_t level = level_of(levels, magnitude);
+        total->levels += level;
+        total->squared_levels += level * level;
+        total->magnitudes = tf_wide_add(total->magnitudes, tf_wide_from_magnitude(magnitude, 1));
+        total->products = tf_wide_add(total->products, tf_wide_from_magnitude(magnitude, level));
     }
-    double count = set->count, spread = count * squares - (double)firsts * firsts;
-    double step = (float)spread > 0 ? (count * products - firsts * sum) / spread : 0;
-    levels->lowest = (float)(sum / count - step * (firsts / count));
-    levels->step = (float)step;
+}
+
+/* A level is as wide as from the least magnitude to the mean. A least-squares line leads from levels to magnitudes. */
+static void fit(const choice *set, grid *levels) {
+    sums total;
+    add_up(set, levels, &total);
+    tf_wide count = tf_wide_from_whole(set->count);
+    tf_wide mean = tf_wide_divide(total.magnitudes, count);
+    levels->width = tf_wide_to_float(mean) - levels->least;
+
+    add_up(set, levels, &total);
+    tf_wide firsts = tf_wide_from_whole(total.levels);
+    int64_t spread = (int64_t)set->count * total.squared_levels - (int64_t)total.levels * total.levels;
+    tf_wide rise = tf_wide_subtract(tf_wide_multiply(count, total.products), tf_wide_multiply(firsts, total.magnitudes));
+    tf_wide step = spread ? tf_wide_divide(rise, tf_wide_from(spread, 0)) : 0;
+    levels->lowest = tf_wide_to_float(tf_wide_subtract(mean, tf_wide_multiply(step, tf_wide_divide(firsts, count))));
+    levels->step = tf_wide_to_float(step);
 }
 
 static grid grid_for(const choice *set, uint32_t bits) {
     grid levels = {INFINITY, 0, 0, (float)((1u << (bits - 1)) - 1), 0, 0};
     float greatest = 0;
-    double sum = 0;
     if (!set->count) return levels;
     for (uint32_t i = 0; i < set->length; i++) {
         float magnitude = fabsf(set->vector[i]);
         if (!chosen(set, i)) continue;
         if (magnitude < levels.least) levels.least = magnitude;
         if (magnitude > greatest) greatest = magnitude;
-        sum += (double)magnitude;
     }
     if (bits <= FEW_BITS) {
-        levels.width = (float)(sum / set->count) - levels.least;
-        fit(set, &levels, sum);
+        fit(set, &levels);
     } else {
         levels.width = levels.step = (greatest - levels.least) / levels.highest;
         levels.half = 0.5f;
@@ -136,9 +153,9 @@ static grid grid_for(const choice *set, uint32_t bits) {
     return levels;
 }
 
-uint8_t *tf_encode(float *vector, uint32_t length, double density, uint32_t bits, uint8_t *blob) {
+uint8_t *tf_encode(float *vector, uint32_t length, tf_wide density, uint32_t bits, uint8_t *blob) {
     choice set = {vector, length, length, 0, 0};
-    uint32_t wanted = tf_min(tf_max(1, (uint32_t)(length * density)), length), sent = 0;
+    uint32_t wanted = tf_max(1, tf_wide_floor(tf_wide_multiply(tf_wide_from_whole(length), density))), sent = 0;
     bool exact = bits == TF_FLOAT_BITS;
     if (exact && wanted == length) set.ties_end = length;
     else choose(&set, wanted);

@@ -1,4 +1,9 @@
 #include "tf_json.h"
+#include "tf_wide.h"
+
+/* Digits beyond these are dropped, and powers of ten beyond this give the same float. */
+#define MOST_DIGITS 100000000000000000
+#define LARGEST_POWER 99
 
 enum { OPENING, FIRST_KEY, NEXT_KEY, KEY, COLON, VALUE, QUOTED, BARE, COMMA, CLOSED, BROKEN };
 enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
@@ -15,7 +20,8 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
     X(bits, bits, WHOLE) X(every, every, REAL) X(seconds, seconds, REAL) X(reserve, reserve, REAL)                     \
     X(holdout, holdout, REAL) X(lr, lr, REAL) X(momentum, momentum, REAL) X(decay, decay, REAL) X(clip, clip, REAL)    \
     X(proximal, proximal, REAL) X(feedback, feedback, REAL) X(density, density, PRECISE) X(alone, alone, SWITCH)       \
-    X(mask_loss, mask_loss, SWITCH) X(mask_rows, mask_rows, SWITCH) SPLIT_FIELDS(X)
+    X(mask_loss, mask_loss, SWITCH) X(mask_rows, mask_rows, SWITCH) X(limit, limit, REAL)                              \
+    X(survey, survey, SWITCH) X(classes, classes, SWITCH) X(quiet, quiet, SWITCH) SPLIT_FIELDS(X)
 #if TF_SPLIT
 #define SPLIT_FIELDS(X) X(cut_bits, cut_bits, WHOLE) X(step, count, WHOLE)
 #else
@@ -32,22 +38,42 @@ typedef struct {
 
 static bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-/* Negative if it is no number, since none of the fields can be. A short decimal comes out as the nearest double. */
-static double number(const char *text) {
-    double digits = 0, power = 1;
-    int exponent = 0, stated = 0;
-    if (!is_digit(*text)) return -1;
-    while (is_digit(*text)) digits = 10 * digits + (*text++ - '0');
-    if (*text == '.')
-        for (text++; is_digit(*text); exponent--) digits = 10 * digits + (*text++ - '0');
+/* A number is `digits` times ten to the power of `exponent`. */
+typedef struct {
+    int64_t digits;
+    int exponent;
+} decimal;
+
+/* None of the fields can be negative, so a minus is refused. */
+static bool read_decimal(const char *text, decimal *number) {
+    bool is_fraction = false;
+    if (!is_digit(*text)) return false;
+    for (; is_digit(*text) || (*text == '.' && !is_fraction); text++) {
+        if (*text == '.') {
+            is_fraction = true;
+            continue;
+        }
+        if (number->digits < MOST_DIGITS) number->digits = 10 * number->digits + (*text - '0');
+        else number->exponent++;
+        if (is_fraction) number->exponent--;
+    }
     if (*text == 'e' || *text == 'E') {
         bool negative = *++text == '-';
-        text += negative || *text == '+';
+        int stated = 0;
+        if (negative || *text == '+') text++;
         while (is_digit(*text) && stated < 100) stated = 10 * stated + (*text++ - '0');
-        exponent += negative ? -stated : stated;
+        number->exponent += negative ? -stated : stated;
     }
-    for (int i = exponent < 0 ? -exponent : exponent; i > 0; i--) power *= 10;
-    return *text ? -1 : exponent < 0 ? digits / power : digits * power;
+    return !*text;
+}
+
+/* A short decimal comes out as the nearest double. */
+static tf_wide value_of(const decimal *number) {
+    tf_wide digits = tf_wide_from(number->digits, 0);
+    tf_wide power = TF_WIDE_ONE;
+    uint32_t tens = tf_min((uint32_t)(number->exponent < 0 ? -number->exponent : number->exponent), LARGEST_POWER);
+    while (tens--) power = tf_wide_multiply(power, tf_wide_from_whole(10));
+    return number->exponent < 0 ? tf_wide_divide(digits, power) : tf_wide_multiply(digits, power);
 }
 
 static bool read_digest(const char *text, uint8_t *bytes) {
@@ -65,14 +91,17 @@ static bool convert(const tf_json *json, const field *wanted, void *to) {
     }
     if (json->quoted) return wanted->kind == DIGEST && read_digest(json->value, to);
     if (wanted->kind == SWITCH) return (*(bool *)to = tf_equal(json->value, "true")) || tf_equal(json->value, "false");
-    double value = number(json->value);
-    float rough = (float)value; /* Comparing doubles would link more of libgcc. */
-    if (wanted->kind == DIGEST || json->value_size == TF_TOKEN || !(rough >= 0 && rough <= 1e30f)) return false;
-    if (wanted->kind == WHOLE)
-        return (float)(value - UINT32_MAX) <= 0 && (float)(value - (*(uint32_t *)to = (uint32_t)value)) == 0;
+    decimal number = {0, 0};
+    if (wanted->kind == DIGEST || json->value_size == TF_TOKEN || !read_decimal(json->value, &number)) return false;
+    if (wanted->kind == WHOLE) {
+        *(uint32_t *)to = (uint32_t)number.digits;
+        return !number.exponent && number.digits <= UINT32_MAX;
+    }
+    tf_wide value = value_of(&number);
+    float rough = tf_wide_to_float(value);
     if (wanted->kind == REAL) *(float *)to = rough;
-    if (wanted->kind == PRECISE) *(double *)to = value;
-    return true;
+    else *(tf_wide *)to = value;
+    return rough <= 1e30f;
 }
 
 static uint8_t store(const tf_json *json, tf_message *message) {
@@ -121,7 +150,7 @@ static uint8_t after(tf_json *json, tf_message *message, char c) {
 void tf_json_begin(tf_json *json, tf_message *message) {
     memset(json, 0, sizeof *json);
     memset(message, 0, sizeof *message);
-    message->density = 1;
+    message->density = TF_WIDE_ONE;
     message->bits = 32;
     message->count = message->slowdown = 1;
 }

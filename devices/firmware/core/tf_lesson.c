@@ -1,10 +1,15 @@
-/* A task's passes over the samples: a survey of their labels, norm statistics if asked for, and the task's own. */
+/* A task's passes over the samples.
+ *
+ * Screening looks for wild values and overlapping windows. The census then counts each side, and surveys the samples.
+ * Norm statistics follow if they are asked for, and then the task's own pass.
+ */
 #include "tf_parts.h"
 
-enum { SURVEY, STATISTICS, MAIN, UPLOAD };
-enum { TRAINED_ON, HELD_OUT, GONE };
+enum { SCREENING, CENSUS, STATISTICS, MAIN, UPLOAD };
 /* Multiplications in one step, beyond which no further unit is started. */
 #define BUDGET 16384
+
+const char TF_BAD_TARGET[] = "a sample's target is not one of the job's classes, or not finite";
 
 static bool sound_target(const tf_shape *shape, const float *y) {
     if (!shape->table->regression) return *y >= 0 && *y < shape->table->outputs && *y == (float)(uint32_t)*y;
@@ -13,22 +18,19 @@ static bool sound_target(const tf_shape *shape, const float *y) {
     return true;
 }
 
-/* A sample's own values decide whether it is held out, so it keeps its side as others come and go. */
-static int read_sample(tf_client *client, uint32_t index) {
+/* Reads a sample into the batch's next row, and says whether it may be used. */
+static bool read_sample(tf_client *client, uint32_t index) {
     const tf_samples *source = &client->config->samples;
     tf_lesson *lesson = &client->lesson;
     const tf_pass *pass = &lesson->pass;
     float *x = tf_input(pass, pass->rows), *y = tf_target(pass, pass->rows);
-    if (index >= lesson->samples || index >= source->count(source->context)) return GONE;
+    if (index >= lesson->samples || index >= source->count(source->context)) return false;
     source->read(source->context, index, x, y);
     if (!sound_target(&pass->shape, y)) {
-        lesson->failure = "a sample's target is not one of the job's classes, or not finite";
-        return GONE;
+        lesson->failure = TF_BAD_TARGET;
+        return false;
     }
-    if (!lesson->holds_out) return TRAINED_ON;
-    uint32_t hash = lesson->salt;
-    for (uint32_t i = 0; i < pass->shape.values; i++) hash = ((hash << 7 | hash >> 25) ^ tf_get32(x + i)) * 0x9e3779b1u;
-    return tf_share(tf_mix(hash)) < client->task.holdout ? HELD_OUT : TRAINED_ON;
+    return !tf_is_beyond(lesson, x);
 }
 
 /* The power of two, less one, up to which `shuffled` is one to one. */
@@ -54,7 +56,7 @@ static void begin_epoch(tf_client *client) {
     lesson->cursor = 0;
     lesson->fruitful = false;
     lesson->left = mode == TF_TRAIN   ? lesson->rows
-                   : mode == TF_INFER ? lesson->samples - lesson->rows
+                   : mode == TF_INFER ? lesson->held_out
                                       : tf_min(lesson->rows, client->task.samples);
 }
 
@@ -85,36 +87,45 @@ static void next_part(tf_client *client) {
     begin_epoch(client);
 }
 
-static void survey(tf_client *client) {
+static void screen(tf_client *client) {
     tf_lesson *lesson = &client->lesson;
-    const tf_pass *pass = &lesson->pass;
+    uint32_t *beyond = &lesson->survey.header.beyond;
     if (lesson->cursor < lesson->samples) {
-        if (read_sample(client, lesson->cursor++) != TRAINED_ON) return;
-        lesson->rows++;
-        if (!pass->shape.table->regression) tf_set_bit(lesson->labels, (uint32_t)*tf_target(pass, 0));
-    } else if (lesson->rows) {
-        next_part(client);
-    } else if (lesson->holds_out) {
-        lesson->holds_out = false;
-        lesson->cursor = 0;
-    } else {
-        lesson->failure = "it has no samples";
+        if (!read_sample(client, lesson->cursor++)) ++*beyond;
+        tf_watch_overlap(client, tf_input(&lesson->pass, 0));
+        return;
     }
+    /* What most samples have is no glitch. */
+    if (*beyond > lesson->samples / 2) lesson->limit = INFINITY;
+    lesson->part = CENSUS;
+    lesson->cursor = 0;
 }
 
-static void score(tf_lesson *lesson) {
+static void count_sample(tf_client *client, uint32_t index) {
+    tf_lesson *lesson = &client->lesson;
     const tf_pass *pass = &lesson->pass;
-    const tf_table *table = pass->shape.table;
-    for (uint32_t row = 0; row < pass->rows; row++) {
-        const float *out = pass->view.out + row * table->outputs, *y = tf_target(pass, row);
-        uint32_t best = 0;
-        for (uint32_t i = 0; i < table->outputs; i++) {
-            float error = table->regression ? tf_unscaled(table, i, out[i]) - y[i] : 0 * out[i];
-            lesson->losses += error * error;
-            if (out[i] > out[best]) best = i;
-        }
-        lesson->scored += pass->shape.targets;
-        lesson->correct += !table->regression && (float)best == *y;
+    const float *y = tf_target(pass, 0);
+    if (!read_sample(client, index)) return;
+    if (client->task.survey) tf_survey_sample(lesson, tf_input(pass, 0), y);
+    int side = tf_side_of(client, index);
+    if (side == TF_HELD_OUT) lesson->held_out++;
+    if (side != TF_TRAINED_ON) return;
+    lesson->rows++;
+    if (!pass->shape.table->regression) tf_set_bit(lesson->labels, (uint32_t)*y);
+}
+
+static void take_census(tf_client *client) {
+    tf_lesson *lesson = &client->lesson;
+    if (lesson->cursor < lesson->samples) {
+        count_sample(client, lesson->cursor++);
+    } else if (lesson->rows) {
+        next_part(client);
+    } else if (client->task.holdout > 0) {
+        /* Nothing was left to train on, so it starts again and holds nothing out. */
+        client->task.holdout = 0;
+        tf_lesson_begin(client);
+    } else {
+        lesson->failure = "it has no samples";
     }
 }
 
@@ -123,7 +134,7 @@ static void end_batch(tf_client *client) {
     tf_pass *pass = &lesson->pass;
     const tf_table *table = pass->shape.table;
     if (pass->mode == TF_MEASURE) pass->seen += pass->rows;
-    else if (pass->mode == TF_INFER) score(lesson);
+    else if (pass->mode == TF_INFER) tf_score_batch(lesson);
     else lesson->losses += pass->loss, lesson->steps++;
     if (!tf_finite(lesson->losses)) lesson->part = UPLOAD;
     tf_meter_count(client,
@@ -158,8 +169,12 @@ static void load(tf_client *client) {
     tf_lesson *lesson = &client->lesson;
     tf_pass *pass = &lesson->pass;
     uint32_t last = last_place(lesson->samples), key = tf_mix(client->task.seed ^ lesson->part) + lesson->epochs;
-    int wanted = pass->mode == TF_INFER ? HELD_OUT : TRAINED_ON;
-    if (read_sample(client, shuffled(lesson->cursor, last, tf_mix(key))) == wanted) tf_pass_take(pass), lesson->left--;
+    int wanted = pass->mode == TF_INFER ? TF_HELD_OUT : TF_TRAINED_ON;
+    uint32_t index = shuffled(lesson->cursor, last, tf_mix(key));
+    if (tf_side_of(client, index) == wanted && read_sample(client, index)) {
+        tf_pass_take(pass);
+        lesson->left--;
+    }
     if (lesson->cursor++ == last) lesson->left = 0;
     if (pass->rows == pass->capacity || (pass->rows && !lesson->left)) tf_pass_begin(pass);
     else if (!lesson->left) lesson->in_batch = false;
@@ -167,21 +182,28 @@ static void load(tf_client *client) {
 
 void tf_lesson_begin(tf_client *client) {
     const tf_message *task = &client->task;
-    const char *id = client->config->id;
     tf_lesson *lesson = &client->lesson;
     tf_pass *pass = &lesson->pass;
     bool classes = !pass->shape.table->regression;
     memset(lesson->labels, 0, sizeof lesson->labels);
-    lesson->rows = lesson->cursor = lesson->batches = lesson->steps = lesson->correct = lesson->scored = 0;
-    lesson->salt = tf_get32(tf_digest_of(id, tf_length(id)).bytes);
-    lesson->losses = lesson->squares = 0;
+    memset(&lesson->survey, 0, sizeof lesson->survey);
+    lesson->rows = lesson->held_out = lesson->cursor = lesson->batches = lesson->steps = 0;
+    lesson->correct = lesson->scored = 0;
+    lesson->losses = lesson->squares = lesson->variation = 0;
+    lesson->limit = task->limit > 0 ? task->limit : INFINITY;
     lesson->stopped = lesson->failure = NULL;
-    lesson->holds_out = task->holdout > 0;
-    lesson->part = SURVEY;
+    lesson->part = SCREENING;
     pass->rows = pass->seen = 0;
     pass->mask = classes && task->mask_loss ? lesson->labels : NULL;
     pass->sgd.rows = classes && task->mask_rows ? lesson->labels : NULL;
     client->activity = TF_AT_WORK;
+}
+
+/* The backward pass overwrites the logits, so guesses are taken just before the loss. */
+static bool has_guesses(const tf_lesson *lesson) {
+    const tf_pass *pass = &lesson->pass;
+    bool is_before_loss = pass->phase == TF_LOSS && !pass->item;
+    return is_before_loss && pass->mode == TF_TRAIN && !lesson->epochs && !pass->shape.table->regression;
 }
 
 /* It returns at the end of every batch, which is when the work area is free for predictions. */
@@ -196,11 +218,13 @@ bool tf_lesson_work(tf_client *client) {
         if (TF_SPLIT && lesson->in_batch && pass->phase == TF_CUT) return (lesson->failure = tf_ask(client)) != NULL;
         if (lesson->in_batch && pass->phase != TF_ENDED) {
             spent += tf_min(tf_pass_step(pass), BUDGET);
+            if (has_guesses(lesson)) tf_note_guesses(lesson);
             if (pass->phase == TF_ENDED) return end_batch(client), false;
             continue;
         }
-        spent += 16 + 2 * pass->shape.values;
-        if (lesson->part == SURVEY) survey(client);
+        spent += 16 + 8 * pass->shape.values;
+        if (lesson->part == SCREENING) screen(client);
+        else if (lesson->part == CENSUS) take_census(client);
         else if (!lesson->in_batch) begin_batch(client);
         else if (load(client), !lesson->in_batch) break;
     }

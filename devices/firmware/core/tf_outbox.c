@@ -98,7 +98,7 @@ static void send_result(tf_client *client) {
     tf_write_whole(&out, "size", lesson->upload_size);
     tf_write_whole(&out, "samples", tf_min(lesson->rows, MOST_SAMPLES));
     if (lesson->kind == TF_TRAIN) tf_write_whole(&out, "steps", lesson->steps);
-    if (lesson->steps) tf_write_real(&out, "loss", lesson->losses / (float)lesson->steps);
+    if (lesson->steps && !client->task.quiet) tf_write_real(&out, "loss", lesson->losses / (float)lesson->steps);
     tf_write_text(&out, "stopped", lesson->stopped);
     send(client, &out);
 }
@@ -133,10 +133,9 @@ static void send_note(tf_client *client) {
 
 static void send_chunk(tf_client *client) {
     uint32_t at = client->serve_at, size = tf_min(client->serve_size, client->serve_end - at);
-    const uint8_t *blob = tf_asks(client) ? client->supply.into : (const uint8_t *)client->lesson.pass.weights;
     uint8_t *out =
         memcpy(tf_mqtt_begin(&client->mqtt, client->config, "chunk"), &client->lesson.upload, sizeof(tf_digest));
-    tf_mqtt_publish(&client->mqtt, tf_put32(out + sizeof(tf_digest), at), blob + at, size);
+    tf_mqtt_publish(&client->mqtt, tf_put32(out + sizeof(tf_digest), at), client->lesson.upload_bytes + at, size);
     client->serve_at += size;
 }
 

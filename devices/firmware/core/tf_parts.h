@@ -16,6 +16,10 @@ const char *tf_lay_out(tf_client *client);
 void tf_forget(tf_lesson *lesson);
 
 /* tf_task.c */
+extern const char TF_MISSHAPEN[];
+static inline bool tf_suits_samples(const tf_client *client, const tf_shape *shape) {
+    return shape->values == client->config->samples.values && shape->targets == client->config->samples.targets;
+}
 void tf_task_arrived(tf_client *client);
 void tf_task_supplied(tf_client *client);
 void tf_task_work(tf_client *client);
@@ -24,8 +28,32 @@ void tf_task_settle(tf_client *client, bool used);
 void tf_task_give_up(tf_client *client, const char *reason);
 
 /* tf_lesson.c: work returns true at the end, when there is an upload or a `failure`. */
+extern const char TF_BAD_TARGET[];
 void tf_lesson_begin(tf_client *client);
 bool tf_lesson_work(tf_client *client);
+
+/* tf_holdout.c */
+enum { TF_TRAINED_ON, TF_HELD_OUT, TF_UNUSED };
+/* Takes every sample in order, and raises the client's `reach` if they are overlapping windows. */
+void tf_watch_overlap(tf_client *client, const float *x);
+int tf_side_of(const tf_client *client, uint32_t index);
+
+/* tf_survey.c */
+/* Says whether a sample has a value beyond the lesson's limit, and notes the greatest value in the survey. */
+bool tf_is_beyond(tf_lesson *lesson, const float *x);
+void tf_survey_sample(tf_lesson *lesson, const float *x, const float *y);
+void tf_note_guesses(tf_lesson *lesson);
+/* Writes the sections `guesses` and `inputs`, and returns their end. */
+uint8_t *tf_put_survey(tf_lesson *lesson, uint8_t *section);
+
+/* tf_score.c */
+static inline uint32_t tf_class_bytes(uint32_t classes, uint32_t bin_bits) {
+    return 2 * classes * (classes + (2u << bin_bits));
+}
+/* The counts by class end where the weights begin. */
+uint8_t *tf_class_counts(const tf_lesson *lesson);
+uint32_t tf_likeliest(const tf_pass *pass, uint32_t row);
+void tf_score_batch(tf_lesson *lesson);
 
 /* tf_split.c */
 const char *tf_ask(tf_client *client);
@@ -35,7 +63,12 @@ static inline bool tf_asks(const tf_client *client) { return TF_SPLIT && client-
 
 /* tf_upload.c */
 extern const char TF_DIVERGED[];
+/* The bytes of the `classes` section that come before its counts: the frame, the name, and two sizes. */
+#define TF_CLASSES_HEADER 14
 const char *tf_write_upload(tf_client *client);
+/* These return the section's end. One that was put may be added to, and closed again. */
+uint8_t *tf_put_section(uint8_t *section, const char *name, const void *contents, uint32_t size);
+uint8_t *tf_close_section(uint8_t *section, uint8_t *end);
 
 /* tf_meter.c */
 tf_power tf_read_power(const tf_config *config);

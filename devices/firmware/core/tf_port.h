@@ -23,7 +23,9 @@ typedef struct {
     void (*close)(void *context);
 } tf_stream;
 
-/* The device's data. Samples may be added or replaced between two steps. */
+/* The device's data. Samples may be added or replaced between two steps.
+ * They lie in the order of recording, which may wrap around. Each keeps its index, which decides if it is held out.
+ */
 typedef struct {
     void *context;
     /* A sample is so many unscaled floats in C order, with NaN for a missing one. */

@@ -1,7 +1,8 @@
 /* The model to predict with: a layer table, its round, its norm statistics and its weights.
  *
  * A new one goes to the storage slot that does not hold the present one, and its label is written last. So a power cut
- * leaves one or the other. With no storage that works, it lies at the end of the arena.
+ * leaves one or the other. With no storage that works, it lies at the end of the arena. A new one is
+ * then fetched beside it if there is room. Either way, a model that does not suit the device replaces nothing.
  */
 #include "tf_parts.h"
 
@@ -13,17 +14,19 @@ typedef struct {
 } label;
 
 static const char MAGIC[4] = {'T', 'F', 'M', '1'};
+static const char TOO_LARGE[] = "it does not fit its storage or arena";
 
 static bool open_model(tf_shape *shape, const uint8_t *model, uint32_t size) {
     return model && tf_table_open(shape, model, size) && !tf_is_front(shape) &&
            size == shape->bytes + 4 * (1 + 2 * shape->norm_channels + shape->table->parameters);
 }
 
-static bool is_model(const uint8_t *model, uint32_t size, const tf_digest *blob) {
-    tf_shape shape;
+static bool is_model(tf_shape *shape, const uint8_t *model, uint32_t size, const tf_digest *blob) {
     tf_digest found = tf_digest_of(model, size);
-    return tf_same(&found, blob) && open_model(&shape, model, size);
+    return tf_same(&found, blob) && open_model(shape, model, size);
 }
+
+static size_t work_bytes(const tf_shape *shape) { return sizeof(float) * (shape->fixed + shape->each); }
 
 static bool has_storage(const tf_storage *storage) { return storage->write && storage->slot_size > sizeof(label); }
 
@@ -36,8 +39,10 @@ static bool adopt(tf_client *client, int slot, bool compare) {
     if (memcmp(found.magic, MAGIC, sizeof MAGIC) || found.sequence != ~found.inverted) return false;
     if (compare && shelf->model && tf_due(shelf->sequence, found.sequence)) return false;
     const uint8_t *model = storage->slots[slot] + sizeof found;
-    if (found.size > storage->slot_size - sizeof found || !is_model(model, found.size, &found.blob)) return false;
+    tf_shape shape;
+    if (found.size > storage->slot_size - sizeof found || !is_model(&shape, model, found.size, &found.blob)) return false;
     shelf->model = model, shelf->size = found.size, shelf->sequence = found.sequence, shelf->slot = !slot;
+    shelf->in_arena = 0;
     client->models = found.blob;
     return true;
 }
@@ -49,15 +54,20 @@ void tf_shelf_open(tf_client *client) {
     for (int slot = 0; slot < 2 && has_storage(&client->config->storage); slot++) adopt(client, slot, true);
 }
 
+/* Gives back the room of a model that is being fetched into the arena, or that was refused there. */
+static void drop_download(tf_client *client) {
+    if (client->offered.into) client->offered.active = false;
+    client->shelf.limit = whole_arena(client) - client->shelf.in_arena;
+}
+
 void tf_shelf_evict(tf_client *client) {
     tf_shelf *shelf = &client->shelf;
-    if (shelf->limit == whole_arena(client)) return;
-    if (client->offered.into) client->offered.active = false;
-    if (shelf->model == (uint8_t *)client->config->arena + shelf->limit) {
+    if (shelf->in_arena) {
         shelf->model = NULL;
+        shelf->in_arena = 0;
         memset(&client->models, 0, sizeof client->models);
     }
-    shelf->limit = whole_arena(client);
+    drop_download(client);
 }
 
 static void refuse(tf_client *client, const tf_digest *blob, const char *reason) {
@@ -72,9 +82,10 @@ static void refuse(tf_client *client, const tf_digest *blob, const char *reason)
 static void fetch_into_arena(tf_client *client, tf_digest blob, uint32_t size) {
     client->offered.active = false;
     if (size % 4 || size > whole_arena(client)) {
-        refuse(client, &blob, "it does not fit its storage or arena");
+        refuse(client, &blob, TOO_LARGE);
     } else if (client->activity == TF_IDLE) {
-        tf_shelf_evict(client);
+        drop_download(client);
+        if (size > client->shelf.limit) tf_shelf_evict(client);
         client->shelf.limit -= size;
         if (client->shelf.limit < client->lesson.kept_end || !client->lesson.kept_end) tf_forget(&client->lesson);
         tf_download_begin(client, &client->offered, &blob, size,
@@ -93,6 +104,10 @@ void tf_shelf_offered(tf_client *client) {
     tf_download *download = &client->offered;
     if (!offer->size || tf_same(&offer->blob, &client->models)) return;
     if (download->active && tf_same(&offer->blob, &download->blob)) return;
+    if (client->problem) {
+        refuse(client, &offer->blob, client->problem);
+        return;
+    }
     size_t blocks = 2 + (offer->size - 1) / TF_STORAGE_BLOCK;
     if (!has_storage(storage) || client->shelf.broken || blocks > storage->slot_size / TF_STORAGE_BLOCK) {
         fetch_into_arena(client, offer->blob, offer->size);
@@ -120,26 +135,49 @@ void tf_shelf_write(tf_client *client, const uint8_t *bytes, uint32_t size) {
     }
 }
 
-void tf_shelf_arrived(tf_client *client) {
-    const tf_storage *storage = &client->config->storage;
+/* Says why the device would be worse off with a model that has arrived. One with no samples takes any shape. */
+static const char *objection(const tf_client *client, const tf_shape *shape) {
+    const tf_download *download = &client->offered;
+    if (client->config->samples.values && !tf_suits_samples(client, shape)) return TF_MISSHAPEN;
+    if (client->lesson.failure == TF_BAD_TARGET) return TF_BAD_TARGET;
+    return work_bytes(shape) > whole_arena(client) - (download->into ? download->size : 0) ? TOO_LARGE : NULL;
+}
+
+/* Moves the model to the arena's end, over any old one. The two places may overlap, so it copies backwards. */
+static void keep_in_arena(tf_client *client) {
     const tf_download *download = &client->offered;
     tf_shelf *shelf = &client->shelf;
-    const uint8_t *model = download->into ? download->into : storage->slots[shelf->slot] + sizeof(label);
+    uint8_t *to = (uint8_t *)client->config->arena + whole_arena(client);
+    for (uint32_t left = download->size; left;) *--to = download->into[--left];
+    shelf->model = to;
+    shelf->size = shelf->in_arena = download->size;
+    client->models = download->blob;
+}
+
+static bool keep_in_storage(tf_client *client) {
+    const tf_storage *storage = &client->config->storage;
+    const tf_shelf *shelf = &client->shelf;
+    label new = {{0}, shelf->sequence + 1, ~(shelf->sequence + 1), client->offered.size, client->offered.blob, {0}};
+    memcpy(new.magic, MAGIC, sizeof MAGIC);
+    return storage->write(storage->context, shelf->slot, 0, (const uint8_t *)&new) && adopt(client, shelf->slot, false);
+}
+
+void tf_shelf_arrived(tf_client *client) {
+    const tf_download *download = &client->offered;
+    const uint8_t *slot = client->config->storage.slots[client->shelf.slot];
+    tf_shape shape;
+    bool is_whole = is_model(&shape, download->into ? download->into : slot + sizeof(label), download->size, &download->blob);
+    const char *reason = is_whole ? objection(client, &shape) : "it cannot read the model";
     client->owes |= TF_OWES_REPORT;
-    if (download->into && is_model(model, download->size, &download->blob)) {
-        shelf->model = model, shelf->size = download->size;
-        client->models = download->blob;
+    if (reason && (is_whole || download->into)) {
+        refuse(client, &download->blob, reason);
     } else if (download->into) {
-        tf_shelf_evict(client);
-        refuse(client, &download->blob, "it cannot read the model");
-    } else {
-        label new = {{0}, shelf->sequence + 1, ~(shelf->sequence + 1), download->size, download->blob, {0}};
-        memcpy(new.magic, MAGIC, sizeof MAGIC);
-        if (storage->write(storage->context, shelf->slot, 0, (const uint8_t *)&new) &&
-            adopt(client, shelf->slot, false))
-            tf_shelf_evict(client);
-        else do_without_storage(client);
+        keep_in_arena(client);
+    } else if (!is_whole || !keep_in_storage(client)) {
+        do_without_storage(client);
+        return;
     }
+    drop_download(client);
 }
 
 tf_status tf_model(const tf_client *client, tf_model_info *info) {
@@ -167,7 +205,7 @@ tf_status tf_predict(tf_client *client, const float *x, size_t values, float *ou
     memset(&pass, 0, sizeof pass);
     if (!open_model(&pass.shape, shelf->model, shelf->size)) return TF_NO_MODEL;
     if (values != pass.shape.values || count != pass.shape.table->outputs) return TF_WRONG_SHAPE;
-    size_t need = sizeof(float) * (pass.shape.fixed + pass.shape.each), start = shelf->limit - need;
+    size_t need = work_bytes(&pass.shape), start = shelf->limit - need;
     if (need > shelf->limit || make_room(client, start) > start) return TF_NO_ROOM;
     pass.work = (float *)client->config->arena + start / 4;
     pass.known = (const float *)(const void *)shelf->model + pass.shape.bytes / 4 + 1;

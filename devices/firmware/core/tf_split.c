@@ -29,7 +29,8 @@ const char *tf_ask(tf_client *client) {
         if (!tf_finite(tf_carried(pass)[i] = pass->view.out[i])) return TF_DIVERGED;
     memcpy(at, lesson->labels, labels);
     memcpy(at + labels, tf_target(pass, 0), targets);
-    at = tf_encode(tf_carried(pass), count, 1, bits, at + labels + targets);
+    at = tf_encode(tf_carried(pass), count, TF_WIDE_ONE, bits, at + labels + targets);
+    lesson->upload_bytes = note;
     lesson->upload = tf_digest_of(note, lesson->upload_size = (uint32_t)(at - note));
     tf_download_begin(client, &client->supply, &lesson->upload, 0, note);
     client->activity = TF_FETCHING;

@@ -4,7 +4,7 @@
 
 static const char *const KINDS[] = {"train", "poll", "measure", "evaluate"};
 static const char *const IMPOSSIBLE = "the task's settings are impossible";
-static const char *const WRONG_SHAPE = "its samples do not have the model's shape";
+const char TF_MISSHAPEN[] = "its samples do not have the model's shape";
 
 void tf_task_give_up(tf_client *client, const char *reason) {
     if (client->activity == TF_AT_WORK) tf_meter_end(client);
@@ -65,8 +65,7 @@ static const char *proceed(tf_client *client) {
 
 static const char *with_table(tf_client *client) {
     const tf_shape *shape = &client->lesson.pass.shape;
-    const tf_samples *samples = &client->config->samples;
-    if (shape->values != samples->values || shape->targets != samples->targets) return client->problem = WRONG_SHAPE;
+    if (!tf_suits_samples(client, shape)) return client->problem = TF_MISSHAPEN;
     uint32_t kind = client->lesson.kind, bits = client->task.cut_bits;
     bool coded = !bits || bits == TF_FLOAT_BITS || (bits >= 2 && bits <= 8);
     if (tf_is_front(shape) && !(coded && (kind == TF_TRAIN || kind == TF_MEASURE))) return IMPOSSIBLE;
@@ -84,12 +83,30 @@ static const char *accept(tf_client *client) {
         *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
     bool coded = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
-    if (!coded || (float)task->density > 1 || !task->batch) return IMPOSSIBLE;
+    if (!coded || task->density > TF_WIDE_ONE || !task->batch) return IMPOSSIBLE;
     client->has_norm = client->patch_failed = false;
     tf_meter_begin(client);
     const char *failure = tf_meter_check(client);
     if (failure) return failure;
     return tf_same(&task->table, &lesson->table) ? with_table(client) : fetch_table(client);
+}
+
+/* Reads one number of a task's id, and moves past the dot that follows it. */
+static uint32_t next_number(const char **id) {
+    uint32_t number = 0;
+    for (; **id >= '0' && **id <= '9'; ++*id) number = 10 * number + (uint32_t)(**id - '0');
+    if (**id) ++*id;
+    return number;
+}
+
+/* Within a run, a gateway's task ids are dotted numbers that only rise. */
+static bool precedes(const char *id, const char *other) {
+    while (*id && *other) {
+        uint32_t number = next_number(&id);
+        uint32_t other_number = next_number(&other);
+        if (number != other_number) return number < other_number;
+    }
+    return *other;
 }
 
 void tf_task_arrived(tf_client *client) {
@@ -100,9 +117,11 @@ void tf_task_arrived(tf_client *client) {
         if (client->activity == TF_IDLE) tf_decline(client, task->name, "it has already given up this task");
         return;
     }
+    if (precedes(task->name, client->task.name)) return;
     if (client->activity == TF_PENDING) tf_task_settle(client, tf_equal(task->used, client->task.name));
     if (client->activity != TF_IDLE) tf_task_give_up(client, NULL);
     client->task = *task;
+    if (task->quiet) client->task.survey = client->task.classes = false;
     client->activity = TF_FETCHING;
     const char *failure = accept(client);
     if (failure) tf_task_give_up(client, failure);

@@ -48,7 +48,7 @@ static void learn(const array *given) {
 static void encode(const array *given) {
     uint32_t length = given[0].size / 4;
     uint8_t *blob = calloc(1, 21 + tf_whole_bytes(33 * length));
-    uint8_t *end = tf_encode(given[0].at, length, *(double *)given[1].at, tf_get32(given[2].at), blob);
+    uint8_t *end = tf_encode(given[0].at, length, *(tf_wide *)given[1].at, tf_get32(given[2].at), blob);
     put(blob, (size_t)(end - blob));
     put(given[0].at, given[0].size);
     free(blob);
@@ -81,12 +81,49 @@ static void ring(const array *given) {
     }
 }
 
+/* Pairs of doubles -> their sum, difference, product and quotient, and the first as a float */
+static void wide(const array *given) {
+    for (const tf_wide *pair = given[0].at; pair < (tf_wide *)given[0].at + given[0].size / 8; pair += 2) {
+        double rounded = tf_wide_to_float(pair[0]);
+        tf_wide results[5] = {tf_wide_add(pair[0], pair[1]), tf_wide_subtract(pair[0], pair[1]),
+                              tf_wide_multiply(pair[0], pair[1]), tf_wide_divide(pair[0], pair[1])};
+        memcpy(results + 4, &rounded, sizeof rounded);
+        put(results, sizeof results);
+    }
+}
+
+/* A task -> its density and its rate as doubles, or nothing if it is refused */
+static void numbers(const array *given) {
+    tf_json json;
+    tf_message task;
+    double found[2];
+    tf_json_begin(&json, &task);
+    tf_json_feed(&json, &task, given[0].at, given[0].size);
+    memcpy(found, &task.density, sizeof *found);
+    found[1] = task.lr;
+    put(found, tf_json_whole(&json) ? sizeof found : 0);
+}
+
+/* samples, the values in each, the share to hold out as a float -> a byte for each sample's side */
+static void sides(const array *given) {
+    tf_client *client = calloc(1, sizeof *client);
+    uint32_t values = client->lesson.pass.shape.values = tf_get32(given[1].at);
+    uint32_t count = client->lesson.samples = given[0].size / 4 / values;
+    uint8_t *found = malloc(count);
+    client->task.holdout = *(float *)given[2].at;
+    for (uint32_t i = 0; i < count; i++) tf_watch_overlap(client, (float *)given[0].at + i * values);
+    for (uint32_t i = 0; i < count; i++) found[i] = (uint8_t)tf_side_of(client, i);
+    put(found, count);
+    free(found);
+    free(client);
+}
+
 static const struct {
     const char *name;
     void (*run)(const array *given);
 } COMMANDS[] = {{"learn", learn},   {"encode", encode},         {"decode", decode},       {"digest", digest},
                 {"ring", ring},     {"fuzz-table", fuzz_table}, {"fuzz-json", fuzz_json}, {"fuzz-blob", fuzz_blob},
-                {"replay", replay}};
+                {"replay", replay}, {"wide", wide},             {"numbers", numbers},     {"sides", sides}};
 
 static array next(void) {
     array one = {NULL, 0};

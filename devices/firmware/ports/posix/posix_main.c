@@ -74,21 +74,24 @@ static void start_client(const program_options *given) {
     if (status != TF_OK) fail(EXIT_MISUSED, "%s will not do: %s", given->settings, tf_status_text(status));
 }
 
-/* As for the agent, a first connection that fails is the user's to mend, and a later one is tried again. */
-static void refuse_server(tf_status status) {
-    unsigned port = server.port;
-    if (status == TF_REFUSED) fail(EXIT_MISUSED, "%s:%u: %s", server.host, port, tf_status_text(status));
-    if (!server.failure) fail(EXIT_MISUSED, "%s:%u did not answer as an MQTT server", server.host, port);
-    fail(EXIT_MISUSED, "cannot reach an MQTT server at %s:%u (%s). Start `tierfed broker` or your own server there",
-         server.host, port, server.failure);
+/* After a power cut, a device often starts before its gateway. So it says this once, and keeps trying. */
+static void say_unreachable(void) {
+    const char *failure = server.failure ? server.failure : "it did not answer as one";
+    say("Cannot reach an MQTT server at %s:%u (%s); trying until `tierfed broker` or your own server is there",
+        server.host, (unsigned)server.port, failure);
 }
 
 static void follow(tf_status status) {
     static tf_status last = TF_OFFLINE;
-    static bool has_connected;
+    static bool has_connected, has_complained;
     if (status == TF_WORKING) return; /* Work goes on with or without a connection. */
     bool online = status != TF_OFFLINE && status != TF_REFUSED, was_online = last != TF_OFFLINE && last != TF_REFUSED;
-    if (!online && !has_connected && server.endings) refuse_server(status);
+    if (!online && !has_connected && server.endings) {
+        if (status == TF_REFUSED)
+            fail(EXIT_MISUSED, "%s:%u: %s", server.host, (unsigned)server.port, tf_status_text(status));
+        if (!has_complained) say_unreachable();
+        has_complained = true;
+    }
     if (online && !was_online) say("%s is connected to %s:%u", settings.id, server.host, (unsigned)server.port);
     if (!online && was_online) say("Lost %s:%u; reconnecting", server.host, (unsigned)server.port);
     if (status != last && (status == TF_REFUSED || status == TF_DONE)) {

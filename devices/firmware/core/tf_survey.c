@@ -1,0 +1,85 @@
+/* What the device's samples look like, for the gateway to compare with the fleet's. All values here are scaled. */
+#include "tf_parts.h"
+
+#define FEWEST_SAMPLES 16
+
+static uint32_t channel_of(const tf_table *table, uint32_t value) { return value / tf_plane(&table->input); }
+
+/* `means` has so many entries, and then as many deviations. */
+static float scaled(float value, const float *means, uint32_t count, uint32_t channel) {
+    const float *mean = means + channel % count;
+    return (value - *mean) / mean[count];
+}
+
+static float scaled_input(const tf_table *table, const float *x, uint32_t at) {
+    return scaled(x[at], tf_means(table), table->scales, channel_of(table, at));
+}
+
+static uint32_t count_bands(const tf_table *table) { return tf_min(table->input.channels, TF_MOST_BANDS); }
+
+bool tf_is_beyond(tf_lesson *lesson, const float *x) {
+    const tf_shape *shape = &lesson->pass.shape;
+    tf_survey *survey = &lesson->survey;
+    bool beyond = false;
+    for (uint32_t at = 0; at < shape->values; at++) {
+        float value = scaled_input(shape->table, x, at);
+        if (fabsf(value) > lesson->limit) beyond = true;
+        if (fabsf(value) > fabsf(survey->header.peak)) {
+            survey->header.peak = value;
+            survey->header.peak_channel = channel_of(shape->table, at);
+        }
+    }
+    return beyond;
+}
+
+/* This is Welford's method, in which a large mean does not cancel the variance. A missing value is passed over. */
+static void pool(tf_band *band, float value) {
+    if (value != value) return;
+    float gap = value - band->mean;
+    band->mean += gap / (float)++band->count;
+    band->squares += gap * (value - band->mean);
+}
+
+void tf_survey_sample(tf_lesson *lesson, const float *x, const float *y) {
+    const tf_table *table = lesson->pass.shape.table;
+    tf_survey *survey = &lesson->survey;
+    uint32_t bands = count_bands(table);
+    for (uint32_t at = 0; at < lesson->pass.shape.values; at++)
+        pool(survey->bands + channel_of(table, at) * bands / table->input.channels, scaled_input(table, x, at));
+    if (!table->regression) {
+        survey->classes[(uint32_t)*y % TF_MOST_BANDS]++;
+        return;
+    }
+    const float *target_means = tf_means(table) + 2 * table->scales;
+    for (uint32_t at = 0; at < table->outputs; at++)
+        pool(survey->bands + bands, scaled(y[at], target_means, table->target_scales, at));
+}
+
+void tf_note_guesses(tf_lesson *lesson) {
+    const tf_pass *pass = &lesson->pass;
+    tf_survey *survey = &lesson->survey;
+    for (uint32_t row = 0; row < pass->rows && survey->guessed < TF_MOST_GUESSES; row++) {
+        uint8_t *pair = survey->in_turn.guesses[survey->guessed++];
+        pair[0] = (uint8_t)*tf_target(pass, row);
+        pair[1] = (uint8_t)tf_likeliest(pass, row);
+    }
+}
+
+uint8_t *tf_put_survey(tf_lesson *lesson, uint8_t *section) {
+    const tf_table *table = lesson->pass.shape.table;
+    tf_survey *survey = &lesson->survey;
+    if (survey->guessed) section = tf_put_section(section, "guesses", survey->in_turn.guesses, 2 * survey->guessed);
+    if (lesson->samples < FEWEST_SAMPLES) return section;
+
+    survey->header.samples = lesson->samples;
+    uint8_t *at = tf_put_section(section, "inputs", &survey->header, sizeof survey->header);
+    const tf_band *end = survey->bands + count_bands(table) + (table->regression ? 1 : 0);
+    for (const tf_band *band = survey->bands; band < end; band++) {
+        float mean = band->count ? band->mean : NAN;
+        float deviation = sqrtf(band->squares / (float)band->count);
+        at = tf_put32(tf_put32(at, tf_get32(&mean)), tf_get32(&deviation));
+    }
+    uint32_t size = table->regression ? 0 : 4 * tf_min(table->outputs, TF_MOST_BANDS);
+    memcpy(at, survey->classes, size);
+    return tf_close_section(section, at + size);
+}
