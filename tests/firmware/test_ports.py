@@ -3,7 +3,6 @@
 import re
 import signal
 import socket
-import socket
 import subprocess
 import sys
 import time

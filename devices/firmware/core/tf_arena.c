@@ -1,10 +1,10 @@
 /* Where a task's arrays lie in the arena:
  *
- *     table | residual | held weights | norm statistics | momentum | gradient | class counts | weights | work ... | a model
+ *     table | residual | held weights | norm statistics | momentum | gradient | counts | weights | work ... | a model
  *
  * During training the residual's place holds the start weights minus the residual, so the update is one subtraction.
  * Downloads end a little past the weights and are decoded in place, and the upload is written over the weights.
- * Class counts are sent from where they lie, as the upload's first section.
+ * The counts by class are sent from where they lie, as the upload's first section.
  */
 #include "tf_parts.h"
 

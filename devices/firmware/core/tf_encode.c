@@ -127,7 +127,8 @@ static void fit(const choice *set, grid *levels) {
     add_up(set, levels, &total);
     tf_wide firsts = tf_wide_from_whole(total.levels);
     int64_t spread = (int64_t)set->count * total.squared_levels - (int64_t)total.levels * total.levels;
-    tf_wide rise = tf_wide_subtract(tf_wide_multiply(count, total.products), tf_wide_multiply(firsts, total.magnitudes));
+    tf_wide products = tf_wide_multiply(count, total.products);
+    tf_wide rise = tf_wide_subtract(products, tf_wide_multiply(firsts, total.magnitudes));
     tf_wide step = spread ? tf_wide_divide(rise, tf_wide_from(spread, 0)) : 0;
     levels->lowest = tf_wide_to_float(tf_wide_subtract(mean, tf_wide_multiply(step, tf_wide_divide(firsts, count))));
     levels->step = tf_wide_to_float(step);

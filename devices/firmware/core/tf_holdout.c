@@ -1,7 +1,7 @@
 /* Which samples are trained on, and which are held out to score models.
  *
  * Neighbouring samples are alike, and overlapping windows even share readings. So whole stretches are held out, with a
- * margin on both sides that is not used. A sample's index decides, so it keeps its side as others are added or replaced.
+ * margin on both sides that is not used. A sample's index decides, so it keeps its side as others come and go.
  */
 #include "tf_parts.h"
 

@@ -40,7 +40,8 @@ static bool adopt(tf_client *client, int slot, bool compare) {
     if (compare && shelf->model && tf_due(shelf->sequence, found.sequence)) return false;
     const uint8_t *model = storage->slots[slot] + sizeof found;
     tf_shape shape;
-    if (found.size > storage->slot_size - sizeof found || !is_model(&shape, model, found.size, &found.blob)) return false;
+    if (found.size > storage->slot_size - sizeof found) return false;
+    if (!is_model(&shape, model, found.size, &found.blob)) return false;
     shelf->model = model, shelf->size = found.size, shelf->sequence = found.sequence, shelf->slot = !slot;
     shelf->in_arena = 0;
     client->models = found.blob;
@@ -165,8 +166,9 @@ static bool keep_in_storage(tf_client *client) {
 void tf_shelf_arrived(tf_client *client) {
     const tf_download *download = &client->offered;
     const uint8_t *slot = client->config->storage.slots[client->shelf.slot];
+    const uint8_t *model = download->into ? download->into : slot + sizeof(label);
     tf_shape shape;
-    bool is_whole = is_model(&shape, download->into ? download->into : slot + sizeof(label), download->size, &download->blob);
+    bool is_whole = is_model(&shape, model, download->size, &download->blob);
     const char *reason = is_whole ? objection(client, &shape) : "it cannot read the model";
     client->owes |= TF_OWES_REPORT;
     if (reason && (is_whole || download->into)) {
