@@ -155,7 +155,7 @@ def test_a_sketch_trains_on_flash_and_ring_and_keeps_its_model_over_a_restart(bo
     before = bench.flash(board, samples=recording(project, tmp_path, 12))
     probe = record_rows(project, tmp_path, 25)
     with Site(project, tmp_path) as site, overhearing(bench.server.url) as heard:
-        broker = site.broker(bench.server.url, 1, "rounds=2")
+        broker = site.broker(bench.server.url, 1, "rounds=2", "data.holdout=0")
         bench.start(board, "recorder")
         assert heard("node", samples=12 + 20)["battery"] == 0.75
         assert heard("node", "result")["samples"] > 20

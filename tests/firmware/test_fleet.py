@@ -1,5 +1,6 @@
 """The C client in whole jobs, on the virtual clock."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_it_scores_on_the_samples_that_it_holds_out(project, tmp_path):
     rig = Rig(project, tmp_path, native("tier='small'"), "round.devices=1", "rounds=4", boards=ROOMY, test=False)
     status = rig.finish()
     tallies = [upload.unpack(chunk.data)[upload.TALLY] for chunk in rig.messages("chunk") if b"tally" in chunk.data]
-    held_out = upload.decode_tally(tallies[-1]).count
+    held_out = json.loads(tallies[-1])["count"]
     assert held_out < len(project.train) - rig.messages("result")[0].samples <= 2 * held_out
     assert 0.06 < held_out / len(project.train) < 0.14
     outputs = np.array([rig.devices["mcu-0"].client.predict(one) for one in project.test.x])

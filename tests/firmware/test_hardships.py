@@ -34,7 +34,9 @@ def dense(tmp_path_factory):
 @pytest.mark.parametrize("up", [False, True])
 def test_a_30_kb_model_passes_the_buffer_in_packets_of_any_length(dense, tmp_path, length, up):
     overhead = 2 + len(f"tierfed/v1/{'up' if up else 'down'}/mcu-0/chunk") + 2
-    rig = Rig(dense, tmp_path, *ALONE, *LOSSLESS, "rounds=1", boards=ROOMY, chunk=length - overhead - 12)
+    rig = Rig(
+        dense, tmp_path, *ALONE, *LOSSLESS, "rounds=1", "train.steps=40", boards=ROOMY, chunk=length - overhead - 12
+    )
     status = rig.finish()
     assert status.traffic.updates > 30_000
     assert (status.devices["mcu-0"].updates, status.refused) == (1, 0)
