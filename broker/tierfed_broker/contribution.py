@@ -49,7 +49,7 @@ def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mappin
             raise ProtocolError(f"a result from {claimed:,} {what}, where limits.{what} is {most:,}")
     largest = sum(upload.framed_size(name, size) for name, size in (sizes or _sizes(assignment, job)).items())
     least = min(1, largest)
-    if task.survey:
+    if task.asks_for_survey:
         largest += upload.framed_size(upload.INPUTS, MAX_SURVEY_BYTES)
         largest += upload.framed_size(upload.GUESSES, 2 * MOST_GUESSES)
     if not least <= result.size <= largest:
@@ -96,9 +96,9 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
             norm = upload.decode_norm(section, model.tier(name).norm_channels, most)
             found.norms[name] = assignment.back.norm(norm) if assignment.back else norm
             found.norm_bytes += len(section)
-    if task.survey and upload.INPUTS in sections:
+    if task.asks_for_survey and upload.INPUTS in sections:
         found.survey = Survey.unpack(sections[upload.INPUTS], assignment.schema)
-    if task.guess and upload.GUESSES in sections:
+    if task.asks_for_survey and task.version and upload.GUESSES in sections:
         found.answers = unpack_guesses(sections[upload.GUESSES], assignment.schema)
         found.accuracy = accuracy_of(sections[upload.GUESSES])
     if task.kind in ("evaluate", "keep"):

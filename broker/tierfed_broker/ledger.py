@@ -134,7 +134,8 @@ class Ledger:
             device, tally = status.devices[name], closed.found[name].tally
             device.model, device.own = one.task.tier, tally.score(one.schema).brief()
             total, schema = pooled.get(one.task.tier, (Tally(), one.schema))
-            pooled[one.task.tier] = total + (tally if schema.task == one.schema.task else Tally()), schema
+            is_alike = (schema.task, schema.outputs) == (one.schema.task, one.schema.outputs)
+            pooled[one.task.tier] = total + (tally if is_alike else Tally()), schema
         for name, (tally, schema) in pooled.items():
             if tally.count:
                 self._add_score(self.agenda.model.tier(name), tally.score(schema))
@@ -198,7 +199,8 @@ class Ledger:
             figures.accuracy[name], figures.rmse[name] = score.accuracy, score.rmse
         metric = Metric.of(self.agenda.job.metric, self.card.data, score)
         status.metric = metric.name
-        status.classes = class_names(self.card.data) if score.confusion else ()
+        names = class_names(self.card.data) if score.confusion else ()
+        status.classes = names if len(names) == len(score.confusion or ()) else ()  # A group may have other classes.
         if not version:
             status.tiers[name].first_score = score
             return

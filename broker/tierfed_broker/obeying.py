@@ -3,14 +3,18 @@
 import logging
 from pathlib import Path
 
+from tierfed.card import MAIN
 from tierfed.errors import UsageError
 from tierfed.names import suggest
+from tierfed.scoring import Score
+from tierfed.screening.findings import Severity
 from tierfed_broker.gateway import Gateway
-from tierfed_broker.orders import Backup, Exclude, Include, Order, Pause, Resume, Rollback, Spent, Switch
+from tierfed_broker.orders import Backup, Exclude, Include, Order, Pause, Promote, Resume, Rollback, Spent, Switch
 from tierfed_broker.privacy.budget import Budget
+from tierfed_broker.promotion import promote
 from tierfed_broker.run_folder import back_up
 from tierfed_broker.shelf import withdraw
-from tierfed_broker.store import new_era, read_copy, version_file
+from tierfed_broker.store import new_era, read_copy, version_file, write_copy
 from tierfed_broker.switching import switch
 from tierfed_broker.versions import roll_back, to_roll_back_to
 
@@ -24,6 +28,8 @@ def obey(gateway: Gateway, order: Order) -> str:
             said = _pause(gateway, isinstance(order, Pause))
         case Exclude() | Include():
             said = _exclude(gateway, order.device, isinstance(order, Exclude))
+        case Promote():
+            said = _promote(gateway, order.tier)
         case Rollback():
             said = _roll_back(gateway, order.round)
         case Backup():
@@ -56,14 +62,43 @@ def _exclude(gateway: Gateway, name: str, excluded: bool) -> str:
     device = devices[name]
     if excluded:
         device.excluded, device.reason, device.reason_round = True, "excluded by an order", gateway.status.rounds + 1
+        device.trusted = False
         return f"{name} is excluded"
     if name in gateway.bundle.job.round.exclude:
         raise UsageError(f"{name} is in the job's round.exclude; change that key")
+    if not (device.excluded or device.quarantine) and device.doubt and device.doubt.severity >= Severity.ODD:
+        device.trusted = True
+        return f"{name} counts in full, although {device.suspect}"
     if device.excluded or device.quarantine:
         device.reason = device.reason_round = None
     device.excluded, device.strikes, device.quarantine, device.quarantine_ends = False, 0, None, None
     device.agreement = 0.0
     return f"{name} may train"
+
+
+def _promote(gateway: Gateway, only: str | None) -> str:
+    state = gateway.coordinator.state
+    status = gateway.status
+    if only is not None:
+        gateway.bundle.card.models[MAIN].tier(only)
+    if not status.versions:
+        raise UsageError("there is no version yet; one is kept whenever the job, or a cycle of it, ends")
+    version = status.versions[-1]
+    names = [name for name, candidacy in version.tiers.items() if candidacy.held_back and only in (None, name)]
+    if not names:
+        raise UsageError(f"{only or 'every model'} of round {version.round} is promoted already")
+    file = version_file(gateway.folder, status.run, version.round)
+    as_made = read_copy(file)
+    for name in names:
+        candidacy = version.tiers[name]
+        known = as_made.status.tiers[name]
+        score = known.score if known.scored == known.version else Score()
+        for changed in (state, as_made):
+            promote(changed, name, as_made.usable[name], candidacy.round, score)
+            changed.status.versions[-1].tiers[name].held_back = None
+    write_copy(file, as_made, as_made.status.devices)
+    gateway.restart(gateway.bundle, state)
+    return f"Promoted {', '.join(names)} of round {version.round}"
 
 
 def _roll_back(gateway: Gateway, round: int | None) -> str:

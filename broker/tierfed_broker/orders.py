@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-__all__ = ["Backup", "Exclude", "Include", "Pause", "Resume", "Rollback", "Spent", "Switch"]
+__all__ = ["Backup", "Exclude", "Include", "Pause", "Promote", "Resume", "Rollback", "Spent", "Switch"]
 
 
 class _Order(Struct, frozen=True, tag_field="order", tag=str.lower, forbid_unknown_fields=True):
@@ -24,9 +24,16 @@ class Exclude(_Order, frozen=True):
 
 
 class Include(_Order, frozen=True):
-    """End a device's exclusion or quarantine."""
+    """End a device's exclusion or quarantine, and overrule any doubt about its data."""
 
     device: str
+
+
+class Promote(_Order, frozen=True):
+    """Hand out the newest version's models that were held back."""
+
+    tier: str | None = None
+    """By default all of them."""
 
 
 class Rollback(_Order, frozen=True):
@@ -57,4 +64,4 @@ class Spent(_Order, frozen=True):
     epsilon: float
 
 
-Order = Pause | Resume | Exclude | Include | Rollback | Backup | Switch | Spent
+Order = Pause | Resume | Exclude | Include | Promote | Rollback | Backup | Switch | Spent

@@ -9,7 +9,7 @@ from tierfed.card import MAIN, Card, Tier
 from tierfed.job import Job
 from tierfed.schema import Schema
 from tierfed.scoring import Score
-from tierfed.scoring.metric import Metric, triviality
+from tierfed.scoring.metric import Metric, is_telling, triviality
 from tierfed_broker.state import GatewayState, TierModel
 from tierfed_broker.status import Candidacy
 
@@ -24,12 +24,12 @@ class Evaluate(Protocol):
 
 
 def meets_target(score: Score, job: Job, schema: Schema) -> bool:
-    """A trivial answer meets no target, and samples of one class cannot tell it from a model."""
+    """Say whether a model ends the job. One that may be a trivial answer never does."""
     metric = Metric.of(job.metric, schema, score)
     value = metric.value(score)
     if not job.target or value is None or metric.name == "rmse":
         return False
-    return value >= job.target and score.baseline != 1 and not triviality(score, metric, schema)
+    return value >= job.target and is_telling(score) and not triviality(score, metric, schema)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,11 @@ def control(parser: ArgumentParser) -> Command:
     orders.add_parser("pause", help="give no more tasks; the open round runs to its end")
     orders.add_parser("resume", help="give tasks again")
     orders.add_parser("exclude", help="never choose a device").add_argument("device", metavar="ID")
-    orders.add_parser("include", help="end a device's exclusion or quarantine").add_argument("device", metavar="ID")
+    orders.add_parser("include", help="end a device's exclusion, quarantine or suspicion").add_argument(
+        "device", metavar="ID"
+    )
+    promote = orders.add_parser("promote", help="hand out the newest version's models that were held back")
+    promote.add_argument("tier", nargs="?", metavar="TIER", help="by default all of them")
     rollback = orders.add_parser("rollback", help="hand out an earlier version, and train on from it")
     meaning = "by default the promoted version before the present one"
     rollback.add_argument("round", nargs="?", type=whole_number(1, 10**12), metavar="ROUND", help=meaning)

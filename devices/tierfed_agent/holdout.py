@@ -31,6 +31,9 @@ def split_rows(data: Dataset, share: float, device: str) -> tuple[Indices, Indic
     checksums = np.fromiter((crc32(row.tobytes(), salt) for row in data.x), np.uint32, len(data))
     chance = 1 - (1 - share) ** (1 / stretch)
     starts = checksums * np.uint32(0x9E3779B1) < chance * 2**32
+    # The first samples have exactly one stretch, so that chance cannot leave a small device without any.
+    period = max(round(stretch / share), stretch + 2 * margin + 1)
+    starts[:period] = everything[:period] == salt % (period - stretch - 2 * margin)
 
     held = _following(starts, margin, stretch)
     trained = ~_following(starts, 0, stretch + 2 * margin)

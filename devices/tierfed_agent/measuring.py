@@ -34,7 +34,8 @@ def poll(lesson: Lesson) -> float:
 def guess(lesson: Lesson) -> bytes:
     """Return the labels of some samples, each with the class that the task's `guess` tier takes it for.
 
-    A narrower tier runs in the device's own graph, with the weights that it lacks set to zero.
+    A narrower tier runs in the device's own graph, with the weights that it lacks set to zero. This pass is
+    no part of the plan, so it is made only if time is left over.
     """
     task = lesson.task
     tier = lesson.tier
@@ -48,7 +49,7 @@ def guess(lesson: Lesson) -> bytes:
     rng = np.random.default_rng([task.seed, 4])
     pairs = b""
     for batch in epoch(len(lesson.rows), task.batch, rng, MOST_GUESSES):
-        if not len(batch) or not lesson.meter.may_continue():
+        if not (len(batch) and lesson.meter.has_time_to_spare() and lesson.meter.may_continue()):
             break
         rows = lesson.rows[batch]
         kept = {name: np.ones_like(mask) for name, mask in dropout_masks(tier, len(rows), rng).items()}

@@ -6,6 +6,8 @@ from tierfed.protocol.messages import RESERVE_MARGIN
 from tierfed_agent.hardware import Hardware
 
 AT_THE_RESERVE = "the battery reached the reserve"
+_KEPT_FREE = 0.2
+"""The share of a task's time that optional work never takes."""
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Meter:
         self.usage = Usage()
         self.floor = reserve + RESERVE_MARGIN
         self.ends = hardware.clock() + seconds
+        self._spare_until = self.ends - _KEPT_FREE * seconds
         self.stopped: str | None = None
         """Why the task must end. Another thread may set it."""
         self._charge: float | None = None
@@ -51,6 +54,10 @@ class Meter:
         if self._batch_started + self._batch_seconds > self.ends:
             self.stopped = "the deadline came"
         return self.stopped is None
+
+    def has_time_to_spare(self) -> bool:
+        """Say whether a batch that the task can do without would still end well before the deadline."""
+        return not self.stopped and self.hardware.clock() + self._batch_seconds < self._spare_until
 
     def count(self, operations: int) -> None:
         self.hardware.worked(operations)

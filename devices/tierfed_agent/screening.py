@@ -28,7 +28,7 @@ _latest = WeakKeyDictionary[Dataset, tuple[object, Screened]]()
 
 def screen(data: Dataset, schema: Schema, task: Task, device: str) -> Screened:
     """Sort the samples for a task. The answer is remembered for as long as the data and the task's terms stay."""
-    terms = (schema, task.holdout, bool(task.screen), task.limit, device)
+    terms = (schema, task.holdout, task.leaves_out_glitches, task.limit, device)
     if data not in _latest or _latest[data][0] != terms:
         _latest[data] = terms, _screen(data, schema, task, device)
     return _latest[data][1]
@@ -36,9 +36,9 @@ def screen(data: Dataset, schema: Schema, task: Task, device: str) -> Screened:
 
 def _screen(data: Dataset, schema: Schema, task: Task, device: str) -> Screened:
     rows, held_out = split_rows(data, task.holdout, device)
-    if not task.screen or schema.has_tokens:
+    if not task.leaves_out_glitches or schema.has_tokens:
         return Screened(rows, held_out, None)
-    left_out = glitched(data, schema, task.limit)
+    left_out = glitched(data, schema, task.limit or (schema.usual.limit if schema.usual else 0.0))
     survey = Readings.of(data, schema, left_out).survey(schema)
     if left_out[rows].all():
         return Screened(np.flatnonzero(~left_out), held_out[:0], survey)

@@ -7,13 +7,18 @@ from tierfed.screening.survey import Survey
 from tierfed_agent.lesson import Lesson
 
 
-def check_own_data(lesson: Lesson, survey: Survey | None, guesses: bytes) -> Finding | None:
-    """Return what looks wrong, or decline the task if it is grave. The card and the shared model say what is right."""
-    schema = lesson.schema
-    finding = examine(survey, schema.usual, schema) if survey else None
-    right_answers = {label: label for label in range(schema.outputs)}
-    if cycle := swapped(unpack_guesses(guesses, schema), right_answers):
-        finding = Finding(Severity.WRONG, swap_cause(cycle, schema))
+def check_inputs(lesson: Lesson, survey: Survey | None) -> Finding | None:
+    """Return how the inputs differ from those that the card expects, or decline the task if that is grave."""
+    finding = examine(survey, lesson.schema.usual, lesson.schema) if survey else None
     if finding and finding.severity == Severity.WRONG:
         raise RunError(WRONG_DATA + finding.cause)
     return finding
+
+
+def check_labels(lesson: Lesson, guesses: bytes) -> None:
+    """Decline the task if the shared model takes some of the device's labels for each other."""
+    schema = lesson.schema
+    if guesses and (
+        cycle := swapped(unpack_guesses(guesses, schema), {label: label for label in range(schema.outputs)})
+    ):
+        raise RunError(WRONG_DATA + swap_cause(cycle, schema))

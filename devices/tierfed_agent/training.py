@@ -10,6 +10,7 @@ from tierfed.arrays import Array, Floats
 from tierfed.cuts import frozen
 from tierfed.descent import Descent
 from tierfed.feeds import dropout_masks
+from tierfed.screening.guesses import MOST_GUESSES, pack_guesses
 from tierfed_agent.lesson import Lesson
 
 DIVERGED = "training diverged; lower train.lr, or scale the input with data.mean and data.std"
@@ -21,6 +22,8 @@ class Trained:
     steps: int
     loss: float
     """The mean over the steps."""
+    guesses: bytes = b""
+    """What the device's tier took its first samples for, if the task asks for that."""
 
 
 Trainer = Callable[[Lesson], Trained]
@@ -36,7 +39,7 @@ def sgd(lesson: Lesson) -> Trained:
         descent.step(gradient, descent.weigh(gradient))
         steps, losses = steps + 1, losses + loss
         lesson.meter.count(len(rows) * operations)
-    return Trained(descent.weights, steps, losses / max(steps, 1))
+    return Trained(descent.weights, steps, losses / max(steps, 1), gradient_of.guesses[: 2 * MOST_GUESSES])
 
 
 class _Gradients:
@@ -48,6 +51,7 @@ class _Gradients:
         task, model = lesson.task, lesson.model
         self._lesson, self._tier = lesson, lesson.tier
         self._session = lesson.session(self._tier, "train")
+        self.guesses = b""
         self._nested = [
             (
                 tier,
@@ -67,6 +71,8 @@ class _Gradients:
             loss, gradient, output = self._session.run(
                 inputs | dropout_masks(own, len(rows), noise) | {"weights": weights}
             )
+            if lesson.task.guess == own.name and len(self.guesses) < 2 * MOST_GUESSES:
+                self.guesses += pack_guesses(lesson.data.y[rows], output.argmax(axis=1))
             if drawn == 0:
                 return float(loss), gradient, own.train_operations
             inputs.pop("y", None)

@@ -29,7 +29,7 @@ from tierfed_agent.measuring import guess, measure_norms, measure_ranges, poll, 
 from tierfed_agent.meter import Meter, Usage
 from tierfed_agent.residual import Residual
 from tierfed_agent.screening import Screened, screen
-from tierfed_agent.self_check import check_own_data
+from tierfed_agent.self_check import check_inputs, check_labels
 from tierfed_agent.state import AgentState, Pending
 from tierfed_agent.training import DIVERGED, Trained, Trainer, sgd
 
@@ -133,8 +133,8 @@ class Worker:
         task, sections, trained = work.task, {}, Trained(lesson.weights, 0, 0.0)
         is_front, residual = task.model == FRONT, work.state.residual
         tally = Tally()
-        guesses = guess(lesson)
-        finding = check_own_data(lesson, screened.survey, guesses) if task.screen == "device" else None
+        checks_itself = task.screen == "device"
+        finding = check_inputs(lesson, screened.survey) if checks_itself else None
         norms = (yield from measure_front(lesson)) if is_front and task.measure else measure_norms(lesson)
         if task.kind == "train":
             if is_front:
@@ -154,6 +154,9 @@ class Worker:
                 sections[upload.RANGES] = upload.encode_ranges(ranges)
         elif not norms:
             raise RunError(lesson.meter.stopped or "there was nothing to measure")
+        guesses = trained.guesses or guess(lesson)
+        if checks_itself:
+            check_labels(lesson, guesses)
         if task.masked:
             from tierfed_agent.masking import aggregate  # Other jobs are spared the cryptography's memory.
 
@@ -163,9 +166,9 @@ class Worker:
             if is_odd(finding):
                 norms = {name: NormStatistics(0, norm.moments) for name, norm in norms.items()}
             return (yield from aggregate(lesson, trained.weights, norms, tally.classes, residual, pending))
-        if task.survey and screened.survey:
+        if task.asks_for_survey and screened.survey:
             sections[upload.INPUTS] = screened.survey.pack()
-        if task.survey and guesses:
+        if guesses:
             sections[upload.GUESSES] = guesses
         short = task.kind == "train" and bool(task.check)
         sections |= {upload.norm_section(name): upload.encode_norm(one, short) for name, one in norms.items()}

@@ -19,12 +19,13 @@ from tierfed.files import sync, write_atomically
 from tierfed.job import Job
 from tierfed.jobfile import latest, override, restore_job, written_keys
 from tierfed.record import Record
+from tierfed.scoring.metric import check_metric
 
 FORMAT = 2
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 OPEN_TO_CHANGE = (
-    *("rounds", "target", "train", "round", "score", "energy", "server", "compress"),
+    *("rounds", "target", "metric", "train", "round", "score", "energy", "server", "compress"),
     *("forever", "limits", "versions", "sites", "privacy"),
 )
 
@@ -90,6 +91,7 @@ class Bundle:
         for key, value in self.job.model_copy(update={"slicing": self.job.slicing.model_copy(update=finishing)}):
             if key not in OPEN_TO_CHANGE and getattr(job, key) != value:
                 raise UsageError(f"--set cannot change {key} in a bundle; change the job file, and export it again")
+        check_metric(job.metric, self.card.data)
         return replace(self, job=job, overlay=Overlay(exported, latest((*self.settings, *settings))))
 
     def without_settings(self) -> Self:

@@ -34,7 +34,7 @@ def test_a_sample_keeps_its_side_as_data_is_added_and_dropped():
         for side, earlier in zip(whole, split_rows(data.take(slice(count)), 0.1, "pi"), strict=True):
             assert np.array_equal(side[side < count], earlier)
     for side, later in zip(whole, split_rows(data.take(slice(500, None)), 0.1, "pi"), strict=True):
-        assert np.array_equal(side[side >= 520], later[later >= 20] + 500)
+        assert np.array_equal(side[side >= 600], later[later >= 100] + 500)
 
 
 @pytest.mark.parametrize("rule", ["iid", "dirichlet:1"])

@@ -13,12 +13,17 @@ from support.virtual import Rig
 from tierfed.card import MAIN
 from tierfed.catalog import Catalog
 from tierfed.data import Dataset
+from tierfed.errors import UsageError
+from tierfed.runtime import Session
 from tierfed.scoring import Score
 from tierfed_broker.display import print_status
 from tierfed_broker.evaluation import Evaluator
+from tierfed_broker.obeying import obey
+from tierfed_broker.orders import Promote, Rollback
 from tierfed_broker.promotion import Promotion
 from tierfed_broker.state import TierModel, first_state
 from tierfed_emulator import emulate
+from tierfed_emulator.device import _tampered
 
 THREE = fleet("board='pi4',count=3")
 
@@ -107,6 +112,27 @@ def test_a_trivial_model_meets_no_target_and_is_written_but_not_offered(tmp_path
     assert "commonest class" in file.held_back and file.read(tmp_path / "run/models")
     print_status(status, tmp_path / "run")
     assert "large of round 3 is not handed out: its balanced accuracy of 50.0%" in capsys.readouterr().out
+
+
+def test_an_order_promotes_a_model_that_was_held_back_and_it_can_be_rolled_back_to(toy, tmp_path):
+    rig = Rig(toy, tmp_path, THREE, "forever=true", "rounds=2", "slicing.finish=0")
+    with closing(rig.gateway):
+        with pytest.raises(UsageError, match="no version yet"):
+            obey(rig.gateway, Promote())
+        rig.run_until(lambda: rig.status.versions)
+        for device in rig.devices.values():
+            object.__setattr__(device.worker, "trainer", lambda lesson: _tampered(-2, lesson))
+        rig.run_until(lambda: rig.status.rounds == 5)
+        held_back = rig.status.versions[-1].tiers["large"]
+        assert held_back.held_back and rig.status.tiers["large"].promoted == 2
+        assert obey(rig.gateway, Promote("large")) == "Promoted large of round 4"
+        files = Catalog.load(tmp_path / "models").files
+        assert [file.round for file in files] == [4, 2] and files[0].score.brief() == held_back.score
+        (logits,) = Session(files[0].read(tmp_path / "models")).run({"x": toy.test.x})
+        assert np.mean(logits.argmax(1) == toy.test.y) == pytest.approx(held_back.score.accuracy)
+        obey(rig.gateway, Rollback(2))
+        obey(rig.gateway, Rollback(4))
+        assert Catalog.load(tmp_path / "models").files == files
 
 
 def test_the_target_goes_by_the_metric(toy, tmp_path):

@@ -122,7 +122,7 @@ def test_a_tier_with_nobody_in_the_cohort_is_measured_by_the_next_wider(project,
 
     def duties(*settings):
         return Tasks(
-            Agenda(project.bundle(*settings).job, project.model, True), Stage("train"), 1, cohort, None
+            Agenda(project.bundle(*settings).job, project.model, True), Stage("train"), 1, cohort, None, None, None
         ).duties()
 
     assert duties() == {"l": ["large"], "m": ["medium", "small"]}

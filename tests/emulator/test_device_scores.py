@@ -40,7 +40,9 @@ def rows_of(project, rig, devices, trained):
 @pytest.mark.parametrize(("tier", "able"), [("large", ["pi4-0"]), ("medium", ["pi4-0"]), ("small", ["pi4-0", "pi4-1"])])
 def test_the_score_is_that_of_samples_that_were_never_trained_on(project, run, tier, able):
     rig, folder = run
-    unseen = rows_of(project, rig, able, trained=False)
+    shares = {name: rig.devices[name].data for name in able}
+    unseen = Dataset.join(data.take(split_rows(data, 0.1, name)[1]) for name, data in shares.items())
+    assert not any(row.tobytes() in rig.trained for row in unseen.x)
     assert 0.06 < len(unseen) / (700 * len(able)) < 0.14
     (logits,) = Session((folder / f"models/{tier}.onnx").read_bytes()).run({"x": unseen.x})
     status = read_status(folder)
@@ -55,12 +57,9 @@ def test_activation_ranges_are_pooled_over_the_devices(project, run):
     np.testing.assert_allclose(small.ranges, Session(graph).run(small.inputs() | {"x": seen.x})[1], atol=1e-5)
 
 
-def test_a_sample_keeps_its_side_as_others_come_and_go(project):
-    _, held = split_rows(project.train, 0.2, "a")
-    _, later = split_rows(project.train.take(slice(100, None)), 0.2, "a")
-    assert (later + 100).tolist() == held[held >= 100].tolist()
-    assert split_rows(project.train, 0.2, "b")[1].tolist() != held.tolist()
-    assert [len(rows) for rows in split_rows(project.train.take(held[:2]), 0.2, "a")] == [2, 0]
+def test_devices_hold_out_different_samples_and_a_tiny_one_trains_on_all(project):
+    assert split_rows(project.train, 0.2, "b")[1].tolist() != split_rows(project.train, 0.2, "a")[1].tolist()
+    assert [len(rows) for rows in split_rows(project.train.take(slice(1)), 0.9, "a")] == [1, 0]
 
 
 def test_with_test_data_on_the_gateway_devices_train_on_everything(project, tmp_path):

@@ -14,6 +14,8 @@ from tierfed.boards import BOARDS
 from tierfed.data import Dataset, infer_schema
 from tierfed.protocol import messages
 from tierfed_broker.display import print_status
+from tierfed_broker.obeying import obey
+from tierfed_broker.orders import Include
 from tierfed_emulator import emulate
 from tierfed_emulator.fleet import build_fleet
 
@@ -97,18 +99,36 @@ def test_a_sound_device_with_far_more_samples_still_teaches_the_fleet(trained):
 def test_a_masked_device_tells_the_gateway_nothing_about_its_inputs_or_classes(trained):
     rig = trained("masked", None, "data.holdout=0.3")
     tasks = rig.messages("task")
-    assert not any(task.survey for task in tasks) and all(task.masked for task in tasks if task.classes)
+    assert not any(task.asks_for_survey for task in tasks) and all(task.masked for task in tasks if task.classes)
     assert any(task.classes for task in tasks) and rig.status.refused == 0
 
 
 def test_an_agent_that_sends_no_survey_still_cannot_spoil_the_norm_statistics(trained, monkeypatch):
     clean = trained("plain").status
     decode = messages.Task.decode
-    unscreened = classmethod(lambda _, payload: messages.msgspec.structs.replace(decode(payload), screen=""))
+    unscreened = classmethod(
+        lambda _, payload: messages.msgspec.structs.replace(decode(payload), survey=False, guess=None)
+    )
     monkeypatch.setattr(messages.Task, "decode", unscreened)
     status = trained("plain", put(65535)).status
     assert list(suspects(status)) == ["pi5-0"] and "activations" in status.devices["pi5-0"].suspect
     assert status.accuracy == pytest.approx(clean.accuracy, abs=0.02)
+
+
+def test_a_device_returns_once_it_is_mended_or_an_order_says_that_it_is_only_different(toy, tmp_path):
+    rig = Rig(toy, tmp_path, fleet("board='pi4',count=6"), "rounds=14")
+    for name, channel in (("pi4-0", 0), ("pi4-1", 1)):
+        rig.devices[name].data.x[:, channel] *= 1024
+    rig.run_until(lambda: rig.status.rounds == 2)
+    assert list(suspects(rig.status)) == ["pi4-0", "pi4-1"]
+    faulty = rig.devices["pi4-0"].data
+    object.__setattr__(
+        rig.devices["pi4-0"].worker.data, "data", Dataset(faulty.x / np.float32([[1024], [1]]), faulty.y)
+    )
+    assert "counts in full" in obey(rig.gateway, Include("pi4-1"))
+    status = rig.finish()
+    assert status.devices["pi4-0"].suspect is None
+    assert [status.devices[name].updates for name in ("pi4-0", "pi4-1", "pi4-2")] == [4, 12, 14]
 
 
 def write_job(folder, job, x, y, **more):

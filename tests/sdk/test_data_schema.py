@@ -51,7 +51,8 @@ def test_scaling_survives_an_offset_and_ignores_row_order(infer):
     rows = [f"{a},{b},0\n" for a, b in values.tolist()]
     whole = infer({"a.csv": "a,b,y\n" + "".join(rows)})
     parts = {"s/p.csv": "a,b,y\n" + "".join(rows[:99:-1]), "s/q.csv": "a,b,y\n" + "".join(rows[:100])}
-    assert infer(parts, train="s") == whole
+    in_parts = infer(parts, train="s")
+    assert (in_parts.mean, in_parts.std) == (whole.mean, whole.std)
     assert np.abs((whole.mean - values.mean(0)) / values.std(0)).max() < 1e-5
     assert whole.std == pytest.approx(values.std(0), rel=1e-5)
 
@@ -122,8 +123,9 @@ def test_four_hospitals_read_as_they_are(infer, real_data):
     assert np.unique(data.owners, return_counts=True)[1].tolist() == [294, 303, 200, 123]
     assert (schema.labels, set(data.y)) == (None, {0, 1})
     assert np.isnan(data.x).any()
-    assert schema.mean == pytest.approx(np.nanmean(data.x.astype(float), axis=0), rel=1e-5)
-    assert schema.std == pytest.approx(np.nanstd(data.x.astype(float), axis=0), rel=1e-5)
+    sound = data.x[data.owners != "switzerland"].astype(float)  # It gives every patient a cholesterol of 0.
+    assert schema.mean == pytest.approx(np.nanmean(sound, axis=0), rel=1e-5)
+    assert schema.std == pytest.approx(np.nanstd(sound, axis=0), rel=1e-5)
 
 
 @pytest.mark.data

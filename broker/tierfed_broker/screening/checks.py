@@ -62,13 +62,15 @@ class Checks:
         if not job.limits.screen or schema.has_tokens or member.report.relays:
             return task
         if member.known.trusted:
-            return replace(task, screen="samples")
-        if job.is_personal:  # Its devices differ on purpose, and may not even have the same inputs.
-            return replace(task, screen="samples", limit=schema.usual.limit if schema.usual else 0.0)
-        task = replace(task, screen="samples", limit=rounded(self._suspects.limit) or 0.0)
-        if job.privacy.epsilon or task.kind == "poll":  # What a device said of its data would be outside the budget.
             return task
+        if member.report.runs_tables or not (schema.usual or job.is_personal):  # Others have the limit in their card.
+            task = replace(task, limit=rounded(self._suspects.limit) or 0.0)
+        # Personal models differ on purpose, and what a device said of its data would be outside a privacy budget.
+        if job.is_personal or job.privacy.epsilon or task.kind == "poll":
+            return replace(task, screen="samples")
         guess = self._guessing_tier if can_guess(schema) else None
-        if job.privacy.secure_aggregation:
-            return replace(task, screen="device", guess=guess) if self._suspects.trusts_card else task
-        return replace(task, survey=True, guess=guess)
+        if not job.privacy.secure_aggregation:
+            return replace(task, survey=member.report.runs_tables or not guess, guess=guess)
+        if self._suspects.trusts_card:
+            return replace(task, screen="device", guess=guess)
+        return replace(task, screen="samples")

@@ -58,7 +58,7 @@ class Suspects:
 
     def must_wait(self, name: str, found: Contribution, assignment: Assignment) -> bool:
         """Say whether an update must wait for the round's end, when all the evidence is in, before it is added."""
-        if not assignment.task.survey:
+        if not assignment.task.asks_for_survey:
             return False
         if assignment.is_outsized or self.severity(name) == Severity.WRONG:
             return True
@@ -122,7 +122,7 @@ class Suspects:
         self._learn_usual()
         for name in fresh:
             doubt = status.devices[name].doubt
-            if doubt and self.limit and not assignments[name].task.limit:
+            if doubt and self.limit and not (self._schema.usual or assignments[name].task.limit):
                 doubt.recheck = 0  # A few glitches may explain it, which the limit will now leave out.
 
     def _compare_guesses(self, guesses: Mapping[str, Answers]) -> None:

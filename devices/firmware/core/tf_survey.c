@@ -75,7 +75,7 @@ uint8_t *tf_put_survey(tf_lesson *lesson, uint8_t *section) {
     uint8_t *at = tf_put_section(section, "inputs", &survey->header, sizeof survey->header);
     const tf_band *end = survey->bands + count_bands(table) + (table->regression ? 1 : 0);
     for (const tf_band *band = survey->bands; band < end; band++) {
-        float mean = band->count ? band->mean : NAN;
+        float mean = band->count >= FEWEST_SAMPLES ? band->mean : NAN;
         float deviation = sqrtf(band->squares / (float)band->count);
         at = tf_put32(tf_put32(at, tf_get32(&mean)), tf_get32(&deviation));
     }

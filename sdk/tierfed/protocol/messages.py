@@ -268,6 +268,15 @@ class Task(Control, frozen=True, kw_only=True):
         return self.model == FRONT or self.masked > 0
 
     @property
+    def asks_for_survey(self) -> bool:
+        """A plain task that asks for guesses asks for the survey too, and need not say so."""
+        return self.survey or bool(self.guess and not self.masked)
+
+    @property
+    def leaves_out_glitches(self) -> bool:
+        return bool(self.screen) or self.asks_for_survey
+
+    @property
     def measured_tiers(self) -> list[str]:
         return self.measure.split(",") if self.measure else []
 

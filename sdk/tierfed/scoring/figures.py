@@ -25,7 +25,7 @@ def figures(score: Score) -> dict[str, str]:
 
 def class_rows(score: Score, names: tuple[str, ...]) -> list[dict[str, str]]:
     """Return a row for each true class: its recall and precision, and what its samples were taken for."""
-    if not (score.confusion and score.recall and score.precision):
+    if not (score.confusion and score.recall and score.precision) or len(names) != len(score.confusion):
         return []
     rows = []
     for label, (name, answers) in enumerate(zip(names, score.confusion, strict=True)):

@@ -17,6 +17,8 @@ UNEVEN = 4
 """Classes are far from even once the commonest has so many times the samples of the rarest."""
 STANDARD_ERRORS = 2
 """A model must beat chance by so many of these, or a lucky draw of samples would pass for learning."""
+FEWEST_SAMPLES = 20
+"""Fewer cannot tell a classifier from chance."""
 _TITLES = {"balanced-accuracy": "balanced accuracy", "f1": "F1", "auc": "AUC", "rmse": "RMSE"}
 
 
@@ -81,6 +83,11 @@ def class_names(schema: Schema) -> tuple[str, ...]:
     return schema.labels or tuple(map(str, range(schema.outputs)))
 
 
+def is_telling(score: Score) -> bool:
+    """Say whether a classifier's samples are enough, and of enough classes, to tell it from a trivial answer."""
+    return not score.confusion or (score.baseline != 1 and sum(map(sum, score.confusion)) >= FEWEST_SAMPLES)
+
+
 def triviality(score: Score, metric: Metric, schema: Schema) -> str | None:
     """Say how a model fails to beat an answer that needs no model. Return None if it beats it, or nobody can tell."""
     if score.rmse is not None:
@@ -99,7 +106,7 @@ def _trivial_classifier(score: Score, metric: Metric) -> str | None:
     confusion = np.array(score.confusion)
     sizes = confusion.sum(axis=1)
     present = sizes > 0
-    if present.sum() < 2:
+    if not is_telling(score):
         return None
     always_commonest = np.zeros_like(confusion)
     always_commonest[:, sizes.argmax()] = sizes

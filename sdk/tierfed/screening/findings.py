@@ -104,7 +104,7 @@ def _in_bands(survey: Survey, usual: Usual, schema: Schema) -> Iterator[Finding]
         is_flat = std <= _FLAT * max(band.spread, abs(mean) / 100)
         ratio = _about(std / (band.spread or band.wide))
         if is_flat and band.narrow and _is_surely_stuck(mean, survey.samples, band, schema):
-            is_harmless = is_table(schema) and offset < ODD
+            is_harmless = is_table(schema) and offset < WRONG
             cause = f"{name} is stuck at {_unscaled(mean, index, schema):.4g}"
             yield Finding(Severity.ODD if is_harmless else Severity.WRONG, cause)
         if severity := _severity(std / band.wide, louder):

@@ -23,7 +23,7 @@ _HEADER = struct.Struct("<IIfI")
 MAX_SURVEY_BYTES = _HEADER.size + 8 * MOST_BANDS + 4 * MOST_BANDS
 
 Level = tuple[float, float] | None
-"""The mean and standard deviation of some scaled values, or None if there are no values."""
+"""The mean and standard deviation of some scaled values, or None if those are too few to tell anything."""
 
 
 class Survey(Record, frozen=True, kw_only=True):
@@ -148,7 +148,7 @@ def _scaled(moments: Moments, mean: tuple[float, ...], std: tuple[float, ...]) -
 
 def _level(moments: Array) -> Level:
     counts, means, variances = moments
-    if not counts.any():
+    if counts.sum() < FEWEST_SAMPLES:
         return None
     mean = np.average(means, weights=counts)
     return _finite(mean), _finite(np.sqrt(np.average(variances + (means - mean) ** 2, weights=counts)))

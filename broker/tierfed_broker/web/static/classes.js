@@ -7,7 +7,7 @@ import { head, tierName } from "./parts.js";
 const MOST_COLUMNS = 12;
 
 export function classes(view) {
-  const name = view.tier_order.find((tier) => view.tiers[tier].score.confusion);
+  const name = view.tier_order.find((tier) => view.tiers[tier].score.confusion?.length === view.classes.length);
   if (!name) return [];
   const { confusion, recall, precision, balanced_accuracy, f1, auc, baseline } = view.tiers[name].score;
   const columns = view.classes.length <= MOST_COLUMNS ? view.classes : [];

@@ -17,6 +17,12 @@ export function rollBack(round) {
     "Roll back", () => api.order({ order: "rollback", round }));
 }
 
+export function promote(round) {
+  dialog(`Promote round ${number(round)}?`,
+    h("p", "Devices are offered the models of that version that were held back, whatever their scores."),
+    "Promote", () => api.order({ order: "promote" }));
+}
+
 export function backUp() {
   dialog("Download a backup",
     [h("p", "The archive holds the job, the weights, the history and the models. A broker can start on it."),

@@ -1,6 +1,6 @@
 // Model versions, and the files that can be downloaded.
 
-import { rollBack, saveModel } from "./controls.js";
+import { promote, rollBack, saveModel } from "./controls.js";
 import { h } from "./dom.js";
 import { bytes, duration, number, score } from "./format.js";
 import { button, empty, head, pill, tierName } from "./parts.js";
@@ -20,6 +20,8 @@ function version(view, { round, seconds, tiers }) {
   return h("li", { "data-key": round },
     h("div", h("strong", `Round ${number(round)}`), h("p.note", `after ${duration(seconds)}`)),
     h("div.candidates", names.map(model)),
+    round === view.versions.at(-1).round && names.some((name) => tiers[name].held_back) &&
+      button(".small", "Promote", () => promote(round), { "aria-label": `Promote round ${round}` }),
     !view.parent && names.some((name) => !tiers[name].held_back) && button(".small", "Roll back", () => rollBack(round), { "aria-label": label }));
 }
 
