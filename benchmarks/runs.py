@@ -1,4 +1,4 @@
-"""Emulated runs that are kept, so that an interrupted benchmark resumes."""
+"""Emulated runs that are kept, so that an interrupted benchmark resumes. A run whose inputs have changed is redone."""
 
 import argparse
 import sys
@@ -9,6 +9,9 @@ import tierfed
 from tierfed_broker import Status, read_status
 from tierfed_broker.display import ProgressLines
 from tierfed_emulator import emulate
+from tierfed_emulator.emulation import expected_origin
+from tierfed_emulator.exports import Exports
+from tierfed_emulator.origin import read_origin
 
 ROOT = Path(__file__).parents[1]
 UPLOADS_ONLY = ("compress={density=0.02,bits=4,download_bits=32,min_values=1,adapt=false}",)
@@ -27,9 +30,11 @@ def files(folder: Path, suffix: str = "npz") -> list[str]:
 
 def run(job: str, settings: list[str], out: Path, may_fail: bool = False) -> Status:
     ends = ("done", "failed") if may_fail else ("done",)
-    if not (out / "models").is_dir() or read_status(out).phase not in ends:
+    loaded = tierfed.load_job(ROOT / "examples" / job, settings)
+    bundles: Exports = {}
+    if read_origin(out) != expected_origin(loaded, bundles) or read_status(out).phase not in ends:
         print(f"Running {out}", file=sys.stderr)
-        emulate(tierfed.load_job(ROOT / "examples" / job, settings), out, overwrite=True, progress=ProgressLines())
+        emulate(loaded, out, bundles=bundles, overwrite=True, progress=ProgressLines())
     status = read_status(out)
     if status.phase not in ends:
         sys.exit(f"{out}: {status.note}")

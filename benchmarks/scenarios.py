@@ -1,5 +1,6 @@
 """The fleet and the tasks on which scheduling is measured. They were fixed before any policy was tuned."""
 
+import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ from msgspec import json
 import tierfed
 from datasets import DATA
 from runs import ROOT, UPLOADS_ONLY
+from tierfed import boards
+from tierfed.data import infer_schema
+from tierfed.files import write_atomically
 from tierfed_broker import Status
 from tierfed_emulator import emulate
-from tierfed_emulator.emulation import run_name
-from tierfed_export import export
+from tierfed_emulator.emulation import expected_origin
+from tierfed_emulator.exports import Exports, export_once
 
 BOARDS = ("pi4", "pi-zero2", "esp32")
 PANELS = {"pi4": "solar=20,battery_wh=100", "pi-zero2": "solar=5,battery_wh=20", "esp32": "solar=1"}
@@ -84,33 +88,30 @@ TASKS = {task.name: task for task in (HAR, DIGITS)}
 
 
 def run(job: tierfed.Job, out: Path, give_up: Callable[[Status], bool] = lambda _: False, **options) -> Status:
-    """The run, from `out` if it is there. It is cut short once `give_up` says so."""
+    """The run, from `out` if it is there and current. It is cut short once `give_up` says so."""
 
     def watch(status: Status) -> None:
         if give_up(status) and not status.reached and status.phase not in ("done", "failed"):
             kept.write_text(status.to_json())
             raise TooCostly
 
-    folder = out / run_name(job)
+    folder = out / expected_origin(job, _bundles, options.get("boards", boards.BOARDS)).name
     kept = folder.with_suffix(".json")
     status = json.decode(kept.read_bytes(), type=Status) if kept.exists() else None
     if not status or not (status.phase in ("done", "failed") or give_up(status)):
         with suppress(TooCostly):
             done = emulate(
-                job, folder, bundle=bundle_of(job), overwrite=True, workers=1, report=False, progress=watch, **options
+                job, folder, bundles=_bundles, overwrite=True, workers=1, report=False, progress=watch, **options
             )
             kept.write_text(done.to_json())
     return json.decode(kept.read_bytes(), type=Status)
 
 
-_bundles: dict[str, tierfed.Bundle] = {}
+_bundles: Exports = {}
 
 
 def bundle_of(job: tierfed.Job) -> tierfed.Bundle:
-    key = job.model_dump_json(include={"seed", "model", "tiers"})
-    if key not in _bundles:
-        _bundles[key] = export(job)
-    return _bundles[key]
+    return export_once(job, infer_schema(job), _bundles).bundle
 
 
 @cache
@@ -127,6 +128,6 @@ def _data(name: str, fold: int | None, out: Path) -> tuple[Path, Path]:
     for path, arrays in zip(paths, (train, test), strict=True):
         if name == "spoken_digits":  # At 4 kHz, the narrowest tier fits an ESP32.
             arrays["x"] = arrays["x"].reshape(-1, 1, 4000, 2).mean(3, dtype=np.float32)
-        if not path.exists():
-            np.savez(path, **arrays)
+        np.savez(packed := io.BytesIO(), **arrays)
+        write_atomically(path, packed.getvalue())
     return paths

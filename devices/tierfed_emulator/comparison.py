@@ -9,13 +9,15 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.jobfile import load_job
 from tierfed_broker.status import RoundStatus, Status
-from tierfed_broker.store import DATABASE, read_status
-from tierfed_emulator.emulation import emulate, run_name
+from tierfed_broker.store import read_status
+from tierfed_emulator.emulation import emulate, expected_origin
+from tierfed_emulator.exports import Exports
+from tierfed_emulator.origin import read_origin
+from tierfed_emulator.rows import Rows
 from tierfed_emulator.units import duration, energy, percent
 
 PAGE = "compare.html"
@@ -37,7 +39,7 @@ def widest(run: Status) -> str:
 class Comparison:
     target: float | None
     runs: dict[str, list[Status]] = field(default_factory=dict)
-    """By policy, one for each seed."""
+    """By the label of their row. The runs of one row differ in nothing but their seed."""
 
     def figures(self, run: Status) -> dict[str, float | None]:
         """The widest tier's last score, and the costs, up to any target. They are None if that was missed."""
@@ -93,7 +95,8 @@ def compare(
 ) -> Comparison:
     """Sources are folders of runs, and job files, which are emulated under each policy's settings and kept in `out`.
 
-    Runs that differ only in their seed count as one policy. The page is `compare.html` in `out`.
+    A kept run is used again only if nothing that went into it has changed. Runs share a row only if they differ in
+    nothing but their seed. The page is `compare.html` in `out`.
     """
     out, paths = Path(out), [Path(source) for source in sources]
     if target is not None and not 0 < target <= 1:
@@ -107,20 +110,22 @@ def compare(
             label = f"{path} {name}".strip() if len(files) > 1 else name or str(path)
             first = load_job(path, [*settings, *own]).seed
             jobs[label] = [load_job(path, [*settings, *own, f"seed={first + seed}"]) for seed in range(seeds)]
-    comparison, labels = Comparison(target), dict[str, str]()
+    rows = Rows()
     for path in filter(Path.is_dir, paths):
-        status, job = read_status(path), Bundle.load(path / "bundle").job
-        label = labels.setdefault(job.model_dump_json(exclude={"seed"}), str(path))
-        comparison.runs.setdefault(label, []).append(status)
-        comparison.target = comparison.target or job.target
+        rows.add(path)
+    bundles: Exports = {}
     for label, seeded in jobs.items():
         for job in seeded:
-            folder = out / f"{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40].strip('-')}-{run_name(job)}".lstrip("-")
-            if not (folder / DATABASE).exists() or read_status(folder).phase == "stopped":
+            origin = expected_origin(job, bundles)
+            folder = out / f"{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40].strip('-')}-{origin.name}".lstrip("-")
+            is_current = read_origin(folder) == origin
+            if not is_current or read_status(folder).phase == "stopped":
                 progress(f"Emulating {label}, seed {job.seed}, in {folder}")
-                emulate(job, folder, workers=workers, dask=dask, report=False)
-            comparison.runs.setdefault(label, []).append(read_status(folder))
-            comparison.target = comparison.target or job.target
+                emulate(
+                    job, folder, bundles=bundles, overwrite=not is_current, workers=workers, dask=dask, report=False
+                )
+            rows.add(folder, label)
+    comparison = Comparison(target or rows.first_target(), rows.by_label())
     _write(comparison, out / PAGE)
     return comparison
 

@@ -2,11 +2,13 @@
 
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
+
+import msgspec
 
 from tierfed import hours
 from tierfed.boards import BOARDS, Board
@@ -16,11 +18,9 @@ from tierfed.catalog import CATALOG
 from tierfed.credentials import SUFFIX, Credentials
 from tierfed.data import infer_schema, read_data
 from tierfed.database import claim
-from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.jobfile import load_job
-from tierfed.lazy import needs_extra
 from tierfed.link import Server
 from tierfed.names import suggest
 from tierfed.protocol.topics import Topics
@@ -28,15 +28,19 @@ from tierfed_broker.broker import ENDPOINTS, Broker
 from tierfed_broker.evaluation import Evaluator
 from tierfed_broker.gateway import Gateway, Progress
 from tierfed_broker.options import Options
-from tierfed_broker.policy_loading import load_policy
 from tierfed_broker.run_folder import remove_models
+from tierfed_broker.scheduling.own_policy import PolicyError
 from tierfed_broker.shelf import DEVICES, MODELS
 from tierfed_broker.status import DeviceStatus, Status
 from tierfed_broker.store import DATABASE, read_state, read_status, version_file
-from tierfed_emulator.checkpoint import Checkpoints, read_saved
+from tierfed_emulator.checkpoint import Checkpoints
 from tierfed_emulator.device import EmulatedDevice
+from tierfed_emulator.exports import Exported, Exports, bundle_digest, export_once
 from tierfed_emulator.fleet import build_fleet, data_path
 from tierfed_emulator.mishaps import can_recover, struck
+from tierfed_emulator.origin import ORIGIN, Origin, inputs_of, origin_of
+from tierfed_emulator.policy_files import load_current_policy
+from tierfed_emulator.resuming import check_interrupted, check_unchanged
 from tierfed_emulator.sockets import check_fleet, run_clients
 from tierfed_emulator.virtual import VirtualNetwork
 from tierfed_emulator.workshop import Workshop, cores
@@ -54,6 +58,7 @@ def emulate(
     *,
     transport: Transport | None = None,
     bundle: Bundle | None = None,
+    bundles: Exports | None = None,
     boards: Mapping[str, Board] = BOARDS,
     overwrite: bool = False,
     workers: int | None = None,
@@ -63,14 +68,15 @@ def emulate(
 ) -> Status:
     """Train the job on its fleet, and leave in `out` what a broker leaves in its state folder, and a report.
 
-    An interrupted run of the same job in `out` is resumed. A fleet that cannot finish gives a status whose `phase`
-    is `"failed"` and whose `note` says why. Pass the job's `bundle` to skip the export when the model, tiers and data
-    are the same. Training uses `workers` processes, by default one for each core, or the cluster at `dask`. The
-    transport is the virtual clock, unless the fleet has firmware in QEMU.
+    An interrupted run in `out` is resumed, if its settings, data, model, policy and boards are still the same. A fleet
+    that cannot finish gives a status whose `phase` is `"failed"` and whose `note` says why. Pass the job's `bundle` to
+    skip the export, or the same dictionary as `bundles` to many runs, to export only what has changed. Training uses
+    `workers` processes, by default one for each core, or the cluster at `dask`. The transport is the virtual clock,
+    unless the fleet has firmware in QEMU.
     """
-    job, out = job if isinstance(job, Job) else load_job(job), Path(out)
-    job = job.model_copy(update={"forever": False})  # One cycle stands for all.
-    transport = transport or ("mqtt" if any(entry.client == "qemu" for entry in job.fleet) else "virtual")
+    job = _one_cycle(job if isinstance(job, Job) else load_job(job))
+    out = Path(out)
+    transport = transport or _default_transport(job)
     if transport not in ("virtual", "mqtt"):
         raise UsageError(f"the transport is {transport!r}; choose virtual or mqtt")
     if transport == "mqtt" and dask:
@@ -78,9 +84,9 @@ def emulate(
     if out.is_file():
         raise UsageError(f"{out} is a file; name a folder for the run")
     resuming = (out / DATABASE).exists() and not overwrite
-    if resuming and (transport == "mqtt" or not _resumable(job, out)):
-        raise UsageError(f"{out} already holds a run; choose another folder, or pass --overwrite to replace it")
-    policy = load_policy(job.round.selection, job.locate) if job.round.has_own_policy else None
+    if resuming:
+        check_interrupted(out, transport)
+    policy = load_current_policy(job)
     if job.is_personal and job.data.test:
         log.warning("data.test is not used: each personal model is scored on samples that its own device holds out.")
     train, test_path = (
@@ -91,13 +97,15 @@ def emulate(
     devices = build_fleet(job, read_data(train, schema), boards)
     _check(job, devices, transport)
     test = read_data(test_path, schema) if test_path else None
-    run, workers = run_name(job), workers or cores()
+    inputs = inputs_of(job, boards, transport)
+    workers = workers or cores()
     with closing(Workshop(workers, dask)) as workshop:
-        if bundle is None:
-            with needs_extra("emulator"):  # Loading torch takes seconds, so the mistakes above are found first.
-                from tierfed_export.exporter import export
-
-            bundle = export(job, schema=schema)
+        if bundle:
+            exported = Exported(bundle, bundle_digest(bundle))
+        else:  # Loading torch takes seconds, so the mistakes above are found first.
+            exported = export_once(job, schema, {} if bundles is None else bundles)
+        bundle = exported.bundle
+        origin = origin_of(job, inputs, exported)
         if len(bundle.job.tiers) == 1 < len(job.tiers):  # A build that takes no width makes only one.
             job = job.model_copy(update={"tiers": bundle.job.tiers})
             devices = build_fleet(job, read_data(train, schema), boards)
@@ -111,17 +119,19 @@ def emulate(
             evaluate=None if test is None else Evaluator(bundle, test, test_path, workers),
             energy=lambda: _energy(devices),
             clock=lambda now: start + now,
-            run=run,
+            run=origin.run,
             policy=policy,
         )
+        recorded = check_unchanged(out, bundle, origin) if resuming else origin
         if not resuming:
             _remove_run(out)
         for device in devices:
             device.folder = out / DEVICES / device.id
-        if transport == "virtual":
-            _run_virtually(bundle, out, options, devices, workshop, progress)
-        else:
-            _run_over_mqtt(bundle, out, replace(options, patience=REAL_PATIENCE, clock=None), devices, progress)
+        with _recording(recorded, out):
+            if transport == "virtual":
+                _run_virtually(bundle, out, options, devices, workshop, progress)
+            else:
+                _run_over_mqtt(bundle, out, replace(options, patience=REAL_PATIENCE, clock=None), devices, progress)
     if report:
         from tierfed_emulator.pages.report import write_report
 
@@ -156,17 +166,35 @@ def join(
     run_clients(devices, schema, own, own[devices[0].id].topics(site))
 
 
-def run_name(job: Job) -> str:
-    return digest(job.model_dump_json().encode())[:8]
+def expected_origin(job: Job, bundles: Exports, boards: Mapping[str, Board] = BOARDS) -> Origin:
+    """Find the origin that a run of this job would have now. A kept run with any other is out of date."""
+    job = _one_cycle(job)
+    data_path(job, "train")
+    load_current_policy(job)  # It may add to the places where its imports are found.
+    inputs = inputs_of(job, boards, _default_transport(job))
+    return origin_of(job, inputs, export_once(job, infer_schema(job), bundles))
 
 
-def _resumable(job: Job, out: Path) -> bool:
-    status = read_status(out)
-    return (
-        status.phase not in ("done", "failed")
-        and status.run == run_name(job)
-        and (not status.rounds or bool(read_saved(out)))
-    )
+def _one_cycle(job: Job) -> Job:
+    """In the emulator, one cycle of a job that runs for ever stands for all."""
+    return job.model_copy(update={"forever": False})
+
+
+def _default_transport(job: Job) -> Transport:
+    return "mqtt" if any(entry.client == "qemu" for entry in job.fleet) else "virtual"
+
+
+@contextmanager
+def _recording(origin: Origin | None, out: Path) -> Iterator[None]:
+    """Write a run's origin before the run saves anything, and note in it if the policy stops the run."""
+    if origin:
+        origin.save(out)
+    try:
+        yield
+    except PolicyError:
+        if origin:
+            msgspec.structs.replace(origin, policy_failed=True).save(out)
+        raise
 
 
 def _check(job: Job, devices: Sequence[EmulatedDevice], transport: Transport) -> None:
@@ -247,5 +275,5 @@ def _remove_run(out: Path) -> None:
                 remove_models(out / DEVICES / name)
             for version in status.versions:
                 version_file(out, status.run, version.round).unlink(missing_ok=True)
-            for name in (DATABASE, ENDPOINTS, REPORT, f"{MODELS}/{CATALOG}"):
+            for name in (DATABASE, ORIGIN, ENDPOINTS, REPORT, f"{MODELS}/{CATALOG}"):
                 (out / name).unlink(missing_ok=True)

@@ -35,7 +35,7 @@ def data_path(job: Job, key: str) -> Path:
 def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: str = "") -> list[EmulatedDevice]:
     """`data` is that of `[data]`."""
     entries = job.fleet or _default_fleet(job, data)
-    found = [connected(_board(entry, job, boards), entry) for entry in entries]
+    found = [connected(board_of(entry, job, boards), entry) for entry in entries]
     size = sum(entry.count for entry in entries)
     if size > job.limits.devices:
         raise UsageError(f"the fleet has {size:,} devices, and a gateway takes limits.devices = {job.limits.devices:,}")
@@ -75,7 +75,7 @@ def _shares(job: Job, data: Dataset, names: list[str]) -> dict[str, Dataset]:
     return shares
 
 
-def _board(entry: FleetTable, job: Job, boards: Mapping[str, Board]) -> Board:
+def board_of(entry: FleetTable, job: Job, boards: Mapping[str, Board]) -> Board:
     try:
         board = find_board(entry.board, job.folder, boards)
     except UsageError as error:

@@ -9,17 +9,17 @@ import pytest
 import tierfed_emulator
 
 if TYPE_CHECKING:
-    from tierfed.bundle import Bundle
+    from tierfed_emulator.exports import Exports
 
 
 @pytest.fixture(scope="session")
-def _tierfed_bundles() -> dict[str, "Bundle"]:
+def _tierfed_bundles() -> "Exports":
     return {}
 
 
 @pytest.fixture
 def emulated_fleet(
-    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, _tierfed_bundles: dict[str, "Bundle"]
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, _tierfed_bundles: "Exports"
 ) -> Callable[..., "tierfed_emulator.Fleet"]:
     """Makes a `tierfed_emulator.Fleet` from a job file and settings. The path is relative to pytest's root folder."""
 

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tierfed.boards import BOARDS, Board
-from tierfed.bundle import Bundle
 from tierfed.jobfile import extend, load_job
 from tierfed_broker.status import Status
 from tierfed_emulator.emulation import emulate
-
-_EXPORTED = {"seed", "model", "tiers", "data", "slicing", "personal", "groups", "split"}
+from tierfed_emulator.exports import Exports
 
 
 class Fleet:
@@ -22,9 +20,9 @@ class Fleet:
         out: Path | str,
         *settings: str,
         boards: Mapping[str, Board] = BOARDS,
-        bundles: dict[str, Bundle] | None = None,
+        bundles: Exports | None = None,
     ) -> None:
-        """`settings` are as for `--set`. Fleets that share `bundles` export each model once."""
+        """`settings` are as for `--set`. Fleets that share `bundles` export a model only when it is new or changed."""
         self.job, self.out = load_job(job, settings), Path(out)
         self._boards, self._bundles, self._added = boards, {} if bundles is None else bundles, False
 
@@ -54,10 +52,4 @@ class Fleet:
 
     def run(self, report: bool = False) -> Status:
         """Emulate the job, and return its status."""
-        job = self.job
-        key = str(job.folder.resolve()) + job.model_dump_json(include=_EXPORTED)
-        status = emulate(
-            job, self.out, bundle=self._bundles.get(key), boards=self._boards, overwrite=True, report=report
-        )
-        self._bundles.setdefault(key, Bundle.load(self.out / "bundle"))
-        return status
+        return emulate(self.job, self.out, bundles=self._bundles, boards=self._boards, overwrite=True, report=report)
