@@ -5,6 +5,7 @@ import os
 import shlex
 import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from tierfed.lazy import needs_extra
 
 if TYPE_CHECKING:
     from tierfed.site.folder import Site
+    from tierfed.site.roll import Account
 
 INIT_OPTIONS = ("host", "bind", "port", "password_port", "plain_port", "no_plain_port", "mosquitto")
 
@@ -97,16 +99,21 @@ def _list(site: "Site", as_json: bool) -> None:
     def day(moment: int | None) -> str | None:
         return None if moment is None else time.strftime("%Y-%m-%d", time.gmtime(moment))
 
+    roll = site.roll()
+    valid = Counter(account.id for account in roll.accounts if account.valid)
     rows = {
         name: {"role": one.role, "sign_in": one.sign_in}
         | {"enrolled": day(one.issued), "expires": day(one.expires), "revoked": day(one.revoked)}
-        for name, one in sorted(site.roll().latest().items())
+        | {"earlier_valid": valid[name] > 1}
+        for name, one in sorted(roll.latest().items())
     }
     if as_json:
         print(json.dumps({"devices": rows}))
         return
     for name, row in rows.items():
         dates = ", ".join(f"{event} {row[event]}" for event in ("enrolled", "expires", "revoked") if row[event])
+        if row["earlier_valid"]:
+            dates += "; earlier credentials are valid too"
         print(f"{name:{max(map(len, rows))}}  {row['role']:7}  {row['sign_in']:11}  {dates}")
     if not rows:
         print("Nobody is enrolled")
@@ -116,13 +123,28 @@ def revoke(parser: ArgumentParser) -> Command:
     """Shut devices out, even while they are connected."""
     parser.add_argument("ids", nargs="+", metavar="ID", help="as `tierfed enroll --list` shows them")
     parser.add_argument("--state", type=Path, required=True, metavar="DIR", help="the gateway's state folder")
+    meaning = "keep each one's newest credentials, and revoke only those from before it was flashed again"
+    parser.add_argument("--earlier", action="store_true", help=meaning)
     return _revoke
 
 
 def _revoke(given: Namespace) -> None:
-    (site := _site(given.state)).revoke(given.ids)
-    print(f"Revoked {', '.join(dict.fromkeys(given.ids))}")
+    site = _site(given.state)
+    names = ", ".join(dict.fromkeys(given.ids))
+    if given.earlier:
+        site.withdraw([account for name in given.ids for account in _earlier_accounts(site, name)])
+        print(f"Revoked the earlier credentials of {names}")
+    else:
+        site.revoke(given.ids)
+        print(f"Revoked {names}")
     _say_how_mosquitto_stands(site)
+
+
+def _earlier_accounts(site: "Site", device: str) -> list["Account"]:
+    earlier = site.roll().valid_accounts(device)[:-1]
+    if not earlier:
+        raise UsageError(f"{device!r} has no earlier credentials that are valid, and nothing was revoked")
+    return earlier
 
 
 def _site(state: Path) -> "Site":

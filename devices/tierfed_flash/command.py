@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Literal
 
 from tierfed.cli import Command, add_json, whole_number
 from tierfed.errors import RunError, UsageError
@@ -59,6 +60,7 @@ def flash(parser: ArgumentParser) -> Command:
     add = parser.add_argument_group("instead of flashing").add_mutually_exclusive_group().add_argument
     add("--wait-only", action="store_true", help="wait until the gateway sees it, as after a card's first boot")
     add("--uninstall", action="store_true", help="take the client off a running Pi; its samples and models stay")
+    add("--go-back", action="store_true", help="put back a running Pi's earlier client, after a flash with --wait 0")
     add("--fill-wheels", type=Path, metavar="DIR", help="fill a cache for --wheels, for 64-bit Bookworm and Trixie")
     return _fill_wheels_or_flash
 
@@ -83,6 +85,14 @@ def _fill_wheels(given: Namespace) -> None:
             print(f"{cache.folder} is ready")
 
 
+def _action(given: Namespace) -> Literal["flash", "uninstall", "go back", "wait"]:
+    if given.wait_only:
+        return "wait"
+    if given.uninstall:
+        return "uninstall"
+    return "go back" if given.go_back else "flash"
+
+
 def _flash(given: Namespace) -> None:
     from tierfed_flash import results
     from tierfed_flash.flashing import flash_all
@@ -92,7 +102,7 @@ def _flash(given: Namespace) -> None:
     request = Request(**{field.name: getattr(given, field.name, None) for field in fields(Request)})
     if given.inventory and (request.id or request.targets):
         raise UsageError("--inventory names the devices; leave out --id, --ssh, --card and --board")
-    if not given.inventory and not (given.wait_only or given.uninstall):
+    if not given.inventory and not (given.wait_only or given.uninstall or given.go_back):
         request.refuse_strays()
     environment = os.environ.get
     request = replace(
@@ -104,7 +114,7 @@ def _flash(given: Namespace) -> None:
     if given.wait_only and given.wait == 0:
         raise UsageError("--wait-only with --wait 0 has nothing to do")
     manner = Manner(
-        action="wait" if given.wait_only else "uninstall" if given.uninstall else "flash",
+        action=_action(given),
         dry_run=given.dry_run,
         wait=(WAIT_FOR_FIRST_BOOT if given.wait_only else WAIT) if given.wait is None else given.wait,
         watch=given.watch or environment("TIERFED_WATCH"),

@@ -33,3 +33,11 @@ class Step(NamedTuple):
     says: str
     """What it will do, with no password in it."""
     run: Callable[[], None]
+
+
+class Retreat(NamedTuple):
+    """What came of going back after a failure."""
+
+    is_complete: bool
+    """Whether the device is certain to be as it was."""
+    says: str = ""

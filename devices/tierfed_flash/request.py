@@ -23,7 +23,7 @@ _ONLY_FOR = {
 
 @dataclass(frozen=True)
 class Manner:
-    action: Literal["flash", "uninstall", "wait"]
+    action: Literal["flash", "uninstall", "go back", "wait"]
     dry_run: bool
     wait: int
     """Seconds for the gateway to see a device, from its last step on."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tierfed.errors import RunError, TierfedError, UsageError
 
-Outcome = Literal["joined", "flashed", "written", "uninstalled", "planned", "failed"]
+Outcome = Literal["joined", "flashed", "written", "uninstalled", "restored", "planned", "failed"]
 
 
 @dataclass
@@ -22,6 +22,14 @@ class Result:
         kind = UsageError if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError) else RunError
         self.error = error if isinstance(error, TierfedError) else kind(str(error))
         self.outcome, self.detail = "failed", str(error)
+
+    def add(self, sentence: str) -> None:
+        """Add to the detail, and to the error if there is one."""
+        if not sentence:
+            return
+        self.detail += f"\n{sentence}"
+        if self.error:
+            self.error = type(self.error)(self.detail)
 
 
 def to_json(results: Sequence[Result]) -> str:

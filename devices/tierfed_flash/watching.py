@@ -28,7 +28,6 @@ MOST_WATCHES = 200
 
 class _Heard(NamedTuple):
     report: Report
-    at: float
     knocked_at: float
     """When the device last reported with no run, as a client does that has just started."""
 
@@ -55,12 +54,16 @@ class Watch:
             self.close()
             raise self._link.refused(first.refusal if first else None)
 
-    def wait_for(self, device: str, started: float, finished: float, until: float) -> Report | None:
-        """The last report of the client that was flashed from `started` to `finished`, once it has joined."""
+    def wait_for(self, device: str, started: float | None, until: float) -> Report | None:
+        """Return the device's last report, once it has joined or the time is up.
+
+        With `started`, only a client that has started since then counts. The one that is being replaced may still
+        be reporting, even from another board.
+        """
 
         def newest() -> Report | None:
-            heard = self._heard.get(device)  # Until `finished`, the client that is being replaced may be reporting.
-            return heard.report if heard and (heard.at > finished or heard.knocked_at > started) else None
+            heard = self._heard.get(device)
+            return heard.report if heard and (started is None or heard.knocked_at > started) else None
 
         with self._changed:
             self._changed.wait_for(lambda: (report := newest()) and report.run, until - time.monotonic())
@@ -74,7 +77,7 @@ class Watch:
             if isinstance(event, Packet):
                 report, now, last = Report.decode(event.payload), time.monotonic(), self._heard.get(event.device)
                 knocked_at = now if report.run is None else last.knocked_at if last else -inf
-                self._heard[event.device] = _Heard(report, now, knocked_at)
+                self._heard[event.device] = _Heard(report, knocked_at)
             else:
                 self._first = self._first or event
             self._changed.notify_all()

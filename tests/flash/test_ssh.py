@@ -96,12 +96,16 @@ def test_an_upgrade_replaces_the_old_release_only_if_it_builds(pi, project, tmp_
     assert (run.returncode, "missing" in run.stderr, version) == (1, True, 1)
     assert (releases(pi), snapshot(pi.root / "etc"), pi.calls()) == before
     run, version = upgrade(3)
-    assert (run.returncode, "upgrade to" in run.stderr, version, len(releases(pi))) == (0, True, 3, 1)
+    assert (run.returncode, "upgrade to" in run.stderr, version, len(releases(pi))) == (0, True, 3, 2)
+    assert flash(*options[:4], "--go-back").stdout.startswith("the Pi  restored")
+    assert (releases(pi), snapshot(pi.root / "etc")) == before[:2]
+    assert "has no earlier client" in flash(*options[:4], "--go-back").stderr
 
     with closing(Embedded()) as server:
         (pi.root / "journal").write_text("no route to the gateway, as shed with hunter22\n")
         run, _ = upgrade(3, "--mqtt", server.url.replace("//", "//shed:hunter22@"), "--wait=1")
-    assert (run.returncode, run.stderr.endswith("Its log ends:\nno route to the gateway, as shed with ***\n")) == (1, 1)
+    assert (run.returncode, "Its log ends:\nno route to the gateway, as shed with ***\nIt has" in run.stderr) == (1, 1)
+    assert (releases(pi), snapshot(pi.root / "etc")) == before[:2]
 
 
 def test_a_dry_run_says_its_steps_and_changes_nothing(pi, tmp_path):

@@ -57,8 +57,8 @@ def test_the_client_that_is_being_replaced_does_not_count(server):
         started = time.monotonic()
         send(server, old='{"run":"r"}', new="{}")
         send(server, new='{"run":"r"}')
-        assert watch.wait_for("new", started, started + 60, started + 30).run == "r"
-        assert watch.wait_for("old", started, time.monotonic(), time.monotonic()) is None
+        assert watch.wait_for("new", started, started + 30).run == "r"
+        assert watch.wait_for("old", started, time.monotonic()) is None
 
 
 def test_a_server_that_is_absent_or_refuses_is_named_before_anything_is_done(tmp_path):

@@ -2,11 +2,11 @@
 
 import socket
 import subprocess
-import tarfile
 
 import pytest
 
-from support.flashing import card, flash, snapshot
+from support.flashing import card, flash, snapshot, unpacked
+from support.guarded import valid
 from support.pis import Pi
 from support.projects import fleet
 from support.sockets import TIERFED, wait_for
@@ -17,16 +17,6 @@ from tierfed_broker import Options
 from tierfed_emulator import join
 from tierfed_flash import microcontroller, settings
 from tierfed_flash.request import Request
-
-
-def valid(guarded, name):
-    return [one.user for one in guarded.site.roll().accounts if one.id == name and one.valid]
-
-
-def unpacked(boot, to):
-    with tarfile.open(boot / "tierfed-kit.tar") as kit:
-        kit.extractall(to, filter="data")
-    return to
 
 
 def test_cards_get_credentials_that_join_and_are_seen_to(either, project, tmp_path):

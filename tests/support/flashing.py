@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import tarfile
 from contextlib import redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -67,6 +68,12 @@ def card(folder, kind, changes=None):
         if text is not None:
             (folder / name).write_bytes(text.encode())
     return folder
+
+
+def unpacked(boot, to):
+    with tarfile.open(boot / "tierfed-kit.tar") as kit:
+        kit.extractall(to, filter="data")
+    return to
 
 
 def snapshot(folder):

@@ -12,6 +12,10 @@ from tierfed_broker import Broker
 from tierfed_broker.serving import open_service
 
 
+def valid(guarded, name):
+    return [account.user for account in guarded.site.roll().valid_accounts(name)]
+
+
 class Guarded(ExitStack):
     def __init__(self, folder, mosquitto=False):
         super().__init__()

@@ -18,6 +18,10 @@ _FOLDERS = (
     *("bin", "boot/firmware", "etc/NetworkManager/system-connections", "etc/systemd/system"),
     *("run/systemd/system", "var/lib", "var/tmp"),
 )
+_JOURNALCTL = """\
+cat "$TIERFED_ROOT/journal"
+case "$*" in *--unit*) for try in 1 2 3 4 5 6; do echo "tierfed.service: Scheduled restart job $try"; done ;; esac"""
+"""Like the real one, it adds systemd's own lines if it is asked for a unit."""
 
 
 class Pi(ExitStack):
@@ -31,7 +35,7 @@ class Pi(ExitStack):
         (root / "bin/python3").symlink_to(Path(sys.executable).resolve())
         systemctl = Path(__file__).with_name("systemctl.py")
         self.program("systemctl", f'exec {shlex.join([sys.executable, "-IS", str(systemctl), LIFETIME])} "$@"')
-        self.program("journalctl", 'cat "$TIERFED_ROOT/journal"')
+        self.program("journalctl", _JOURNALCTL)
         self.program("sudo", 'shift; exec "$@"')
         self.program("getconf", f"echo {bits}")
         self.program("getent", f"echo pi:x:{os.getuid()}:{os.getgid()}::/home/pi:/bin/bash")

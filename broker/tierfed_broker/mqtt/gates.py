@@ -1,12 +1,14 @@
 """Who may come in by a listener, and what they may then do."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 from tierfed.protocol.topics import Topics
 from tierfed.site import passwords
 from tierfed.site.roll import Account, LiveRoll, Rights, Roll
+from tierfed.site.sign_ins import SignIns
 from tierfed_broker.mqtt.packets import Answer, Connect
 from tierfed_broker.mqtt.subscriptions import covers
 
@@ -61,6 +63,8 @@ class SiteGate:
         self._live = roll
         self._roll: Roll | None = None
         self._accounts: dict[str, Account] = {}
+        self._valid_accounts = Counter[str]()
+        self._sign_ins = SignIns(roll.state)
 
     def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Permit | Denial:
         user = dict(part[0] for part in certificate["subject"]).get("commonName") if certificate else connect.user
@@ -76,6 +80,8 @@ class SiteGate:
             return Denial(Answer.BAD_PASSWORD, f"the password of {user} is wrong")
         if not account.valid:
             return Denial(Answer.NOT_AUTHORIZED, f"these credentials of {account.id} were revoked")
+        if user == account.user and self._valid_accounts[account.id] > 1:
+            self._sign_ins.note(account)
         rights = account.rights(Topics(self._live.current().settings.site))[user]
         return Permit(("user", user), account.id, rights, lambda: bool((now := self._account(user)) and now.valid))
 
@@ -83,4 +89,5 @@ class SiteGate:
         if (roll := self._live.current(fresh)) is not self._roll:
             self._roll = roll
             self._accounts = {name: one for one in roll.accounts for name in (one.user, one.spare_user)}
+            self._valid_accounts = Counter(account.id for account in roll.accounts if account.valid)
         return self._accounts.get(user)

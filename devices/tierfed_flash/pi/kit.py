@@ -1,6 +1,7 @@
 """All that a Pi needs to set itself up, as one tar file.
 
-install.sh        does the work, as root
+install.sh        builds the client, as root
+switch.sh         starts it, and can go back to the one before
 release           names the program, by a digest of all that goes into it
 program/          the agent's wheel, or the C client's sources. Left out if the Pi has that release
 wheels/           the agent's dependencies, from a wheel cache
@@ -37,6 +38,7 @@ class Kit:
         """`installed` is the release that the Pi has."""
         self.files: dict[str, bytes | Path] = {
             "install.sh": SCRIPTS / "install.sh",
+            "switch.sh": SCRIPTS / "switch.sh",
             "tierfed.service": service.unit(order, request, system).encode(),
         }
         if system.runs_agent:

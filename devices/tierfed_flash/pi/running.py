@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 
 from tierfed.errors import RunError, TierfedError, UsageError
-from tierfed_flash.order import Order, Step
+from tierfed_flash.order import Order, Retreat, Step
 from tierfed_flash.pi.excerpts import last_lines
 from tierfed_flash.pi.kit import SCRIPTS, Kit
 from tierfed_flash.pi.ssh import Ssh
@@ -16,6 +16,7 @@ FORMAT = "1"
 """Of `/opt/tierfed`, as `install.sh` lays it out."""
 VENV_BYTES = 400 * 10**6
 _BRIEF, _INSTALLING = 120, 3600
+_QUICK = ("survey", "journal")
 
 
 class RunningPi:
@@ -24,6 +25,7 @@ class RunningPi:
         self._password = request.sudo_password or ""
         self._ssh = Ssh(request.ssh or "", request.ssh_config, may_prompt, [self._password])
         self._name = self._ssh.destination
+        self._has_switched = False
         self._facts = dict(re.findall(r"^tierfed (\w+)=([\w.]*)$", self._run("survey"), re.MULTILINE | re.ASCII))
         self._need("systemd", f"{self._name} is not a Linux system with systemd")
         remedy = "correct TIERFED_SUDO_PASSWORD" if self._password else "put its password in TIERFED_SUDO_PASSWORD"
@@ -40,18 +42,50 @@ class RunningPi:
         if (free := int(self._facts.get("free") or 0) * 1024) < needed:
             raise UsageError(f"{self._name} has {free // 10**6:,} MB free, and needs {needed // 10**6 + 1:,}")
         verb = "install" if not installed else "keep" if installed == kit.release else "upgrade to"
-        says = f"On {self._name}, {verb} {kit.contents}; start it as the service `tierfed`, for {order.server}"
-        return [*kit.preparations(), Step(says, partial(self._change, "receive", kit))]
+        return [
+            *kit.preparations(),
+            Step(f"On {self._name}, {verb} {kit.contents}", partial(self._change, "receive", kit)),
+            Step(f"Start it as the service `tierfed`, for {order.server}", self._start_next),
+        ]
+
+    def discard_previous(self) -> list[Step]:
+        if not self._facts.get("service"):
+            return []
+        return [Step("Remove the earlier client", partial(self._change, "switch keep"))]
+
+    def go_back(self) -> Retreat:
+        if not self._has_switched:
+            return Retreat(is_complete=True)
+        if not self._facts.get("service"):
+            return Retreat(is_complete=False)
+        try:
+            self._change("switch go_back")
+        except TierfedError as error:
+            remedy = f"run `tierfed flash --ssh {self._name} --go-back`"
+            return Retreat(False, f"It could not go back to its earlier client; {remedy}. The cause: {error}\n")
+        return Retreat(True, "It has gone back to its earlier client, settings and data.")
+
+    def restore_previous(self) -> list[Step]:
+        self._need("previous", f"{self._name} has no earlier client; one is kept only until its successor has joined")
+        says = f"On {self._name}, go back to the earlier client, settings and data"
+        return [Step(says, partial(self._change, "switch go_back"))]
 
     def uninstall(self) -> list[Step]:
         says = f"On {self._name}, remove the service `tierfed`, /opt/tierfed and /etc/tierfed"
         return [Step(says, partial(self._change, "uninstall"))]
 
     def last_words(self) -> str:
+        """Quote what the new client has logged. One that is restarted again and again says the same each time."""
         try:
-            return f"Its log ends:\n{last_lines(self._run('journal'), self._ssh.passwords)}"
+            lines = dict.fromkeys(self._run("journal").splitlines())
         except TierfedError as error:
             return f"Its log is out of reach: {error}"
+        said = last_lines("\n".join(lines), self._ssh.passwords)
+        return f"Its log ends:\n{said}" if said else "Its client has logged nothing"
+
+    def _start_next(self) -> None:
+        self._has_switched = True
+        self._change("switch start_next")
 
     def _system(self) -> System:
         facts = self._facts
@@ -79,4 +113,6 @@ class RunningPi:
             if kit:
                 kit.pack(given)
             given.seek(0)
-            return self._ssh.run((SCRIPTS / "remote.sh").read_text() + job, given, _INSTALLING if kit else _BRIEF)
+            return self._ssh.run(
+                (SCRIPTS / "remote.sh").read_text() + job, given, _BRIEF if job in _QUICK else _INSTALLING
+            )

@@ -107,9 +107,18 @@ class Site:
                     raise UsageError(f"{path} exists; remove it, or choose another folder with --out")
             role: Role = "watcher" if watcher else "device"
             issued = [self._issue(roll, name, sign_in, role, days, first=name not in known) for name in ids]
-            for path, (_, given) in zip(paths, issued, strict=True):
-                write_atomically(path, given.to_file(), private=True)
-            self._save(_with(_without(roll, set(ids)), [account for account, _ in issued]))
+            accounts = [account for account, _ in issued]
+            if known.keys() & ids:  # A file of working credentials is replaced only by one that works already.
+                self._save(_with(roll, accounts))
+            written = 0
+            try:
+                for path, (_, given) in zip(paths, issued, strict=True):
+                    write_atomically(path, given.to_file(), private=True)
+                    written += 1
+            except OSError:
+                self._save(_with(roll, accounts[:written]))
+                raise
+            self._save(_with(_without(roll, set(ids)), accounts))
         return paths
 
     def revoke(self, ids: Collection[str], keep: Account | None = None) -> None:
@@ -137,6 +146,18 @@ class Site:
             if any(one.user == account.user for one in roll.accounts):
                 raise UsageError(f"another command has just enrolled {account.id}; run this one again")
             self._save(_with(roll, [account]))
+
+    def withdraw(self, accounts: Collection[Account]) -> None:
+        """Revoke these credentials, and no others of the same devices."""
+        users = {account.user for account in accounts}
+        now = int(time.time())
+        with self._locked():
+            roll = self.roll()
+            kept = (
+                replace(account, revoked=now) if account.valid and account.user in users else account
+                for account in roll.accounts
+            )
+            self._save(replace(roll, accounts=tuple(kept)))
 
     def _with_gateway(self, roll: Roll) -> Roll:
         """Its own credentials stay while they serve, since it may be running."""

@@ -107,8 +107,13 @@ class Roll(Record, frozen=True, kw_only=True):
             raise UsageError(f"{path} is damaged ({error}); restore it from a backup") from error
 
     def latest(self) -> dict[str, Account]:
-        """By id, without the gateway's own."""
-        return {account.id: account for account in self.accounts if account.role != "gateway"}
+        """Give each id's newest valid account, or its newest if all were revoked. The gateway's own is left out."""
+        valid_last = sorted(self.accounts, key=lambda account: account.valid)
+        return {account.id: account for account in valid_last if account.role != "gateway"}
+
+    def valid_accounts(self, device: str) -> list[Account]:
+        """List them from the oldest. A device has several while it changes over to new credentials."""
+        return [account for account in self.accounts if account.id == device and account.valid]
 
 
 class LiveRoll:
@@ -116,6 +121,8 @@ class LiveRoll:
 
     def __init__(self, path: Path) -> None:
         self._path, self._looked_at, self._stamp = path, -inf, _stamp(path)
+        self.state = path.parent.parent
+        """The gateway's state folder."""
         self._take(Roll.read(path))
 
     def current(self, fresh: bool = False) -> Roll:

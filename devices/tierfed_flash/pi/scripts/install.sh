@@ -1,5 +1,5 @@
-# Installs the kit that this file is in. The argument is the number of the user that the client runs as.
-# Each release is built in a folder of its own, and the running one is left alone until the new one works.
+# Makes the kit that this file is in ready to start. The argument is the number of the user that the client runs as.
+# Each release is built in a folder of its own, and the running client is left alone: switch.sh changes over.
 set -eu
 exec </dev/null
 umask 022
@@ -7,6 +7,7 @@ user=$1
 root=${TIERFED_ROOT:-}
 kit=$(cd "$(dirname "$0")" && pwd)
 home=$root/opt/tierfed
+next=$home/next
 release=$home/releases/$(cat "$kit/release")
 
 build_agent() {
@@ -27,13 +28,10 @@ build_c_client() {
     (cd "$kit/program" && cc -std=c99 -O2 ./*.c -lm -o "$release/bin/tierfed-client")
 }
 
-# Puts a copy of one of the kit's folders in place. Its files are for the client's user alone.
-place() {
-    rm -rf "$2.new"
-    install -d "$2.new"
-    install -m 400 -o "$user" "$kit/$1"/* "$2.new"
-    rm -rf "$2"
-    mv "$2.new" "$2"
+# Copies one of the kit's folders for the next client. Its files are for the client's user alone.
+stage() {
+    install -d "$next/$1"
+    install -m 400 -o "$user" "$kit/$1"/* "$next/$1"
 }
 
 mkdir -p "$home/releases"
@@ -50,25 +48,22 @@ if [ ! -e "$release/release" ]; then
     trap - EXIT
 fi
 
+rm -rf "$next"
+trap 'rm -rf "$next"' EXIT
+mkdir -m 700 "$next"
+samples=$home/data
 if [ -d "$kit/data" ]; then
-    place data "$home/data"
+    stage data
+    samples=$next/data
 fi
 data=
-if [ -d "$home/data" ] && [ ! -e "$home/data/samples" ]; then
+if [ -d "$samples" ] && [ ! -e "$samples/samples" ]; then
     data="--data $home/data"
-    chown -h "$user" "$home"/data/*
 fi
-place etc "$root/etc/tierfed"
-chown "$(id -u)" "$root/etc/tierfed/environment"  # systemd reads it as root.
-mkdir -p "$root/var/lib/tierfed"
-chmod 700 "$root/var/lib/tierfed"
-chown -R "$user" "$root/var/lib/tierfed"
-ln -sfn "$release" "$home/current"
-sed -e "s|@ROOT@|$root|g" -e "s|@USER@|$user|" -e "s|@DATA@|$data|" "$kit/tierfed.service" \
-    >"$root/etc/systemd/system/tierfed.service"
-
-systemctl daemon-reload
-systemctl --quiet enable tierfed.service
-systemctl restart tierfed.service
-find "$home/releases" -mindepth 1 -maxdepth 1 ! -path "$release" -exec rm -rf {} +
+stage etc
+chown "$(id -u)" "$next/etc/environment"  # systemd reads it as root.
+ln -s "$release" "$next/release"
+sed -e "s|@ROOT@|$root|g" -e "s|@USER@|$user|" -e "s|@DATA@|$data|" "$kit/tierfed.service" >"$next/tierfed.service"
+install -m 644 "$kit/switch.sh" "$home/switch.sh"
 sync -f "$home"
+trap - EXIT

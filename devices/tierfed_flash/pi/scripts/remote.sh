@@ -1,4 +1,4 @@
-# What `tierfed flash` runs over SSH: this file, then the name of one function.
+# What `tierfed flash` runs over SSH: this file, then a call of one function.
 # Standard input is a line with sudo's password, and perhaps a kit. TIERFED_ROOT puts every path under another folder.
 set -eu
 IFS= read -r password
@@ -29,6 +29,8 @@ survey() {
     echo "tierfed free=$(df -Pk "$root/var" | awk 'NR == 2 { print $4 }')"
     echo "tierfed format=$(cat "$root/opt/tierfed/format")"
     echo "tierfed release=$(cat "$root/opt/tierfed/current/release")"
+    [ -e "$root/etc/systemd/system/tierfed.service" ] && echo "tierfed service=yes"
+    [ -d "$root/opt/tierfed/previous" ] && echo "tierfed previous=yes"
     [ -d "$root/run/systemd/system" ] && echo "tierfed systemd=yes"
     as_root true && echo "tierfed root=yes"
     command -v cc >/dev/null && echo "tierfed compiler=yes"
@@ -47,6 +49,10 @@ receive() {
     as_root rm -rf "$root/var/lib/tierfed-setup"
 }
 
+switch() {
+    as_root env TIERFED_ROOT="$root" sh "$root/opt/tierfed/switch.sh" "$1"
+}
+
 uninstall() {
     remove_unit tierfed-setup.service
     remove_unit tierfed.service
@@ -54,7 +60,9 @@ uninstall() {
     as_root systemctl daemon-reload
 }
 
+# With --unit, systemd's own lines about each restart would crowd out the client's.
 journal() {
-    as_root journalctl --unit tierfed --lines 6 --output cat --no-pager
+    started=$(cat "$root/opt/tierfed/started")
+    as_root journalctl --quiet --since "@$started" --lines 50 --output cat --no-pager _SYSTEMD_UNIT=tierfed.service
 }
 

@@ -18,6 +18,7 @@ join_wifi() {
     fi
     first_user=$(getent passwd 1000) || { echo "the Pi has no user yet"; exit 1; }
     sh "$kit/install.sh" "$(echo "$first_user" | cut -d: -f3)"
+    sh "$root/opt/tierfed/switch.sh" start_next
 } >"$log" 2>&1
 
 systemctl --quiet disable tierfed-setup.service
