@@ -95,23 +95,23 @@ def run(job: tierfed.Job, out: Path, give_up: Callable[[Status], bool] = lambda 
             kept.write_text(status.to_json())
             raise TooCostly
 
-    folder = out / expected_origin(job, _bundles, options.get("boards", boards.BOARDS)).name
+    folder = out / expected_origin(job, BUNDLES, options.get("boards", boards.BOARDS)).name
     kept = folder.with_suffix(".json")
     status = json.decode(kept.read_bytes(), type=Status) if kept.exists() else None
     if not status or not (status.phase in ("done", "failed") or give_up(status)):
         with suppress(TooCostly):
             done = emulate(
-                job, folder, bundles=_bundles, overwrite=True, workers=1, report=False, progress=watch, **options
+                job, folder, bundles=BUNDLES, overwrite=True, workers=1, report=False, progress=watch, **options
             )
             kept.write_text(done.to_json())
     return json.decode(kept.read_bytes(), type=Status)
 
 
-_bundles: Exports = {}
+BUNDLES: Exports = {}
 
 
 def bundle_of(job: tierfed.Job) -> tierfed.Bundle:
-    return export_once(job, infer_schema(job), _bundles).bundle
+    return export_once(job, infer_schema(job), BUNDLES).bundle
 
 
 @cache

@@ -84,7 +84,10 @@ def _credentials_left(site: Site, device: str) -> str:
     if len(site.roll().valid_accounts(device)) < 2:
         return ""
     command = shlex.join(["tierfed", "revoke", device, "--earlier", "--state", str(site.folder.parent)])
-    return f"Its earlier credentials are valid until it is seen to use the new ones; `{command}` revokes them now"
+    return (
+        "Its earlier credentials are valid until `tierfed flash --wait-only` sees it use the new ones. "
+        f"To revoke them now, run `{command}`"
+    )
 
 
 def _check_address(order: Order) -> None:

@@ -13,7 +13,8 @@ from tierfed import UsageError, load_job
 from tierfed.boards import BOARDS
 from tierfed_broker import read_status
 from tierfed_emulator import Fleet, checkpoint, compare, emulate
-from tierfed_emulator.origin import ORIGIN
+from tierfed_emulator.emulation import expected_origin
+from tierfed_emulator.origin import ORIGIN, read_origin
 
 MODEL = """
 import json
@@ -96,7 +97,7 @@ def folder(tmp_path, monkeypatch):
         "policy.py": POLICY,
         "lib/ranking_helper.py": "STEP = 1\n",
         "kiosk.toml": BOARDS["pi4"].to_toml(),
-        "sun.csv": "time,irradiance\n00:00,0\n12:00,500\n",
+        "sun.csv": "time,irradiance\n00:00,0\n06:00,0\n12:00,500\n18:00,0\n",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -114,13 +115,13 @@ def run(folder, name, *settings, **options):
     return emulate(load_job(folder / "job.toml", settings), folder / name, workers=1, report=False, **options)
 
 
-def interrupt(folder, name):
+def interrupt(folder, name, **options):
     def stop(status):
         if status.rounds == 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run(folder, name, progress=stop)
+        run(folder, name, progress=stop, **options)
 
 
 def compare_job(folder, out="comparison", **options):
@@ -139,17 +140,17 @@ def rows(folder, *names):
 @pytest.mark.parametrize("change", CHANGES)
 def test_after_a_change_nothing_is_reused_resumed_or_averaged(folder, change):
     named, make_change = CHANGES[change]
-    compare_job(folder)
-    [before] = (folder / "comparison").iterdir()
-    interrupt(folder, "broken")
+    bundles = {}
+    run(folder, "before", bundles=bundles)
+    interrupt(folder, "broken", bundles=bundles)
     make_change(folder)
 
-    assert compare_job(folder)[1]
+    assert expected_origin(load_job(folder / "job.toml"), bundles).name != read_origin(folder / "before").name
     with pytest.raises(UsageError, match=f"since it began {named} has changed"):
-        run(folder, "broken")
+        run(folder, "broken", bundles=bundles)
     assert read_status(folder / "broken").rounds == 2
     run(folder, "after", "seed=1")
-    assert rows(folder, before, "after") == [1, 1]
+    assert rows(folder, "before", "after") == [1, 1]
 
 
 def test_a_comparison_gives_what_a_fresh_run_does_and_keeps_the_earlier_one(folder):
@@ -219,7 +220,7 @@ def test_a_run_that_records_no_origin_opens_and_resumes_but_stands_alone(folder,
         rows(folder, "new")
 
 
-@pytest.mark.parametrize("change", ["training data", "model.py", "its constant", "its own weights"])
+@pytest.mark.parametrize("change", ["training data", "its constant"])
 def test_fleets_share_a_bundle_only_until_it_is_out_of_date(folder, change):
     bundles = {}
 

@@ -113,6 +113,5 @@ class RunningPi:
             if kit:
                 kit.pack(given)
             given.seek(0)
-            return self._ssh.run(
-                (SCRIPTS / "remote.sh").read_text() + job, given, _BRIEF if job in _QUICK else _INSTALLING
-            )
+            seconds = _BRIEF if job in _QUICK else _INSTALLING
+            return self._ssh.run((SCRIPTS / "remote.sh").read_text() + job, given, seconds)

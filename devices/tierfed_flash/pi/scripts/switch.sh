@@ -118,6 +118,6 @@ go_back() {
 }
 
 exec 9>"$home/lock"
-flock -n 9 || { echo "another installation is under way" >&2; exit 1; }
+flock -w 60 9 || { echo "another installation is under way" >&2; exit 1; }
 trap '' HUP PIPE # A dropped connection must not leave the change half made.
 "$1"
