@@ -12,7 +12,9 @@ from pathlib import Path
 
 from datasets import DATA
 from runs import ROOT, files, heading, options, row, run, spread
+from tierfed import load_job
 from tierfed_broker import Status, read_status
+from tierfed_emulator.emulation import expected_origin
 
 SEEDS = 3
 VARIANTS = {"compressed": [], "uncompressed": ["compress.density=1.0", "compress.bits=32"]}
@@ -20,6 +22,7 @@ VARIANTS = {"compressed": [], "uncompressed": ["compress.density=1.0", "compress
 
 def over_mqtt(data: Path, out: Path) -> tuple[Status, float]:
     """With the largest agent's peak memory."""
+    out /= expected_origin(load_job(ROOT / "examples/activity/job.toml", files(data)), {}).name
     if not (out / "memory.json").exists():
         print(f"Running {out}", file=sys.stderr)
         shutil.rmtree(out, ignore_errors=True)

@@ -5,19 +5,23 @@ Polling 100 devices in every round would more than double the arithmetic, so eac
 
 from protocol import ALEXNET, setup
 from runs import heading, options, row
+from scenarios import BUNDLES
 from tierfed_broker import read_status
 from tierfed_broker.display import ProgressLines
 from tierfed_emulator import emulate
+from tierfed_emulator.emulation import expected_origin
+from tierfed_emulator.origin import read_origin
 
 TARGET = 0.7
 
 
 def main() -> None:
     out = options(__doc__, "alexnet").parse_args().out
-    if not (out / "run/models").is_dir():
-        found = setup(out, 0, [*ALEXNET, "score.poll=0"], "cifar10")
-        emulate(found.job, out / "run", bundle=found.bundle, boards=found.boards, progress=ProgressLines())
-    history = read_status(out / "run").history
+    found = setup(out, 0, [*ALEXNET, "score.poll=0"], "cifar10")
+    folder = out / expected_origin(found.job, BUNDLES, found.boards).name
+    if not read_origin(folder) or read_status(folder).phase == "stopped":
+        emulate(found.job, folder, bundles=BUNDLES, boards=found.boards, progress=ProgressLines())
+    history = read_status(folder).history
     scores = [one.accuracy["whole"] for one in history]
     reached = next((one.round for one, score in zip(history, scores, strict=True) if score >= TARGET), "never")
     heading("Last round, %", "Peak, %", f"Rounds to {TARGET:.0%}")

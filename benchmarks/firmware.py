@@ -22,9 +22,8 @@ EXAMPLES = {"bearings": "bearings", "activity": "har", "digits": None, "mnist": 
 
 
 def bundle_of(example: str, out: Path) -> Bundle:
-    if not (out / example).exists():
-        data = files(DATA / EXAMPLES[example]) if EXAMPLES[example] else []
-        export(tierfed.load_job(ROOT / "examples" / example / "job.toml", data)).save(out / example)
+    data = files(DATA / EXAMPLES[example]) if EXAMPLES[example] else []
+    export(tierfed.load_job(ROOT / "examples" / example / "job.toml", data)).save(out / example)
     return Bundle.load(out / example)
 
 

@@ -17,10 +17,13 @@ import numpy as np
 from datasets import DATA
 from runs import heading, options, row, spread
 from tierfed.bundle import Bundle
+from tierfed.digests import digest
 from tierfed.job import Job
 from tierfed.jobfile import override
 from tierfed_agent import Predictor
 from tierfed_emulator import emulate
+from tierfed_emulator.exports import bundle_digest
+from tierfed_emulator.inputs import export_inputs
 from tierfed_export import export
 
 TRAIN, BLOCK, PEOPLE = 4, 6, 7
@@ -121,8 +124,10 @@ def fedavg(bundle: Bundle, scenario: str, settings: list[str], out: Path) -> dic
 
 def scores(scenario: str, method: str, settings: list[str], seed: int, out: Path) -> dict[str, float]:
     """The people's mean accuracy, on each side."""
-    if not (kept := out / f"{scenario} {method} {' '.join(settings)} {seed}.json").exists():
-        bundle, run = bundle_of(scenario, seed, out), out / f"run-{scenario}"
+    bundle = bundle_of(scenario, seed, out)
+    inputs = digest(repr((bundle.job, export_inputs(bundle.job), bundle_digest(bundle))).encode())
+    if not (kept := out / f"{scenario} {method} {' '.join(settings)} {seed} {inputs}.json").exists():
+        run = out / f"run-{scenario}"
         if method == "FedAvg":
             folders = fedavg(bundle, scenario, settings, run)
         else:

@@ -78,6 +78,5 @@ def _folder(data: str, out: Path) -> Path:
     train = dict(np.load(DATA / "mnist/train.npz"))
     unseen = np.random.default_rng(0).permutation(len(train["y"])) % 6 == 0
     for part, rows in (("train", ~unseen), ("test", unseen)):
-        if not (out / data / f"{part}.npz").exists():
-            np.savez(out / data / f"{part}.npz", **{key: array[rows] for key, array in train.items()})
+        np.savez(out / data / f"{part}.npz", **{key: array[rows] for key, array in train.items()})
     return out / data
