@@ -10,10 +10,10 @@ from tierfed.job import Job
 from tierfed.schema import Schema
 from tierfed_export import source
 from tierfed_export.building import seeded, settle_tiers
-from tierfed_export.checks import random_inputs
+from tierfed_export.checks import probe_weights, random_inputs
 from tierfed_export.exporter import build_networks
 
-_BATCH = 2
+_BATCH = 5
 
 
 def model_digest(job: Job, schema: Schema) -> str:
@@ -33,7 +33,8 @@ def model_digest(job: Job, schema: Schema) -> str:
                     found.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
                 found.update(repr((network.dropouts, network.frozen)).encode())
             widest = next(iter(networks.values()))
-            step = widest.run("train", random_inputs(widest, "train", widest.first_weights(), _BATCH, draw=0))
+            with source.users_code("the model failed on random samples", "It must take any batch of model.input"):
+                step = widest.run("train", random_inputs(widest, "train", probe_weights(widest), _BATCH, draw=0))
         # The last digits depend on the processor, and on how many threads add the numbers up.
         found.update(f"{step['loss']:.4g} {step['gradient'].double().norm():.4g}".encode())
         found.update(repr(sorted(code.files.items())).encode())
