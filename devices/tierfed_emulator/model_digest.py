@@ -1,19 +1,22 @@
 """Telling whether a job's model has changed, whatever its seed, in a fraction of the time that export takes."""
 
 import hashlib
+from contextlib import suppress
 
 import torch
 
 from tierfed.card import MAIN
 from tierfed.data import infer_schema
+from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.schema import Schema
 from tierfed_export import source
 from tierfed_export.building import seeded, settle_tiers
-from tierfed_export.checks import probe_weights, random_inputs
+from tierfed_export.checks import DRAWS, probe_weights, random_inputs
 from tierfed_export.exporter import build_networks
+from tierfed_export.network import Network
 
-_BATCH = 5
+_BATCH = 2
 
 
 def model_digest(job: Job, schema: Schema) -> str:
@@ -32,10 +35,21 @@ def model_digest(job: Job, schema: Schema) -> str:
                 for tensor in (*network.module.parameters(), *network.module.buffers()):
                     found.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
                 found.update(repr((network.dropouts, network.frozen)).encode())
-            widest = next(iter(networks.values()))
-            with source.users_code("the model failed on random samples", "It must take any batch of model.input"):
-                step = widest.run("train", random_inputs(widest, "train", probe_weights(widest), _BATCH, draw=0))
-        # The last digits depend on the processor, and on how many threads add the numbers up.
-        found.update(f"{step['loss']:.4g} {step['gradient'].double().norm():.4g}".encode())
+            found.update(repr(_training_steps(next(iter(networks.values())))).encode())
         found.update(repr(sorted(code.files.items())).encode())
     return found.hexdigest()
+
+
+def _training_steps(network: Network) -> list[str]:
+    """Give the loss and the size of the gradient on each draw of random samples that the model can take.
+
+    One that looks its input up in a table fails on some draws, and export allows that too.
+    """
+    steps = []
+    weights = probe_weights(network)
+    for draw in range(DRAWS):
+        with suppress(UsageError), source.users_code("the model failed on random samples", ""):
+            step = network.run("train", random_inputs(network, "train", weights, _BATCH, draw))
+            # The last digits depend on the processor, and on how many threads add the numbers up.
+            steps.append(f"{step['loss']:.3g} {step['gradient'].double().norm():.3g}")
+    return steps

@@ -11,9 +11,11 @@ import torch
 from support.toys import samples
 from tierfed import UsageError, load_job
 from tierfed.boards import BOARDS
+from tierfed.data import infer_schema
 from tierfed_broker import read_status
 from tierfed_emulator import Fleet, checkpoint, compare, emulate
 from tierfed_emulator.emulation import expected_origin
+from tierfed_emulator.model_digest import model_digest
 from tierfed_emulator.origin import ORIGIN, read_origin
 
 MODEL = """
@@ -47,6 +49,16 @@ train = { lr = 0.1, batch = 16 }
 round = { devices = 2, selection = "policy.py:rank" }
 emulation = { sunshine = "sun.csv" }
 fleet = [{ board = "kiosk.toml", count = 2 }]
+"""
+WORDS = """
+from torch import nn
+
+class Words(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(64, 4))
+
+    def forward(self, x):
+        return super().forward(x.long())
 """
 POLICY = """
 def rank(pool):
@@ -168,6 +180,12 @@ def test_a_policys_edited_module_is_imported_again(folder):
     CHANGES["its import"][1](folder)
     after = run(folder, "after", "round.devices=1")
     assert [list(status.history[0].devices) for status in (before, after)] == [["kiosk-0"], ["kiosk-1"]]
+
+
+def test_a_model_that_takes_only_some_inputs_has_one_digest_for_all_seeds(folder):
+    (folder / "words.py").write_text(WORDS)
+    jobs = [load_job(folder / "job.toml", ["model.build=words.py:Words", f"seed={seed}"]) for seed in (0, 1)]
+    assert len({model_digest(job, infer_schema(job)) for job in jobs}) == 1
 
 
 def test_a_changed_checkpoint_is_noticed(folder):
