@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.jobfile import load_job
+from tierfed.scoring.metric import Metric
 from tierfed_broker.status import RoundStatus, Status
 from tierfed_broker.store import read_status
 from tierfed_emulator.emulation import emulate, expected_origin
@@ -23,6 +24,7 @@ from tierfed_emulator.units import duration, energy, percent
 PAGE = "compare.html"
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("Accuracy", percent),
+    "metric": ("", percent),
     "rmse": ("RMSE", "{:.4g}".format),
     "seconds": ("Time", duration),
     "bytes": ("Bytes", lambda size: decimal(int(size))),
@@ -41,14 +43,21 @@ class Comparison:
     runs: dict[str, list[Status]] = field(default_factory=dict)
     """By the label of their row. The runs of one row differ in nothing but their seed."""
 
+    @property
+    def metric(self) -> Metric:
+        """What the first run goes by. The others are shown by the same."""
+        return next(iter(self.runs.values()))[0].measure
+
     def figures(self, run: Status) -> dict[str, float | None]:
         """The widest tier's last score, and the costs, up to any target. They are None if that was missed."""
         tier = widest(run)
         until: Status | RoundStatus | None = run
         if self.target:
-            until = next((one for one in run.history if (one.accuracy[tier] or 0) >= self.target), None)
+            until = next((entry for entry in run.history if (entry.merit(tier) or 0) >= self.target), None)
+        is_plain = self.metric.name in ("accuracy", "rmse")
         return {
             "accuracy": run.accuracy[tier],
+            "metric": None if is_plain else self.metric.value(run.tiers[tier].score),
             "rmse": run.rmse[tier],
             "seconds": until.seconds if until else None,
             "bytes": until.bytes_up + until.bytes_down if until else None,
@@ -68,16 +77,21 @@ class Comparison:
                 else sum(run.phase == "done" for run in self.runs[name])
             )
             row = {"Policy": name, "Reached" if self.target else "Finished": f"{done} of {len(seeds)}"}
-            rows.append(row | {_SHOWN[key][0]: _spread([one[key] for one in seeds], _SHOWN[key][1]) for key in shown})
+            for key in shown:
+                heading, show = _SHOWN[key]
+                row[heading or self.metric.heading] = _spread([figures[key] for figures in seeds], show)
+            rows.append(row)
         return rows
 
     def to_dict(self) -> dict[str, Any]:
         policies = {name: [self.figures(run) for run in runs] for name, runs in self.runs.items()}
-        return {"target": self.target, "policies": policies}
+        return {"target": self.target, "metric": self.metric.name, "policies": policies}
 
     @property
     def caption(self) -> str:
-        until = f"until it first had {percent(self.target)}, over the runs that did" if self.target else "of whole runs"
+        until = "of whole runs"
+        if self.target:
+            until = f"until its {self.metric.title} was first {percent(self.target)}, over the runs that got there"
         return f"The widest tier's last score, and the costs {until}. Mean (least to greatest)."
 
 
@@ -100,7 +114,7 @@ def compare(
     """
     out, paths = Path(out), [Path(source) for source in sources]
     if target is not None and not 0 < target <= 1:
-        raise UsageError(f"the target is {target:g}; give an accuracy from 0 to 1, such as 0.85")
+        raise UsageError(f"the target is {target:g}; give a score from 0 to 1, such as 0.85")
     files = [path for path in paths if not path.is_dir()]
     if (policies or settings) and not files:
         raise UsageError("--policy and --set change a job file, and only finished runs were named")
@@ -126,6 +140,9 @@ def compare(
                 )
             rows.add(folder, label)
     comparison = Comparison(target or rows.first_target(), rows.by_label())
+    metrics = sorted({run.measure.title for runs in comparison.runs.values() for run in runs if run.metric})
+    if comparison.target and len(metrics) > 1:
+        raise UsageError(f"the runs go by {' and by '.join(metrics)}, so one target cannot serve; give all one metric")
     _write(comparison, out / PAGE)
     return comparison
 

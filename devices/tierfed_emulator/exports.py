@@ -11,7 +11,7 @@ from tierfed.lazy import needs_extra
 from tierfed.schema import Schema
 from tierfed_emulator.inputs import export_inputs
 
-_EXPORTED_KEYS = {"seed", "model", "tiers", "data", "slicing", "personal", "groups", "split"}
+_EXPORTED_KEYS = {"seed", "metric", "model", "tiers", "data", "slicing", "personal", "groups", "split"}
 
 
 class Exported(NamedTuple):

@@ -38,13 +38,22 @@ FAULTS = {
     "a code": (put(-999), "channel 1 has readings as far out as -999"),
     "stuck": (lambda x, y: (np.stack([x[:, 0], 0 * x[:, 1] + 512], axis=1), y), "channel 1 is stuck at 512"),
     "other units": (lambda x, y: (x * np.float32([[1], [1000]]), y), "channel 1 reads about 1,000 times"),
-    "swapped and outsized": (lambda x, y: (np.tile(x, (30, 1, 1)), np.tile(y ^ 1, 30)), "labels"),
+    "swapped and outsized": (lambda x, y: (np.tile(x, (20, 1, 1)), np.tile(y ^ 1, 20)), "labels"),
 }
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    toy = Toy(tmp_path_factory.mktemp("conv"), "model.build=model.py:conv", "rounds=12", "round.devices=4", SIX)
+    toy = Toy(
+        tmp_path_factory.mktemp("conv"),
+        "model.build=model.py:conv",
+        "rounds=8",
+        "train.batch=32",
+        "round.devices=4",
+        SIX,
+    )
+    # With fewer samples, losing a sixth of them would itself cost two points.
+    toy.train = Dataset(*samples(2400, 1))
     toy.test = Dataset(*samples(2000, 2))
 
     @cache
@@ -89,7 +98,7 @@ def test_the_safeguards_leave_a_clean_run_as_it_is(trained):
 
 def test_a_sound_device_with_far_more_samples_still_teaches_the_fleet(trained):
     def more(x, y):
-        return samples(30 * len(x), 5)
+        return samples(20 * len(x), 5)
 
     status = trained("plain", more).status
     unguarded = trained("plain", more, "limits.screen=false", "limits.share=0").status

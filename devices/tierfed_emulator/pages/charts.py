@@ -83,8 +83,7 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
         panel.set_xlim(left=0)
         if target:
             panel.axhline(100 * target, color="#526071", linestyle=":")
-    title = runs[0].measure.title
-    panels[0].set_ylabel(f"{title[0].upper()}{title[1:]}, %" if accuracy else "RMSE")
+    panels[0].set_ylabel(f"{runs[0].measure.heading}, %" if accuracy else "RMSE")
     _legend(figure, colours)
     return figure
 

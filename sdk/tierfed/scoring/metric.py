@@ -49,6 +49,10 @@ class Metric:
             return f"recall of {self.name.removeprefix(RECALL)}"
         return _TITLES.get(self.name, self.name)
 
+    @property
+    def heading(self) -> str:
+        return self.title[0].upper() + self.title[1:]
+
     def value(self, score: Score) -> float | None:
         if self.name.startswith(RECALL):
             return score.recall[self.label] if score.recall and self.label is not None else None
