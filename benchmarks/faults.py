@@ -92,6 +92,8 @@ def main() -> None:
         job, folder = jobs[name]
         heading(f"Fault in {name}", "Defaults", "Named", "No safeguards")
         for title in given.faults:
+            if name == "activity" and "100 times" in title:
+                continue  # Each of those runs would take a quarter of an hour.
             guarded = []
             unguarded = []
             for seed in range(given.seeds):
