@@ -40,6 +40,7 @@ from tierfed_broker.hierarchy import Answer, ChildAgenda
 from tierfed_broker.ledger import Ledger
 from tierfed_broker.library import Library
 from tierfed_broker.options import Options
+from tierfed_broker.privacy.announcing import with_protection
 from tierfed_broker.privacy.budget import Budget
 from tierfed_broker.round import Round
 from tierfed_broker.rounds import Rounds
@@ -209,7 +210,8 @@ class Coordinator:
     def _greet(self, device: str) -> None:
         """With the card of the device's group."""
         card = self._library.cards[self._agenda.job.group_of(device)]
-        self._send(device, replace(self.hello, card=card.digest, size=card.size))
+        hello = replace(self.hello, card=card.digest, size=card.size)
+        self._send(device, with_protection(hello, self._agenda.job))
 
     def _receive(self, name: str, message: Message, now: float) -> None:
         if isinstance(message, Report):

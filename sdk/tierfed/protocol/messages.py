@@ -166,6 +166,15 @@ class Hello(Control, frozen=True, kw_only=True):
     """Seconds between reports."""
     slowdown: Annotated[int, Meta(ge=1, le=1000)] = 1
     """While nothing changes, one report in so many is enough."""
+    masked: bool | None = None
+    """Whether the job has secure aggregation. A gateway that leaves this out says nothing of the job's protection."""
+    cohort: Size = 0
+    """Under secure aggregation, the most devices whose updates are summed together."""
+    epsilon: Positive | None = None
+    """If devices add their own noise, the budget that it is sized for."""
+    delta: Positive | None = None
+    noise: NonNegative = 0.0
+    """The devices' own noise as a multiple of the bound, if the job fixes it."""
 
 
 class Task(Control, frozen=True, kw_only=True):
