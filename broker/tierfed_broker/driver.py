@@ -34,7 +34,7 @@ def drive(
         if not isinstance(event, Packet) or gate.passes(event, time.monotonic()):
             inbox.put(event)
 
-    link = Link(server, topics, deliver, name="_gateway", subscription=topics.name("up", "+", "+"))
+    link = Link(server, topics, deliver, name="_gateway", subscription=topics.name("up", "+", "+"), waits=True)
     link.open()
     gateway.now = time.monotonic
     glance_at, save_at, wake_at, farewell_ends, counted = 0.0, time.monotonic() + SAVE_EVERY, inf, inf, 0

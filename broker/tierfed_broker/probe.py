@@ -4,10 +4,12 @@ MQTT 3.1.1 cannot announce a size limit, and a server enforces one by dropping t
 gateway sends itself ever larger messages, at QoS 0 so that paho never repeats one that was too large.
 """
 
+from contextlib import closing
+from math import inf
 from queue import Empty, SimpleQueue
 
 from tierfed.errors import UsageError
-from tierfed.link import Disconnected, Link, Server
+from tierfed.link import Disconnected, Inbox, Link, Server
 from tierfed.names import MAX_ID
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.messages import MAX_CHUNK, MIN_CHUNK, Chunk
@@ -19,6 +21,15 @@ CONNECT_TIMEOUT = 10.0
 ECHO_TIMEOUT = 3.0
 _PROBE = "_probe"  # No device id starts with an underscore.
 _OVERHEAD = Chunk.HEADER.size + MAX_ID
+
+
+def wait_for_server(server: Server, topics: Topics) -> None:
+    """Return once the server has let the gateway in, however long it takes to start."""
+    inbox = Inbox[None]()
+    subscription = topics.name("down", _PROBE, "+")
+    with closing(Link(server, topics, inbox.put, name=_PROBE, subscription=subscription, waits=True)) as link:
+        link.open()
+        inbox.next(link, inf)
 
 
 def largest_chunk(server: Server, topics: Topics) -> int:

@@ -91,8 +91,11 @@ class Link:
         will: Packet | None = None,
         keepalive: int = KEEPALIVE,
         ca: Path | None = None,
+        waits: bool = False,
     ) -> None:
+        """A link that `waits` keeps trying its first connection too, unless that fails for a lasting cause."""
         self.server = server
+        self._waits = waits
         self._topics = topics
         self._deliver = deliver
         self._subscription = subscription
@@ -121,8 +124,16 @@ class Link:
         try:
             self._client.connect(self.server.host, self.server.port, self._keepalive)
         except (OSError, UnicodeError) as error:
-            raise Refused(refusals.of_error(self.server, error)) from error
+            cause = refusals.of_error(self.server, error)
+            if not self.outwaits(cause):
+                raise Refused(cause) from error
+            self._deliver(Disconnected(cause))
+            self._client.connect_async(self.server.host, self.server.port, self._keepalive)
         self._client.loop_start()
+
+    def outwaits(self, cause: Cause | None) -> bool:
+        """Say whether a first connection that failed for this cause is tried again."""
+        return self._waits and not (cause and cause.lasting)
 
     def send(self, direction: Direction, packet: Packet, qos: int = 1) -> None:
         """Publish, unless the link is down or stalled: the protocol repeats what matters."""
@@ -178,7 +189,9 @@ class Inbox(Generic[Other]):
     def __init__(self) -> None:
         self._events: SimpleQueue[Event | Disconnected | Other | None] = SimpleQueue()
         self._online: bool | None = None
-        self._stage: str | None = None
+        """None until the first connection has been made."""
+        self._told: set[str] = set()
+        """The stages at which connecting has failed since the last connection. Each is logged once."""
         self.put = self._events.put
 
     def next(self, link: Link, wake_at: float) -> Event | Other | None:
@@ -189,17 +202,27 @@ class Inbox(Generic[Other]):
             except Empty:
                 continue
             if isinstance(event, Connected):
-                if self._online is False:
-                    log.warning("Connected to %s again", link.server)
-                self._online, self._stage = True, None
+                self._connected(link)
             if not isinstance(event, Disconnected):
                 return event
-            if self._online is None:
-                raise link.refused(event.refusal)
-            if self._online:
-                log.warning("Lost %s; reconnecting (if this repeats, two clients may share an id)", link.server)
-            if event.refusal and event.refusal.stage not in (self._stage, "port"):
-                self._stage = event.refusal.stage
-                log.warning("Still trying, but %s", event.refusal.text)
-            self._online = False
+            self._disconnected(link, event.refusal)
         return Tick()
+
+    def _connected(self, link: Link) -> None:
+        if self._online is False:
+            log.warning("Connected to %s again", link.server)
+        elif self._told:
+            log.warning("Connected to %s", link.server)
+        self._online = True
+        self._told.clear()
+
+    def _disconnected(self, link: Link, cause: Cause | None) -> None:
+        if self._online is None and not link.outwaits(cause):
+            raise link.refused(cause)
+        if self._online:
+            log.warning("Lost %s; reconnecting (if this repeats, two clients may share an id)", link.server)
+            self._online = False
+            self._told.add("port")
+        if cause and cause.stage not in self._told:
+            self._told.add(cause.stage)
+            log.warning("Still trying, but %s", cause.text)

@@ -11,6 +11,7 @@ _NOT_YET_VALID, _EXPIRED = 9, 10
 _WRONG_NAME = (62, 64)
 """OpenSSL's codes for a certificate that fails its checks."""
 _BAD_PASSWORD, _NOT_AUTHORIZED = "Bad user name or password", "Not authorized"
+_UNAVAILABLE = "Server unavailable"
 _ALERT_WAIT = 2.0
 _AGAIN = "enroll it again with `tierfed enroll --replace`"
 
@@ -19,6 +20,8 @@ class Cause(NamedTuple):
     stage: str
     """`name`, `port`, `tls`, `clock`, `sign-in` or `access`."""
     text: str
+    lasting: bool = False
+    """Whether only a person can mend it. A server, a network or a clock that is not ready yet is no lasting cause."""
 
 
 def of_error(server: Server, error: BaseException) -> Cause:
@@ -29,7 +32,8 @@ def of_error(server: Server, error: BaseException) -> Cause:
     why = getattr(error, "strerror", None) or error
     start = f"cannot reach an MQTT server at {server} ({why})"
     if isinstance(error, socket.gaierror | UnicodeError):
-        return Cause("name", f"{start}. This machine does not know the name {server.host}; correct it with --mqtt")
+        remedy = f"This machine does not know the name {server.host}; correct it with --mqtt"
+        return Cause("name", f"{start}. {remedy}", lasting=isinstance(error, UnicodeError))
     if isinstance(error, ConnectionResetError) and server.tls:
         return _of_alert(server, "")
     if isinstance(error, ConnectionRefusedError):
@@ -50,11 +54,13 @@ def of_answer(server: Server, reason: str) -> Cause:
         remedy = f"the password of {who} is wrong, or there is no such user"
     else:
         remedy = f"{who} was revoked, has the wrong password, or may not use this id or site"
-    return Cause("sign-in", f"the MQTT server at {server} refused us ({reason}); {remedy}")
+    text = f"the MQTT server at {server} refused us ({reason}); {remedy}"
+    return Cause("sign-in", text, lasting=reason != _UNAVAILABLE)
 
 
 def of_subscription(server: Server, wanted: str) -> Cause:
-    return Cause("access", f"the MQTT server at {server} does not let this user read {wanted}; check the id and site")
+    text = f"the MQTT server at {server} does not let this user read {wanted}; check the id and site"
+    return Cause("access", text, lasting=True)
 
 
 def of_hang_up(server: Server, context: ssl.SSLContext | None) -> Cause:
@@ -82,24 +88,31 @@ def _of_certificate(server: Server, error: ssl.SSLCertVerificationError) -> Caus
         return Cause("clock", f"the certificate of {server} has expired, or the clock is wrong: {clock}")
     if error.verify_code in _WRONG_NAME:
         remedy = f"use a name that it has, or add this one with `tierfed broker init --host {server.host}`"
-        return Cause("tls", f"the certificate of {server} is not for the host name {server.host}; {remedy}")
+        return Cause(
+            "tls", f"the certificate of {server} is not for the host name {server.host}; {remedy}", lasting=True
+        )
     if server.credentials:
         remedy = f"the credentials of {server.credentials.id} are from another site's authority"
     else:
         remedy = "its authority is not trusted here. Give --credentials, or name the authority in SSL_CERT_FILE"
-    return Cause("tls", f"{server}: certificate verify failed ({error.verify_message}); {remedy}")
+    return Cause("tls", f"{server}: certificate verify failed ({error.verify_message}); {remedy}", lasting=True)
 
 
 def _of_alert(server: Server, reason: str) -> Cause:
     if "CERTIFICATE_REVOKED" in reason:
-        return Cause("sign-in", f"{server} refused this device's certificate, which was revoked; {_AGAIN}")
+        return Cause(
+            "sign-in", f"{server} refused this device's certificate, which was revoked; {_AGAIN}", lasting=True
+        )
     if "CERTIFICATE_EXPIRED" in reason:
         return Cause(
             "sign-in", f"{server} says that this device's certificate has expired; check its clock, or {_AGAIN}"
         )
     if "CERTIFICATE_REQUIRED" in reason:
-        return Cause("sign-in", f"{server} needs a certificate; give --credentials, or use the port for passwords")
+        return Cause(
+            "sign-in", f"{server} needs a certificate; give --credentials, or use the port for passwords", lasting=True
+        )
     if "UNKNOWN_CA" in reason or "CERTIFICATE" in reason or "DECRYPT_ERROR" in reason:
-        return Cause("sign-in", f"{server} does not know the authority of this device's certificate; {_AGAIN}")
+        text = f"{server} does not know the authority of this device's certificate; {_AGAIN}"
+        return Cause("sign-in", text, lasting=True)
     why = reason.lower().replace("_", " ") or "it hung up"
     return Cause("tls", f"{server} did not complete a TLS handshake ({why}); check the port, and mqtt or mqtts")
