@@ -20,9 +20,10 @@ from tierfed_broker.job_changes import describe
 from tierfed_broker.options import Options
 from tierfed_broker.parent import Parent
 from tierfed_broker.policy_loading import load_policy
-from tierfed_broker.probe import largest_chunk
+from tierfed_broker.probe import largest_chunk, wait_for_server
 from tierfed_broker.serving import open_service
 from tierfed_broker.status import Status
+from tierfed_broker.store import DATABASE
 from tierfed_broker.web import open_web
 
 ENDPOINTS = "endpoints.json"
@@ -70,6 +71,8 @@ class Broker:
             self._service = service = open_service(stack, folder, listen, mqtt, insecure, site)
             self.endpoints = service.endpoints
             """The URLs, as `endpoints.json` in the state folder has them."""
+            if (folder / DATABASE).exists():  # After a power cut, another MQTT server may be slower to start.
+                wait_for_server(service.server, service.topics)
             chunk = largest_chunk(service.server, service.topics)
             self.gateway = stack.enter_context(closing(Gateway(bundle, folder, options, progress, chunk)))
             if selection and not (rules := self.gateway.bundle.job.round).has_own_policy:
