@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from tierfed.arrays import Floats
 from tierfed.data import Dataset, as_dataset
 from tierfed.database import open_database
+from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 
@@ -21,6 +22,7 @@ _TABLES = """
 CREATE TABLE IF NOT EXISTS samples (id INTEGER PRIMARY KEY AUTOINCREMENT, shape TEXT, x BLOB, y TEXT);
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT)
 """
+_EARLIER = "earlier schema "
 log = logging.getLogger(__name__)
 
 
@@ -52,8 +54,7 @@ class SampleStore:
         except (TypeError, ValueError) as error:
             raise UsageError(f"record(x, y): x must be numbers, and y a number or a word ({error})") from error
         with self._lock, self._database as database:
-            if known := database.execute("SELECT value FROM settings WHERE name = 'schema'").fetchone():
-                _dataset([_Recorded(0, values, json.loads(label))], Schema.decode(known[0]))
+            _check(_Recorded(0, values, json.loads(label)), dict(database.execute("SELECT name, value FROM settings")))
             row = (json.dumps(values.shape), values.tobytes(), label)
             newest = database.execute("INSERT INTO samples (shape, x, y) VALUES (?, ?, ?)", row).lastrowid
             database.execute("DELETE FROM samples WHERE id <= ? - ?", (newest, self._capacity))
@@ -68,9 +69,18 @@ class SampleStore:
             return int(self._database.execute("SELECT coalesce(max(id), 0) FROM samples").fetchone()[0])
 
     def expect(self, schema: Schema) -> None:
-        """Check samples against this job from now on."""
+        """Check samples against this job from now on. Those of earlier jobs pass too, until `forget_earlier_jobs`."""
+        text = schema.encode().decode()
         with self._lock, self._database as database:
-            database.execute("REPLACE INTO settings VALUES ('schema', ?)", (schema.encode().decode(),))
+            known = database.execute("SELECT value FROM settings WHERE name = 'schema'").fetchone()
+            if known and known[0] != text:
+                database.execute("REPLACE INTO settings VALUES (?, ?)", (_EARLIER + digest(known[0].encode()), *known))
+            database.execute("REPLACE INTO settings VALUES ('schema', ?)", (text,))
+
+    def forget_earlier_jobs(self) -> None:
+        """Refuse from now on any sample that does not fit the present job."""
+        with self._lock, self._database as database:
+            database.execute("DELETE FROM settings WHERE name LIKE ?", (f"{_EARLIER}%",))
 
     def read(self, schema: Schema) -> Dataset:
         """The samples that fit the job. Those recorded before it was known may not; they stay, unused."""
@@ -91,6 +101,13 @@ class SampleStore:
     def close(self) -> None:
         with self._lock:
             self._database.close()
+
+
+def _check(sample: _Recorded, settings: dict[str, str]) -> None:
+    """A switch to the wrong bundle must not cost the samples that the application records meanwhile."""
+    earlier = (Schema.decode(text) for name, text in settings.items() if name.startswith(_EARLIER))
+    if "schema" in settings and not any(_fitting([sample], schema) for schema in earlier):
+        _dataset([sample], Schema.decode(settings["schema"]))
 
 
 def _dataset(samples: list[_Recorded], schema: Schema) -> Dataset:
