@@ -3,8 +3,9 @@
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,10 @@ from tierfed.protocol.topics import Direction, Topics
 from tierfed.protocol.transfer import SMALLEST_CHUNK, Download
 from tierfed.refusals import Cause
 from tierfed.server import Server
+from tierfed_agent.consent import Consent
 from tierfed_agent.identity import identify
+from tierfed_agent.protection import Protection
+from tierfed_agent.store import remembered_protection
 from tierfed_agent.supplies import MAX_CARD_BYTES
 
 PATIENCE = 10.0
@@ -42,18 +46,26 @@ def doctor(
     site: str = "",
     tier: str | None = None,
     wait: float = PATIENCE,
+    state: Path | str | None = None,
+    require: str | None = None,
+    allow: str | None = None,
 ) -> Iterator[Finding]:
-    """A finding for each stage, up to the first that fails. The gateway does not take it for a device."""
+    """A finding for each stage, up to the first that fails. The gateway does not take it for a device.
+
+    With the agent's `state` folder, the job's protection is compared with what the device remembers.
+    """
     try:
         with _stage("identity"):
             device, server = identify(mqtt, id, credentials)
             topics = server.topics(site)
             if server.tls:
                 server.tls_context()
+            remembered = Protection() if state is None else remembered_protection(Path(state))
+            objection = partial(Consent.stated(require, allow).objection_to_job, remembered)
         way = "a password" if server.password else "a certificate" if server.credentials else "no credentials"
         yield Finding("identity", True, f"{device}, with {way}")
         yield from _reach(server, wait)
-        yield from _Visit(device, server.spare(), topics, wait).findings(data, tier)
+        yield from _Visit(device, server.spare(), topics, wait).findings(data, tier, objection)
     except Refused as refused:
         yield Finding(refused.stage, False, str(refused))
 
@@ -130,7 +142,9 @@ class _Visit(NamedTuple):
     topics: Topics
     patience: float
 
-    def findings(self, data: Path | str | None, tier: str | None) -> Iterator[Finding]:
+    def findings(
+        self, data: Path | str | None, tier: str | None, objection: Callable[[Hello], str | None]
+    ) -> Iterator[Finding]:
         with closing(self._line("down")) as line:
             yield Finding("sign-in", True, f"{self.server} let us in")
             if (seconds := line.trip(16, Pong.KIND, self.patience)) is not None:
@@ -140,6 +154,8 @@ class _Visit(NamedTuple):
                 yield Finding("gateway", True, f"answered in {1000 * seconds:.0f} ms, for the run {hello.run}")
                 yield self._size(line, hello, seconds)
                 with _stage("job"):
+                    if reason := objection(hello):
+                        raise UsageError(reason)
                     yield _fit(self._card(line, hello), data, tier)
                 return
         yield from self._explain_silence()

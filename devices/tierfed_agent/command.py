@@ -30,6 +30,10 @@ def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
     add("--data", type=Path, metavar="FILE", help="a .npz or .csv file, or a folder; recorded samples count too")
     add("--state", type=Path, required=state_required, metavar="DIR", help="a folder for what the agent must remember")
     add("--tier", metavar="NAME", help="this device's tier, in place of the widest that it can afford")
+    meaning = "decline a job with less protection than this, such as masking, noise=1.5 or masking,epsilon=8"
+    add("--require", metavar="PROTECTION", help=meaning)
+    meaning = "accept this protection, such as none, though the device has had a stronger one"
+    add("--allow", metavar="PROTECTION", help=meaning)
     add("--profile", metavar="BOARD", help="a board's name, or a file from `tierfed profile`")
     add("--battery-file", type=Path, metavar="FILE", help="a file that holds the battery's percentage")
     add("--battery-command", metavar="COMMAND", help="a command that prints the battery's percentage")
@@ -70,6 +74,8 @@ def _agent(given: Namespace) -> None:
         providers=given.provider or ["CPUExecutionProvider"],
         site=given.site,
         keepalive=given.keepalive,
+        require=given.require,
+        allow=given.allow,
     )
     run_as_service("tierfed_agent", device.stop)
     device.run(given.exit_when_done)
@@ -88,6 +94,7 @@ def _doctor(given: Namespace) -> None:
     from tierfed_agent import doctor
 
     options = {"credentials": given.credentials, "site": given.site, "tier": given.tier, "wait": given.wait}
+    options |= {"state": given.state, "require": given.require, "allow": given.allow}
     findings = []
     for finding in doctor(given.mqtt, given.id, given.data, **options):
         findings.append(finding)

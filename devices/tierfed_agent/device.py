@@ -11,6 +11,7 @@ from tierfed.boards import Board, find_board
 from tierfed.errors import UsageError
 from tierfed.link import KEEPALIVE
 from tierfed.runtime import CPU, Session, check_providers
+from tierfed_agent.consent import Consent
 from tierfed_agent.driver import AgentDriver
 from tierfed_agent.hardware import Hardware
 from tierfed_agent.identity import identify
@@ -44,16 +45,22 @@ class Device:
         site: str = "",
         keepalive: int = KEEPALIVE,
         trainer: Trainer = sgd,
+        require: str | None = None,
+        allow: str | None = None,
     ) -> None:
         """It trains on the file or folder `data`, and on the newest `capacity` samples given to `record`.
 
         A `profile`, as a board's name or a file, lets the gateway plan the first task and price work in joules.
         `credentials` is a file from `tierfed enroll`, which supplies the URL and the id if they are None.
+
+        The device declines a job with less protection than it has had, or than `require` states, such as "masking"
+        or "epsilon=8". `allow` states the weaker protection that it may accept after all, such as "none".
         """
         self.id, server = identify(mqtt, id, credentials)
         if data is not None and not Path(data).exists():
             raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
         check_providers(providers)
+        self._consent = Consent.stated(require, allow)
         self._driver = AgentDriver(self.id, server, server.topics(site), keepalive)
         self._folder = Path(state)
         self._tier = tier
@@ -75,10 +82,21 @@ class Device:
         self._driver.sleep(seconds)
 
     def run(self, exit_when_done: bool = False) -> None:
-        """Take part until `stop` is called. A lost connection is made again; only the first must succeed."""
+        """Take part until `stop` is called. It waits for a server that is not there, and stays if its data is wrong."""
         with closing(AgentStore(self._folder)) as store:
-            rest = (runnable_formats(), store.models_held(), self._profile, store.cache)
-            agent = Agent(self.id, self._hardware, self._worker.data, store.load(), self._tier, *rest)
+            agent = Agent(
+                self.id,
+                self._hardware,
+                self._worker.data,
+                store.load(),
+                tier=self._tier,
+                formats=runnable_formats(),
+                held=store.models_held(),
+                profile=self._profile,
+                cache=store.cache,
+                held_schema=store.models_schema(),
+                consent=self._consent,
+            )
             self._driver.run(agent, self._worker, store, exit_when_done)
 
     def stop(self) -> None:

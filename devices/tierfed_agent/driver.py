@@ -6,7 +6,6 @@ import time
 from queue import SimpleQueue
 from typing import Protocol
 
-from tierfed.errors import UsageError
 from tierfed.link import KEEPALIVE, Inbox, Link, Server
 from tierfed.protocol.events import Event, Packet
 from tierfed.protocol.messages import Done, Offline
@@ -37,7 +36,10 @@ class Performer(Protocol):
 class AgentDriver:
     """Feeds an agent from an MQTT server and carries out its actions."""
 
-    def __init__(self, device: str, server: Server, topics: Topics, keepalive: int = KEEPALIVE) -> None:
+    def __init__(
+        self, device: str, server: Server, topics: Topics, keepalive: int = KEEPALIVE, waits: bool = True
+    ) -> None:
+        """A driver that `waits` keeps trying a server that it cannot reach at the start."""
         self._events = Inbox[Finished | Sleep]()
         self._goodbye = Packet.of(device, Offline())
         self._link = Link(
@@ -48,6 +50,7 @@ class AgentDriver:
             subscription=topics.name("down", device, "+"),
             will=self._goodbye,
             keepalive=keepalive,
+            waits=waits,
         )
 
     def stop(self) -> None:
@@ -77,8 +80,6 @@ class AgentDriver:
                         case Work():
                             meter = action.meter
                             works.put(action)
-                        case UsageError():
-                            raise action
                         case Done() if exit_when_done:
                             log.info("%s: the job is done after %d rounds", agent.id, action.rounds)
                             return

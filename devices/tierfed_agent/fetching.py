@@ -14,6 +14,7 @@ from tierfed.protocol.deflate import inflate
 from tierfed.protocol.graphs import check_graph
 from tierfed.protocol.messages import Chunk, Decline, Message, Offer, brief
 from tierfed.protocol.transfer import Download
+from tierfed.schema import Schema
 from tierfed_agent.cache import Cache, KeptDownload
 from tierfed_agent.supplies import unpacked
 
@@ -34,9 +35,15 @@ class Keep:
 
 class ModelFetcher:
     def __init__(
-        self, send: Callable[[Message], None], formats: Collection[str], held: Collection[str], cache: Cache
+        self,
+        send: Callable[[Message], None],
+        formats: Collection[str],
+        held: Collection[str],
+        cache: Cache,
+        schema: Schema | None = None,
     ) -> None:
-        """`held` has the digests of the files that the device already keeps."""
+        """`held` has the digests of the files that the device already keeps, and `schema` the data that they take."""
+        self.schema = schema
         self.dealt_with: str | None = None
         self._send, self._formats, self._held = send, formats, set(held)
         self._offer: Offer | None = None
@@ -100,6 +107,7 @@ class ModelFetcher:
                 check_graph(found)
             contents[file.digest] = found
         self._held, self.dealt_with = {file.digest for file in catalog.files}, self._offer.catalog
+        self.schema = catalog.data
         self._drop()
         return Keep(Catalog(run=catalog.run, data=catalog.data, files=catalog.files), contents)
 

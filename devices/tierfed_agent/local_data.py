@@ -17,19 +17,32 @@ class LocalData:
         self._store = store
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._cached: tuple[object, Dataset] | None = None
+        self._revision: object = None
+        self._data: Dataset | None = None
 
     def __call__(self, schema: Schema) -> Dataset:
         with self._lock:
             if schema != self._schema:
                 self._store.expect(schema)
-                self._schema, self._cached = schema, None
+                self._schema = schema
+                self._data = None
             revision = (self._file_revision(), self._store.revision())
-            if self._cached is None or self._cached[0] != revision:
-                self._cached = None  # Free the old copy before the new one is read.
-                files = [read_data(self._path, schema)] if self._path else []
-                self._cached = revision, Dataset.join([*files, self._store.read(schema)])
-            return self._cached[1]
+            if self._data is None or self._revision != revision:
+                self._data = None  # Free the old copy before the new one is read.
+                self._data = self._read(schema)
+                self._revision = revision
+            return self._data
+
+    def _read(self, schema: Schema) -> Dataset:
+        files = [read_data(self._path, schema)] if self._path else []
+        stored = len(self._store)
+        recorded = self._store.read(schema)
+        data = Dataset.join([*files, recorded])
+        if stored and not len(data):
+            raise UsageError(f"none of its {stored:,} recorded samples fits the job's input shape and labels")
+        if len(data) and len(recorded) >= stored:
+            self._store.forget_earlier_jobs()
+        return data
 
     def _file_revision(self) -> list[tuple[int, ...]]:
         if self._path is None:

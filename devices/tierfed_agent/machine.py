@@ -17,7 +17,7 @@ import msgspec
 
 from tierfed.boards import Board
 from tierfed.card import Blob, Card
-from tierfed.errors import ProtocolError, TierfedError, UsageError
+from tierfed.errors import ProtocolError, TierfedError
 from tierfed.protocol import messages
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.exchange import Conversation
@@ -29,6 +29,7 @@ from tierfed.protocol.messages import (
     Message,
     Note,
     Offer,
+    Ping,
     Pull,
     Report,
     Task,
@@ -38,9 +39,11 @@ from tierfed.protocol.messages import (
 from tierfed.protocol.transfer import Download, chunk_for, serve
 from tierfed.schema import Schema
 from tierfed_agent.cache import Cache, KeptDownload
+from tierfed_agent.consent import Consent
 from tierfed_agent.fetching import Keep, ModelFetcher
 from tierfed_agent.hardware import Hardware
 from tierfed_agent.meter import AT_THE_RESERVE, Meter
+from tierfed_agent.protection import Protection
 from tierfed_agent.reporting import Reporter
 from tierfed_agent.state import AgentState, Pending
 from tierfed_agent.supplies import MAX_CARD_BYTES, Supplies
@@ -65,8 +68,8 @@ class Sleep:
     seconds: float
 
 
-Action = Packet | Work | Save | Keep | Done | UsageError
-"""`Done` means that the job has ended, and a `UsageError` that this device is set up wrongly for it."""
+Action = Packet | Work | Save | Keep | Done
+"""`Done` means that the job has ended."""
 
 
 class Agent:
@@ -81,17 +84,25 @@ class Agent:
         held: Collection[str] = (),
         profile: Board | None = None,
         cache: Cache | None = None,
+        held_schema: Schema | None = None,
+        consent: Consent | None = None,
     ) -> None:
-        """It fetches finished models in these `formats`, except the files whose digests are `held`."""
+        """It fetches finished models in these `formats`, except the files whose digests are `held`.
+
+        `held_schema` describes the data that those files take.
+        """
         self.id = device
-        self.state = state
+        self._consent = consent or Consent()
+        self.state = state.withholding() if self._consent.demands_more_than(state.protection) else state
+        self._too_little_noise: str | None = None
+        """The objection to a task with too little noise. It stands until the job changes."""
         self.cache = cache or Cache()
         self._hardware = hardware
         self._reporter = Reporter(device, hardware, data, tier, profile)
         self._hello: Hello | None = None
         self._card: Card | None = None
         self._supplies = Supplies(self.cache)
-        self._models = ModelFetcher(self._send, formats, held, self.cache)
+        self._models = ModelFetcher(self._send, formats, held, self.cache, held_schema)
         self._done: Done | None = None
         self._download: Download | None = None
         self._task: Task | None = None
@@ -166,7 +177,7 @@ class Agent:
                 self._accept(message, now)
             case Task() if not self._task:
                 self._send(Decline(task=message.id, reason="it has already given up this task"))
-            case Offer() if self._hello:
+            case Offer() if self._hello and self._takes_models():
                 self._models.offered(message, chunk_for(self._reporter.link, self._hello.chunk), now)
             case Chunk() if self._models.wants(message):
                 if keep := self._models.receive(message, now):
@@ -186,6 +197,14 @@ class Agent:
                 self._abandon(now)
             case Done():
                 self._done = message
+
+    def _takes_models(self) -> bool:
+        """A model that works here is not given up for one of a job that the device's data does not fit."""
+        if self._models.schema is None:
+            return True
+        if not self._card:
+            return False
+        return self._card.data == self._models.schema or not self._reporter.misfit
 
     def _is_past(self, task: str) -> bool:
         """A late copy of a task must neither displace a newer one, nor be trained a second time."""
@@ -208,6 +227,10 @@ class Agent:
         if hello.size > MAX_CARD_BYTES:
             raise ProtocolError(f"a card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
         known, self._hello = self._hello, hello
+        if hello != known:
+            self._too_little_noise = None
+        if self.state.run is None:  # Its first job binds it, even if its data has yet to be mended.
+            self._remember(self._consent.after_greeting(self.state.protection, hello))
         if known and (known.run, known.card) == (hello.run, hello.card) and (self._card or self._download):
             if self._card:
                 self._report(now)
@@ -222,6 +245,15 @@ class Agent:
             self._join(contents, now)
         else:
             self._fetch(card, now)
+
+    def _remember(self, protection: Protection) -> None:
+        """Save the protection that the device holds the gateway to, and send nothing that was made under less."""
+        known = self.state.protection
+        if protection == known:
+            return
+        state = replace(self.state, protection=protection)
+        self._save(state.withholding() if known.shortfall(protection) else state)
+        log.info("%s holds the gateway to this protection: %s", self.id, protection)
 
     def _fetch(self, blob: Blob, now: float) -> None:
         assert self._hello
@@ -249,23 +281,27 @@ class Agent:
             self._give_up(str(error), now)
 
     def _join(self, contents: bytes, now: float) -> None:
-        """A device that does not fit the job it has just met says so and stops. Later trouble is only reported."""
+        """A device that does not fit the job stays in it, and reports why until the data or the job has changed."""
         self._card = self._supplies.join(contents)
         log.info("%s joined the job", self.id)
-        self._report(now, quiet=True)
-        if self._reporter.problem:
-            self._actions.append(UsageError(self._reporter.problem))
+        self._report(now)
 
     def _accept(self, task: Task, now: float) -> None:
         if self._meter and self._task:
             self._send(Decline(task=task.id, reason="it is still busy with an earlier task"))
             return
-        if not self._card:
+        if not (self._card and self._hello):
             return  # The gateway repeats the task once this device reports that it has the card.
         if self.state.pending:
             self._save(self.state.settled(task.used == self.state.pending.result.task))
         self._drop_task()
         self._task, self._last_task, self._task_ends = task, task.id, now + task.seconds
+        if objection := self._consent.objection_to_task(self.state.protection, self._hello, task):
+            if task.noise:  # The gateway charges the budget for each such task, so it must hear that none will do.
+                self._too_little_noise = objection
+            self._give_up(objection, now)
+            return
+        self._remember(self._consent.after_task(self.state.protection, self._hello, task))
         if (charge := self._hardware.battery()) is not None and charge <= task.reserve:
             self._give_up(AT_THE_RESERVE, now)
             return
@@ -360,10 +396,30 @@ class Agent:
         """For a client that is more than a device."""
         return report
 
-    def _report(self, now: float, routine: bool = False, quiet: bool = False) -> None:
+    def _review_job(self) -> str | None:
+        """Look at the data and at the job's protection, and return any objection to that protection.
+
+        A job that the data does not fit leaves no mark, so that the operator can switch back from it.
+        """
+        self._reporter.check_data(self._card)
+        if not (self._card and self._hello):
+            return None
+        if not self._reporter.misfit:
+            self._remember(self._consent.after_greeting(self.state.protection, self._hello))
+        protection = self.state.protection
+        if self._task and self._consent.objection_to_task(protection, self._hello, self._task):
+            self._drop_task()
+            if self._meter:
+                self._meter.stopped = "the job's protection has changed"
+        return self._consent.objection_to_job(protection, self._hello) or self._too_little_noise
+
+    def _report(self, now: float, routine: bool = False) -> None:
+        objection = self._review_job()
+        if objection and routine:  # A ping is answered with a greeting, in case one with better terms was lost.
+            self._send(Ping())
         awaited = self.state.pending.result.task if self.state.pending else None
         report = msgspec.structs.replace(
-            self._describe(self._reporter.read(self._card, bool(self._card) and not self._last_task, quiet)),
+            self._describe(self._reporter.read(bool(self._card) and not self._last_task, objection)),
             run=self.state.run if self._card else None,
             task=self._task.id if self._task else awaited,
             busy=self.busy,

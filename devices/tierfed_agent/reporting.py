@@ -27,7 +27,10 @@ class Reporter:
     ):
         self.rates = Rates()
         self.due_at = inf
-        self.problem: str | None = None
+        self.misfit: str | None = None
+        """Why the device's data or pinned tier does not fit the job."""
+        self._samples = 0
+        self._logged: str | None = None
         self._device, self._hardware, self._data, self._pin, self._profile = device, hardware, data, pin, profile
         self._last = Report()
         self._skipped = 0
@@ -49,14 +52,34 @@ class Reporter:
             inflow = 0.0
         self.rates.worked(usage, inflow)
 
-    def read(self, card: Card | None, introduce: bool, quiet: bool) -> Report:
-        """The readings, and to `introduce` the device its profile too."""
-        samples, readings, profile = self._count_samples(card, quiet), self._hardware.read(), self._profile
+    def check_data(self, card: Card | None) -> None:
+        """Count the samples that fit the job, or note why none do."""
+        self._samples = 0
+        self.misfit = None
+        if not card:
+            self._logged = None
+            return
+        try:
+            if self._pin:
+                next(iter(card.models.values())).tier(self._pin)
+            self._samples = len(self._data(card.data))
+        except UsageError as error:
+            self.misfit = str(error)
+
+    def read(self, introduce: bool, objection: str | None) -> Report:
+        """Make a report of the readings, with the device's profile if it is to `introduce` the device.
+
+        An `objection` to the job's protection is reported as the device's problem, unless its data has one.
+        """
+        readings = self._hardware.read()
+        profile = self._profile
+        problem = self.misfit or objection
+        self._log_change(problem)
         self.rates.saw_battery(readings.battery)
         report = Report(
             protocol=messages.PROTOCOL,
             tier=self._pin,
-            samples=min(samples, messages.MAX_SAMPLES),
+            samples=min(self._samples, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),
             charging=readings.charging,
             mains=readings.mains,
@@ -67,7 +90,7 @@ class Reporter:
             temperature=rounded(readings.temperature),
             speed=rounded(self.rates.speed),
             link=rounded(self.rates.link),
-            problem=messages.brief(self.problem) if self.problem else None,
+            problem=messages.brief(problem) if problem else None,
         )
         if not (profile and introduce):
             return report
@@ -95,19 +118,14 @@ class Reporter:
         self._last, self._skipped = report, 0
         return True
 
-    def _count_samples(self, card: Card | None, quiet: bool) -> int:
-        known, self.problem = self.problem, None
-        if not card:
-            return 0
-        try:
-            if self._pin:
-                next(iter(card.models.values())).tier(self._pin)
-            return len(self._data(card.data))
-        except UsageError as error:
-            self.problem = str(error)
-            if self.problem != known and not quiet:
-                log.warning("%s cannot train: %s", self._device, error)
-            return 0
+    def _log_change(self, problem: str | None) -> None:
+        if problem == self._logged:
+            return
+        self._logged = problem
+        if problem:
+            log.warning("%s cannot train: %s", self._device, problem)
+        else:
+            log.info("%s can train again", self._device)
 
 
 def _has_news(new: Report, old: Report) -> bool:

@@ -70,7 +70,7 @@ def run_clients(
     servers = {device.id: server for device in devices} if isinstance(server, Server) else server
     boards = {device.id: Firmware(device, schema) for device in devices if device.entry.client == "qemu"}
     hosted = [device for device in devices if device.entry.client != "qemu"]
-    drivers = [AgentDriver(device.id, servers[device.id], topics) for device in hosted]
+    drivers = [AgentDriver(device.id, servers[device.id], topics, waits=False) for device in hosted]
     stop: Callable[[], None] = broker.stop if broker else lambda: None
     with ThreadPoolExecutor(len(devices)) as threads:
         runs = [

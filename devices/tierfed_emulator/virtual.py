@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from tierfed.errors import UsageError
 from tierfed.hours import DAY
 from tierfed.protocol.events import Connected, Event, Packet, Tick
 from tierfed.protocol.messages import Chunk, Offline, Task
@@ -165,8 +164,6 @@ class VirtualNetwork:
                     self.transmit(action, up=True)
                 case Work():
                     self._begin(device, action)
-                case UsageError():
-                    raise action
         if (shift := self._shifts.get(device.id)) and shift.meter.stopped:
             self._end(device, shift)
         self._set_alarm(device.id, device.wake_at)

@@ -42,7 +42,8 @@ def test_help_loads_no_runtime():
         ("emulate {job} --out r --set data.train=gone.npz", "gone.npz, which does not exist"),
         ("emulate {job} --out r --set model.input=[3,32]", "train.npz"),
         ("emulate {job} --out {job}", "job.toml"),
-        ("agent --id a --state s --mqtt mqtt://127.0.0.1:{closed}", "cannot reach an MQTT server at mqtt://127.0.0.1:"),
+        ("doctor --id a --mqtt mqtt://127.0.0.1:{closed}", "cannot reach an MQTT server at mqtt://127.0.0.1:"),
+        ("agent --id a --state s --mqtt mqtt://127.0.0.1:{closed} --require masks", "'masks' is no protection"),
         ("agent --id a/# --state s --mqtt mqtt://127.0.0.1:{closed}", "cannot be part of a topic"),
         ("agent --id a --state s --mqtt mqtt://127.0.0.1:{closed} --provider Nope", "has no provider 'Nope'"),
         ("broker {bundle} --state s --mqtt mqtt://127.0.0.1:{closed}", "cannot reach"),
@@ -76,7 +77,8 @@ def test_a_real_gateway_shows_who_waits_and_why(site, project):
     settings = ("--set=rounds=2", "--set=round.devices=1", "--set=round.report_every=0.2")
     broker, endpoints = site.broker_process(*options, *settings)
     np.savez(site.folder / "[bold]wrong.npz", x=np.zeros((5, 7)), y=np.zeros(5))
-    assert site.agent_process(endpoints["mqtt"], 1, data=site.folder / "[bold]wrong.npz").wait(60) == 2
+    misfit = site.agent_process(endpoints["mqtt"], 1, data=site.folder / "[bold]wrong.npz")
+    wait_for(lambda: (one := read_status(site.state).devices.get("d1")) and one.error)
     (site.folder / "battery").write_text("10\n")
     agent = site.agent_process(endpoints["mqtt"], 0, "--battery-file", site.folder / "battery", "--threads", 2)
     wait_for(lambda: (one := read_status(site.state).devices.get("d0")) and one.reason)
@@ -84,7 +86,7 @@ def test_a_real_gateway_shows_who_waits_and_why(site, project):
         assert json.load(reply)["devices"]["d0"]["reason"] == "battery at 10%, and the reserve is 20%"
     assert "[bold]wrong.npz" in tierfed("status", site.state).stdout
     (site.folder / "battery").write_text("90\n")
-    assert (broker.wait(60), agent.wait(60)) == (0, 0)
+    assert (broker.wait(60), agent.wait(60), misfit.wait(60)) == (0, 0, 0)
     status = read_status(site.state)
     report = status.devices["d0"].report
     assert (status.devices["d0"].updates, status.devices["d0"].battery_min, status.joules) == (2, 0.1, None)
