@@ -23,6 +23,7 @@ from tierfed.protocol import codec
 from tierfed.protocol.events import Event, Packet
 from tierfed.protocol.messages import MAX_SAMPLES, Done, Ping, Report, Result, rounded
 from tierfed.protocol.topics import Topics
+from tierfed_agent.consent import Consent
 from tierfed_agent.driver import AgentDriver
 from tierfed_agent.hardware import Readings
 from tierfed_agent.machine import Action, Agent, Sleep
@@ -137,7 +138,9 @@ class _Site(Agent):
     """Reports the whole fleet as one device, and pings the parent to know that it is there."""
 
     def __init__(self, name: str, gateway: Gateway) -> None:
-        super().__init__(name, _Mains(), self._samples, AgentState(), formats=())
+        # A child can neither mask nor add noise, so it sits out such a job, and must be able to return after it.
+        consent = Consent.stated(allow="none")
+        super().__init__(name, _Mains(), self._samples, AgentState(), formats=(), consent=consent)
         self.heard_at: float | None = None
         self.done: bool | None = None
         """The parent has said so, and the coordinator has yet to hear."""
