@@ -111,21 +111,20 @@ def _whole_noise(task: Task) -> float:
 
 
 def _unmasked_part(task: Task) -> str | None:
-    """Name what the task would reveal that secure aggregation hides. It does not hide losses and scores."""
+    """Name what the task would reveal that secure aggregation hides. It does not hide a mean loss or a plain score."""
     if task.model == FRONT:
         return "activations and labels"
-    match task.kind:
-        case "train":
-            return None if task.masked else "an update"
-        case "measure":
-            return None if task.masked else "norm statistics"
-        case "evaluate" | "poll" if task.measure and not task.masked:
-            return "norm statistics"
-        case "evaluate":
-            return "activation ranges" if task.samples else None
-        case "poll" | "keep":
-            return None
-    return f"a {task.kind} task"
+    if task.masked and task.kind in ("train", "measure", "evaluate"):
+        return None
+    parts = {
+        "an update": task.kind == "train",
+        "norm statistics": task.measure and task.kind != "keep",
+        "activation ranges": task.kind == "evaluate" and task.samples,
+        "its scores by class": task.classes,
+        "a summary of its inputs": task.survey,
+        f"a {task.kind} task": task.kind not in ("evaluate", "poll", "keep"),
+    }
+    return next((part for part, asked in parts.items() if asked), None)
 
 
 def _noiseless_part(task: Task) -> str | None:
@@ -143,5 +142,7 @@ def _noiseless_part(task: Task) -> str | None:
         "its set of labels": task.mask_rows,
         "class means": task.means,
         "what earlier updates left unsent": task.feedback,
+        "a summary of its inputs": task.survey,
+        "a verdict on its data": task.screen == "device",
     }
     return next((part for part, asked in parts.items() if asked), None)
