@@ -123,7 +123,9 @@ def print_status(status: Status, folder: Path) -> None:
     if status.devices:
         console.print(_devices(status))
     for name, device in list(status.devices.items())[:MOST_DEVICES]:
-        if device.error and device.error != device.reason:
+        if device.report.problem:  # In full, since the table would fold a path or an option that must be copied.
+            console.print(f"{name} cannot train: {device.report.problem}", soft_wrap=True)
+        if device.error and device.error not in (device.reason, device.report.problem):
             console.print(f"{name}'s last error: {device.error}", soft_wrap=True)
 
 
