@@ -77,7 +77,19 @@ def of_hang_up(server: Server, context: ssl.SSLContext | None) -> Cause:
         except OSError:
             pass
     hint = "" if server.tls else ". A gateway with a site needs --credentials"
-    return Cause("port", f"{server} did not answer as an MQTT server; check the port, and mqtt or mqtts{hint}")
+    text = f"{server} did not answer as an MQTT server; check the port, and mqtt or mqtts{hint}"
+    return Cause("port", text, lasting=not server.tls and _speaks_tls(server))
+
+
+def _speaks_tls(server: Server) -> bool:
+    """Tell a port for TLS from a tunnel whose server is not up yet. Both hang up on a client without TLS."""
+    trusting_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        with socket.create_connection((server.host, server.port), _ALERT_WAIT) as plain:
+            trusting_nobody.wrap_socket(plain, server_hostname=server.host).close()
+    except OSError as error:
+        return isinstance(error, ssl.SSLCertVerificationError)
+    return True
 
 
 def _of_certificate(server: Server, error: ssl.SSLCertVerificationError) -> Cause:
@@ -104,9 +116,8 @@ def _of_alert(server: Server, reason: str) -> Cause:
             "sign-in", f"{server} refused this device's certificate, which was revoked; {_AGAIN}", lasting=True
         )
     if "CERTIFICATE_EXPIRED" in reason:
-        return Cause(
-            "sign-in", f"{server} says that this device's certificate has expired; check its clock, or {_AGAIN}"
-        )
+        text = f"{server} says that this device's certificate has expired; check its clock, or {_AGAIN}"
+        return Cause("sign-in", text, lasting=True)
     if "CERTIFICATE_REQUIRED" in reason:
         return Cause(
             "sign-in", f"{server} needs a certificate; give --credentials, or use the port for passwords", lasting=True

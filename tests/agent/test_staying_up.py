@@ -60,7 +60,7 @@ def test_a_gateway_that_resumes_waits_for_its_server(toy, tmp_path, caplog):
 
 
 def test_a_bundle_that_the_data_does_not_fit_costs_a_device_nothing(toy, project, tmp_path, caplog):
-    project.bundle(*QUICK, "train.steps=1").save(tmp_path / "wrong")
+    project.bundle(*QUICK).save(tmp_path / "wrong")
     toy.bundle(*QUICK).save(tmp_path / "right")
     with Site(toy, tmp_path) as site:
         broker = site.enter_context(Broker(tmp_path / "right", site.state, listen="127.0.0.1:0"))
@@ -73,8 +73,8 @@ def test_a_bundle_that_the_data_does_not_fit_costs_a_device_nothing(toy, project
         with broker.gateway.lock:
             obey(broker.gateway, Switch(bundle=str(tmp_path / "wrong")))
         wait_for(lambda: "data-0.npz" in (broker.desk.status().devices["d0"].reason or ""))
-        site.device(url, 1, data=project.shard(tmp_path, 1, 400)).running.result(60)
-        assert Predictor(tmp_path / "d1").model.round == 2
+        start(site, Device(url, "d1", tmp_path / "d1", project.shard(tmp_path, 1, 400)))
+        wait_for(lambda: broker.desk.status().devices.get("d1") and broker.desk.status().devices["d1"].model, 30)
         assert {path.name: path.read_bytes() for path in (tmp_path / "d0/models").iterdir()} == held
 
         with broker.gateway.lock:

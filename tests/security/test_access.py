@@ -15,7 +15,7 @@ from tierfed.protocol.messages import MAX_CHUNK, Chunk
 from tierfed.server import Server
 from tierfed.site.authority import new_key, pem
 from tierfed.site.roll import MAX_PACKET
-from tierfed_agent import Device, doctor
+from tierfed_agent import Device
 from tierfed_broker import Options, Parent
 
 UP, DOWN = "farm/tierfed/v1/up", "farm/tierfed/v1/down"
@@ -38,13 +38,6 @@ def refusal(folder, credentials=None, url=None, name=None):
     with pytest.raises(UsageError) as raised:
         Device(url, name, folder / "agent", credentials=credentials, site="farm").run()
     return str(raised.value)
-
-
-def verdict(_, credentials=None, url=None, name=None):
-    """For a fault that may pass by itself, and that an agent therefore waits out."""
-    *_, last = doctor(url, name, credentials=credentials, site="farm")
-    assert not last.ok
-    return last.detail
 
 
 @pytest.mark.parametrize("sign_in", SIGN_INS)
@@ -100,12 +93,12 @@ def test_each_refusal_names_its_cause(either, tmp_path):
     either.serve()
     settings, ada, pump = either.settings, either.enroll("ada").credentials, either.enroll("pump", "password")
 
-    def altered(credentials, ask=refusal, **changes):
+    def altered(credentials, **changes):
         text = credentials.to_file().decode()
         for name, value in changes.items():
             text = text.replace(getattr(credentials, name), value)
         (tmp_path / "altered.pem").write_text(text)
-        return ask(tmp_path, tmp_path / "altered.pem")
+        return refusal(tmp_path, tmp_path / "altered.pem")
 
     with Guarded(tmp_path / "other") as other:
         stranger = other.enroll("ada").credentials
@@ -113,7 +106,7 @@ def test_each_refusal_names_its_cause(either, tmp_path):
     assert "does not know the authority" in altered(ada, certificate=stranger.certificate, key=stranger.key)
     key = new_key()
     expired = pem(either.site._authority.for_client("ada", key, expires=1000))
-    assert "certificate has expired" in altered(ada, verdict, certificate=expired, key=pem(key))
+    assert "certificate has expired" in altered(ada, certificate=expired, key=pem(key))
     assert "is damaged" in altered(ada, key=stranger.key)
     assert "not for the host name 127.1" in refusal(tmp_path, ada.path, "127.1")
     said = altered(pump.credentials, password="hunter2")
@@ -121,7 +114,7 @@ def test_each_refusal_names_its_cause(either, tmp_path):
     assert "needs a certificate" in refusal(tmp_path, pump.credentials.path, ada.mqtt)
     assert "port is for passwords" in refusal(tmp_path, ada.path, settings.url("password"))
     assert "needs --credentials" in refusal(tmp_path, url=settings.url("plain"), name="ada")
-    assert "needs --credentials" in verdict(tmp_path, url=f"mqtt://127.0.0.1:{settings.port}", name="ada")
+    assert "needs --credentials" in refusal(tmp_path, url=f"mqtt://127.0.0.1:{settings.port}", name="ada")
     assert "authority is not trusted" in refusal(tmp_path, url=ada.mqtt, name="ada")
     assert "credentials of ada, not of bob" in refusal(tmp_path, ada.path, name="bob")
     assert "mind the `s`" in refusal(tmp_path, pump.credentials.path, settings.url("plain"))
