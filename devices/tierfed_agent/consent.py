@@ -11,6 +11,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from tierfed.card import FRONT
+from tierfed.privacy.gaussian import VOTE
 from tierfed.protocol.messages import Hello, Task
 from tierfed_agent.protection import Protection, as_stated
 
@@ -106,8 +107,7 @@ def _whole_noise(task: Task) -> float:
     """Return the noise that an update and its vote on the bound are worth together (Andrew et al., 2021)."""
     if not task.count_noise:
         return task.noise
-    # The vote is 0 or 1, so it lies within a half of its midpoint.
-    return task.noise / hypot(1, task.noise / (2 * task.count_noise))
+    return task.noise / hypot(1, task.noise * VOTE / task.count_noise)
 
 
 def _unmasked_part(task: Task) -> str | None:

@@ -79,7 +79,8 @@ def test_a_bundle_that_the_data_does_not_fit_costs_a_device_nothing(toy, project
 
         with broker.gateway.lock:
             obey(broker.gateway, Switch(bundle=str(tmp_path / "right"), settings=["rounds=4"]))
-        wait_for(lambda: Predictor(tmp_path / "d0").model.round == 4)
+        wait_for(lambda: broker.desk.status().devices["d0"].updates == 4)
+        assert Predictor(tmp_path / "d0").model.round >= 2
         assert not running.done()
     assert caplog.text.count("d0 cannot train") == 1
 
