@@ -121,7 +121,7 @@ def _unmasked_part(task: Task) -> str | None:
         "norm statistics": task.measure and task.kind != "keep",
         "activation ranges": task.kind == "evaluate" and task.samples,
         "its scores by class": task.classes,
-        "a summary of its inputs": task.survey,
+        "a summary of its inputs": task.survey or task.guess,
         f"a {task.kind} task": task.kind not in ("evaluate", "poll", "keep"),
     }
     return next((part for part, asked in parts.items() if asked), None)
@@ -142,7 +142,7 @@ def _noiseless_part(task: Task) -> str | None:
         "its set of labels": task.mask_rows,
         "class means": task.means,
         "what earlier updates left unsent": task.feedback,
-        "a summary of its inputs": task.survey,
+        "a summary of its inputs": task.survey or task.guess,
         "a verdict on its data": task.screen == "device",
     }
     return next((part for part, asked in parts.items() if asked), None)

@@ -20,7 +20,7 @@ from tierfed_agent import Predictor
 from tierfed_agent.store import AgentStore
 from tierfed_broker import publish, read_status
 
-QUICK = ("rounds=1", "train.steps=2")
+QUICK = ("rounds=1", "train={steps=25,lr=0.2}")
 
 
 def release_with(state, out, change):

@@ -84,9 +84,9 @@ def _with_columns(schema: Schema, files: list[Path]) -> Schema:
 
 def _with_contents(schema: Schema, job: "Job", files: list[Path], source: set[Path], place: str) -> Schema:
     """Labels come from all files, and scaling only from the source, to keep the test data out of it."""
-    read = lru_cache(1)(partial(read_file, schema=schema))
+    read = lru_cache(2)(partial(read_file, schema=schema))
     spellings: Counter[str] = Counter()
-    for file in sorted(files, key=source.__contains__):
+    for file in files:
         samples = read(file)
         if not isinstance(samples.y, Labels):
             continue
