@@ -111,7 +111,7 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
         wait_for(lambda: tend() or len(meddler.verdicts[True]) >= AGENTS)
         broker.close()
         rounds = read_state(out / "state", model=False).status.rounds + 2
-        broker.command = [*map(str, serve), *settings(f"rounds={rounds}"), "--exit-when-done"]
+        broker.command = [*map(str, serve), *settings(f"rounds={rounds}", "forever=false"), "--exit-when-done"]
         broker.start()
         wait_for(lambda: tend() or broker.running.poll() == 0)
     return counts + meddler.counts + audit(bundle, out, meddler, rounds)

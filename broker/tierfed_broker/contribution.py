@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tierfed import slices
-from tierfed.arrays import Floats
+from tierfed.arrays import Array, Floats
 from tierfed.card import Model
 from tierfed.errors import ProtocolError
 from tierfed.job import Job
@@ -15,7 +15,7 @@ from tierfed.protocol import codec, upload
 from tierfed.protocol.activations import SQUARES, read_squares
 from tierfed.protocol.messages import Result
 from tierfed.scoring import MAX_TALLY_BYTES, Tally
-from tierfed.screening.guesses import MOST_GUESSES, Answers, accuracy_of, unpack_guesses
+from tierfed.screening.guesses import MOST_GUESSES, unpack_guesses
 from tierfed.screening.survey import MAX_SURVEY_BYTES, Survey
 from tierfed_broker.aggregation import Partial, Update
 from tierfed_broker.assignment import Assignment
@@ -32,13 +32,19 @@ class Contribution:
     tally: Tally = field(default_factory=Tally)
     ranges: Floats | None = None
     survey: Survey | None = None
-    answers: Answers | None = None
-    accuracy: float | None = None
-    """Of its guesses."""
+    guesses: Array | None = None
+    """A row for each of some samples: its label, and the model's answer."""
     length: float = 0.0
     """Of its update."""
     update_bytes: int = 0
     norm_bytes: int = 0
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of its guesses that are right."""
+        if self.guesses is None or not len(self.guesses):
+            return None
+        return float(np.mean(self.guesses[:, 0] == self.guesses[:, 1]))
 
 
 def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mapping[str, int] | None = None) -> None:
@@ -99,8 +105,7 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
     if task.asks_for_survey and upload.INPUTS in sections:
         found.survey = Survey.unpack(sections[upload.INPUTS], assignment.schema)
     if task.asks_for_survey and task.version and upload.GUESSES in sections:
-        found.answers = unpack_guesses(sections[upload.GUESSES], assignment.schema)
-        found.accuracy = accuracy_of(sections[upload.GUESSES])
+        found.guesses = unpack_guesses(sections[upload.GUESSES], assignment.schema)
     if task.kind in ("evaluate", "keep"):
         if not task.classes:
             sections.pop(upload.CLASSES, None)

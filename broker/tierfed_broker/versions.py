@@ -33,13 +33,17 @@ def to_roll_back_to(status: Status, round: int | None) -> Version:
 def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
     """The count of rounds goes on, and whatever was learnt since that version is forgotten."""
     status, round = state.status, earlier.status.rounds
-    state.weights, state.served, state.usable = earlier.weights, earlier.served, dict(earlier.served)
+    state.weights, state.served, state.usable = earlier.weights, earlier.served, earlier.usable | earlier.served
     state.moments, state.traces, state.finishing = earlier.moments, earlier.traces, earlier.finishing
     state.personal, status.era, status.reached = earlier.personal, era, None
     for name, tier in status.tiers.items():
         then = earlier.status.tiers[name]
-        tier.version = tier.scored = tier.promoted = then.promoted
-        tier.score = tier.promoted_score = then.promoted_score
+        written = earlier.as_written().status.tiers[name]
+        tier.version = written.version
+        tier.scored = written.scored
+        tier.score = written.score
+        tier.promoted = then.promoted
+        tier.promoted_score = then.promoted_score
         tier.decline = 0.0
         status.accuracy[name], status.rmse[name] = tier.score.accuracy, tier.score.rmse
     for version in status.versions:

@@ -2,7 +2,7 @@
 
 from tierfed.errors import RunError
 from tierfed.screening.findings import WRONG_DATA, Finding, Severity, examine
-from tierfed.screening.guesses import swap_cause, swapped, unpack_guesses
+from tierfed.screening.guesses import swap_cause, swapped_by_model, unpack_guesses
 from tierfed.screening.survey import Survey
 from tierfed_agent.lesson import Lesson
 
@@ -18,7 +18,5 @@ def check_inputs(lesson: Lesson, survey: Survey | None) -> Finding | None:
 def check_labels(lesson: Lesson, guesses: bytes) -> None:
     """Decline the task if the shared model takes some of the device's labels for each other."""
     schema = lesson.schema
-    if guesses and (
-        cycle := swapped(unpack_guesses(guesses, schema), {label: label for label in range(schema.outputs)})
-    ):
+    if guesses and (cycle := swapped_by_model(unpack_guesses(guesses, schema), schema.outputs)):
         raise RunError(WRONG_DATA + swap_cause(cycle, schema))

@@ -29,7 +29,16 @@ def test_a_board_predicts_as_torch_does_with_the_stored_statistics(tmp_path):
     (tmp_path / "frozen.py").write_text(MODEL)
     project = Project(tmp_path / "job", f"model.build='{tmp_path / 'frozen.py'}:build'")
     mixed = fleet("board='mcu',client='native',tier='small'", "board='pi4'")
-    rig = Rig(project, tmp_path / "run", mixed, "round.devices=2", *QUICK, boards=with_arena(60_000))
+    rig = Rig(
+        project,
+        tmp_path / "run",
+        mixed,
+        "round.devices=2",
+        *QUICK,
+        "data.holdout=0",
+        boards=with_arena(60_000),
+        test=False,
+    )
     status = rig.finish()
     assert all(device.updates == 3 for device in status.devices.values())
     assert rig.state.usable["small"].norm is None

@@ -169,7 +169,7 @@ def test_a_predictor_takes_any_tier_and_format(released, project):
 def test_without_test_data_only_agreeing_files_get_the_devices_score(copy, project, tmp_path):
     with editing(copy) as state:
         state.status.test, state.status.tiers["small"].promoted_score = None, Score(accuracy=0.625)
-        state.served = {"small": state.served["small"]}
+        state.served = state.usable = {"small": state.served["small"]}
     done = release(copy, tmp_path / "out", formats=["onnx", "tflite", "tflite-int8"])
     found = {file.file: (file.score.accuracy, file.scored_on) for file in done.files}
     agreeing = dict.fromkeys(["small.onnx", "small.tflite", "small.pt"], (0.625, "devices"))

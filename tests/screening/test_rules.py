@@ -8,7 +8,7 @@ from tierfed.errors import ProtocolError
 from tierfed.schema import Schema
 from tierfed.screening.findings import Severity, examine_each, usual_of
 from tierfed.screening.glitches import glitched
-from tierfed.screening.guesses import consensus, pack_guesses, swapped, unpack_guesses
+from tierfed.screening.guesses import Comparison, pack_guesses, unpack_guesses
 from tierfed.screening.survey import Readings, Survey
 
 SIGNAL = Schema(task="classification", input=(3, 32), outputs=3)
@@ -127,9 +127,22 @@ def answers(*guesses):
     ],
 )
 def test_labels_are_swapped_only_if_they_stand_for_each_other(own, others, cycle):
-    usual = consensus([answers(*own), answers(*others), answers(*others)])
-    assert swapped(answers(*own), usual) == cycle
-    assert swapped(answers(*others), usual) == ()
+    comparison = Comparison({"own": answers(*own), "a": answers(*others), "b": answers(*others)}, 3)
+    assert [comparison.swapped(device) for device in ("own", "a", "b")] == [cycle, (), ()]
+
+
+@pytest.mark.parametrize(("accuracy", "least_found"), [(0, 0), (0.2, 0), (0.5, 95)])
+def test_a_poor_model_finds_a_swap_and_chance_accuses_nobody(accuracy, least_found):
+    rng = np.random.default_rng(0)
+    found = 0
+    for _ in range(100):
+        labels = rng.integers(4, size=(6, 64))
+        guesses = np.where(rng.random(labels.shape) < accuracy, labels, rng.integers(4, size=labels.shape))
+        labels[0] ^= 1
+        comparison = Comparison(dict(enumerate(np.stack([labels, guesses], axis=2))), 4)
+        assert not any(map(comparison.swapped, range(1, 6)))
+        found += bool(comparison.swapped(0))
+    assert found >= least_found
 
 
 @pytest.mark.data

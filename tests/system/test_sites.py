@@ -5,6 +5,7 @@ import pytest
 
 from support.sockets import Site, free_port, wait_for
 from tierfed.catalog import Catalog
+from tierfed.data import Dataset
 from tierfed_broker import Broker, Options
 from tierfed_broker.parent import Parent
 from tierfed_broker.store import read_state
@@ -56,8 +57,24 @@ def test_two_levels_match_one_to_rounding_error(project, tmp_path, settings):
     assert np.allclose(one.usable["large"].norm, two.usable["large"].norm, atol=1e-4)
     assert one.status.accuracy["large"] == two.status.accuracy["large"]
     child = read_state(tmp_path / "True/south")
-    assert np.array_equal(child.served["small"].weights, two.served["small"].weights)
-    assert Catalog.load(tmp_path / "True/d3/models").files[0].tier == "small"
+    assert np.array_equal(child.usable["small"].weights, two.usable["small"].weights)
+    assert one.status.tiers["large"].score.confusion == two.status.tiers["large"].score.confusion
+
+
+@pytest.mark.parametrize("is_good", [True, False])
+def test_a_childs_devices_get_only_models_that_pass_on_the_parents_test_data(project, tmp_path, is_good):
+    test = Dataset(project.test.x, project.test.y if is_good else (project.test.y + 1) % 4)
+    settings = ("train={steps=25,lr=0.2}", "data.holdout=0")
+    with Tree(project, tmp_path) as tree:
+        top = tree.gateway("top", "sites.weights={north=1}", *settings, members=1, test=test)
+        [child] = tree.children(top.url, *settings, sites={"north": SITES["north"]})
+        held_back = child.running.result(120).versions[-1].tiers["large"].held_back
+        top.running.result(120)
+    catalog = Catalog.load(tmp_path / "d0/models")
+    if is_good:
+        assert held_back is None and catalog.files[0].tier == "large"
+    else:
+        assert "commonest class" in held_back and catalog is None
 
 
 def test_a_sites_weight_multiplies_its_devices(project, tmp_path):

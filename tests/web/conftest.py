@@ -143,7 +143,7 @@ def staged(stack, tmp_path):
 @pytest.fixture
 def real(stack, project, tmp_path):
     """A broker and two agents on a job with no end, paused once it has three versions."""
-    cycles = ("forever=true", "rounds=1", "versions.keep=1000", "versions.tolerance=1")
+    cycles = ("forever=true", "rounds=1", "versions.keep=1000", "versions.tolerance=1", "train={steps=25,lr=0.2}")
     bundle = project.bundle(*cycles, "round.devices=2", "round.interval=0.1", "round.report_every=0.2")
     threads = stack.enter_context(ThreadPoolExecutor(3))
 

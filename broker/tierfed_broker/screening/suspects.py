@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 
+from tierfed.arrays import Array
 from tierfed.job import Job
 from tierfed.schema import Schema
 from tierfed.screening.findings import (
@@ -15,7 +16,7 @@ from tierfed.screening.findings import (
     is_odd,
     usual_of,
 )
-from tierfed.screening.guesses import Answers, consensus, swap_cause, swapped
+from tierfed.screening.guesses import Comparison, swap_cause
 from tierfed_broker.assignment import Assignment
 from tierfed_broker.contribution import Contribution
 from tierfed_broker.status import Doubt, Status
@@ -76,9 +77,9 @@ class Suspects:
         self._compare_surveys(assignments, found)
         for tier in {assignment.guessing_tier for assignment in assignments.values()}:
             guesses = {
-                name: contribution.answers
+                name: contribution.guesses
                 for name, contribution in found.items()
-                if contribution.answers and assignments[name].guessing_tier == tier
+                if contribution.guesses is not None and assignments[name].guessing_tier == tier
             }
             self._compare_guesses(guesses)
 
@@ -125,13 +126,15 @@ class Suspects:
             if doubt and self.limit and not (self._schema.usual or assignments[name].task.limit):
                 doubt.recheck = 0  # A few glitches may explain it, which the limit will now leave out.
 
-    def _compare_guesses(self, guesses: Mapping[str, Answers]) -> None:
-        usual = consensus(list(guesses.values()))
-        for name, own in guesses.items():
+    def _compare_guesses(self, guesses: Mapping[str, Array]) -> None:
+        if not guesses:
+            return
+        comparison = Comparison(guesses, self._schema.outputs)
+        for name in guesses:
             doubt = self._status.devices[name].doubt
-            if cycle := swapped(own, usual):
+            if cycle := comparison.swapped(name):
                 self._note(name, Finding(Severity.WRONG, swap_cause(cycle, self._schema)), cycle)
-            elif doubt and doubt.swapped and _agrees(own, usual, doubt.swapped):
+            elif doubt and doubt.swapped and comparison.is_mended(name, doubt.swapped):
                 self._note(name, None)
 
     def _learn_usual(self) -> None:
@@ -151,9 +154,3 @@ class Suspects:
             log.warning("%s is suspect: %s", name, finding.cause, extra=facts)
         device.suspect = finding.cause
         device.doubt = Doubt(severity=finding.severity, recheck=self._status.rounds + ROUNDS_TO_RECHECK, swapped=cycle)
-
-
-def _agrees(own: Answers, usual: Answers, labels: tuple[int, ...]) -> bool:
-    """Say whether the model tells these labels apart, and takes them on this device for what it does elsewhere."""
-    alike = all(label in usual and own.get(label) == usual[label] for label in labels)
-    return alike and len({usual[label] for label in labels}) == len(labels)

@@ -25,7 +25,9 @@ def list_models(state: Path, run: str) -> dict[str, list[Any]]:
             problems.append(str(error))
             continue
         for file in files:
-            facts = {key: getattr(file, key) for key in ("tier", "format", "round", "size", "digest", "score")}
+            facts = {
+                key: getattr(file, key) for key in ("tier", "format", "round", "size", "digest", "score", "held_back")
+            }
             models.append({"name": _name(file), "shelf": shelf, "url": f"api/models/{shelf}/{_name(file)}", **facts})
     return {"models": models, "problems": problems}
 

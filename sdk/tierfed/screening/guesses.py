@@ -4,7 +4,6 @@ Devices that label alike see the model confuse their classes alike, however poor
 device's class A for what it takes the others' B for, and the other way round, that device's labels are swapped.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,12 +16,12 @@ from tierfed.scoring.metric import class_names
 MOST_GUESSES = 64
 MOST_CLASSES = 256
 FEWEST_GUESSES = 3
-DECISIVE = 0.7
-"""The share of a class's samples that must get the same answer, for that answer to stand for the class."""
 FEWEST_WITNESSES = 2
-
-Answers = Mapping[int, int]
-"""For each label, the answer that the model mostly gives. A label for which it wavers is absent."""
+EVIDENCE_FOR_EACH = 3.0
+"""The least log-likelihood ratio, in nats, by which each swapped label must fit another class better than its own."""
+EVIDENCE_IN_ALL = 12.0
+DECISIVE = 0.7
+"""With no other device to compare with, this share of a label's samples must be taken for the same other class."""
 
 
 def can_guess(schema: Schema) -> bool:
@@ -33,41 +32,73 @@ def pack_guesses(labels: Array, guesses: Array) -> bytes:
     return np.stack([labels, guesses], axis=1).astype(np.uint8).tobytes()
 
 
-def unpack_guesses(section: bytes, schema: Schema) -> Answers:
+def unpack_guesses(section: bytes, schema: Schema) -> Array:
+    """Return a row for each sample: its label, and the model's answer."""
     if len(section) % 2 or len(section) > 2 * MOST_GUESSES or max(section, default=0) >= schema.outputs:
         raise ProtocolError("the guesses are not pairs of this job's classes")
-    by_label = defaultdict[int, Counter[int]](Counter)
-    for label, guess in zip(section[::2], section[1::2], strict=True):
-        by_label[label][guess] += 1
-    answers = {}
-    for label, counts in by_label.items():
-        [(guess, count)] = counts.most_common(1)
-        if count >= max(FEWEST_GUESSES, DECISIVE * counts.total()):
-            answers[label] = guess
-    return answers
+    return np.frombuffer(section, np.uint8).reshape(-1, 2)
 
 
-def accuracy_of(section: bytes) -> float | None:
-    pairs = np.frombuffer(section, np.uint8).reshape(-1, 2)
-    return float(np.mean(pairs[:, 0] == pairs[:, 1])) if len(pairs) else None
+class Comparison:
+    """What one model took the samples of several devices for."""
+
+    def __init__(self, guesses: Mapping[str, Array], classes: int) -> None:
+        self._guesses = guesses
+        self._total = np.zeros((classes, classes))
+        self._holders = np.zeros(classes)
+        for pairs in guesses.values():
+            confusion = _confusion(pairs, classes)
+            self._total += confusion
+            self._holders += confusion.sum(axis=1) >= FEWEST_GUESSES
+
+    def swapped(self, device: str) -> tuple[int, ...]:
+        """Return labels of which each stands for the next, and the last for the first, or none."""
+        labels, gains = self._gains(device)
+        if len(labels) < 2:
+            return ()
+        mutual = np.where(np.minimum(gains, gains.T) >= EVIDENCE_FOR_EACH, gains + gains.T, 0)
+        if mutual.max() >= EVIDENCE_IN_ALL:
+            return tuple(sorted(labels[int(place)] for place in np.unravel_index(mutual.argmax(), mutual.shape)))
+        best = {row: int(gains[row].argmax()) for row in range(len(labels)) if gains[row].max() >= EVIDENCE_FOR_EACH}
+        cycle = _cycle(best)
+        return tuple(labels[row] for row in cycle) if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL else ()
+
+    def is_mended(self, device: str, cycle: Sequence[int]) -> bool:
+        """Say whether labels that looked swapped now clearly fit their own classes better."""
+        labels, gains = self._gains(device)
+        if not set(cycle) <= set(labels):
+            return False
+        rows = [labels.index(label) for label in cycle]
+        return bool(gains[rows, np.roll(rows, -1)].sum() <= -EVIDENCE_FOR_EACH)
+
+    def _gains(self, device: str) -> tuple[list[int], Array]:
+        """Return the labels that can be compared, and a square table over them.
+
+        Row `a` and column `b` hold how much likelier the answers for the device's label `a` are if those samples
+        are of the others' class `b`, and not of their class `a`.
+        """
+        own = _confusion(self._guesses[device], len(self._total))
+        labels = np.flatnonzero((own.sum(axis=1) >= FEWEST_GUESSES) & (self._holders > FEWEST_WITNESSES))
+        smoothed = self._total[labels] - own[labels] + 2 / len(self._total)
+        likelihoods = own[labels] @ np.log(smoothed / smoothed.sum(axis=1, keepdims=True)).T
+        return labels.tolist(), likelihoods - likelihoods.diagonal()[:, None]
 
 
-def consensus(devices: Sequence[Answers]) -> Answers:
-    """Return the answers on which several devices agree, and against which there are fewer."""
-    votes = Counter(pair for answers in devices for pair in answers.items())
-    voters = Counter(label for answers in devices for label in answers)
-    return {
-        label: guess
-        for (label, guess), count in votes.items()
-        if count >= FEWEST_WITNESSES and 2 * count > voters[label]
-    }
+def swapped_by_model(pairs: Array, classes: int) -> tuple[int, ...]:
+    """Return labels that a trained model decisively takes for each other, or none."""
+    confusion = _confusion(pairs, classes)
+    is_decisive = confusion.max(axis=1) >= np.maximum(FEWEST_GUESSES, DECISIVE * confusion.sum(axis=1))
+    answers = {int(label): int(confusion[label].argmax()) for label in np.flatnonzero(is_decisive)}
+    return _cycle({label: answer for label, answer in answers.items() if answer != label})
 
 
-def swapped(own: Answers, usual: Answers) -> tuple[int, ...]:
-    """Return labels of which each stands for the next, and the last for the first. It is empty if there are none."""
-    uses = Counter(usual.values())
-    label_of = {guess: label for label, guess in usual.items() if uses[guess] == 1}
-    stands_for = {label: label_of[guess] for label, guess in own.items() if label_of.get(guess, label) != label}
+def _confusion(pairs: Array, classes: int) -> Array:
+    confusion = np.zeros((classes, classes))
+    np.add.at(confusion, (pairs[:, 0], pairs[:, 1]), 1)
+    return confusion
+
+
+def _cycle(stands_for: Mapping[int, int]) -> tuple[int, ...]:
     for first in sorted(stands_for):
         cycle = [first]
         while (following := stands_for.get(cycle[-1])) is not None and following not in cycle:

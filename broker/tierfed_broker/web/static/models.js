@@ -26,9 +26,9 @@ function version(view, { round, seconds, tiers }) {
 }
 
 export function models(view, { models, problems }) {
-  const file = ({ name, shelf, url, round, size, score: scored }) =>
+  const file = ({ name, shelf, url, round, size, score: scored, held_back }) =>
     h("li", { "data-key": url },
-      h("div", h("span.id", name), h("p.note", `Round ${number(round)}, ${score(scored, view.metric)}, ${bytes(size)}${shelf === "published" ? ", published" : ""}`.replace(", –", ""))),
+      h("div", h("span.id", name), h("p.note", `Round ${number(round)}, ${score(scored, view.metric)}, ${bytes(size)}${shelf === "published" ? ", published" : ""}${held_back ? ", not handed out" : ""}`.replace(", –", ""))),
       button(".small", "Download", () => saveModel(url), { "aria-label": `Download ${shelf}/${name}` }));
   return [
     head("Downloads"),
