@@ -9,6 +9,7 @@ from tierfed.protocol.messages import Report
 from tierfed.scoring import Score
 from tierfed.scoring.metric import RECALL, Metric
 from tierfed.screening.findings import Severity
+from tierfed.screening.guesses import Lead
 from tierfed.screening.survey import Survey
 from tierfed_broker.privacy.spending import Spending
 from tierfed_broker.scheduling.registry import Estimate
@@ -61,6 +62,8 @@ class DeviceStatus(Struct, kw_only=True):
     suspect: str | None = None
     """Why its data or its updates look wrong."""
     doubt: Doubt | None = None
+    leads: tuple[Lead, ...] = ()
+    """The evidence so far that some of its labels are swapped."""
     trusted: bool = False
     """An order has overruled the doubt about it."""
     excluded: bool = False

@@ -128,21 +128,24 @@ def answers(*guesses):
 )
 def test_labels_are_swapped_only_if_they_stand_for_each_other(own, others, cycle):
     comparison = Comparison({"own": answers(*own), "a": answers(*others), "b": answers(*others)}, 3)
-    assert [comparison.swapped(device) for device in ("own", "a", "b")] == [cycle, (), ()]
+    assert [comparison.swapped(device, comparison.leads(device)) for device in ("own", "a", "b")] == [cycle, (), ()]
 
 
-@pytest.mark.parametrize(("accuracy", "least_found"), [(0, 0), (0.2, 0), (0.5, 95)])
-def test_a_poor_model_finds_a_swap_and_chance_accuses_nobody(accuracy, least_found):
+@pytest.mark.parametrize(("accuracy", "is_found"), [(0, False), (0.25, True), (0.5, True)])
+def test_over_some_rounds_a_poor_model_finds_a_swap_and_chance_accuses_nobody(accuracy, is_found):
     rng = np.random.default_rng(0)
-    found = 0
-    for _ in range(100):
+    leads = dict.fromkeys(range(6), ())
+    named = {}
+    for round in range(200):
         labels = rng.integers(4, size=(6, 64))
         guesses = np.where(rng.random(labels.shape) < accuracy, labels, rng.integers(4, size=labels.shape))
         labels[0] ^= 1
         comparison = Comparison(dict(enumerate(np.stack([labels, guesses], axis=2))), 4)
-        assert not any(map(comparison.swapped, range(1, 6)))
-        found += bool(comparison.swapped(0))
-    assert found >= least_found
+        for device in leads:
+            leads[device] = comparison.leads(device, leads[device])
+            if comparison.swapped(device, leads[device]):
+                named.setdefault(device, round)
+    assert list(named) == ([0] if is_found else []) and named.get(0, 0) < 5
 
 
 @pytest.mark.data

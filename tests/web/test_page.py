@@ -285,8 +285,8 @@ def test_every_control_works_a_real_gateway(real, page, project):
     button(page, "Apply").click()
     expect(page.locator("dialog")).to_be_hidden()
     assert Bundle.load(web.folder / "bundle").job.train.lr == 0.01
-    expect(page.locator("#toast")).to_contain_text("Changed train.lr: 0.05 -> 0.01")
-    expect(page.locator("#changes")).to_contain_text("train.lr: 0.05 → 0.01")
+    expect(page.locator("#toast")).to_contain_text("Changed train.lr: 0.2 -> 0.01")
+    expect(page.locator("#changes")).to_contain_text("train.lr: 0.2 → 0.01")
     button(page, "Change job").click()
     page.get_by_label("Settings").fill("train.batch=16")
     button(page, "Apply").click()

@@ -10,7 +10,7 @@ from tierfed.batches import count_steps
 from tierfed.job import Job
 from tierfed.protocol.messages import Task, rounded
 from tierfed.schema import Schema
-from tierfed.screening.guesses import can_guess
+from tierfed.screening.guesses import EVIDENCE_IN_ALL, can_guess
 from tierfed_broker.agenda import Stage
 from tierfed_broker.scheduling.eligibility import Candidate
 from tierfed_broker.screening.suspects import Suspects
@@ -40,9 +40,10 @@ class Checks:
 
         is_due = status.rounds <= EARLY_ROUNDS or status.rounds % ROUNDS_BETWEEN_GUESSES == 0
         is_urgent = any(member.known.doubt or member.report.samples > self._cap for member in devices)
+        has_lead = any(lead.evidence >= EVIDENCE_IN_ALL / 2 for member in devices for lead in member.known.leads)
         first = FIRST_MASKED_GUESS if job.privacy.secure_aggregation else FIRST_GUESS
         self._guessing_tier = None
-        if stage.kind == "train" and devices and status.rounds >= first and (is_due or is_urgent):
+        if stage.kind == "train" and devices and status.rounds >= first and (is_due or is_urgent or has_lead):
             # Every device trains the narrowest tier, so no one device has taught it alone.
             self._guessing_tier = min((member.plan.tier for member in devices), key=lambda tier: tier.width).name
 

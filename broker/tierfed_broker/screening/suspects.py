@@ -131,8 +131,10 @@ class Suspects:
             return
         comparison = Comparison(guesses, self._schema.outputs)
         for name in guesses:
-            doubt = self._status.devices[name].doubt
-            if cycle := comparison.swapped(name):
+            device = self._status.devices[name]
+            doubt = device.doubt
+            device.leads = comparison.leads(name, device.leads)
+            if cycle := comparison.swapped(name, device.leads):
                 self._note(name, Finding(Severity.WRONG, swap_cause(cycle, self._schema)), cycle)
             elif doubt and doubt.swapped and comparison.is_mended(name, doubt.swapped):
                 self._note(name, None)

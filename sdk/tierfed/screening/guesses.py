@@ -5,6 +5,7 @@ device's class A for what it takes the others' B for, and the other way round, t
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,22 @@ EVIDENCE_FOR_EACH = 3.0
 EVIDENCE_IN_ALL = 12.0
 DECISIVE = 0.7
 """With no other device to compare with, this share of a label's samples must be taken for the same other class."""
+MEMORY = 0.8
+"""The share of the earlier rounds' evidence that still counts. A poor model gives too little in any one round."""
+MOST_LEADS = 3
+
+
+class Lead(NamedTuple):
+    """Two labels that may be swapped on a device, and the log-likelihood ratio for each way."""
+
+    first: int
+    second: int
+    first_as_second: float
+    second_as_first: float
+
+    @property
+    def evidence(self) -> float:
+        return self.first_as_second + self.second_as_first
 
 
 def can_guess(schema: Schema) -> bool:
@@ -51,14 +68,29 @@ class Comparison:
             self._total += confusion
             self._holders += confusion.sum(axis=1) >= FEWEST_GUESSES
 
-    def swapped(self, device: str) -> tuple[int, ...]:
-        """Return labels of which each stands for the next, and the last for the first, or none."""
+    def leads(self, device: str, earlier: Sequence[Lead] = ()) -> tuple[Lead, ...]:
+        """Return the pairs of labels that look most like a swap, with this round's evidence added to the earlier."""
         labels, gains = self._gains(device)
-        if len(labels) < 2:
-            return ()
-        mutual = np.where(np.minimum(gains, gains.T) >= EVIDENCE_FOR_EACH, gains + gains.T, 0)
-        if mutual.max() >= EVIDENCE_IN_ALL:
-            return tuple(sorted(labels[int(place)] for place in np.unravel_index(mutual.argmax(), mutual.shape)))
+        leads = [lead for lead in earlier if not {lead.first, lead.second} <= set(labels)]
+        for lead in set(earlier) - set(leads):
+            first = labels.index(lead.first)
+            second = labels.index(lead.second)
+            gains[first, second] += MEMORY * lead.first_as_second
+            gains[second, first] += MEMORY * lead.second_as_first
+        for first, second in np.argwhere(np.triu(gains + gains.T) > 0):
+            evidence = np.round([gains[first, second], gains[second, first]], 1).tolist()
+            leads.append(Lead(labels[first], labels[second], *evidence))
+        return tuple(sorted(leads, key=lambda lead: -lead.evidence)[:MOST_LEADS])
+
+    def swapped(self, device: str, leads: Sequence[Lead]) -> tuple[int, ...]:
+        """Return labels of which each stands for the next, and the last for the first, or none."""
+        for lead in leads:
+            if (
+                min(lead.first_as_second, lead.second_as_first) >= EVIDENCE_FOR_EACH
+                and lead.evidence >= EVIDENCE_IN_ALL
+            ):
+                return lead.first, lead.second
+        labels, gains = self._gains(device)
         best = {row: int(gains[row].argmax()) for row in range(len(labels)) if gains[row].max() >= EVIDENCE_FOR_EACH}
         cycle = _cycle(best)
         return tuple(labels[row] for row in cycle) if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL else ()
