@@ -112,8 +112,8 @@ def test_a_survey_has_the_moments_that_numpy_gives_and_survives_the_wire():
 
 
 def answers(*guesses):
-    labels = np.repeat(np.arange(len(guesses)), 5)
-    return unpack_guesses(pack_guesses(labels, np.repeat(guesses, 5)), SIGNAL)
+    labels = np.repeat(np.arange(len(guesses)), 10)
+    return unpack_guesses(pack_guesses(labels, np.repeat(guesses, 10)), SIGNAL)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_labels_are_swapped_only_if_they_stand_for_each_other(own, others, cycle
     assert [comparison.swapped(device, comparison.leads(device)) for device in ("own", "a", "b")] == [cycle, (), ()]
 
 
-@pytest.mark.parametrize(("accuracy", "is_found"), [(0, False), (0.25, True), (0.5, True)])
+@pytest.mark.parametrize(("accuracy", "is_found"), [(0, False), (0.3, True), (0.5, True)])
 def test_over_some_rounds_a_poor_model_finds_a_swap_and_chance_accuses_nobody(accuracy, is_found):
     rng = np.random.default_rng(0)
     leads = dict.fromkeys(range(6), ())
@@ -146,6 +146,18 @@ def test_over_some_rounds_a_poor_model_finds_a_swap_and_chance_accuses_nobody(ac
             if comparison.swapped(device, leads[device]):
                 named.setdefault(device, round)
     assert list(named) == ([0] if is_found else []) and named.get(0, 0) < 5
+
+
+def test_a_device_on_which_the_model_cannot_tell_two_classes_apart_is_not_accused():
+    rng = np.random.default_rng(0)
+    leads = ()
+    for _ in range(100):
+        labels = rng.integers(6, size=(6, 64))
+        guesses = np.where(rng.random(labels.shape) < 0.9, labels, rng.integers(6, size=labels.shape))
+        guesses[0] = np.where(labels[0] < 2, rng.integers(2, size=64), guesses[0])
+        comparison = Comparison(dict(enumerate(np.stack([labels, guesses], axis=2))), 6)
+        leads = comparison.leads(0, leads)
+        assert not comparison.swapped(0, leads)
 
 
 @pytest.mark.data

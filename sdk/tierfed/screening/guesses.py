@@ -18,9 +18,10 @@ MOST_GUESSES = 64
 MOST_CLASSES = 256
 FEWEST_GUESSES = 3
 FEWEST_WITNESSES = 2
-EVIDENCE_FOR_EACH = 3.0
+MOST_FROM_ONE_SAMPLE = 2.0
+EVIDENCE_FOR_EACH = 2.0
 """The least log-likelihood ratio, in nats, by which each swapped label must fit another class better than its own."""
-EVIDENCE_IN_ALL = 12.0
+EVIDENCE_IN_ALL = 10.0
 DECISIVE = 0.7
 """With no other device to compare with, this share of a label's samples must be taken for the same other class."""
 MEMORY = 0.8
@@ -101,19 +102,23 @@ class Comparison:
         if not set(cycle) <= set(labels):
             return False
         rows = [labels.index(label) for label in cycle]
-        return bool(gains[rows, np.roll(rows, -1)].sum() <= -EVIDENCE_FOR_EACH)
+        return bool(gains[rows, np.roll(rows, -1)].sum() <= -EVIDENCE_IN_ALL / 2)
 
     def _gains(self, device: str) -> tuple[list[int], Array]:
         """Return the labels that can be compared, and a square table over them.
 
-        Row `a` and column `b` hold how much likelier the answers for the device's label `a` are if those samples
-        are of the others' class `b`, and not of their class `a`.
+        Row `a` and column `b` hold the evidence that the device's label `a` stands for the others' class `b`. That is
+        a log-likelihood ratio, less half of what a true swap would give. So a device on which the model merely
+        cannot tell the two apart gathers none.
         """
         own = _confusion(self._guesses[device], len(self._total))
         labels = np.flatnonzero((own.sum(axis=1) >= FEWEST_GUESSES) & (self._holders > FEWEST_WITNESSES))
         smoothed = self._total[labels] - own[labels] + 2 / len(self._total)
-        likelihoods = own[labels] @ np.log(smoothed / smoothed.sum(axis=1, keepdims=True)).T
-        return labels.tolist(), likelihoods - likelihoods.diagonal()[:, None]
+        chances = smoothed / smoothed.sum(axis=1, keepdims=True)
+        ratios = np.log(chances[None] / chances[:, None]).clip(-MOST_FROM_ONE_SAMPLE, MOST_FROM_ONE_SAMPLE)
+        observed = np.einsum("ak,abk->ab", own[labels], ratios)
+        expected = own[labels].sum(axis=1, keepdims=True) * np.einsum("bk,abk->ab", chances, ratios)
+        return labels.tolist(), observed - np.maximum(expected, 0) / 2
 
 
 def swapped_by_model(pairs: Array, classes: int) -> tuple[int, ...]:
