@@ -38,7 +38,7 @@ class Rounds:
             ledger.card,
             ledger.state,
         )
-        self.suspects = Suspects(self._state.status, self._job, self._card.data)
+        self.suspects = Suspects(self._state.status, self._job, self._card)
         self._session = lru_cache(2)(lambda name: Session(graphs[name]))
         self._first = cache(self._first_slice)
 

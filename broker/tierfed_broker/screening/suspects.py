@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 
 from tierfed.arrays import Array
+from tierfed.card import MAIN, Card
 from tierfed.job import Job
-from tierfed.schema import Schema
 from tierfed.screening.findings import (
     FEWEST_PEERS,
     WRONG_DATA,
@@ -30,12 +30,13 @@ log = logging.getLogger(__name__)
 class Suspects:
     """Keeps each device's `suspect` and `doubt` in the status up to date."""
 
-    def __init__(self, status: Status, job: Job, schema: Schema) -> None:
+    def __init__(self, status: Status, job: Job, card: Card) -> None:
         self._status = status
-        self._schema = schema
+        self._schema = card.data
+        self._has_batch_norm = bool(card.models[MAIN].tiers[0].norm_channels)
         self._enabled = job.limits.screen
         self._card_distrusted_until = 0
-        self._usual = schema.usual
+        self._usual = card.data.usual
         self._learn_usual()
         if not self._enabled:
             for name in status.devices:
@@ -134,7 +135,9 @@ class Suspects:
             device = self._status.devices[name]
             doubt = device.doubt
             device.leads = comparison.leads(name, device.leads)
-            if cycle := comparison.swapped(name, device.leads):
+            cycle = comparison.swapped(name, device.leads)
+            # Batch norm goes by a batch's own statistics, so another mix of classes gives other answers by itself.
+            if cycle and (not self._has_batch_norm or comparison.has_usual_mix(name, cycle)):
                 self._note(name, Finding(Severity.WRONG, swap_cause(cycle, self._schema)), cycle)
             elif doubt and doubt.swapped and comparison.is_mended(name, doubt.swapped):
                 self._note(name, None)

@@ -27,6 +27,8 @@ DECISIVE = 0.7
 MEMORY = 0.8
 """The share of the earlier rounds' evidence that still counts. A poor model gives too little in any one round."""
 MOST_LEADS = 3
+MOST_MIX_DISTANCE = 0.3
+"""As a total variation distance."""
 
 
 class Lead(NamedTuple):
@@ -95,6 +97,14 @@ class Comparison:
         best = {row: int(gains[row].argmax()) for row in range(len(labels)) if gains[row].max() >= EVIDENCE_FOR_EACH}
         cycle = _cycle(best)
         return tuple(labels[row] for row in cycle) if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL else ()
+
+    def has_usual_mix(self, device: str, cycle: Sequence[int]) -> bool:
+        """Say whether the device has about the others' share of each class, if the swapped labels count as one."""
+        own = _confusion(self._guesses[device], len(self._total)).sum(axis=1)
+        others = self._total.sum(axis=1) - own
+        gaps = own / own.sum() - others / others.sum()
+        distance = np.abs(np.delete(gaps, cycle)).sum() + abs(gaps[list(cycle)].sum())
+        return bool(distance / 2 <= MOST_MIX_DISTANCE)
 
     def is_mended(self, device: str, cycle: Sequence[int]) -> bool:
         """Say whether labels that looked swapped now clearly fit their own classes better."""
