@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from fleets import TIERFED, Process, free_port, listening, settings, wait_for
-from tierfed.credentials import Credentials
 from tierfed.digests import digest
+from tierfed.link.address import Server
+from tierfed.link.credentials import Credentials
 from tierfed.protocol import messages, upload
 from tierfed.protocol.messages import Chunk, Hello, Message, Pull, Report, Result, Task
 from tierfed.protocol.topics import Topics
 from tierfed.protocol.transfer import serve
-from tierfed.server import Server
-from tierfed.site.folder import Site
+from tierfed.site.site import Site
 
 
 @contextmanager

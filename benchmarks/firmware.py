@@ -10,8 +10,8 @@ from datasets import DATA
 from runs import ROOT, files, heading, options, row
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN, Tier
-from tierfed.plan import SMALLEST_BATCH, USEFUL_BATCH
-from tierfed.slices import prefix
+from tierfed.submodels.slices import prefix
+from tierfed.workload import SMALLEST_BATCH, USEFUL_BATCH
 from tierfed_export import export
 from tierfed_flash import building
 from tierfed_flash.bare_metal import TARGETS

@@ -19,12 +19,12 @@ import marked_agent
 from fleets import TIERFED, Process, free_port, linear_bundle, listening, settings, wait_for
 from runs import heading, options, row
 from tierfed.bundle import Bundle
-from tierfed.link import Link, Server
+from tierfed.link.client import Link, Server
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task, Verdict
 from tierfed.protocol.topics import Topics
-from tierfed_agent.store import AgentStore
-from tierfed_broker.store import read_state
+from tierfed_agent.storage.database import AgentStore
+from tierfed_broker.state.database import read_state
 
 AGENTS, INPUTS = 4, 16_000
 DROP, REPEAT, DELAY = 0.01, 0.05, 0.03

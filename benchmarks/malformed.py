@@ -14,10 +14,11 @@ from crowd import Member, secured
 from fleets import linear_bundle
 from runs import heading, options, row
 from tierfed.bundle import Bundle
-from tierfed.protocol import codec, messages, upload
+from tierfed.compression import codec
+from tierfed.protocol import messages, upload
 from tierfed.protocol.messages import Chunk, Ping, Pull, Report, Task
 from tierfed_broker import read_status
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 
 INPUTS, DEVICES = 100, 50
 PARAMETERS = 4 * (INPUTS + 1)

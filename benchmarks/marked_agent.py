@@ -4,7 +4,7 @@ import sys
 
 from tierfed import UsageError
 from tierfed_agent import Device
-from tierfed_agent.training import Trained
+from tierfed_agent.tasks.train import Trained
 
 TASKS_A_START = 400
 

@@ -13,11 +13,11 @@ import tierfed
 from datasets import DATA
 from runs import ROOT, files, heading, row
 from tierfed.card import Model, Tensor, Tier
-from tierfed.cuts import Cut
-from tierfed.protocol import codec, streams, topk
+from tierfed.compression import bitstream, codec, topk
+from tierfed.submodels.extraction import Cut
 from tierfed_broker.aggregation import Update
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 from tierfed_emulator import emulate
 
 WEIGHTS, UPDATES, DENSITY, BITS, TURNS = 1_000_000, 100, 0.01, 4, 9
@@ -27,7 +27,7 @@ def excess(chosen: np.ndarray) -> float:
     """In percent, over the bits that tell one set of that size from all others."""
     length, count = len(chosen), int(chosen.sum())
     entropy = (lgamma(length + 1) - lgamma(count + 1) - lgamma(length - count + 1)) / log(2)
-    return 100 * (8 * len(streams.position_set(chosen)) / entropy - 1)
+    return 100 * (8 * len(bitstream.position_set(chosen)) / entropy - 1)
 
 
 def trained_change() -> np.ndarray:

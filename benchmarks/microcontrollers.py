@@ -13,10 +13,10 @@ from datasets import DATA
 from runs import ROOT, files, heading, options, row, run, spread
 from tierfed.card import MAIN
 from tierfed.data import read_data
-from tierfed.link import Server
-from tierfed_agent.reporting import Reporter
+from tierfed.link.client import Server
+from tierfed_agent.client.reports import Reporter
 from tierfed_broker import Broker, Options
-from tierfed_broker.evaluation import Evaluator
+from tierfed_broker.models.evaluation import Evaluator
 from tierfed_emulator.splits import split
 from tierfed_export import export
 from tierfed_flash import building, samples, settings

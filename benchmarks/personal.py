@@ -19,11 +19,11 @@ from runs import heading, options, row, spread
 from tierfed.bundle import Bundle
 from tierfed.digests import digest
 from tierfed.job import Job
-from tierfed.jobfile import override
+from tierfed.job.loader import override
 from tierfed_agent import Predictor
 from tierfed_emulator import emulate
-from tierfed_emulator.exports import bundle_digest
-from tierfed_emulator.inputs import export_inputs
+from tierfed_emulator.runs.exports import bundle_digest
+from tierfed_emulator.runs.inputs import export_inputs
 from tierfed_export import export
 
 TRAIN, BLOCK, PEOPLE = 4, 6, 7

@@ -7,11 +7,11 @@ from statistics import fmean
 
 import tierfed
 from tierfed_broker import Status, read_status
-from tierfed_broker.display import ProgressLines
+from tierfed_broker.cli.status_table import ProgressLines
 from tierfed_emulator import emulate
 from tierfed_emulator.emulation import expected_origin
-from tierfed_emulator.exports import Exports
-from tierfed_emulator.origin import read_origin
+from tierfed_emulator.runs.exports import Exports
+from tierfed_emulator.runs.origin import read_origin
 
 ROOT = Path(__file__).parents[1]
 UPLOADS_ONLY = ("compress={density=0.02,bits=4,download_bits=32,min_values=1,adapt=false}",)

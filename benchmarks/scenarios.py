@@ -16,11 +16,11 @@ from datasets import DATA
 from runs import ROOT, UPLOADS_ONLY
 from tierfed import boards
 from tierfed.data import infer_schema
-from tierfed.files import write_atomically
+from tierfed.util.atomic_write import write_atomically
 from tierfed_broker import Status
 from tierfed_emulator import emulate
 from tierfed_emulator.emulation import expected_origin
-from tierfed_emulator.exports import Exports, export_once
+from tierfed_emulator.runs.exports import Exports, export_once
 
 BOARDS = ("pi4", "pi-zero2", "esp32")
 PANELS = {"pi4": "solar=20,battery_wh=100", "pi-zero2": "solar=5,battery_wh=20", "esp32": "solar=1"}

@@ -21,22 +21,23 @@ from torch import nn
 from torch.nn import functional
 
 from runs import heading, row
-from tierfed.arrays import Floats
-from tierfed.batches import epoch
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
 from tierfed.data import Dataset
 from tierfed.digests import digest
-from tierfed.feeds import labels_held
 from tierfed.job import Job
 from tierfed.protocol.messages import Task
-from tierfed.runtime import Session
-from tierfed_agent.hardware import Readings
-from tierfed_agent.lesson import Lesson
-from tierfed_agent.meter import Meter
-from tierfed_agent.training import sgd
-from tierfed_export import export, source
-from tierfed_export.building import build_modules
+from tierfed.training.batches import epoch
+from tierfed.training.feeds import labels_held
+from tierfed.util.arrays import Floats
+from tierfed.util.onnx_session import Session
+from tierfed_agent.hardware.interface import Readings
+from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.meter import Meter
+from tierfed_agent.tasks.train import sgd
+from tierfed_export import export
+from tierfed_export.model import user_code
+from tierfed_export.model.instantiate import build_modules
 
 SAMPLES = 320
 TURNS = 5
@@ -153,7 +154,7 @@ def measure(case: Case) -> bool:
     """Print the case's row, and return whether it meets its target."""
     bundle = export(case.job())
     lesson = make_lesson(bundle)
-    with source.load(bundle.job, lesson.schema) as code:
+    with user_code.load(bundle.job, lesson.schema) as code:
         (module,) = build_modules(code, bundle.job).values()
     torch.func.replace_all_batch_norm_modules_(module)  # The agent keeps no running statistics either.
     sides = partial(in_agent, lesson), partial(in_torch, module, lesson)

@@ -12,7 +12,7 @@ import msgspec
 
 from tierfed.cli import build_parser
 from tierfed.job import Job
-from tierfed.keys import Table
+from tierfed.job.fields import Table
 from tierfed.protocol import messages
 from tierfed_broker import Status
 

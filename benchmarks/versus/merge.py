@@ -31,8 +31,8 @@ def flower(tensors: float) -> Side:
 
 def tierfed(density: float) -> Side:
     from tierfed.card import Model, Tensor, Tier
-    from tierfed.cuts import Cut
-    from tierfed.protocol import codec
+    from tierfed.compression import codec
+    from tierfed.submodels.extraction import Cut
     from tierfed_broker.aggregation import Update
     from tierfed_broker.aggregation.heterofl import PartitionedAverage
 

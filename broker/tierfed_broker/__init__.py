@@ -2,31 +2,31 @@
 
 from typing import TYPE_CHECKING
 
-from tierfed.lazy import exports
+from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
+    from tierfed_broker.admin.server import control
     from tierfed_broker.broker import Broker
-    from tierfed_broker.controlling import control
-    from tierfed_broker.options import Options
-    from tierfed_broker.parent import Parent
-    from tierfed_broker.pool import EligibleDevice, Pool
-    from tierfed_broker.shelf import publish
+    from tierfed_broker.coordinator.options import Options
+    from tierfed_broker.gateway.parent import Parent
+    from tierfed_broker.models.folders import publish
+    from tierfed_broker.selection.policies.pool import EligibleDevice, Pool
+    from tierfed_broker.state.database import read_status
     from tierfed_broker.status import Status
-    from tierfed_broker.store import read_status
 
 __all__ = ["Broker", "EligibleDevice", "Options", "Parent", "Pool", "Status", "control", "publish", "read_status"]
 __getattr__ = exports(
     __name__,
     {
         "Broker": "broker",
-        "EligibleDevice": "pool",
-        "Options": "options",
-        "Parent": "parent",
-        "Pool": "pool",
+        "EligibleDevice": "selection.policies.pool",
+        "Options": "coordinator.options",
+        "Parent": "gateway.parent",
+        "Pool": "selection.policies.pool",
         "Status": "status",
-        "control": "controlling",
-        "publish": "shelf",
-        "read_status": "store",
+        "control": "admin.server",
+        "publish": "models.folders",
+        "read_status": "state.database",
     },
     "broker",
 )

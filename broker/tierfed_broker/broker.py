@@ -9,21 +9,21 @@ from typing import Self
 
 from tierfed.bundle import Bundle
 from tierfed.data import Dataset
-from tierfed.files import write_atomically
-from tierfed.link import Inbox
+from tierfed.link.client import Inbox
 from tierfed.protocol.events import Tick
-from tierfed_broker.controlling import ControlPort
-from tierfed_broker.desk import Desk
-from tierfed_broker.driver import drive
-from tierfed_broker.gateway import Gateway, Progress
-from tierfed_broker.job_changes import describe
-from tierfed_broker.options import Options
-from tierfed_broker.parent import Parent
-from tierfed_broker.policy_loading import load_policy
-from tierfed_broker.probe import largest_chunk, wait_for_server
-from tierfed_broker.serving import open_service
+from tierfed.util.atomic_write import write_atomically
+from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.server import ControlPort
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.gateway.gateway import Gateway, Progress
+from tierfed_broker.gateway.job_changes import describe
+from tierfed_broker.gateway.mqtt_driver import drive
+from tierfed_broker.gateway.parent import Parent
+from tierfed_broker.mqtt.packet_size import largest_chunk, wait_for_server
+from tierfed_broker.mqtt.setup import open_service
+from tierfed_broker.selection.policies.custom_loader import load_policy
+from tierfed_broker.state.database import DATABASE
 from tierfed_broker.status import Status
-from tierfed_broker.store import DATABASE
 from tierfed_broker.web import open_web
 
 ENDPOINTS = "endpoints.json"
@@ -82,7 +82,7 @@ class Broker:
             """For other threads: the live status, and orders."""
             stack.enter_context(closing(ControlPort(self.desk)))
             if parent:
-                from tierfed_broker.uplink import Uplink
+                from tierfed_broker.gateway.uplink import Uplink
 
                 stack.enter_context(closing(Uplink(self.gateway, self._wake, *parent)))
             if http:

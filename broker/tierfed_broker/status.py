@@ -11,9 +11,9 @@ from tierfed.scoring.metric import RECALL, Metric
 from tierfed.screening.findings import Severity
 from tierfed.screening.guesses import Lead
 from tierfed.screening.survey import Survey
-from tierfed_broker.privacy.spending import Spending
-from tierfed_broker.scheduling.registry import Estimate
-from tierfed_broker.settings import Settings
+from tierfed_broker.state.estimates import Estimate
+from tierfed_broker.state.privacy_ledger import Spending
+from tierfed_broker.state.settings import Settings
 
 Scores = dict[str, float | None]
 """A figure for each tier. None is unknown."""

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from tierfed.lazy import exports
+from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
-    from tierfed_agent.checkup import doctor
+    from tierfed_agent.cli.doctor import doctor
+    from tierfed_agent.cli.profile import profile
+    from tierfed_agent.data.sample_store import SampleStore
     from tierfed_agent.device import Device
-    from tierfed_agent.hardware import Hardware, Readings
-    from tierfed_agent.linux import LinuxHardware
-    from tierfed_agent.prediction import Prediction
-    from tierfed_agent.predictor import Predictor
-    from tierfed_agent.profiling import profile
-    from tierfed_agent.samples import SampleStore
+    from tierfed_agent.hardware.interface import Hardware, Readings
+    from tierfed_agent.hardware.linux import LinuxHardware
+    from tierfed_agent.inference.prediction import Prediction
+    from tierfed_agent.inference.predictor import Predictor
 
 __all__ = [
     "Device",
@@ -29,14 +29,14 @@ __getattr__ = exports(
     __name__,
     {
         "Device": "device",
-        "Hardware": "hardware",
-        "Readings": "hardware",
-        "LinuxHardware": "linux",
-        "Prediction": "prediction",
-        "Predictor": "predictor",
-        "SampleStore": "samples",
-        "doctor": "checkup",
-        "profile": "profiling",
+        "Hardware": "hardware.interface",
+        "Readings": "hardware.interface",
+        "LinuxHardware": "hardware.linux",
+        "Prediction": "inference.prediction",
+        "Predictor": "inference.predictor",
+        "SampleStore": "data.sample_store",
+        "doctor": "cli.doctor",
+        "profile": "cli.profile",
     },
     "agent",
 )

@@ -9,20 +9,20 @@ from numpy.typing import ArrayLike
 
 from tierfed.boards import Board, find_board
 from tierfed.errors import UsageError
-from tierfed.link import KEEPALIVE
-from tierfed.runtime import CPU, Session, check_providers
-from tierfed_agent.consent import Consent
-from tierfed_agent.driver import AgentDriver
-from tierfed_agent.hardware import Hardware
+from tierfed.link.client import KEEPALIVE
+from tierfed.util.onnx_session import CPU, Session, check_providers
+from tierfed_agent.client.consent import Consent
+from tierfed_agent.client.machine import Agent
+from tierfed_agent.data.local import LocalData
+from tierfed_agent.data.sample_store import CAPACITY, SampleStore
+from tierfed_agent.hardware.interface import Hardware
+from tierfed_agent.hardware.linux import LinuxHardware
 from tierfed_agent.identity import identify
-from tierfed_agent.linux import LinuxHardware
-from tierfed_agent.local_data import LocalData
-from tierfed_agent.machine import Agent
-from tierfed_agent.runtimes import runnable_formats
-from tierfed_agent.samples import CAPACITY, SampleStore
-from tierfed_agent.store import AgentStore
-from tierfed_agent.training import Trainer, sgd
-from tierfed_agent.worker import Worker
+from tierfed_agent.inference.available import runnable_formats
+from tierfed_agent.mqtt_driver import AgentDriver
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.tasks.train import Trainer, sgd
+from tierfed_agent.tasks.worker import Worker
 
 
 class Device:

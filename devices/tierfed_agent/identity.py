@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tierfed.credentials import Credentials
 from tierfed.errors import UsageError
-from tierfed.names import check_id
-from tierfed.server import Server
+from tierfed.link.address import Server
+from tierfed.link.credentials import Credentials
+from tierfed.util.names import check_id
 
 
 def identify(mqtt: str | None, id: str | None, credentials: Path | str | None) -> tuple[str, Server]:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tierfed.boards import BOARDS, Board
-from tierfed.lazy import exports
+from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
     from tierfed_emulator.comparison import compare

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tierfed.cli import Command, add_json, add_settings, whole_number
 from tierfed.errors import RunError, UsageError
-from tierfed.lazy import needs_extra
+from tierfed.util.lazy import needs_extra
 
 
 def _add_workers(parser: ArgumentParser) -> None:
@@ -37,8 +37,8 @@ def emulate(parser: ArgumentParser) -> Command:
 
 def _emulate(given: Namespace) -> None:
     with needs_extra("emulator"):
-        from tierfed.jobfile import load_job
-        from tierfed_broker.display import ProgressLines, print_status
+        from tierfed.job.loader import load_job
+        from tierfed_broker.cli.status_table import ProgressLines, print_status
         from tierfed_emulator import emulation
 
     for option in ("dask", "workers", "json", "overwrite") if given.join else ("prefix", "site", "credentials"):
@@ -91,7 +91,7 @@ def compare(parser: ArgumentParser) -> Command:
 
 def _compare(given: Namespace) -> None:
     with needs_extra("emulator"):
-        from tierfed_broker.display import print_rows
+        from tierfed_broker.cli.status_table import print_rows
         from tierfed_emulator import comparison
 
     policies = {words[0]: words[1:] for words in given.policy}

@@ -11,15 +11,15 @@ from rich.filesize import decimal
 
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed.jobfile import load_job
+from tierfed.job.loader import load_job
 from tierfed.scoring.metric import Metric
+from tierfed_broker.state.database import read_status
 from tierfed_broker.status import RoundStatus, Status
-from tierfed_broker.store import read_status
 from tierfed_emulator.emulation import emulate, expected_origin
-from tierfed_emulator.exports import Exports
-from tierfed_emulator.origin import read_origin
-from tierfed_emulator.rows import Rows
-from tierfed_emulator.units import duration, energy, percent
+from tierfed_emulator.formatting import duration, energy, percent
+from tierfed_emulator.runs.exports import Exports
+from tierfed_emulator.runs.origin import read_origin
+from tierfed_emulator.runs.rows import Rows
 
 PAGE = "compare.html"
 _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {

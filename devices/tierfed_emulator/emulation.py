@@ -10,41 +10,41 @@ from typing import Literal
 
 import msgspec
 
-from tierfed import hours
 from tierfed.boards import BOARDS, Board
 from tierfed.bundle import Bundle
 from tierfed.card import FRONT, MAIN
 from tierfed.catalog import CATALOG
-from tierfed.credentials import SUFFIX, Credentials
 from tierfed.data import infer_schema, read_data
-from tierfed.database import claim
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed.jobfile import load_job
-from tierfed.link import Server
-from tierfed.names import suggest
+from tierfed.job.loader import load_job
+from tierfed.link.client import Server
+from tierfed.link.credentials import SUFFIX, Credentials
 from tierfed.protocol.topics import Topics
+from tierfed.util import time_of_day
+from tierfed.util.names import suggest
+from tierfed.util.sqlite import claim
 from tierfed_broker.broker import ENDPOINTS, Broker
-from tierfed_broker.evaluation import Evaluator
-from tierfed_broker.gateway import Gateway, Progress
-from tierfed_broker.options import Options
-from tierfed_broker.privacy.ledger_file import LEDGER
-from tierfed_broker.run_folder import remove_models
-from tierfed_broker.scheduling.own_policy import PolicyError
-from tierfed_broker.shelf import DEVICES, MODELS
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.gateway.backups import remove_models
+from tierfed_broker.gateway.gateway import Gateway, Progress
+from tierfed_broker.models.evaluation import Evaluator
+from tierfed_broker.models.folders import DEVICES, MODELS
+from tierfed_broker.selection.policies.custom import PolicyError
+from tierfed_broker.state.database import DATABASE, read_state, read_status, version_file
+from tierfed_broker.state.privacy_ledger_file import LEDGER
 from tierfed_broker.status import DeviceStatus, Status
-from tierfed_broker.store import DATABASE, read_state, read_status, version_file
-from tierfed_emulator.checkpoint import Checkpoints
-from tierfed_emulator.device import EmulatedDevice
-from tierfed_emulator.exports import Exported, Exports, bundle_digest, export_once
+from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.fleet import build_fleet, data_path
-from tierfed_emulator.mishaps import can_recover, struck
-from tierfed_emulator.origin import ORIGIN, Origin, inputs_of, origin_of
-from tierfed_emulator.policy_files import load_current_policy
-from tierfed_emulator.resuming import check_interrupted, check_unchanged
-from tierfed_emulator.sockets import check_fleet, run_clients
-from tierfed_emulator.virtual import VirtualNetwork
-from tierfed_emulator.workshop import Workshop, cores
+from tierfed_emulator.runs.checkpoint import Checkpoints
+from tierfed_emulator.runs.exports import Exported, Exports, bundle_digest, export_once
+from tierfed_emulator.runs.origin import ORIGIN, Origin, inputs_of, origin_of
+from tierfed_emulator.runs.policy_files import load_current_policy
+from tierfed_emulator.runs.resuming import check_interrupted, check_unchanged
+from tierfed_emulator.transports.fault_injector import can_recover, struck
+from tierfed_emulator.transports.sockets import check_fleet, run_clients
+from tierfed_emulator.transports.virtual import VirtualNetwork
+from tierfed_emulator.transports.worker_pool import Workshop, cores
 
 Transport = Literal["virtual", "mqtt"]
 REPORT = "report.html"
@@ -113,7 +113,7 @@ def emulate(
         reason = bundle.card.models.get(FRONT, bundle.card.models[MAIN]).no_table
         if reason and any(entry.client != "agent" for entry in job.fleet):
             raise UsageError(f'the C client cannot run this model: {reason}. Change it, or use client = "agent"')
-        bundle, start = replace(bundle, job=job), hours.seconds_of(job.emulation.start)
+        bundle, start = replace(bundle, job=job), time_of_day.seconds_of(job.emulation.start)
         options = Options(
             wait_for=len(devices),
             patience=3600 * job.emulation.patience if can_recover(job) else job.round.deadline,

@@ -7,19 +7,19 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from tierfed import hours
 from tierfed.boards import Board, find_board
 from tierfed.data import Dataset, infer_schema, read_data
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed.names import check_id
-from tierfed.scenario import FleetTable
-from tierfed_emulator.device import EmulatedDevice
-from tierfed_emulator.hardware import Condition, EmulatedHardware
-from tierfed_emulator.links import connected
-from tierfed_emulator.native import NativeDevice
+from tierfed.job.tables.emulation import FleetTable
+from tierfed.util import time_of_day
+from tierfed.util.names import check_id
+from tierfed_emulator.clients.agent import EmulatedDevice
+from tierfed_emulator.clients.native import NativeDevice
+from tierfed_emulator.physics.hardware import Condition, EmulatedHardware
+from tierfed_emulator.physics.links import connected
+from tierfed_emulator.physics.sunshine import sunshine_of
 from tierfed_emulator.splits import split
-from tierfed_emulator.sunshine import sunshine_of
 
 DEFAULT_BOARD = "pi4"
 
@@ -39,7 +39,7 @@ def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: st
     size = sum(entry.count for entry in entries)
     if size > job.limits.devices:
         raise UsageError(f"the fleet has {size:,} devices, and a gateway takes limits.devices = {job.limits.devices:,}")
-    start, sunshine = hours.seconds_of(job.emulation.start), sunshine_of(job)
+    start, sunshine = time_of_day.seconds_of(job.emulation.start), sunshine_of(job)
     counted, members = Counter[str](), {}
     for entry, (board, loss) in zip(entries, found, strict=True):
         kind = entry.board if entry.board in boards else PureWindowsPath(entry.board).stem

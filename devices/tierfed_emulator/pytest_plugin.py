@@ -9,7 +9,7 @@ import pytest
 import tierfed_emulator
 
 if TYPE_CHECKING:
-    from tierfed_emulator.exports import Exports
+    from tierfed_emulator.runs.exports import Exports
 
 
 @pytest.fixture(scope="session")

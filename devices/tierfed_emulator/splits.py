@@ -9,11 +9,11 @@ from math import nan
 import numpy as np
 from numpy.random import Generator
 
-from tierfed.arrays import Array, Indices
 from tierfed.data import Dataset
 from tierfed.data.overlap import overlap_reach
 from tierfed.errors import UsageError
-from tierfed.names import suggest
+from tierfed.util.arrays import Array, Indices
+from tierfed.util.names import suggest
 
 RUN_OVER_REACH = 40
 log = logging.getLogger(__name__)

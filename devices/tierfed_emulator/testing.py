@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tierfed.boards import BOARDS, Board
-from tierfed.jobfile import extend, load_job
+from tierfed.job.loader import extend, load_job
 from tierfed_broker.status import Status
 from tierfed_emulator.emulation import emulate
-from tierfed_emulator.exports import Exports
+from tierfed_emulator.runs.exports import Exports
 
 
 class Fleet:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tierfed.errors import UsageError
-from tierfed.names import suggest
+from tierfed.util.names import suggest
 from tierfed_flash.chips import KB, Region
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tierfed.errors import UsageError
-from tierfed.names import suggest
+from tierfed.util.names import suggest
 
 KB = 1024
 

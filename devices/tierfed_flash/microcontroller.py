@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from tierfed.errors import UsageError
-from tierfed.names import suggest
+from tierfed.util.names import suggest
 from tierfed_flash import building, samples, settings
 from tierfed_flash.bare_metal import TARGETS
 from tierfed_flash.chips import Chip, find_chip

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tierfed.link import Server
+from tierfed.link.client import Server
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from threading import Condition, Lock, Thread
 from typing import Any, Self
 
 from tierfed.errors import RunError, UsageError
-from tierfed.link import Server
+from tierfed.link.client import Server
 from tierfed_flash.bare_metal import find_target
-from tierfed_flash.bridge import Bridge
+from tierfed_flash.bridge.bridge import Bridge
+from tierfed_flash.bridge.lines import SocketLine
 from tierfed_flash.chips import CHIPS
-from tierfed_flash.lines import SocketLine
 
 QEMU = "qemu-system-arm"
 STACK_PAINT = bytes.fromhex("c3a5c3a5")

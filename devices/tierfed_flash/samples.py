@@ -5,11 +5,11 @@ from math import prod
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
 from tierfed.bundle import Bundle
 from tierfed.data import Dataset, read_data
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Floats
 from tierfed_flash.order import Order
 from tierfed_flash.sealing import HEADER, sealed
 

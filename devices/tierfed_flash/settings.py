@@ -6,8 +6,8 @@ import struct
 from pathlib import Path
 
 from tierfed.errors import UsageError
-from tierfed.names import check_id, check_tier_name
 from tierfed.protocol.topics import Topics
+from tierfed.util.names import check_id, check_tier_name
 from tierfed_flash.order import Order
 from tierfed_flash.sealing import sealed
 

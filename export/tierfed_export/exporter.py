@@ -11,27 +11,28 @@ from tierfed.card import FRONT, MAIN, Card, Model, Tier
 from tierfed.digests import describe
 from tierfed.errors import UsageError
 from tierfed.job import Job
+from tierfed.job.tables.privacy import NO_STATISTICS
 from tierfed.schema import Schema
 from tierfed.scoring.metric import check_metric
-from tierfed.sharing import NO_STATISTICS
-from tierfed.slices import prefix, shared_tensors
-from tierfed_export import costs, source
-from tierfed_export.building import build_modules, seeded, settle_tiers
-from tierfed_export.checkpoint import load_checkpoint
-from tierfed_export.checks import check_graph, check_slicing, probe_weights
-from tierfed_export.cutting import features_graph, with_split
-from tierfed_export.emitter import emit
-from tierfed_export.grouping import joined
-from tierfed_export.groups import Groups, find_groups
-from tierfed_export.losses import check_loss
-from tierfed_export.network import Network
-from tierfed_export.objectives import choose_objective
-from tierfed_export.preparing import prepare
-from tierfed_export.ranges import with_ranges
-from tierfed_export.roles import describe_tensors, scaled_tensors
-from tierfed_export.survey import layers_in_order
-from tierfed_export.tabulating import NoTable, with_table
-from tierfed_export.tracing import trace
+from tierfed.submodels.slices import prefix, shared_tensors
+from tierfed_export.graphs import costs
+from tierfed_export.graphs.activation_ranges import with_ranges
+from tierfed_export.graphs.emit import emit
+from tierfed_export.graphs.trace import trace
+from tierfed_export.layer_table import NoTable, with_table
+from tierfed_export.methods.device_groups import joined
+from tierfed_export.methods.split import features_graph, with_split
+from tierfed_export.model import user_code
+from tierfed_export.model.checkpoint import load_checkpoint
+from tierfed_export.model.dry_run import layers_in_order
+from tierfed_export.model.functional import Network
+from tierfed_export.model.instantiate import build_modules, seeded, settle_tiers
+from tierfed_export.model.objectives import choose_objective
+from tierfed_export.model.preparing import prepare
+from tierfed_export.slicing.index_groups import Groups, find_groups
+from tierfed_export.slicing.tensor_roles import describe_tensors, scaled_tensors
+from tierfed_export.verify.graphs import check_graph, check_slicing, probe_weights
+from tierfed_export.verify.loss import check_loss
 
 
 def export(job: Job, *, schema: Schema | None = None, progress: Callable[[str], None] | None = None) -> Bundle:
@@ -50,7 +51,7 @@ def export(job: Job, *, schema: Schema | None = None, progress: Callable[[str], 
 
 def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bundle:
     check_metric(job.metric, schema)
-    with seeded(job.seed), source.load(job, schema) as code:
+    with seeded(job.seed), user_code.load(job, schema) as code:
         report(f"Building {job.model.build} at each tier's width")
         job = settle_tiers(code, job)
         networks, groups = build_networks(code, job, schema)
@@ -107,9 +108,9 @@ def with_tables(model: Model, networks: Mapping[str, Network]) -> tuple[Model, d
 
 
 def build_networks(
-    code: source.Source, job: Job, schema: Schema, stored_statistics: tuple[tuple[str, str], ...] | None = None
+    code: user_code.Source, job: Job, schema: Schema, stored_statistics: tuple[tuple[str, str], ...] | None = None
 ) -> tuple[dict[str, Network], Groups]:
-    """Each tier's network with its Scaler, widest first. Use them inside the `source.load` that gave `code`."""
+    """Each tier's network with its Scaler, widest first. Use them inside the `user_code.load` that gave `code`."""
     objective = choose_objective(schema, code.loss)
     modules = build_modules(code, job)
     networks = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint), stored_statistics)

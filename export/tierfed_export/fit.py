@@ -12,15 +12,16 @@ from tierfed.card import Tier
 from tierfed.data import infer_schema, read_data
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed.plan import USEFUL_BATCH, full_plan, pace, ram_bytes, round_seconds
 from tierfed.protocol.messages import Report
 from tierfed.schema import Schema
-from tierfed_export import costs, source
-from tierfed_export.building import build_modules, seeded, settle_tiers, takes_width
-from tierfed_export.objectives import choose_objective
-from tierfed_export.preparing import prepare
-from tierfed_export.tabulating import NoTable, with_table
-from tierfed_export.tracing import trace
+from tierfed.workload import USEFUL_BATCH, full_plan, pace, ram_bytes, round_seconds
+from tierfed_export.graphs import costs
+from tierfed_export.graphs.trace import trace
+from tierfed_export.layer_table import NoTable, with_table
+from tierfed_export.model import user_code
+from tierfed_export.model.instantiate import build_modules, seeded, settle_tiers, takes_width
+from tierfed_export.model.objectives import choose_objective
+from tierfed_export.model.preparing import prepare
 
 STEPS = 64
 """Widths are tried in this many equal steps, up to the job's widest tier."""
@@ -72,7 +73,7 @@ def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, sam
     schema = infer_schema(job)
     report = Report(samples=samples or _share(job, schema), memory=board.memory, speed=board.speed, link=board.link)
     report = structs.replace(report, can="table") if firmware else report
-    with seeded(job.seed), source.load(job, schema) as code:
+    with seeded(job.seed), user_code.load(job, schema) as code:
         job = settle_tiers(code, job)
         tier_at = _measurer(code, job, schema, firmware)
         widths = dict(sorted(job.tiers.items(), key=lambda entry: -entry[1]))
@@ -106,7 +107,7 @@ def _search(low: Cost | None, high: Cost, step: float, cost: Callable[[float], C
     return low, high
 
 
-def _measurer(code: source.Source, job: Job, schema: Schema, firmware: bool) -> Callable[[float], Tier]:
+def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) -> Callable[[float], Tier]:
     """Costs come from traces, which hold no data. No graph is written or run."""
     names = {width: name for name, width in job.tiers.items()}
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tierfed.lazy import exports
+from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
     from tierfed_release.releasing import release

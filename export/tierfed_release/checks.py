@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
 from tierfed.errors import TierfedError
 from tierfed.schema import Schema
 from tierfed.scoring import Predict
+from tierfed.util.arrays import Array, Floats
 
 MIN_SAMPLES = 8
 FLOAT_TOLERANCE = 1e-3

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tierfed.cli import Command, add_json
 from tierfed.errors import RunError
-from tierfed.lazy import needs_extra
+from tierfed.util.lazy import needs_extra
 
 
 def release(parser: ArgumentParser) -> Command:

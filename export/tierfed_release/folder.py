@@ -8,8 +8,8 @@ import msgspec
 from tierfed.catalog import SUFFIXES, Catalog
 from tierfed.digests import digest
 from tierfed.errors import UsageError
-from tierfed.files import write_atomically
-from tierfed_broker.shelf import MODELS, PUBLISHED
+from tierfed.util.atomic_write import write_atomically
+from tierfed_broker.models.folders import MODELS, PUBLISHED
 
 ENDINGS = {format: (suffix,) for format, suffix in SUFFIXES.items()} | {"c": (".c", ".h"), "torch": (".pt",)}
 """Every format, and how its files end."""

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierfed.arrays import Floats
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
 from tierfed.catalog import CATALOG, SUFFIXES, Runnable
-from tierfed.runtime import Session
 from tierfed.scoring import Predict
-from tierfed_agent.inference import load_model
-from tierfed_broker.models import standalone
-from tierfed_broker.state import GatewayState
-from tierfed_release.carray import c_files
+from tierfed.util.arrays import Floats
+from tierfed.util.onnx_session import Session
+from tierfed_agent.inference.runtimes import load_model
+from tierfed_broker.models.onnx_writer import standalone
+from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_release.checks import MIN_SAMPLES, Reference, Unmade, converting, spread_out
-from tierfed_release.micro import run_in_micro
+from tierfed_release.tflite.carray import c_files
+from tierfed_release.tflite.micro import run_in_micro
 
 if TYPE_CHECKING:
-    from tierfed_release.calibration import Ranges
     from tierfed_release.rebuilding import Rebuilt
-    from tierfed_release.tflite import Converted
+    from tierfed_release.tflite.calibration import Ranges
+    from tierfed_release.tflite.convert import Converted
 
 MOST_SAMPLES = 1000
 _PROBES, _STAND_INS, _MICRO_SAMPLES = 16, 128, 8
@@ -81,7 +81,7 @@ class TierFormats:
     def _tflite_int8(self) -> Made:
         """Test data leaves the file as it would be without any, unless it shows that file to be useless."""
         self.make("tflite")
-        from tierfed_release import int8
+        from tierfed_release.tflite import int8
 
         ranges, how, x = self._calibrate()
         notes = [f"Int8 was calibrated on {how}."]
@@ -111,7 +111,7 @@ class TierFormats:
             return self._array_of(self.make("tflite"), f"{self.tier}.c holds the float model, not int8: {error}")
 
     def _array_of(self, made: Made, *notes: str) -> Made:
-        from tierfed_release import flatbuffer, int8
+        from tierfed_release.tflite import flatbuffer, int8
 
         (contents,), arena = made.files.values(), None
         model = flatbuffer.parse(contents)
@@ -135,7 +135,7 @@ class TierFormats:
 
     def _calibrate(self) -> tuple["Ranges", str, Floats]:
         """The ranges, where they come from, and inputs on which to try them."""
-        from tierfed_release.calibration import from_devices, from_samples, likely_inputs
+        from tierfed_release.tflite.calibration import from_devices, from_samples, likely_inputs
 
         contents, gathered = self._converted.contents, self.state.usable[self.tier].ranges
         if (x := self._some(self.calibration)) is not None:
@@ -177,7 +177,7 @@ class TierFormats:
     @cached_property
     def _converted(self) -> "Converted":
         network = self.rebuild().networks[self.tier]
-        from tierfed_release.tflite import convert
+        from tierfed_release.tflite.convert import convert
 
         return convert(network, self.state.usable[self.tier])
 

@@ -9,8 +9,8 @@ from msgspec import structs
 from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.errors import UsageError
-from tierfed_broker.shelf import DEVICES, MODELS
-from tierfed_broker.state import GatewayState, TierModel
+from tierfed_broker.models.folders import DEVICES, MODELS
+from tierfed_broker.state.gateway_state import GatewayState, TierModel
 
 
 def of_device(bundle: Bundle, state: GatewayState, run: Path, device: Path | str | None) -> tuple[Bundle, GatewayState]:

@@ -14,23 +14,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tierfed.arrays import Array, Floats
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed_broker.state import TierModel
-from tierfed_export import source
-from tierfed_export.building import construct, seeded
+from tierfed.util.arrays import Array, Floats
+from tierfed_broker.state.gateway_state import TierModel
 from tierfed_export.exporter import build_networks
-from tierfed_export.network import Network
+from tierfed_export.model import user_code
+from tierfed_export.model.functional import Network
+from tierfed_export.model.instantiate import construct, seeded
 from tierfed_release.checks import Reference, Unmade
 
 
 @dataclass(frozen=True)
 class Rebuilt:
     job: Job
-    code: source.Source
+    code: user_code.Source
     networks: dict[str, Network]
 
 
@@ -48,7 +48,7 @@ def rebuilt(bundle: Bundle, folder: Path | None) -> Iterator[Rebuilt]:
             if place.endswith(".py"):
                 changes["build"] = f"{job.locate(place).name}:{function}"
         job = job.model_copy(update={"model": job.model.model_copy(update=changes)})
-        with seeded(job.seed), source.load(job, bundle.card.data) as code:
+        with seeded(job.seed), user_code.load(job, bundle.card.data) as code:
             model = bundle.card.models[MAIN]
             networks, _ = build_networks(code, job, bundle.card.data, model.stored_statistics)
             for tier in model.tiers:

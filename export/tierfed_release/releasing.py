@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from tierfed.arrays import Floats
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
 from tierfed.catalog import Catalog, ModelFile, ScoredOn
 from tierfed.data import Dataset, read_data
 from tierfed.digests import digest
 from tierfed.errors import RunError, UsageError
-from tierfed.feeds import hide_tokens
-from tierfed.lazy import install_line
-from tierfed.names import suggest
 from tierfed.schema import Schema
 from tierfed.scoring import Score, tally
 from tierfed.scoring.metric import class_names
+from tierfed.training.feeds import hide_tokens
+from tierfed.util.arrays import Floats
+from tierfed.util.lazy import install_line
+from tierfed.util.names import suggest
+from tierfed_broker.state.database import read_state
 from tierfed_broker.status import Status
-from tierfed_broker.store import read_state
 from tierfed_release import folder
 from tierfed_release.checks import MIN_SAMPLES, Unmade
 from tierfed_release.formats import Made, TierFormats

@@ -5,8 +5,8 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from tierfed.catalog import ModelFile
-from tierfed.record import Record
 from tierfed.scoring.figures import HEADINGS, class_rows, figures
+from tierfed.util.record import Record
 
 
 class Skipped(Record, frozen=True, kw_only=True):

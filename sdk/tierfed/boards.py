@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from tierfed.errors import UsageError
-from tierfed.names import suggest
+from tierfed.util.names import suggest
 
 FORMAT = 1
 MAX_BYTES = 1 << 16

@@ -11,15 +11,15 @@ from typing import Any, Self
 import msgspec
 import safetensors.numpy
 
-from tierfed.arrays import Floats
 from tierfed.card import MAIN, Card, Tier
 from tierfed.digests import digest
 from tierfed.errors import UsageError
-from tierfed.files import sync, write_atomically
 from tierfed.job import Job
-from tierfed.jobfile import latest, override, restore_job, written_keys
-from tierfed.record import Record
+from tierfed.job.loader import latest, override, restore_job, written_keys
 from tierfed.scoring.metric import check_metric
+from tierfed.util.arrays import Floats
+from tierfed.util.atomic_write import sync, write_atomically
+from tierfed.util.record import Record
 
 FORMAT = 2
 MANIFEST = "bundle.json"

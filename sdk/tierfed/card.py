@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from tierfed.errors import UsageError
-from tierfed.names import MAX_TIER_NAME, name_pattern, suggest
-from tierfed.record import Record
 from tierfed.schema import Schema
+from tierfed.util.names import MAX_TIER_NAME, name_pattern, suggest
+from tierfed.util.record import Record
 
 MAIN = "main"
 """The name of `[model]`. A group's model has the group's name."""
@@ -89,7 +89,7 @@ class Tier(Record, frozen=True, kw_only=True):
 
     - `train`: `weights [parameters]`, `x [N, *input]`, `y` (int64 `[N]`, or float32 `[N, outputs]`), for
       classification `label_mask [outputs]`, and each dropout's input -> `loss []`, `gradient [parameters]`, and
-      the model's own `output`. `tierfed.feeds` makes these inputs.
+      the model's own `output`. `tierfed.training.feeds` makes these inputs.
     - `distil`, if the job distils into this tier: as `train`, with a wider tier's `output` as `teacher`, and no `y`.
     - `norm`, if the tier has `norm_channels`: `weights`, `x` -> `norm [2, norm_channels]`, the batch's mean and
       biased variance at the input of each norm that is not frozen.

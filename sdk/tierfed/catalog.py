@@ -13,11 +13,11 @@ from msgspec import Meta
 from tierfed.card import Blob
 from tierfed.digests import digest
 from tierfed.errors import UsageError
-from tierfed.files import write_atomically
-from tierfed.names import MAX_TIER_NAME, name_pattern
-from tierfed.record import Record
 from tierfed.schema import Schema
 from tierfed.scoring import Score
+from tierfed.util.atomic_write import write_atomically
+from tierfed.util.names import MAX_TIER_NAME, name_pattern
+from tierfed.util.record import Record
 
 FORMAT = 2
 CATALOG = "models.json"

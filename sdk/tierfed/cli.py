@@ -80,7 +80,7 @@ def main() -> None:
     try:
         arguments = build_parser().parse_args(sys.argv[1:] or ["--help"])
         if getattr(arguments, "log", None) == "json":
-            from tierfed.logs import log_as_json
+            from tierfed.util.logs import log_as_json
 
             log_as_json()
             complain = logging.error

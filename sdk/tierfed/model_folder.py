@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tierfed.catalog import SUFFIXES, Catalog
 from tierfed.digests import DIGEST_BYTES
-from tierfed.files import write_atomically
+from tierfed.util.atomic_write import write_atomically
 
 _SUFFIXES = {str(name): suffix for name, suffix in SUFFIXES.items()}
 

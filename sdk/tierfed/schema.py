@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from tierfed.record import Record
 from tierfed.screening.usual import Usual
+from tierfed.util.record import Record
 
 Problem = Literal["classification", "regression", "next-token", "masked-token", "autoencoder"]
 TOKEN_TASKS = ("next-token", "masked-token")

@@ -8,12 +8,13 @@ import pytest
 from support.projects import fleet
 from support.virtual import Rig
 from tierfed import UsageError
-from tierfed.protocol import codec, upload
+from tierfed.compression import codec
+from tierfed.protocol import upload
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task
-from tierfed_agent.residual import Residual
-from tierfed_agent.store import AgentStore
-from tierfed_agent.training import sgd
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.residual import Residual
+from tierfed_agent.tasks.train import sgd
 from tierfed_emulator import BOARDS
 
 ONE = (fleet("board='pi4'"), "round.devices=1", "train.steps=3", "slicing.finish=0")

@@ -5,8 +5,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tierfed.data import Dataset
 from tierfed.data.overlap import overlap_reach
 from tierfed.schema import Schema
-from tierfed_agent.holdout import split_rows
-from tierfed_agent.samples import SampleStore
+from tierfed_agent.data.holdout import split_rows
+from tierfed_agent.data.sample_store import SampleStore
 from tierfed_emulator.splits import split
 
 

@@ -17,12 +17,12 @@ from tierfed import UsageError
 from tierfed.protocol.events import Packet, Tick
 from tierfed.protocol.messages import Hello, Pull, Task
 from tierfed_agent import doctor
-from tierfed_agent.consent import Consent
-from tierfed_agent.machine import Agent
-from tierfed_agent.protection import Protection
-from tierfed_agent.store import AgentStore, remembered_protection
+from tierfed_agent.client.consent import Consent
+from tierfed_agent.client.machine import Agent
+from tierfed_agent.storage.database import AgentStore, remembered_protection
+from tierfed_agent.storage.protection import Protection
 from tierfed_broker import read_status
-from tierfed_broker.obeying import obey
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Switch
 
 FOUR = (fleet("board='pi4',count=4"), "round.devices=4", "rounds=40", "train.steps=1", "round.masked_rows=false")

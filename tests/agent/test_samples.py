@@ -7,7 +7,7 @@ import pytest
 from tierfed import UsageError
 from tierfed.schema import Schema
 from tierfed_agent import SampleStore
-from tierfed_agent.local_data import LocalData
+from tierfed_agent.data.local import LocalData
 
 SCHEMA = Schema(task="classification", input=(2,), outputs=2, labels=("off", "on"))
 

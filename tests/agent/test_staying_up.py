@@ -11,15 +11,15 @@ from support.projects import fleet
 from support.sockets import Embedded, Site, wait_for
 from support.virtual import Rig
 from tierfed import UsageError
-from tierfed.link import Link
+from tierfed.link.client import Link
 from tierfed.protocol.events import Tick
 from tierfed_agent import Device, Predictor, SampleStore
-from tierfed_agent.local_data import LocalData
-from tierfed_agent.residual import Residual
-from tierfed_agent.state import AgentState
-from tierfed_agent.store import AgentStore
+from tierfed_agent.data.local import LocalData
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.residual import Residual
+from tierfed_agent.storage.state import AgentState
 from tierfed_broker import Broker
-from tierfed_broker.obeying import obey
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Rollback, Switch
 
 QUICK = ("round.report_every=0.2", "round.devices=1", "slicing.finish=0", "rounds=2")

@@ -1,9 +1,9 @@
 import pytest
 
 from tierfed.protocol.messages import Report
-from tierfed_broker.agenda import Stage
-from tierfed_broker.scheduling.eligibility import Assessor
-from tierfed_broker.state import first_state
+from tierfed_broker.selection.eligibility import Assessor
+from tierfed_broker.stages.plan import Stage
+from tierfed_broker.state.gateway_state import first_state
 from tierfed_broker.status import DeviceStatus
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 
 from tierfed.card import Axis, Model, Tensor, Tier
-from tierfed.cuts import Cut
-from tierfed.protocol import codec
+from tierfed.compression import codec
+from tierfed.submodels.extraction import Cut
 from tierfed_broker.aggregation import Update
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierfed_broker.alarms import Alarms
+from tierfed_broker.rounds.alarms import Alarms
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from([None, 1.0, 2.0, 3.0, inf]), st.booleans())))

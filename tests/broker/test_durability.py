@@ -19,14 +19,14 @@ from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.errors import RunError, UsageError
 from tierfed.protocol.events import Connected
-from tierfed_agent.residual import Residual
-from tierfed_agent.state import AgentState
-from tierfed_agent.store import AgentStore
-from tierfed_broker.gateway import Gateway
-from tierfed_broker.obeying import obey
-from tierfed_broker.options import Options
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.residual import Residual
+from tierfed_agent.storage.state import AgentState
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Rollback, Switch
-from tierfed_broker.store import GatewayStore, read_state
+from tierfed_broker.state.database import GatewayStore, read_state
 
 JOB = (fleet("board='pi4',count=2"), "forever=true", "rounds=2", "slicing.finish=0", "versions={keep=2,tolerance=1}")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tierfed.protocol.messages import Report
-from tierfed_broker.scheduling.registry import Estimate
+from tierfed_broker.state.estimates import Estimate
 
 HOUR = 3600
 PROFILE = {

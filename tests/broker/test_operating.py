@@ -13,13 +13,13 @@ from tierfed.catalog import Catalog
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Tick
 from tierfed_broker import control, read_status
-from tierfed_broker.gateway import Gateway
-from tierfed_broker.obeying import obey
-from tierfed_broker.options import Options
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Backup, Exclude, Include, Pause, Resume, Rollback, Switch
+from tierfed_broker.state.database import read_state
 from tierfed_broker.status import RoundStatus
-from tierfed_broker.store import read_state
-from tierfed_emulator.device import _tampered
+from tierfed_emulator.clients.agent import _tampered
 from tierfed_export import export
 from tierfed_release import release
 

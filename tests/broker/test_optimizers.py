@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from tierfed.policy import ServerTable
+from tierfed.job.tables.server import ServerTable
 from tierfed.protocol.messages import Task
 from tierfed_broker.aggregation.fedopt import ServerOptimizer
-from tierfed_broker.aggregation.weighting import reach
+from tierfed_broker.rounds.weighting import reach
 
 CHANGES = np.random.default_rng(0).normal(0, 0.1, (12, 5))
 ALL = np.ones(5, bool)

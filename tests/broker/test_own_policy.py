@@ -12,11 +12,11 @@ from tierfed import UsageError
 from tierfed.boards import BOARDS
 from tierfed.cli import main
 from tierfed_broker import Broker, Options, control, read_status
-from tierfed_broker.gateway import Gateway
+from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.orders import Pause, Switch
-from tierfed_broker.policy_loading import load_policy
+from tierfed_broker.selection.policies.custom_loader import load_policy
 from tierfed_emulator.fleet import build_fleet
-from tierfed_emulator.virtual import VirtualNetwork
+from tierfed_emulator.transports.virtual import VirtualNetwork
 
 FLEET = fleet("board='pi4',count=3,tier='large'", "board='pi-zero2',count=3,tier='small',battery=0.7")
 
@@ -93,7 +93,7 @@ def test_a_faulty_policy_is_named_with_its_line(toy, tmp_path, body, line, compl
 
 
 def test_an_emulation_resumes_once_its_policy_is_mended(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("tierfed_emulator.checkpoint.SAVE_EVERY", 0)
+    monkeypatch.setattr("tierfed_emulator.runs.checkpoint.SAVE_EVERY", 0)
     settings = write(tmp_path, "assert pool.round < 3", "return pool.devices")
     with pytest.raises(UsageError, match="in round 3"):
         virtual.run(toy, tmp_path / "run", *settings)

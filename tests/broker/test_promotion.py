@@ -14,16 +14,16 @@ from tierfed.card import MAIN
 from tierfed.catalog import Catalog
 from tierfed.data import Dataset
 from tierfed.errors import UsageError
-from tierfed.runtime import Session
 from tierfed.scoring import Score
-from tierfed_broker.display import print_status
-from tierfed_broker.evaluation import Evaluator
-from tierfed_broker.obeying import obey
+from tierfed.util.onnx_session import Session
+from tierfed_broker.cli.status_table import print_status
+from tierfed_broker.gateway.operations import obey
+from tierfed_broker.models.evaluation import Evaluator
+from tierfed_broker.models.promotion import Promotion
 from tierfed_broker.orders import Promote, Rollback
-from tierfed_broker.promotion import Promotion
-from tierfed_broker.state import TierModel, first_state
+from tierfed_broker.state.gateway_state import TierModel, first_state
 from tierfed_emulator import emulate
-from tierfed_emulator.device import _tampered
+from tierfed_emulator.clients.agent import _tampered
 
 THREE = fleet("board='pi4',count=3")
 

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.hand import Hand
-from tierfed.protocol import codec, messages, upload
+from tierfed.compression import codec
+from tierfed.protocol import messages, upload
 from tierfed.protocol.events import Packet
-from tierfed_broker.coordinator import Save
+from tierfed_broker.coordinator.machine import Save
 
 
 def ending_in(value):

@@ -7,16 +7,16 @@ from scipy import stats
 from support.hand import Hand
 from support.projects import fleet
 from support.virtual import run
-from tierfed import slices
-from tierfed.cuts import Cut
+from tierfed.compression import codec
 from tierfed.errors import UsageError
-from tierfed.policy import ServerTable
-from tierfed.protocol import codec
+from tierfed.job.tables.server import ServerTable
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Ping, Report
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
 from tierfed_broker.aggregation import Update
-from tierfed_broker.aggregation.robust import TrimmedMean
-from tierfed_broker.gate import Gate
+from tierfed_broker.aggregation.trimmed_mean import TrimmedMean
+from tierfed_broker.mqtt.rate_limit import Gate
 
 
 def moved(hand):

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tierfed_broker.agenda import Agenda, Stage
-from tierfed_broker.scheduling import oort
-from tierfed_broker.scheduling.draw import Draw
-from tierfed_broker.scheduling.selection import SELECTIONS
-from tierfed_broker.scheduling.tasks import Tasks
+from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.policies import oort
+from tierfed_broker.selection.policies.built_in import SELECTIONS
+from tierfed_broker.stages.plan import Agenda, Stage
+from tierfed_broker.stages.training import Tasks
 
 
 def test_memory_decides_the_tier_and_then_the_batch(project, judge):

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tierfed_broker.agenda import Stage
-from tierfed_broker.scheduling import fedcg, hetero_select
-from tierfed_broker.scheduling.cohort import draw_cohort
-from tierfed_broker.scheduling.densities import allot
-from tierfed_broker.scheduling.draw import Draw
-from tierfed_broker.scheduling.rates import retained, round_density
-from tierfed_broker.scheduling.selection import SELECTIONS
-from tierfed_broker.scheduling.traces import SKETCH, Traces, sketch
+from tierfed_broker.aggregation.update_sketches import SKETCH, Traces, sketch
+from tierfed_broker.selection.cohort import draw_cohort
+from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.densities import allot
+from tierfed_broker.selection.policies import fedcg, hetero_select
+from tierfed_broker.selection.policies.built_in import SELECTIONS
+from tierfed_broker.selection.schedules import retained, round_density
+from tierfed_broker.stages.plan import Stage
 
 PUBLISHED = (
     "method=hetero-select",

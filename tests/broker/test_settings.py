@@ -19,10 +19,10 @@ from tierfed.digests import digest
 from tierfed.protocol.events import Packet, Tick
 from tierfed.protocol.messages import Report
 from tierfed_broker import Options, control, publish, read_status
-from tierfed_broker.gateway import Gateway
-from tierfed_broker.obeying import obey
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Backup, Exclude, Rollback, Switch
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 from tierfed_release import release
 
 FOREVER = (fleet("board='pi4',count=2"), "forever=true", "rounds=2", "slicing.finish=0", "versions.tolerance=1")

@@ -8,9 +8,9 @@ import pytest
 from support.projects import fleet
 from support.virtual import Rig
 from tierfed.data import Dataset
-from tierfed.runtime import Session
-from tierfed_agent.holdout import split_rows
-from tierfed_agent.training import sgd
+from tierfed.util.onnx_session import Session
+from tierfed_agent.data.holdout import split_rows
+from tierfed_agent.tasks.train import sgd
 from tierfed_broker import read_status
 
 FLEET = fleet("board='pi4',tier='large'", "board='pi4',tier='small'")

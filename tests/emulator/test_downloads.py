@@ -7,16 +7,16 @@ import pytest
 
 from support.projects import fleet
 from support.virtual import Rig
-from tierfed import slices
+from tierfed.compression.quantization import on_grid
 from tierfed.digests import describe
-from tierfed.grid import on_grid
 from tierfed.protocol.messages import Chunk
 from tierfed.protocol.transfer import serve
-from tierfed.runtime import Session
-from tierfed_agent.cache import MOST_PARTS, FolderCache, KeptDownload
-from tierfed_agent.fetching import Keep
-from tierfed_agent.training import sgd
-from tierfed_broker.downlink import Downlink, Start
+from tierfed.submodels import slices
+from tierfed.util.onnx_session import Session
+from tierfed_agent.client.model_download import Keep
+from tierfed_agent.storage.cache import MOST_PARTS, FolderCache, KeptDownload
+from tierfed_agent.tasks.train import sgd
+from tierfed_broker.aggregation.broadcast import Downlink, Start
 
 TIERS = fleet(*(f"board='pi4',count=2,tier='{tier}'" for tier in ("large", "medium", "small")))
 QUICK = ("rounds=6", "train.steps=3", "slicing.finish=0", "round.evaluate_every=6")

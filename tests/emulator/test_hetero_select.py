@@ -9,9 +9,10 @@ import torch
 
 from support.projects import fleet
 from support.virtual import Rig, run
-from tierfed import UsageError, slices
-from tierfed_agent import curvature
-from tierfed_agent.training import sgd
+from tierfed import UsageError
+from tierfed.submodels import slices
+from tierfed_agent.tasks import curvature
+from tierfed_agent.tasks.train import sgd
 
 PUBLISHED = ("method=hetero-select", "round.selection=hetero-select", "compress.density=0.2", "compress.bits=32")
 SMALL = (fleet("board='pi4',count=5"), "round.devices=3", "train.steps=4", "rounds=4", "round.evaluate_every=4")

@@ -7,9 +7,9 @@ import pytest
 
 from support.projects import fleet
 from support.virtual import Rig
-from tierfed import slices
-from tierfed.batches import batches_per_epoch
-from tierfed_agent.training import Trained, sgd
+from tierfed.submodels import slices
+from tierfed.training.batches import batches_per_epoch
+from tierfed_agent.tasks.train import Trained, sgd
 
 EXACT = ("compress.density=1.0", "compress.bits=32", "round.masked_rows=false", "slicing.finish=0")
 UNEVEN = fleet("board='pi4',tier='large'", "board='pi4',tier='small',slowdown=50", "board='pi-zero2',tier='large'")

@@ -12,13 +12,13 @@ from torch import nn
 
 from support.projects import fleet
 from support.virtual import Rig
-from tierfed import slices
-from tierfed.batches import epoch
 from tierfed.card import MAIN
-from tierfed.grid import FINAL_BITS, on_grid
-from tierfed_agent.residual import Residual
-from tierfed_agent.state import AgentState
-from tierfed_agent.store import AgentStore
+from tierfed.compression.quantization import FINAL_BITS, on_grid
+from tierfed.submodels import slices
+from tierfed.training.batches import epoch
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.residual import Residual
+from tierfed_agent.storage.state import AgentState
 from tierfed_export import export
 
 WIDTHS = {"large": 1.0, "medium": 0.5, "small": 0.25}

@@ -13,10 +13,11 @@ from tierfed import UsageError, load_job
 from tierfed.boards import BOARDS
 from tierfed.data import infer_schema
 from tierfed_broker import read_status
-from tierfed_emulator import Fleet, checkpoint, compare, emulate
+from tierfed_emulator import Fleet, compare, emulate
 from tierfed_emulator.emulation import expected_origin
-from tierfed_emulator.model_digest import model_digest
-from tierfed_emulator.origin import ORIGIN, read_origin
+from tierfed_emulator.runs import checkpoint
+from tierfed_emulator.runs.model_digest import model_digest
+from tierfed_emulator.runs.origin import ORIGIN, read_origin
 
 MODEL = """
 import json

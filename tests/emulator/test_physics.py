@@ -6,10 +6,10 @@ from pvlib.iotools import read_tmy3
 
 from tierfed import UsageError
 from tierfed.boards import BOARDS, Board, find_board
-from tierfed.scenario import FleetTable
-from tierfed_emulator.hardware import Condition, EmulatedHardware
-from tierfed_emulator.links import Wire
-from tierfed_emulator.sunshine import ClearDays, read_trace, sunshine_of
+from tierfed.job.tables.emulation import FleetTable
+from tierfed_emulator.physics.hardware import Condition, EmulatedHardware
+from tierfed_emulator.physics.links import Wire
+from tierfed_emulator.physics.sunshine import ClearDays, read_trace, sunshine_of
 
 HOUR = 3600
 YEAR = files("pvlib") / "data/723170TYA.CSV"

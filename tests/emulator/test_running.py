@@ -8,7 +8,8 @@ from support.sockets import free_port
 from support.virtual import run
 from tierfed import UsageError
 from tierfed_broker import read_status
-from tierfed_emulator import checkpoint, workshop
+from tierfed_emulator.runs import checkpoint
+from tierfed_emulator.transports import worker_pool
 
 ROUGH = (fleet("board='pi4',count=2", "board='esp32',count=4,battery=0.6,link='lte-m',crashes=0.1"), "rounds=5")
 
@@ -19,7 +20,7 @@ def outcome(status, folder):
 
 @pytest.mark.parametrize("mode", ["sync", "buffered"])
 def test_worker_processes_give_the_same_run(project, tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(workshop, "WORTH_SENDING", 0)
+    monkeypatch.setattr(worker_pool, "WORTH_SENDING", 0)
     one, two = (run(project, tmp_path / str(n), *ROUGH, f"server.mode={mode}", workers=n) for n in (1, 2))
     assert outcome(one, tmp_path / "1") == outcome(two, tmp_path / "2")
 
@@ -33,7 +34,7 @@ def test_a_dask_cluster_gives_the_same_run(project, tmp_path):
 
 
 def test_a_missing_cluster_is_named(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(workshop, "CONNECT_TIMEOUT", 1)
+    monkeypatch.setattr(worker_pool, "CONNECT_TIMEOUT", 1)
     with pytest.raises(UsageError, match="cannot use the Dask cluster at tcp://127"):
         run(project, tmp_path, dask=f"tcp://127.0.0.1:{free_port()}")
 

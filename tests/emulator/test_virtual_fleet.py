@@ -5,14 +5,15 @@ import pytest
 
 from support.projects import fleet
 from support.virtual import Rig, run
-from tierfed import UsageError, slices
+from tierfed import UsageError
 from tierfed.data import Dataset
-from tierfed.runtime import Session
-from tierfed_agent.training import Trained
+from tierfed.submodels import slices
+from tierfed.util.onnx_session import Session
+from tierfed_agent.tasks.train import Trained
 from tierfed_broker import Options, read_status
-from tierfed_broker.gateway import Gateway
+from tierfed_broker.gateway.gateway import Gateway
 from tierfed_emulator import BOARDS
-from tierfed_emulator.device import EmulatedDevice
+from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.fleet import build_fleet
 
 TIERS = fleet("board='pi4',tier='large'", "board='pi4',tier='medium'", "board='pi4',tier='small'")

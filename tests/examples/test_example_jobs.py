@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tierfed import hours, load_job
+from tierfed import load_job
+from tierfed.util import time_of_day
 from tierfed_agent import Predictor
 
 HOSPITALS = {"cleveland": "cleveland", "budapest": "hungarian", "switzerland": "switzerland", "long_beach": "va"}
@@ -60,9 +61,9 @@ def test_vans_train_only_while_they_charge(example):
     status = vehicles.run("rounds=60")
     job = load_job(vehicles.folder / "job.toml")
     windows = [entry.charging for entry in job.fleet for _ in range(entry.count)]
-    start = hours.seconds_of(job.emulation.start)
+    start = time_of_day.seconds_of(job.emulation.start)
     for merge in status.history:
-        assert all(hours.within(windows[int(van[4:])], start + merge.seconds) for van in merge.devices)
+        assert all(time_of_day.within(windows[int(van[4:])], start + merge.seconds) for van in merge.devices)
     assert all(van.updates for van in status.devices.values())
     assert status.rmse["whole"] < 50  # The mean alone gives over 130.
 

@@ -13,11 +13,11 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from tierfed import slices
 from tierfed.card import MAIN, Axis
 from tierfed.job import Job
-from tierfed.protocol.graphs import check_graph
-from tierfed.runtime import Session
+from tierfed.protocol.graph_check import check_graph
+from tierfed.submodels import slices
+from tierfed.util.onnx_session import Session
 from tierfed_export import export
 
 FOLDER = Path(__file__).parent

@@ -6,7 +6,7 @@ import pytest
 
 from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
-from tierfed_export import command
+from tierfed_export.cli import command
 
 JOB = """
 name = "test"
@@ -51,5 +51,5 @@ def test_it_refuses_a_used_folder_before_any_work(job, tmp_path, capsys):
 
 
 def test_loading_the_command_does_not_load_torch():
-    code = "import sys, tierfed_export.command; sys.exit('torch' in sys.modules)"
+    code = "import sys, tierfed_export.cli.command; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,8 @@ import pytest
 
 from tierfed.boards import BOARDS
 from tierfed.errors import RunError, UsageError
-from tierfed_export import command, export, fit_board
+from tierfed_export import export, fit_board
+from tierfed_export.cli import command
 
 # With h units it has 8h + 3 parameters, and training on one sample takes 2 * (2 * 4h + 3 * 3h) = 34h operations.
 MLP = """

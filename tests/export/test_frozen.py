@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tierfed import slices
 from tierfed.card import FRONT, MAIN
-from tierfed.cuts import Cut
 from tierfed.errors import UsageError
-from tierfed.jobfile import override
-from tierfed.runtime import Session
+from tierfed.job.loader import override
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
+from tierfed.util.onnx_session import Session
 from tierfed_export import export
 
 CHAIN = """

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from tierfed.card import MAIN, Dropout
-from tierfed.protocol.graphs import check_graph
-from tierfed.runtime import Session, fold_constants
-from tierfed.slices import prefix
+from tierfed.protocol.graph_check import check_graph
+from tierfed.submodels.slices import prefix
+from tierfed.util.onnx_session import Session, fold_constants
 from tierfed_export import export
 
 SIGNALS = """

@@ -3,8 +3,9 @@
 import pytest
 
 from tierfed.errors import UsageError
-from tierfed_export import export, ties
-from tierfed_export.operators import RULES
+from tierfed_export import export
+from tierfed_export.graphs.operators import RULES
+from tierfed_export.slicing import unify
 
 
 def layers(text):
@@ -76,6 +77,6 @@ def test_a_wrong_gradient_is_never_emitted(make_job, monkeypatch):
 @pytest.mark.parametrize("middle", ["nn.ReLU()", "nn.LayerNorm(h)"])
 def test_wrong_groups_are_never_emitted(make_job, monkeypatch, middle):
     """Under layer norm, only the proof by reordering can tell."""
-    monkeypatch.setattr(ties, "tie", lambda *_, **__: None)
+    monkeypatch.setattr(unify, "tie", lambda *_, **__: None)
     with pytest.raises(UsageError, match="is not a slice"):
         export(make_job(layers(f"nn.Linear(4, h), {middle}, nn.Linear(h, 3)")))

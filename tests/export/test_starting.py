@@ -14,7 +14,7 @@ from torch.nn import functional
 import tierfed
 from tierfed.card import MAIN
 from tierfed.errors import UsageError
-from tierfed.runtime import Session
+from tierfed.util.onnx_session import Session
 from tierfed_broker import read_status
 from tierfed_emulator import emulate
 from tierfed_export import export

@@ -20,7 +20,7 @@ import pytest
 from support.reports import overhearing
 from support.sockets import Mosquitto, Site, wait_for
 from tierfed.errors import UsageError
-from tierfed.link import Server
+from tierfed.link.client import Server
 from tierfed_flash import building, samples, settings
 from tierfed_flash.arduino import LIBRARY, write_library
 from tierfed_flash.chips import CHIPS

@@ -17,11 +17,11 @@ from support.certificates import self_signed
 from support.sockets import TIERFED, Embedded, Mosquitto, tierfed, wait_for
 from support.watching import Watcher
 from tierfed.errors import UsageError
-from tierfed.link import Server
-from tierfed_flash.bridge import Bridge
-from tierfed_flash.framing import Connect, Framer, Noise, Packet
-from tierfed_flash.lines import SerialLine
-from tierfed_flash.relay import HANG_UP
+from tierfed.link.client import Server
+from tierfed_flash.bridge.bridge import Bridge
+from tierfed_flash.bridge.framing import Connect, Framer, Noise, Packet
+from tierfed_flash.bridge.lines import SerialLine
+from tierfed_flash.bridge.relay import HANG_UP
 
 CONNACK, PING, PONG = b"\x20\x02\x00\x00", b"\xc0\x00", b"\xd0\x00"
 

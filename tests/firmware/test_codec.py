@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.probe import probe
-from tierfed.protocol import codec, weights
+from tierfed.compression import codec, weight_delta
 from tierfed.protocol.messages import Task
-from tierfed_broker.downlink import Start
+from tierfed_broker.aggregation.broadcast import Start
 
 SIZES = [700, 3, 40, 1500]
 
@@ -66,7 +66,7 @@ def blobs():
         yield Start(values, SIZES).in_short_runs[1], values, None
     yield codec.encode(fine), fine, None
     for values in (moved, on_a_grid(0, 2.0**-3), fine):
-        yield weights.encode(values, SIZES, held), values, held
+        yield weight_delta.encode(values, SIZES, held), values, held
 
 
 def test_downloads_decode_in_place_to_the_gateways_bits():
@@ -78,7 +78,7 @@ def test_downloads_decode_in_place_to_the_gateways_bits():
 
 def test_a_run_that_would_overwrite_its_own_bytes_is_refused():
     values = on_a_grid(0)
-    assert probe("decode", (weights.encode(values, [len(values)]), values, 0, 1024)) == [b""]
+    assert probe("decode", (weight_delta.encode(values, [len(values)]), values, 0, 1024)) == [b""]
 
 
 def test_damaged_blobs_stay_within_their_memory():

@@ -8,8 +8,8 @@ import torch
 from support.microcontrollers import QUICK, with_arena
 from support.projects import Project, fleet
 from support.virtual import Rig
-from tierfed import slices
 from tierfed.card import MAIN
+from tierfed.submodels import slices
 
 MODEL = """
 import torch

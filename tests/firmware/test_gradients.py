@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from support.probe import probe
-from tierfed import table
 from tierfed.card import Tier
-from tierfed.cuts import mix
 from tierfed.schema import Schema
-from tierfed_export.objectives import choose_objective
-from tierfed_export.preparing import prepare
-from tierfed_export.tabulating import NoTable, stages_of
+from tierfed.submodels import layer_table
+from tierfed.submodels.extraction import mix
+from tierfed_export.layer_table import NoTable, stages_of
+from tierfed_export.model.objectives import choose_objective
+from tierfed_export.model.preparing import prepare
 from tierfed_export.zoo import keywords
 
 NOISE, BATCH, CLASSES = 12345, 5, 4
@@ -97,8 +97,8 @@ def tabulated(layers, rate=1.0, **keys):
     counts = {"parameters": network.parameters, "norm_channels": network.norm_channels}
     tier = Tier(name="any", width=1, groups={}, graphs={}, **sizes, **counts)
     stages = stages_of(network, ())
-    contents = table.encode(stages, tier, schema)
-    return network, stages, contents, table.measure(contents, stages, tier, schema)
+    contents = layer_table.encode(stages, tier, schema)
+    return network, stages, contents, layer_table.measure(contents, stages, tier, schema)
 
 
 def dropout_masks(network, stages):
@@ -168,7 +168,7 @@ def test_a_norm_that_the_c_client_cannot_follow_is_refused(damage):
     network, stages, contents, _ = tabulated([nn.Linear(7, CLASSES), frozen(nn.BatchNorm1d(CLASSES))], input=(7,))
     (stage,) = stages
     assert stage.statistics + 2 * CLASSES == network.parameters
-    changes = {"norm": max(table.Norm) + 1} if "kind" in damage else {"statistics": stage.statistics + 1}
+    changes = {"norm": max(layer_table.Norm) + 1} if "kind" in damage else {"statistics": stage.statistics + 1}
     damaged = contents.replace(stage.encode(), replace(stage, **changes).encode())
     batch = (network.first_weights(), torch.randn(BATCH, 7), np.zeros(BATCH), b"", NOISE)
     probe("learn", (contents, *batch))

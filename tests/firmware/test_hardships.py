@@ -10,7 +10,6 @@ from support.failing_flash import Flash
 from support.microcontrollers import ALONE, ROOMY, holding, native, predicts_as_onnx, with_arena
 from support.projects import Project
 from support.virtual import Rig
-from tierfed import table
 from tierfed.boards import BOARDS
 from tierfed.data import Dataset
 from tierfed.digests import describe
@@ -18,6 +17,7 @@ from tierfed.errors import RunError
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.messages import Hello, Offer, Pull
 from tierfed.protocol.transfer import serve
+from tierfed.submodels import layer_table
 from tierfed_emulator.fleet import build_fleet
 
 LOSSLESS = ("compress.density=1", "compress.bits=32")
@@ -83,7 +83,7 @@ class Handing:
         tier = self._project.model.tier("small")
         weights = np.concatenate([np.zeros(tier.parameters - 4), [number] * 4])
         contents = self._project.exported.graphs[tier.table.blob.digest]
-        model = table.model_blob(contents, number, np.ones((2, tier.norm_channels)), weights)
+        model = layer_table.model_blob(contents, number, np.ones((2, tier.norm_channels)), weights)
         sent = self._send(Offer(catalog=describe(model).digest, size=len(model)))
         for pull in (Pull.decode(packet.payload) for packet in sent if packet.kind == "pull"):
             for chunk in serve(model, pull, 1024):

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from support.probe import probe
 from support.scripted_board import Dense, ScriptedBoard
-from tierfed.protocol import codec
+from tierfed.compression import codec
 
 TRAINED_ON, HELD_OUT, UNUSED = range(3)
 

@@ -18,7 +18,7 @@ from support.sockets import Mosquitto, free_port, wait_for
 from support.watching import Watcher
 from tierfed.data import Dataset
 from tierfed.errors import RunError, UsageError
-from tierfed.link import Server
+from tierfed.link.client import Server
 from tierfed.schema import Schema
 from tierfed_flash import samples, settings
 from tierfed_flash.bare_metal import TARGETS

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import logsumexp
 
 from support.scripted_board import Dense, ScriptedBoard
-from tierfed.protocol import codec
+from tierfed.compression import codec
 
 
 def samples(count, shape, classes=3):

@@ -8,9 +8,9 @@ import pytest
 
 from support.flashing import card, flash
 from tierfed import UsageError
-from tierfed_flash.inventory import read_inventory
 from tierfed_flash.loaders import uf2
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.inventory import read_inventory
+from tierfed_flash.provisioning.request import Request
 
 URL = "mqtt://127.0.0.1:9"
 

@@ -18,7 +18,7 @@ from support.flashing import flash as tierfed_flash
 from support.reports import overhearing
 from support.sockets import Mosquitto, Site, wait_for
 from tierfed.errors import RunError, UsageError
-from tierfed.link import Server
+from tierfed.link.client import Server
 from tierfed_flash import building, qemu, samples, settings
 from tierfed_flash.arduino import LIBRARY
 from tierfed_flash.chips import CHIPS

@@ -13,7 +13,7 @@ import pytest
 from support.certificates import self_signed
 from tierfed.data import Dataset
 from tierfed.errors import UsageError
-from tierfed.link import Server
+from tierfed.link.client import Server
 from tierfed.schema import Schema
 from tierfed_flash import samples, settings
 from tierfed_flash.building import PORTS, compiled

@@ -10,8 +10,8 @@ from paho.mqtt.publish import multiple
 
 from support.flashing import flash
 from support.sockets import Mosquitto, free_port
-from tierfed.link import Server
-from tierfed_flash.watching import Watch
+from tierfed.link.client import Server
+from tierfed_flash.provisioning.watching import Watch
 
 
 @pytest.fixture

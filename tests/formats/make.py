@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 import tierfed
-from tierfed.runtime import Session
+from tierfed.util.onnx_session import Session
 from tierfed_agent import Device, SampleStore
-from tierfed_agent.store import AgentStore
-from tierfed_agent.training import sgd
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.tasks.train import sgd
 from tierfed_broker import Broker, Options
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 from tierfed_export import export
 
 MODEL = """from torch import nn

@@ -12,10 +12,10 @@ import pytest
 
 from tierfed.bundle import Bundle
 from tierfed_agent import Device, Predictor
-from tierfed_agent.store import AgentStore
+from tierfed_agent.storage.database import AgentStore
 from tierfed_broker import Broker, control, read_status
 from tierfed_broker.orders import Rollback
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*/expected.json")), ids=lambda path: path.parent.name)

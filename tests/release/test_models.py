@@ -205,7 +205,7 @@ def test_a_run_whose_card_has_no_stored_statistics_is_released_with_measured_one
     x = np.random.default_rng(0).normal(size=(300, 2, 6)).astype(np.float32)
     save_split(tmp_path, x=x, y=x[:, 0].sum(1) > 0)
     with monkeypatch.context() as patch:
-        patch.setattr("tierfed_export.preparing.find_stored_statistics", lambda *_: ())
+        patch.setattr("tierfed_export.model.preparing.find_stored_statistics", lambda *_: ())
         run = train(tmp_path, {"input": [2, 6], "classes": 2, "freeze": ["[0-8]"]}, FROZEN, rounds=1)
     assert not release(run, tmp_path / "out", formats=["torch"]).skipped
     assert torch.load(tmp_path / "out/only.pt", weights_only=True)["1.running_mean"].all()

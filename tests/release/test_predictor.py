@@ -15,7 +15,8 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.scoring import Score
-from tierfed_agent import Predictor, predictor
+from tierfed_agent import Predictor
+from tierfed_agent.inference import predictor
 
 CLASSES = Schema(task="classification", input=(2,), outputs=2, labels=("still", "moving"))
 

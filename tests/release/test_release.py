@@ -16,10 +16,10 @@ from support.releases import editing, run_litert, run_micro, run_onnx
 from support.sockets import tierfed
 from tierfed.catalog import Catalog
 from tierfed.errors import UsageError
-from tierfed.runtime import Session
 from tierfed.scoring import Score
+from tierfed.util.onnx_session import Session
 from tierfed_agent import Predictor
-from tierfed_broker.store import read_state
+from tierfed_broker.state.database import read_state
 from tierfed_emulator import emulate
 from tierfed_release import release
 
@@ -78,7 +78,7 @@ def test_the_state_dict_loads_into_the_users_module(released, project):
 
 
 def test_the_devices_ranges_are_those_of_the_same_samples(released, run, project):
-    from tierfed_release import calibration
+    from tierfed_release.tflite import calibration
 
     contents, x = (released / "medium.tflite").read_bytes(), project.train.x[:100]
     session = Session(project.exported.graph(project.model.tier("medium"), "evaluate"))

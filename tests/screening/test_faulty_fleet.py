@@ -13,8 +13,8 @@ from support.virtual import Rig
 from tierfed.boards import BOARDS
 from tierfed.data import Dataset, infer_schema
 from tierfed.protocol import messages
-from tierfed_broker.display import print_status
-from tierfed_broker.obeying import obey
+from tierfed_broker.cli.status_table import print_status
+from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Include
 from tierfed_emulator import emulate
 from tierfed_emulator.fleet import build_fleet

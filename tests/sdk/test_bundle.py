@@ -4,8 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tierfed import Bundle, UsageError, load_job, slices
+from tierfed import Bundle, UsageError, load_job
 from tierfed.card import MAIN, Axis, Model, Tensor
+from tierfed.submodels import slices
 
 
 def test_a_slice_follows_heads_and_flattened_positions():

@@ -15,11 +15,12 @@ from hypothesis.extra.numpy import arrays
 
 from support import specification
 from tierfed import ProtocolError
+from tierfed.compression import bitstream, codec, weight_delta
+from tierfed.compression.codec import Coding
+from tierfed.compression.deflate import deflate, inflate
 from tierfed.digests import digest
-from tierfed.norm import NormStatistics
-from tierfed.protocol import codec, streams, upload, weights
-from tierfed.protocol.codec import Coding
-from tierfed.protocol.deflate import deflate, inflate
+from tierfed.protocol import upload
+from tierfed.training.norm_statistics import NormStatistics
 
 vectors = arrays(np.float32, st.integers(1, 700), elements=st.floats(-1024, 1024, width=32))
 densities = st.floats(0.001, 1)
@@ -41,7 +42,7 @@ def gridded(vector, step):
 
 
 def decoded(blob, length, held=None):
-    return weights.decode(blob, length, held) if blob[:1] == b"\4" else codec.decode(blob, length).dense()
+    return weight_delta.decode(blob, length, held) if blob[:1] == b"\4" else codec.decode(blob, length).dense()
 
 
 def test_the_vectors_in_the_protocol():
@@ -122,27 +123,27 @@ def test_weights_arrive_bit_for_bit_whatever_is_held(vector, exponent, shift, ch
     held = gridded(vector + change * normal(len(vector)), 2.0 ** (exponent + shift))
     vector = gridded(vector, 2.0**exponent) if on_a_grid else vector
     for base in (None, held):
-        blob = weights.encode(vector, thirds(vector), base)
+        blob = weight_delta.encode(vector, thirds(vector), base)
         assert decoded(blob, len(vector), base).tobytes() == vector.tobytes()
         assert specification.decode(blob, base).tobytes() == vector.tobytes()
-        assert len(blob) <= weights.largest_size(len(vector), 3)
+        assert len(blob) <= weight_delta.largest_size(len(vector), 3)
 
 
 @given(arrays(np.float32, (2, 40), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
 def test_so_do_extreme_weights(pair):
-    assert decoded(weights.encode(pair[0], [20, 20], pair[1]), 40, pair[1]).tobytes() == pair[0].tobytes()
+    assert decoded(weight_delta.encode(pair[0], [20, 20], pair[1]), 40, pair[1]).tobytes() == pair[0].tobytes()
 
 
 def test_a_patch_costs_what_has_changed():
     held = gridded(normal(100_000), 1 / 4)
     moved = held + np.float32(0.25) * (np.random.default_rng(1).random(100_000) < 0.01)
-    assert len(weights.encode(held, [100_000])) < 100_000 * 4.5 / 8
-    assert len(weights.encode(moved, [100_000], held)) < 1000 * 10 / 8
+    assert len(weight_delta.encode(held, [100_000])) < 100_000 * 4.5 / 8
+    assert len(weight_delta.encode(moved, [100_000], held)) < 1000 * 10 / 8
 
 
 @given(vectors, codings, st.data())
 def test_a_cut_or_padded_blob_is_refused(vector, coding, data):
-    for blob in (coding.encode(vector), weights.encode(gridded(vector, 0.5), thirds(vector))):
+    for blob in (coding.encode(vector), weight_delta.encode(gridded(vector, 0.5), thirds(vector))):
         for broken in (blob[: data.draw(st.integers(0, len(blob) - 1))], blob + b"\0", blob + b"\xff"):
             with pytest.raises(ProtocolError):
                 decoded(broken, len(vector))
@@ -152,7 +153,7 @@ def test_a_corrupt_blob_is_refused_or_decodes_within_bounds():
     vector = normal(2000) * np.repeat(np.float32([9, 1]), [100, 1900])
     held, refused = gridded(vector, 1), 0
     blobs = [Coding(*one).encode(vector) for one in ((0.06, 4), (0.005, 32), (0.02, 1, "ternary"), (1, 2, "qsgd"))]
-    for blob in (*blobs, weights.encode(gridded(vector * 1.01, 1), [500, 1500], held)):
+    for blob in (*blobs, weight_delta.encode(gridded(vector * 1.01, 1), [500, 1500], held)):
         for bit in range(8 * len(blob)):
             broken, refused = bytearray(blob), refused + 1
             broken[bit // 8] ^= 1 << bit % 8
@@ -204,11 +205,11 @@ def test_a_deflated_blob_unpacks_only_to_its_limit():
 def test_positions_cost_within_a_twentieth_of_their_entropy(density, clustered):
     ranks = np.abs(normal(50_000) * (np.repeat(normal(100, 1), 500) if clustered else 1))
     chosen = ranks > np.quantile(ranks, 1 - density)
-    blob = streams.position_set(chosen)
+    blob = bitstream.position_set(chosen)
     assert 8 * len(blob) <= 1.05 * log2(comb(50_000, int(chosen.sum())))
     if density < 0.5:
         assert specification.Blob(blob).position_set(50_000) == np.flatnonzero(chosen).tolist()
-    assert np.array_equal(streams.Reader(blob + bytes(6250)).position_set(50_000)[1], np.flatnonzero(chosen))
+    assert np.array_equal(bitstream.Reader(blob + bytes(6250)).position_set(50_000)[1], np.flatnonzero(chosen))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierfed.cuts import Cut
+from tierfed.submodels.extraction import Cut
 
 KEYS = st.integers(0, 2**32 - 1)
 

@@ -7,9 +7,9 @@ import pytest
 
 from tierfed import UsageError, load_job
 from tierfed.job import Job
-from tierfed.jobfile import override
-from tierfed.keys import Table
-from tierfed.presets import PRESETS
+from tierfed.job.fields import Table
+from tierfed.job.loader import override
+from tierfed.job.presets import PRESETS
 
 MODEL = '[model]\nbuild = "model.py:build"\ninput = [6, 128]\nclasses = 6\n'
 LEAST = 'name = "a"\n' + MODEL

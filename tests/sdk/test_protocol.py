@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tierfed import ProtocolError, UsageError
-from tierfed.batches import count_steps, epoch
 from tierfed.digests import describe
-from tierfed.link import Server
-from tierfed.norm import NormStatistics
+from tierfed.link.client import Server
 from tierfed.protocol import messages, upload
-from tierfed.protocol.graphs import check_graph
+from tierfed.protocol.graph_check import check_graph
 from tierfed.protocol.messages import Chunk, Report
 from tierfed.protocol.topics import Topics
 from tierfed.protocol.transfer import Download, serve
+from tierfed.training.batches import count_steps, epoch
+from tierfed.training.norm_statistics import NormStatistics
 
 
 @given(st.integers(1, 5000), st.integers(64, 300), st.integers(64, 300), st.integers(0, 99))

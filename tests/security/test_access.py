@@ -10,11 +10,11 @@ from support.guarded import Guarded
 from support.sockets import wait_for
 from support.wire import Wire, header
 from tierfed import UsageError
-from tierfed.credentials import SIGN_INS, Credentials
+from tierfed.link.address import Server
+from tierfed.link.credentials import SIGN_INS, Credentials
 from tierfed.protocol.messages import MAX_CHUNK, Chunk
-from tierfed.server import Server
+from tierfed.site.accounts import MAX_PACKET
 from tierfed.site.authority import new_key, pem
-from tierfed.site.roll import MAX_PACKET
 from tierfed_agent import Device
 from tierfed_broker import Options, Parent
 

@@ -8,10 +8,10 @@ from support.flashing import card, command, flash, snapshot, unpacked
 from support.guarded import valid
 from support.pis import Pi
 from support.sockets import free_port, wait_for
-from tierfed.credentials import Credentials
+from tierfed.link.credentials import Credentials
 from tierfed_agent import Device
 from tierfed_broker import Options
-from tierfed_flash.watching import Watch
+from tierfed_flash.provisioning.watching import Watch
 
 OFTEN = ("round.report_every=0.2", "round.report_slowdown=1")
 

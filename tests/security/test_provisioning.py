@@ -16,7 +16,7 @@ from tierfed_agent import Device
 from tierfed_broker import Options
 from tierfed_emulator import join
 from tierfed_flash import microcontroller, settings
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.request import Request
 
 
 def test_cards_get_credentials_that_join_and_are_seen_to(either, project, tmp_path):

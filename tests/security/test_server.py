@@ -14,14 +14,14 @@ import pytest
 
 from support.sockets import wait_for
 from support.wire import Wire, header, packet, text
-from tierfed import link
-from tierfed.link import Link
+from tierfed.link import client
+from tierfed.link.address import Server
+from tierfed.link.client import Link
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.topics import Topics
-from tierfed.server import Server
-from tierfed_broker.embedded import EmbeddedServer
-from tierfed_broker.mqtt.limits import Limits
-from tierfed_broker.mqtt.loop import _moved_up
+from tierfed_broker.mqtt.server.embedded import EmbeddedServer
+from tierfed_broker.mqtt.server.limits import Limits
+from tierfed_broker.mqtt.server.loop import _moved_up
 
 
 class Bench(ExitStack):
@@ -181,8 +181,8 @@ def test_a_thousand_clients_leave_paho_its_descriptors(bench):
 
 
 def test_a_link_has_many_messages_in_flight_but_not_without_end(monkeypatch):
-    monkeypatch.setattr(link, "IN_FLIGHT", 500 * 1024)
-    monkeypatch.setattr(link, "STALL", 0.2)
+    monkeypatch.setattr(client, "IN_FLIGHT", 500 * 1024)
+    monkeypatch.setattr(client, "STALL", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         sender = Link(Server(*listener.getsockname()), Topics(), lambda _: None, name="g", subscription="x")
         sender.open()

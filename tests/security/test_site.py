@@ -14,10 +14,10 @@ from support.flashing import command, snapshot
 from support.sockets import wait_for
 from support.wire import Wire
 from tierfed import UsageError
-from tierfed.credentials import Credentials
-from tierfed.server import Server
-from tierfed.site.folder import Site
-from tierfed.site.roll import LiveRoll
+from tierfed.link.address import Server
+from tierfed.link.credentials import Credentials
+from tierfed.site.accounts import LiveRoll
+from tierfed.site.site import Site
 from tierfed_broker import Broker
 
 INIT = ("broker", "init", "--state=state", "--host", "gateway.test", "192.0.2.7")
@@ -109,7 +109,7 @@ def test_a_mistake_changes_nothing(tmp_path, words, message):
     for name, text in {"notes": "mine", "newer": own.replace('"format":1', '"format":2'), "cut": own[:-50]}.items():
         (tmp_path / f"{name}.pem").write_text(text)
     before = snapshot(tmp_path)
-    with patch("tierfed_agent.command._keep_process_small"):
+    with patch("tierfed_agent.cli.commands._keep_process_small"):
         run = command(*words.split())
     assert (run.returncode, message in run.stderr) == (2, True), run.stderr
     assert snapshot(tmp_path) == before and not (tmp_path / "new").exists()

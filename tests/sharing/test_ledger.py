@@ -13,12 +13,12 @@ from support.sockets import tierfed
 from support.virtual import Rig, run
 from tierfed import UsageError
 from tierfed_broker import Options, control, read_status
-from tierfed_broker.gateway import Gateway
-from tierfed_broker.obeying import obey
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.operations import obey
+from tierfed_broker.methods.dp.accountant import epsilon
+from tierfed_broker.methods.dp.budget import Budget
 from tierfed_broker.orders import Backup, Exclude, Rollback, Spent, Switch
-from tierfed_broker.privacy.accounting import epsilon
-from tierfed_broker.privacy.budget import Budget
-from tierfed_broker.privacy.ledger_file import LEDGER
+from tierfed_broker.state.privacy_ledger_file import LEDGER
 
 JOB = (fleet("board='pi4',count=4"), "forever=true", "rounds=2", "versions.keep=9", "privacy={epsilon=7,noise=2}")
 KINDS = {

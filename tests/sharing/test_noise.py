@@ -10,18 +10,20 @@ from support.hand import Hand
 from support.projects import fleet
 from support.sockets import tierfed
 from support.virtual import Rig, run
-from tierfed import UsageError, slices
+from tierfed import UsageError
+from tierfed.compression import codec
 from tierfed.privacy import gaussian
-from tierfed.protocol import codec, upload
-from tierfed_agent import compression
-from tierfed_agent.compression import privatised
+from tierfed.protocol import upload
+from tierfed.submodels import slices
+from tierfed_agent.tasks import compress
+from tierfed_agent.tasks.compress import privatised
 from tierfed_broker import Options, control, read_status
-from tierfed_broker.gateway import Gateway
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.methods.dp.accountant import epsilon
+from tierfed_broker.methods.dp.dp_fedavg import CLIP_RATE
 from tierfed_broker.orders import Switch
-from tierfed_broker.privacy.accounting import epsilon
-from tierfed_broker.privacy.noisy_mean import CLIP_RATE
-from tierfed_broker.scheduling import selection
-from tierfed_broker.store import read_state
+from tierfed_broker.selection.policies import built_in
+from tierfed_broker.state.database import read_state
 
 VECTORS = {
     (0.1, 1, 100): (7.904, 7.047),
@@ -85,7 +87,7 @@ def test_epsilon_is_that_of_a_noisy_upload_against_one_of_a_zero_update(toy, mon
 
 def test_no_curvature_picks_the_positions_of_a_noisy_update(toy, tmp_path, monkeypatch):
     probed = []
-    monkeypatch.setattr(compression, "rank_factors", lambda lesson, _: probed.append(lesson.task.noise))
+    monkeypatch.setattr(compress, "rank_factors", lambda lesson, _: probed.append(lesson.task.noise))
     for where in ("gateway", "device"):
         keys = ("rounds=1", "compress={density=0.2,curvature=3}", f"privacy={{epsilon=9,noise_on='{where}'}}")
         assert Rig(toy, tmp_path / where, fleet("board='pi4',count=2"), *keys).finish().rounds == 1
@@ -138,7 +140,7 @@ def test_only_poisson_sampling_is_credited(toy, tmp_path):
 
 
 def test_a_round_with_nobody_drawn_still_has_noise_and_a_cost(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "uniform", np.ones)
+    monkeypatch.setattr(built_in, "uniform", np.ones)
     status = run(toy, tmp_path, MANY, "rounds=2", "round.selection=poisson", "privacy.epsilon=1")
     assert ([one.devices for one in status.history], status.privacy.sampled[0][2]) == ([[], []], 2)
     assert (read_state(tmp_path).weights != toy.exported.weights["main"]).all()

@@ -12,16 +12,18 @@ from support.releases import run_litert, run_onnx
 from support.sockets import Embedded, Site
 from support.toys import Toy
 from support.virtual import Rig, run
-from tierfed import UsageError, slices
-from tierfed.cuts import Cut
-from tierfed.protocol.codec import Sparse
+from tierfed import UsageError
+from tierfed.compression.codec import Sparse
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
 from tierfed_agent import Predictor
-from tierfed_agent.store import AgentStore
+from tierfed_agent.storage.database import AgentStore
 from tierfed_broker.aggregation import Update
-from tierfed_broker.aggregation.fedgh import FedGH
-from tierfed_broker.aggregation.fedsak import trace_norm_step
-from tierfed_broker.store import read_state
-from tierfed_emulator import checkpoint, emulate
+from tierfed_broker.methods.personal.fedgh import FedGH
+from tierfed_broker.methods.personal.fedsak import trace_norm_step
+from tierfed_broker.state.database import read_state
+from tierfed_emulator import emulate
+from tierfed_emulator.runs import checkpoint
 from tierfed_export import export
 from tierfed_release import release
 

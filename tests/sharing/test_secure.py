@@ -14,9 +14,9 @@ from tierfed.errors import ProtocolError
 from tierfed.privacy import shamir
 from tierfed.privacy.bands import encode_members
 from tierfed.protocol.messages import Note
-from tierfed_agent.masking import Member
-from tierfed_broker.privacy.unmasking import Unmasking
-from tierfed_broker.store import read_state
+from tierfed_agent.methods.secure_aggregation import Member
+from tierfed_broker.methods.secure_aggregation.unmasking import Unmasking
+from tierfed_broker.state.database import read_state
 
 SECURE = "privacy.secure_aggregation=true"
 PLAIN = ("compress={density=1,bits=32}", "round.masked_rows=false", "limits.clip=0", "slicing.finish=0")

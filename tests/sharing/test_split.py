@@ -16,7 +16,7 @@ from support.virtual import Rig
 from tierfed import UsageError
 from tierfed.boards import BOARDS
 from tierfed.errors import ProtocolError
-from tierfed.protocol.activations import Batch
+from tierfed.protocol.split_learning import Batch
 from tierfed_agent import LinuxHardware
 from tierfed_export import export
 

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 from support.sockets import start_mosquitto, wait_for
 from support.wire import Wire
-from tierfed.credentials import Credentials
-from tierfed.server import Server
-from tierfed.site.folder import Site
+from tierfed.link.address import Server
+from tierfed.link.credentials import Credentials
+from tierfed.site.site import Site
 from tierfed_broker import Broker
-from tierfed_broker.serving import open_service
+from tierfed_broker.mqtt.setup import open_service
 
 
 def valid(guarded, name):

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from tierfed.compression import codec
 from tierfed.digests import digest
-from tierfed.protocol import codec, messages, upload
+from tierfed.protocol import messages, upload
 from tierfed.protocol.events import Packet, Tick
 from tierfed.protocol.messages import Chunk, Report, Result
-from tierfed_broker.coordinator import Coordinator, Options
-from tierfed_broker.state import first_state
+from tierfed_broker.coordinator.machine import Coordinator, Options
+from tierfed_broker.state.gateway_state import first_state
 
 
 class Hand:

@@ -7,7 +7,7 @@ import numpy as np
 from support.projects import fleet
 from tierfed.boards import BOARDS
 from tierfed.data import Dataset
-from tierfed.runtime import Session
+from tierfed.util.onnx_session import Session
 from tierfed_emulator.fleet import build_fleet
 
 QUICK = ("rounds=3", "train.steps=3", "slicing.finish=0")

@@ -5,7 +5,7 @@ import numpy as np
 import tierfed
 from tierfed.card import MAIN
 from tierfed.data import read_data
-from tierfed.jobfile import override
+from tierfed.job.loader import override
 from tierfed_export import export
 
 

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from tierfed.job import Job
-from tierfed.runtime import Session
-from tierfed_broker.store import GatewayStore
+from tierfed.util.onnx_session import Session
+from tierfed_broker.state.database import GatewayStore
 from tierfed_emulator import emulate
 
 HEADER = "from math import ceil\nimport torch\nfrom torch import nn\n"

@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 
 from support.sockets import wait_for
-from tierfed.link import Link, Server
+from tierfed.link.client import Link, Server
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.topics import Topics
 

@@ -5,18 +5,19 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tierfed import table
 from tierfed.boards import BOARDS
+from tierfed.compression import codec
 from tierfed.data import Dataset
 from tierfed.digests import describe
-from tierfed.protocol import codec, messages, upload
+from tierfed.protocol import messages, upload
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Hello, Offer, Pull, Task
 from tierfed.protocol.transfer import serve
 from tierfed.schema import Schema
-from tierfed_agent.hardware import Readings
-from tierfed_emulator.hosted import HostedClient
-from tierfed_emulator.peer import Peer, published
+from tierfed.submodels import layer_table
+from tierfed_agent.hardware.interface import Readings
+from tierfed_emulator.clients.hosted import HostedClient
+from tierfed_emulator.clients.peer import Peer, published
 
 
 class Dense:
@@ -26,9 +27,11 @@ class Dense:
         self.schema = Schema(input=shape, outputs=outputs, **{"task": "classification", **keys})
         values = int(np.prod(shape))
         self.weights = np.random.default_rng(0).standard_normal((outputs, values)).astype(np.float32) / values**0.5
-        stage = table.Stage(table.Dims(values), table.Dims(outputs), table.Dims(outputs), {"weight": 0})
+        stage = layer_table.Stage(
+            layer_table.Dims(values), layer_table.Dims(outputs), layer_table.Dims(outputs), {"weight": 0}
+        )
         tier = SimpleNamespace(parameters=self.weights.size, train_operations=3, infer_operations=1, cut=0)
-        self.table = table.encode([stage], tier, self.schema)
+        self.table = layer_table.encode([stage], tier, self.schema)
 
     def scaled(self, x):
         by_channel = (-1, *[1] * (x.ndim - 2))
@@ -93,7 +96,7 @@ class ScriptedBoard:
         return result, upload.unpack(blob)
 
     def offer(self, model):
-        blob = self._stock(table.model_blob(model.table, 1, None, model.weights.ravel()))
+        blob = self._stock(layer_table.model_blob(model.table, 1, None, model.weights.ravel()))
         return self.send(Offer(catalog=blob.digest, size=blob.size))
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from tierfed_agent import Device
 from tierfed_broker import Broker, Options
-from tierfed_broker.embedded import EmbeddedServer
+from tierfed_broker.mqtt.server.embedded import EmbeddedServer
 
 TIERFED = (sys.executable, "-m", "tierfed")
 

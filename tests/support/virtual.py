@@ -2,12 +2,12 @@
 
 from tierfed.boards import BOARDS
 from tierfed.protocol import messages
-from tierfed_broker.evaluation import Evaluator
-from tierfed_broker.gateway import Gateway
-from tierfed_broker.options import Options
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.models.evaluation import Evaluator
 from tierfed_emulator import emulate
 from tierfed_emulator.fleet import build_fleet
-from tierfed_emulator.virtual import VirtualNetwork
+from tierfed_emulator.transports.virtual import VirtualNetwork
 
 
 def run(project, out, *settings, workers=1, **options):

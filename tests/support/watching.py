@@ -3,7 +3,7 @@
 import json
 from queue import SimpleQueue
 
-from tierfed.link import Link, Server
+from tierfed.link.client import Link, Server
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.topics import Topics
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from support.projects import fleet
-from tierfed.runtime import Session
-from tierfed_broker.store import GatewayStore
+from tierfed.util.onnx_session import Session
+from tierfed_broker.state.database import GatewayStore
 from tierfed_emulator import emulate
 from tierfed_emulator.splits import split
 

@@ -15,9 +15,9 @@ from support.virtual import Rig
 from tierfed import UsageError
 from tierfed.catalog import Catalog, Offered
 from tierfed.digests import digest
-from tierfed.runtime import Session
+from tierfed.util.onnx_session import Session
 from tierfed_agent import Predictor
-from tierfed_agent.store import AgentStore
+from tierfed_agent.storage.database import AgentStore
 from tierfed_broker import publish, read_status
 
 QUICK = ("rounds=1", "train={steps=25,lr=0.2}")

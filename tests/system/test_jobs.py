@@ -11,7 +11,7 @@ import pytest
 
 from tierfed import load_job
 from tierfed.data import infer_schema, read_data
-from tierfed.runtime import Session
+from tierfed.util.onnx_session import Session
 from tierfed_broker import read_status
 from tierfed_emulator import emulate
 

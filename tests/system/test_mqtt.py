@@ -11,9 +11,9 @@ import pytest
 
 from support.sockets import Mosquitto, tierfed, wait_for
 from tierfed import UsageError
-from tierfed.link import Link
+from tierfed.link.client import Link
 from tierfed_agent import Device, SampleStore
-from tierfed_agent.training import sgd
+from tierfed_agent.tasks.train import sgd
 from tierfed_broker import Broker, read_status
 
 DIES_MID_UPLOAD = """

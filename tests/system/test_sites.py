@@ -7,8 +7,8 @@ from support.sockets import Site, free_port, wait_for
 from tierfed.catalog import Catalog
 from tierfed.data import Dataset
 from tierfed_broker import Broker, Options
-from tierfed_broker.parent import Parent
-from tierfed_broker.store import read_state
+from tierfed_broker.gateway.parent import Parent
+from tierfed_broker.state.database import read_state
 
 JOB = ("compress={density=1,bits=32}", "rounds=1", "slicing.finish=0", "limits.clip=0", "data.holdout=0.1")
 SITES = {"north": {0: "large", 1: "small"}, "south": {2: "medium", 3: "small", 4: "large"}}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tierfed.data import Dataset, as_dataset
-from tierfed.feeds import batch_inputs, labels_held
 from tierfed.schema import Schema
+from tierfed.training.feeds import batch_inputs, labels_held
 
 
 def feed(schema, x, seed=0):

@@ -8,14 +8,14 @@ from torch.nn import functional as F
 from tierfed.card import MAIN
 from tierfed.data import as_dataset, infer_schema
 from tierfed.errors import UsageError
-from tierfed.feeds import batch_inputs, labels_held
-from tierfed.runtime import Session
+from tierfed.training.feeds import batch_inputs, labels_held
+from tierfed.util.onnx_session import Session
 from tierfed_export import export
-from tierfed_export.emitter import emit
-from tierfed_export.losses import _StandIn
-from tierfed_export.network import Network
-from tierfed_export.objectives import choose_objective
-from tierfed_export.tracing import trace
+from tierfed_export.graphs.emit import emit
+from tierfed_export.graphs.trace import trace
+from tierfed_export.model.functional import Network
+from tierfed_export.model.objectives import choose_objective
+from tierfed_export.verify.loss import _StandIn
 
 # Its weights are its output, so a graph's gradient is the loss's own.
 MODEL = """

@@ -6,7 +6,7 @@ import pytest
 from tierfed.data import as_dataset, encode_text, infer_schema, read_data
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed_agent.samples import SampleStore
+from tierfed_agent.data.sample_store import SampleStore
 
 NEXT = Schema(task="next-token", input=(3,), outputs=10)
 MASKED = Schema(task="masked-token", input=(3,), outputs=10)

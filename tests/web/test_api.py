@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.sockets import tierfed
 from tierfed_broker import Options, publish
-from tierfed_broker.gateway import Gateway
+from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.orders import Switch
-from tierfed_broker.web import clerk
+from tierfed_broker.web import async_gateway
 
 
 def ids(reply):
@@ -98,7 +98,7 @@ def test_health_fails_with_the_job_and_with_a_gateway_that_hangs(staged, monkeyp
     web = staged()
     assert web.get("/healthz").json == {"phase": "training", "note": None}
     with monkeypatch.context() as patch, web.desk.lock:
-        patch.setattr(clerk, "PATIENCE", 0.1)
+        patch.setattr(async_gateway, "PATIENCE", 0.1)
         hung, order = web.get("/healthz"), web.order("pause")
     assert (hung.status, order.status, hung.json["error"]) == (503, 503, "the gateway has not answered for 0.1 s")
     assert (web.get("/healthz").status, web.desk.orders) == (200, [])

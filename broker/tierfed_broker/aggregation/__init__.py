@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tierfed.arrays import Array, Floats, Indices, Mask
-from tierfed.cuts import Cut
-from tierfed.protocol.codec import Sparse
-from tierfed_broker.downlink import Start
+from tierfed.compression.codec import Sparse
+from tierfed.submodels.extraction import Cut
+from tierfed.util.arrays import Array, Floats, Indices, Mask
+from tierfed_broker.aggregation.broadcast import Start
 
 
 @dataclass(frozen=True)

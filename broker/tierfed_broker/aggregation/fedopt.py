@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats, Mask
-from tierfed.policy import ServerTable
+from tierfed.job.tables.server import ServerTable
+from tierfed.util.arrays import Array, Floats, Mask
 
 ADAPTIVE_LR = 0.01
 _VARIANCES: dict[str, Callable[[Array, Array, float], Array]] = {

@@ -11,12 +11,12 @@ from functools import cache
 
 import numpy as np
 
-from tierfed import slices
-from tierfed.arrays import Array, Floats, Indices, Mask
 from tierfed.card import Model
-from tierfed.cuts import Cut, frozen
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut, frozen
+from tierfed.util.arrays import Array, Floats, Indices, Mask
 from tierfed_broker.aggregation import Optimizer, Partial, Update
-from tierfed_broker.downlink import Start
+from tierfed_broker.aggregation.broadcast import Start
 
 _BLOCK = 1 << 16
 """So many values stay in the processor's cache from one operation to the next."""

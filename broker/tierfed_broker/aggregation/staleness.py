@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tierfed.arrays import Floats
 from tierfed.card import Model
-from tierfed.policy import ServerTable
-from tierfed.protocol import codec
+from tierfed.compression import codec
+from tierfed.job.tables.server import ServerTable
+from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Update
 
 

@@ -5,13 +5,13 @@ The common head is still averaged. A tier starts from that until one of its devi
 
 from collections.abc import Mapping
 
-from tierfed import slices
-from tierfed.arrays import Floats, Indices
 from tierfed.card import Model, Tier
-from tierfed.cuts import Cut
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
+from tierfed.util.arrays import Floats, Indices
 from tierfed_broker.aggregation import Optimizer, Update
+from tierfed_broker.aggregation.broadcast import Start
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
-from tierfed_broker.downlink import Start
 
 
 def with_head(weights: Floats, model: Model, tier: Tier, kept: Mapping[str, Floats]) -> Floats:

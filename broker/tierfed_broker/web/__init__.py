@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from tierfed.lazy import needs_extra
-from tierfed_broker.desk import Desk
+from tierfed.util.lazy import needs_extra
+from tierfed_broker.admin.handle import Desk
 
 if TYPE_CHECKING:
     from tierfed_broker.web.server import WebServer

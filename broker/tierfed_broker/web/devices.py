@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct
 
 from tierfed.screening.findings import Severity
-from tierfed_broker.display import consequence, in_number_order
+from tierfed_broker.cli.status_table import consequence, in_number_order
 from tierfed_broker.status import DeviceStatus, Status, TaskStatus
 
 State = Literal["quarantined", "excluded", "working", "idle", "asleep", "offline"]

@@ -16,8 +16,8 @@ from starlette.routing import Route
 from tierfed.errors import TierfedError, UsageError
 from tierfed_broker.orders import Backup, Order, Switch
 from tierfed_broker.status import Status
-from tierfed_broker.web import archive, devices, folder
-from tierfed_broker.web.clerk import Clerk
+from tierfed_broker.web import backup, devices, files
+from tierfed_broker.web.async_gateway import Clerk
 from tierfed_broker.web.metrics import Metrics
 from tierfed_broker.web.overview import overview
 
@@ -81,15 +81,15 @@ class _Api:
         return _json(found)
 
     async def models(self, _: Request) -> Response:
-        return _json(await asyncio.to_thread(folder.list_models, self._state, await self._run()))
+        return _json(await asyncio.to_thread(files.list_models, self._state, await self._run()))
 
     async def model(self, request: Request) -> Response:
         shelf, name = request.path_params["shelf"], request.path_params["name"]
-        contents = await asyncio.to_thread(folder.read_model, self._state, await self._run(), shelf, name)
+        contents = await asyncio.to_thread(files.read_model, self._state, await self._run(), shelf, name)
         return Response(contents, headers=_saved_as(name), media_type="application/octet-stream")
 
     async def bundles(self, _: Request) -> Response:
-        return _json({"bundles": folder.list_bundles(self._state)})
+        return _json({"bundles": files.list_bundles(self._state)})
 
     async def order(self, request: Request) -> Response:
         try:
@@ -99,7 +99,7 @@ class _Api:
         if isinstance(order, Backup):
             raise UsageError("a backup's folder cannot be named over the network; POST /api/backup gives an archive")
         if isinstance(order, Switch) and order.bundle is not None:
-            order = msgspec.structs.replace(order, bundle=str(folder.find_bundle(self._state, order.bundle)))
+            order = msgspec.structs.replace(order, bundle=str(files.find_bundle(self._state, order.bundle)))
         return _json({"said": await self._clerk.order(order)})
 
     async def backup(self, request: Request) -> Response:
@@ -107,10 +107,10 @@ class _Api:
         if self._backing_up.locked():
             raise HTTPException(409, "another backup is being made; try again when it is done")
         async with self._backing_up:
-            made = await archive.back_up(self._clerk)
+            made = await backup.back_up(self._clerk)
         headers = _saved_as(time.strftime("tierfed-backup-%Y%m%d-%H%M%S.tar.gz"))
-        headers |= {"Content-Length": str(made.tell()), "Tierfed-Left-Out": archive.LEFT_OUT}
-        return StreamingResponse(archive.chunks(made), headers=headers, media_type="application/gzip")
+        headers |= {"Content-Length": str(made.tell()), "Tierfed-Left-Out": backup.LEFT_OUT}
+        return StreamingResponse(backup.chunks(made), headers=headers, media_type="application/gzip")
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(await self._clerk.look(Metrics)), media_type="text/plain; version=0.0.4")

@@ -10,11 +10,11 @@ from contextlib import ExitStack, closing
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tierfed_broker.desk import Desk
-from tierfed_broker.listening import listen, local_address
-from tierfed_broker.web.access import Access
-from tierfed_broker.web.clerk import Clerk
-from tierfed_broker.web.guard import Guard
+from tierfed_broker.admin.handle import Desk
+from tierfed_broker.mqtt.listeners import listen, local_address
+from tierfed_broker.web.async_gateway import Clerk
+from tierfed_broker.web.auth import Access
+from tierfed_broker.web.middleware import Guard
 from tierfed_broker.web.routes import application
 
 MOST_CONNECTIONS = 128

@@ -10,10 +10,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from tierfed_broker.display import in_number_order
+from tierfed_broker.cli.status_table import in_number_order
 from tierfed_broker.status import Status
-from tierfed_emulator.checkpoint import Curve
-from tierfed_emulator.units import time_unit
+from tierfed_emulator.formatting import time_unit
+from tierfed_emulator.runs.checkpoint import Curve
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31")
 MOST_ROWS = 60

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from tierfed.files import write_atomically
+from tierfed.util.atomic_write import write_atomically
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from rich.filesize import decimal
 from tierfed.bundle import Bundle
 from tierfed.job import Job
 from tierfed.scoring.figures import class_rows, figures
-from tierfed_broker.display import MOST_DEVICES, in_number_order, suspicions
+from tierfed_broker.cli.status_table import MOST_DEVICES, in_number_order, suspicions
+from tierfed_broker.state.database import read_status
 from tierfed_broker.status import Status
-from tierfed_broker.store import read_status
-from tierfed_emulator.checkpoint import read_saved
+from tierfed_emulator.formatting import duration, energy, percent
 from tierfed_emulator.pages import charts
 from tierfed_emulator.pages.page import Section, write_page
-from tierfed_emulator.units import duration, energy, percent
+from tierfed_emulator.runs.checkpoint import read_saved
 
 MOST_WARNINGS = 10
 

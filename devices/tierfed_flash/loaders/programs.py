@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tierfed.errors import RunError, UsageError
-from tierfed.names import printable
+from tierfed.util.names import printable
 from tierfed_flash.loaders.images import Part
 
 Load = Callable[[Sequence[Part]], None]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tierfed.errors import RunError, UsageError
-from tierfed.files import write_atomically
+from tierfed.util.atomic_write import write_atomically
 from tierfed_flash.pi.excerpts import last_lines
 
 _SECTOR = 512

@@ -10,7 +10,7 @@ from tierfed_flash.pi import hooks, wifi
 from tierfed_flash.pi.boot import Boot, open_boot
 from tierfed_flash.pi.kit import SCRIPTS, Kit
 from tierfed_flash.pi.layouts import Layout, recognise
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.request import Request
 
 KIT, LOG = "tierfed-kit.tar", "tierfed-setup.log"
 _SPARE = 1 << 20

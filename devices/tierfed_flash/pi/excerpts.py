@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from tierfed.names import printable
+from tierfed.util.names import printable
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 

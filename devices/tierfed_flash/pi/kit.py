@@ -27,7 +27,7 @@ from tierfed_flash.pi import service
 from tierfed_flash.pi.system import System
 from tierfed_flash.pi.wheel import agent_wheel
 from tierfed_flash.pi.wheel_cache import WheelCache
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.request import Request
 
 SCRIPTS = Path(__file__).parent / "scripts"
 _DATA_SUFFIXES = (".npz", ".csv", ".tsv", ".txt")

@@ -10,7 +10,7 @@ from tierfed_flash.pi.excerpts import last_lines
 from tierfed_flash.pi.kit import SCRIPTS, Kit
 from tierfed_flash.pi.ssh import Ssh
 from tierfed_flash.pi.system import System
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.request import Request
 
 FORMAT = "1"
 """Of `/opt/tierfed`, as `install.sh` lays it out."""

@@ -5,7 +5,7 @@ from urllib.parse import quote
 from tierfed.errors import UsageError
 from tierfed_flash.order import Order
 from tierfed_flash.pi.system import System
-from tierfed_flash.request import Request
+from tierfed_flash.provisioning.request import Request
 
 _UNIT = """\
 # `tierfed flash` replaces this file. Make changes with `systemctl edit tierfed`.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed.arrays import Array, Indices
-from tierfed.data.numbers import MISSING
-from tierfed.data.words import fold, listing, nearest, quote, tidy, toml_line
+from tierfed.data.csv.numbers import MISSING
+from tierfed.data.wording import fold, listing, nearest, quote, tidy, toml_line
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Indices
 
 # These mean "no value" among numbers, and are ordinary names for a class.
 _NO_LABEL = MISSING - {"none", "nil", "missing", "-", "--", "."}

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tierfed.arrays import Array
+from tierfed.util.arrays import Array
 
 PAIRS = 24
 """Only the first samples are looked at, so that the answer stays the same as more are recorded."""

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tierfed.arrays import Array
-from tierfed.data.columns import find_header
-from tierfed.data.csvfile import read_csv
+from tierfed.data.csv.columns import find_header
+from tierfed.data.csv.reader import read_csv
 from tierfed.data.dataset import Dataset
 from tierfed.data.limits import check_size
 from tierfed.data.npzfile import read_npz
@@ -17,6 +16,7 @@ from tierfed.data.sources import data_files, is_csv, is_text, reading
 from tierfed.data.tokens import encode_text, read_text, windows
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array
 
 
 def read_data(path: Path | str, schema: Schema) -> Dataset:

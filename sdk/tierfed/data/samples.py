@@ -5,14 +5,14 @@ from math import prod
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
 from tierfed.data.dataset import Dataset
 from tierfed.data.labels import Labels, mark_anomalies, number_labels
 from tierfed.data.limits import BLOCK
 from tierfed.data.tokens import check_token_shape, windows
-from tierfed.data.words import quote
+from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Floats
 
 NUMBER_KINDS = "biuf"
 

@@ -4,9 +4,9 @@ from math import floor, log10, prod, sqrt
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
 from tierfed.data.limits import BLOCK
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Floats
 
 DIGITS = 6
 

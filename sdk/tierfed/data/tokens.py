@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats, Indices
 from tierfed.data.limits import check_size
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Floats, Indices
 
 BYTES_PER_TOKEN = 12
 """Once as a float32 input, and once as an int64 target."""

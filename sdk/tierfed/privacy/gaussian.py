@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from tierfed.arrays import Array, Floats
+from tierfed.util.arrays import Array, Floats
 
 VOTE = 0.5
 """The size of a device's vote on the bound, and so the sensitivity of the votes' sum."""

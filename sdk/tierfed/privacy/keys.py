@@ -8,9 +8,9 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from tierfed.arrays import Array
 from tierfed.errors import ProtocolError
 from tierfed.privacy import shamir
+from tierfed.util.arrays import Array
 
 _NONCE = bytes(12)
 """Every key is used once."""

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed import slices
-from tierfed.arrays import Array, Floats
 from tierfed.card import Model
-from tierfed.cuts import frozen, mix
 from tierfed.errors import ProtocolError
-from tierfed.norm import NormStatistics
 from tierfed.privacy.bands import MOST_MEMBERS, Band
 from tierfed.protocol.messages import Task
 from tierfed.scoring.classes import ClassCounts, bins_to_send
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import frozen, mix
+from tierfed.training.norm_statistics import NormStatistics
+from tierfed.util.arrays import Array, Floats
 
 RANGE = 8.0
 """The most that an update may move a weight."""

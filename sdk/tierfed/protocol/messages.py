@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from tierfed.card import FRONT, Shared
-from tierfed.cuts import Cut
+from tierfed.compression.codec import Coding
 from tierfed.digests import DIGEST_BYTES
 from tierfed.errors import ProtocolError
-from tierfed.names import MAX_TIER_NAME, name_pattern, printable
-from tierfed.protocol.codec import Coding
+from tierfed.submodels.extraction import Cut
+from tierfed.util.names import MAX_TIER_NAME, name_pattern, printable
 
 PROTOCOL = 2
 MAX_CONTROL_BYTES = 2048

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec.structs import replace
 
-from tierfed.arrays import Floats, Mask
+from tierfed.compression.deflate import deflate, inflate
 from tierfed.errors import ProtocolError
-from tierfed.norm import NormStatistics
-from tierfed.protocol.deflate import deflate, inflate
 from tierfed.scoring import Tally
 from tierfed.scoring.classes import MOST_BINS_SENT, ClassCounts, bins_to_send
+from tierfed.training.norm_statistics import NormStatistics
+from tierfed.util.arrays import Floats, Mask
 
 UPDATE = "update"
 LABELS = "labels"

@@ -10,9 +10,9 @@ from statistics import fmean
 import numpy as np
 from msgspec.structs import replace
 
-from tierfed.arrays import Array
 from tierfed.schema import Schema
 from tierfed.scoring.score import Score
+from tierfed.util.arrays import Array
 
 MOST_CLASSES = 100
 MOST_BINS_SENT = 256

@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from tierfed.arrays import Array, Mask
-from tierfed.record import Record
+from tierfed.util.arrays import Array, Mask
+from tierfed.util.record import Record
 
 MOST_BINS = 220
 _OCTAVES = 50

@@ -6,10 +6,10 @@ from math import sqrt
 import numpy as np
 
 from tierfed.errors import UsageError
-from tierfed.names import suggest
 from tierfed.schema import Schema
 from tierfed.scoring.classes import MOST_CLASSES, is_scored_by_class, with_confusion
 from tierfed.scoring.score import Score
+from tierfed.util.names import suggest
 
 METRICS = ("accuracy", "balanced-accuracy", "f1", "auc")
 RECALL = "recall:"

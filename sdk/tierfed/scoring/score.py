@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tierfed.record import Record
+from tierfed.util.record import Record
 
 
 class Score(Record, frozen=True, kw_only=True):

@@ -8,15 +8,15 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tierfed.arrays import Array, Floats
 from tierfed.data import Dataset
 from tierfed.data.scaling import scaled_inputs
-from tierfed.feeds import hide_tokens
-from tierfed.record import Record
 from tierfed.schema import Schema
 from tierfed.scoring.classes import ClassCounts, area_under_curve, fine_bins, is_scored_by_class, with_confusion
 from tierfed.scoring.histogram import Histogram
 from tierfed.scoring.score import Score
+from tierfed.training.feeds import hide_tokens
+from tierfed.util.arrays import Array, Floats
+from tierfed.util.record import Record
 
 Predict = Callable[[Floats], Array]
 """A model's inference graph, from `x` to its output."""

@@ -10,11 +10,11 @@ from statistics import median
 
 import numpy as np
 
-from tierfed.arrays import Array
-from tierfed.record import Record
 from tierfed.schema import Schema
 from tierfed.screening.survey import Survey, channels_of, count_bands, is_table
 from tierfed.screening.usual import Usual, UsualBand
+from tierfed.util.arrays import Array
+from tierfed.util.record import Record
 
 ODD = 3.0
 """A band is odd once it is so many times as wide or as far off as those of the outer devices."""

@@ -9,9 +9,9 @@ from math import prod
 
 import numpy as np
 
-from tierfed.arrays import Array, Mask
 from tierfed.data.dataset import Dataset
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array, Mask
 
 LEAP = 16.0
 """A glitch is so many times as far from the median as the furthest real reading."""

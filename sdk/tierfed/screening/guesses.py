@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierfed.arrays import Array
 from tierfed.errors import ProtocolError
 from tierfed.schema import Schema
 from tierfed.scoring.metric import class_names
+from tierfed.util.arrays import Array
 
 MOST_GUESSES = 64
 MOST_CLASSES = 256

@@ -7,13 +7,13 @@ from math import ceil, prod
 
 import numpy as np
 
-from tierfed.arrays import Array, Mask
 from tierfed.data.dataset import Dataset
 from tierfed.data.scaling import Moments
 from tierfed.errors import ProtocolError
-from tierfed.record import Record
 from tierfed.schema import Schema
 from tierfed.screening.glitches import extremes
+from tierfed.util.arrays import Array, Mask
+from tierfed.util.record import Record
 
 FEWEST_SAMPLES = 16
 MOST_BANDS = 16

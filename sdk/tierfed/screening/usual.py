@@ -1,6 +1,6 @@
 """What a job's inputs usually look like. Export learns it from the data at hand, and a gateway from its fleet."""
 
-from tierfed.record import Record
+from tierfed.util.record import Record
 
 
 class UsualBand(Record, frozen=True, kw_only=True, array_like=True):

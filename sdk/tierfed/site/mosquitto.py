@@ -5,10 +5,10 @@ import pwd
 import signal
 from pathlib import Path
 
-from tierfed.files import write_atomically
 from tierfed.protocol.topics import Topics
+from tierfed.site.accounts import MAX_PACKET, Roll
 from tierfed.site.authority import Authority, pem
-from tierfed.site.roll import MAX_PACKET, Roll
+from tierfed.util.atomic_write import write_atomically
 
 FOLDER, CONFIG, PID = "mosquitto", "mosquitto.conf", "pid"
 _NOTICE = "# tierfed replaces this file whenever the site changes.\n"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tierfed.errors import UsageError
 from tierfed.protocol.topics import Topics
-from tierfed.site.roll import Settings
+from tierfed.site.accounts import Settings
 
 _HOST = re.compile(r"(?=.{1,253}\Z)[a-z0-9_][a-z0-9_-]{0,62}(\.[a-z0-9_][a-z0-9_-]{0,62})*")
 _PORTS = ("port", "password_port", "plain_port")

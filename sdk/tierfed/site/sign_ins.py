@@ -6,8 +6,8 @@ The embedded server notes that beside the site, since a gateway that runs as a s
 import logging
 from pathlib import Path
 
-from tierfed.files import write_atomically
-from tierfed.site.roll import Account
+from tierfed.site.accounts import Account
+from tierfed.util.atomic_write import write_atomically
 
 FOLDER = "sign-ins"
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""How an operator's orders reach a gateway, whether or not it is running."""

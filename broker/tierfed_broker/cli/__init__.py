@@ -1,0 +1,1 @@
+"""The gateway's commands, and what they print."""

@@ -1,0 +1,159 @@
+"""`tierfed broker init`, `tierfed enroll` and `tierfed revoke`."""
+
+import json
+import os
+import shlex
+import time
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tierfed.cli import Command, add_json, whole_number
+from tierfed.errors import UsageError
+from tierfed.util.lazy import needs_extra
+
+if TYPE_CHECKING:
+    from tierfed.site.accounts import Account
+    from tierfed.site.site import Site
+
+INIT_OPTIONS = ("host", "bind", "port", "password_port", "plain_port", "no_plain_port", "mosquitto")
+
+
+def add_init_options(parser: ArgumentParser) -> None:
+    purpose = "makes a certificate authority and settings in DIR/site. Run again, it changes only what you name"
+    add, port = parser.add_argument_group("tierfed broker init", purpose).add_argument, whole_number(0, 65535)
+    add("--host", nargs="+", action="extend", metavar="NAME", help="names or addresses by which devices reach it")
+    add("--bind", metavar="ADDRESS", help="where to listen; by default 0.0.0.0")
+    add("--port", type=port, metavar="N", help="for devices with certificates; by default 8883")
+    add("--password-port", type=port, metavar="N", help="for boards with TLS and a password; by default 8884")
+    add("--plain-port", type=port, metavar="N", help="open one for boards with no TLS, which anyone can overhear")
+    add("--no-plain-port", action="store_true", default=None, help="close that again")
+    add("--mosquitto", action=BooleanOptionalAction, help="configure Mosquitto, to use in place of the embedded server")
+
+
+def init(given: Namespace) -> None:
+    with needs_extra("broker"):
+        from tierfed.site import mosquitto
+        from tierfed.site.site import Site
+        from tierfed_broker.cli.systemd import write_units
+
+    names = ("bind", "port", "password_port", "plain_port", "mosquitto")
+    changes = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
+    changes |= {name: value for name, value in (("hosts", given.host), ("site", given.site)) if value}
+    existed = Site(given.state).exists
+    site = Site.init(given.state, **changes | ({"plain_port": None} if given.no_plain_port else {}))
+    settings, state, units = site.roll().settings, shlex.quote(str(given.state)), write_units(site)
+    print(f"{'Changed' if existed else 'Made'} the site in {site.folder}. Back it up, and keep it secret.")
+    for sign_in in settings.ports:
+        print(f"  {sign_in:12} {settings.url(sign_in)}")
+    steps = {"Enroll devices": f"tierfed enroll ID... --state {state}"}
+    if settings.mosquitto:
+        steps["Start Mosquitto"] = shlex.join(
+            ["mosquitto", "-c", str(site.folder / mosquitto.FOLDER / mosquitto.CONFIG)]
+        )
+    steps["Start the gateway"] = f"tierfed broker BUNDLE --state {state}"
+    steps["From then on, at boot"] = shlex.join(["sudo", "systemctl", "enable", "--now", *map(str, units)])
+    for step, command in steps.items():
+        print(f"{step + ':':23}{command}")
+    if existed:
+        print(f"Restart the gateway{' and Mosquitto' * settings.mosquitto}. Devices keep the URL that they were given.")
+    if os.geteuid() == 0:
+        print("The site is root's, so its service runs as root. A user of its own is safer.")
+
+
+def enroll(parser: ArgumentParser) -> Command:
+    """Let devices or child gateways in, and write their credentials."""
+    add = parser.add_argument
+    add("ids", nargs="*", metavar="ID", help="each gets the file ID.pem")
+    add("--state", type=Path, required=True, metavar="DIR", help="the gateway's state folder")
+    add("--out", type=Path, default=Path(), metavar="DIR", help="a folder for the files; by default this one")
+    meaning = "by mutual TLS, which is the default; by a password inside TLS; or by a password with no TLS"
+    add("--sign-in", choices=("certificate", "password", "plain"), default="certificate", help=meaning)
+    add("--days", type=whole_number(1, 20_000), metavar="N", help="have the certificate expire")
+    add("--watcher", action="store_true", help="not a device: it may read all reports, as `tierfed flash` does")
+    add("--replace", action="store_true", help="enroll it again, as after a lost key; its old credentials are revoked")
+    add("--list", action="store_true", help="show who is enrolled")
+    add_json(parser)
+    return _enroll
+
+
+def _enroll(given: Namespace) -> None:
+    site = _site(given.state)
+    if given.list == bool(given.ids):
+        raise UsageError("name the devices to enroll, or else pass --list")
+    if given.list:
+        return _list(site, given.json)
+    options = {name: getattr(given, name) for name in ("sign_in", "watcher", "days", "replace")}
+    files = dict(zip(dict.fromkeys(given.ids), map(str, site.enroll(given.ids, given.out, **options)), strict=True))
+    if given.json:
+        print(json.dumps({"credentials": files, "mosquitto_reloaded": site.reloaded}))
+        return
+    for name, path in files.items():
+        print(f"Enrolled {name}: {path}")
+    print("Each file is a secret, and the only copy. Give it to `tierfed flash` or `tierfed agent` as --credentials.")
+    _say_how_mosquitto_stands(site)
+
+
+def _list(site: "Site", as_json: bool) -> None:
+    def day(moment: int | None) -> str | None:
+        return None if moment is None else time.strftime("%Y-%m-%d", time.gmtime(moment))
+
+    roll = site.roll()
+    valid = Counter(account.id for account in roll.accounts if account.valid)
+    rows = {
+        name: {"role": one.role, "sign_in": one.sign_in}
+        | {"enrolled": day(one.issued), "expires": day(one.expires), "revoked": day(one.revoked)}
+        | {"earlier_valid": valid[name] > 1}
+        for name, one in sorted(roll.latest().items())
+    }
+    if as_json:
+        print(json.dumps({"devices": rows}))
+        return
+    for name, row in rows.items():
+        dates = ", ".join(f"{event} {row[event]}" for event in ("enrolled", "expires", "revoked") if row[event])
+        if row["earlier_valid"]:
+            dates += "; earlier credentials are valid too"
+        print(f"{name:{max(map(len, rows))}}  {row['role']:7}  {row['sign_in']:11}  {dates}")
+    if not rows:
+        print("Nobody is enrolled")
+
+
+def revoke(parser: ArgumentParser) -> Command:
+    """Shut devices out, even while they are connected."""
+    parser.add_argument("ids", nargs="+", metavar="ID", help="as `tierfed enroll --list` shows them")
+    parser.add_argument("--state", type=Path, required=True, metavar="DIR", help="the gateway's state folder")
+    meaning = "keep each one's newest credentials, and revoke only those from before it was flashed again"
+    parser.add_argument("--earlier", action="store_true", help=meaning)
+    return _revoke
+
+
+def _revoke(given: Namespace) -> None:
+    site = _site(given.state)
+    names = ", ".join(dict.fromkeys(given.ids))
+    if given.earlier:
+        site.withdraw([account for name in given.ids for account in _earlier_accounts(site, name)])
+        print(f"Revoked the earlier credentials of {names}")
+    else:
+        site.revoke(given.ids)
+        print(f"Revoked {names}")
+    _say_how_mosquitto_stands(site)
+
+
+def _earlier_accounts(site: "Site", device: str) -> list["Account"]:
+    earlier = site.roll().valid_accounts(device)[:-1]
+    if not earlier:
+        raise UsageError(f"{device!r} has no earlier credentials that are valid, and nothing was revoked")
+    return earlier
+
+
+def _site(state: Path) -> "Site":
+    with needs_extra("broker"):
+        from tierfed.site.site import Site
+
+    return Site(state)
+
+
+def _say_how_mosquitto_stands(site: "Site") -> None:
+    if site.roll().settings.mosquitto and not site.reloaded:
+        print("Found no Mosquitto running on this site's configuration. If one uses these files, send it SIGHUP.")

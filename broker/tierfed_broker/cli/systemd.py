@@ -1,0 +1,102 @@
+"""systemd units for a gateway and for its Mosquitto."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tierfed.site import mosquitto
+from tierfed.site.site import Site
+from tierfed.util.atomic_write import write_atomically
+
+GATEWAY, MOSQUITTO = "tierfed-broker.service", "tierfed-mosquitto.service"
+_UNIT = """\
+# `tierfed broker init` replaces this file. Make changes with `systemctl edit {name}`.
+[Unit]
+Description={description}
+Wants=network-online.target{needs}
+After=network-online.target{needs}
+RequiresMountsFor={state}
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+User={user}
+{own}
+Restart=always
+RestartSec=5
+LimitNOFILE=16384
+UMask=0077
+
+NoNewPrivileges=yes
+CapabilityBoundingSet={capability}
+AmbientCapabilities={capability}
+ProtectSystem=strict
+ProtectHome=read-only
+PrivateTmp={private_tmp}
+PrivateDevices=yes
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+LockPersonality=yes
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def write_units(site: Site) -> list[Path]:
+    """They run as the site's owner. The gateway may change its state folder, except for the site."""
+    settings, state, own = site.roll().settings, site.folder.parent, site.folder / mosquitto.FOLDER
+    services = {
+        GATEWAY: [
+            "Environment=TIERFED_OPTIONS=",
+            f"ExecStart={_quoted(sys.executable)} -m tierfed broker --state {_argument(state)} $TIERFED_OPTIONS",
+            f"ReadWritePaths={_quoted(state)}",
+            f"ReadOnlyPaths={_quoted(site.folder)}",
+        ]
+    }
+    if settings.mosquitto:
+        program = shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}:/usr/sbin") or "/usr/sbin/mosquitto"
+        services[MOSQUITTO] = [
+            f"ExecStart={_quoted(program)} -c {_argument(own / mosquitto.CONFIG)}",
+            "ExecReload=/bin/kill -HUP $MAINPID",
+            f"ReadWritePaths={_quoted(own)}",
+            f"InaccessiblePaths={_quoted(site.folder / 'ca.key')} {_quoted(site.gateway_file)}",
+        ]
+    temporary = any(Path(path).is_relative_to(top) for path in (state, sys.executable) for top in ("/tmp", "/var/tmp"))
+    for name, lines in services.items():
+        listens = settings.mosquitto == (name == MOSQUITTO)
+        text = _UNIT.format(
+            name=name,
+            description="tierfed gateway" if name == GATEWAY else "Mosquitto for a tierfed gateway",
+            needs="" if listens else f" {MOSQUITTO}",
+            state=_quoted(state),
+            user=mosquitto.owner(site.folder),
+            own="\n".join(lines),
+            capability="CAP_NET_BIND_SERVICE" * (listens and min(settings.ports.values()) < 1024),
+            private_tmp="no" if temporary else "yes",
+        )
+        write_atomically(site.folder / name, os.fsencode(text))
+    if not settings.mosquitto:
+        (site.folder / MOSQUITTO).unlink(missing_ok=True)
+    return [site.folder / name for name in services]
+
+
+def _quoted(path: Path | str) -> str:
+    return '"' + str(path).translate(str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%"})) + '"'
+
+
+def _argument(path: Path) -> str:
+    return _quoted(path).replace("$", "$$")

@@ -1,0 +1,1 @@
+"""The coordinator joined to its state folder, to MQTT and to a parent gateway."""

@@ -1,0 +1,101 @@
+"""The files beside a gateway's database: its copy of the bundle, backups, and the runs that were set aside."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tierfed.bundle import Bundle
+from tierfed.catalog import CATALOG, Catalog
+from tierfed.errors import UsageError
+from tierfed.util.atomic_write import sync, write_atomically
+from tierfed.util.sqlite import cannot_save
+from tierfed_broker.models.folders import MODELS, PUBLISHED
+from tierfed_broker.state.database import DATABASE, VERSIONS, write_copy
+from tierfed_broker.state.gateway_state import GatewayState
+from tierfed_broker.status import Status
+
+BUNDLE = "bundle"
+EARLIER = "earlier"
+_IN_A_BACKUP = (BUNDLE, MODELS, PUBLISHED, VERSIONS, "site", "http-proxied")
+
+
+def stage_bundle(folder: Path, bundle: Bundle, status: Status) -> None:
+    """Write it beside the stored one. The save of the status that counts it decides which of the two holds."""
+    if not bundle.is_in(folder / BUNDLE):
+        bundle.save(folder / f".{BUNDLE}-{status.bundles + 1}")
+        status.bundles += 1
+
+
+def install_bundle(folder: Path, count: int) -> None:
+    if (staged := folder / f".{BUNDLE}-{count}").is_dir():
+        shutil.rmtree(folder / BUNDLE, ignore_errors=True)
+        staged.rename(folder / BUNDLE)
+        sync(folder)
+    for leftover in (*folder.glob(f".{BUNDLE}-*"), *folder.glob(f"..{BUNDLE}-*")):
+        shutil.rmtree(leftover)
+
+
+def back_up(folder: Path, state: GatewayState, to: Path) -> None:
+    """Write a backup, whole or not at all. It has no privacy ledger, which would be out of date when it is restored."""
+    if to.is_file() or any(to.glob("*")):
+        raise UsageError(f"{to} is not empty; name a new folder for the backup")
+    if any(to.resolve().is_relative_to((folder / name).resolve()) for name in _IN_A_BACKUP):
+        raise UsageError(f"{to} lies inside what would be copied; name a folder elsewhere")
+    partial = to.with_name(f".{to.name}.partial")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        write_copy(partial / DATABASE, state, state.status.devices)
+        for name in _IN_A_BACKUP:
+            if (folder / name).is_dir():
+                shutil.copytree(folder / name, partial / name)
+            elif (folder / name).is_file():
+                shutil.copy(folder / name, partial)
+        for path in partial.rglob("*"):
+            sync(path)
+        partial.replace(to)
+        sync(to.parent)
+    except OSError as error:
+        cause = error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror
+        raise UsageError(f"cannot write a backup to {to} ({cause}); name another place") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def earlier_runs(folder: Path) -> list[Path]:
+    """List the folders of the runs that a switch has set aside."""
+    return sorted(database.parent for database in (folder / EARLIER).glob(f"[!.]*/{DATABASE}"))
+
+
+def bring_back_files(earlier: Path, folder: Path) -> None:
+    """Copy an earlier run's versions and published models into the state folder."""
+    files = [*(earlier / VERSIONS).glob("*.db"), *(earlier / PUBLISHED).glob("*")]
+    try:
+        for file in sorted(files, key=lambda file: file.name == CATALOG):  # A catalog follows the files that it names.
+            write_atomically(folder / file.relative_to(earlier), file.read_bytes())
+    except OSError as error:
+        raise cannot_save(folder, error) from error
+
+
+@contextmanager
+def replacing_models(shelf: Path) -> Iterator[None]:
+    """Once new models have been written, remove the files that only the catalog before them listed."""
+    before = _listed_files(shelf)
+    yield
+    for name in before - _listed_files(shelf):
+        (shelf / name).unlink(missing_ok=True)
+
+
+def _listed_files(shelf: Path) -> set[str]:
+    with suppress(UsageError):  # A damaged catalog is about to be written again.
+        if catalog := Catalog.load(shelf):
+            return {file.file for file in catalog.files}
+    return set()
+
+
+def remove_models(folder: Path) -> None:
+    """Only the files that the gateway wrote."""
+    for shelf in (folder / MODELS, folder / PUBLISHED):
+        if catalog := Catalog.load(shelf):
+            for name in (CATALOG, *(file.file for file in catalog.files)):
+                (shelf / name).unlink(missing_ok=True)

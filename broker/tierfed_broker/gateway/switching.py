@@ -1,0 +1,121 @@
+"""Switching a gateway to other settings or another bundle, and back again with nothing lost."""
+
+import logging
+import shutil
+from copy import deepcopy
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tierfed.bundle import Bundle
+from tierfed.errors import UsageError
+from tierfed.util.sqlite import is_claimed
+from tierfed_broker.gateway.backups import BUNDLE, EARLIER, back_up, bring_back_files, earlier_runs
+from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.job_changes import carry_over, describe, record_changes, without
+from tierfed_broker.gateway.resuming import model_of
+from tierfed_broker.orders import Switch
+from tierfed_broker.state.database import read_state
+from tierfed_broker.state.gateway_state import GatewayState
+from tierfed_broker.state.privacy_ledger_file import Costs
+from tierfed_broker.status import DeviceStatus, Status
+
+log = logging.getLogger(__name__)
+
+
+def switch(gateway: Gateway, order: Switch) -> str:
+    """Carry out the order, and say what it changed.
+
+    The same model goes on with its run. Another model has a run of its own, with the same devices: the one that it
+    had before, if that is still in `earlier/`, or else a new one.
+    """
+    if not (order.bundle or order.settings or order.unset):
+        raise UsageError("name a bundle to switch to, or settings to change")
+    present = gateway.coordinator.state
+    named = Bundle.load(order.bundle) if order.bundle else gateway.bundle
+    model = model_of(named)
+    is_same_run = model == present.status.bundle
+    earlier = None if is_same_run else _find_earlier_run(gateway.folder, model)
+
+    kept = Bundle.load(earlier / BUNDLE).settings if earlier else gateway.bundle.settings
+    brought = named.settings if order.bundle and not earlier else ()
+    bundle = carry_over(named, without((*kept, *brought), order.unset), order.settings)
+
+    if is_same_run:
+        state = present
+    elif earlier:
+        state = _take_up(earlier)
+        _hand_over(present.status, state.status)
+    else:
+        state = gateway.first_state(bundle)
+        state.status.privacy = present.status.privacy and replace(present.status.privacy, exhausted=False)
+        _hand_over(present.status, state.status)
+    gateway.check(bundle, state.status)
+
+    name = bundle.job.name
+    if is_same_run:
+        said = f"{name} goes on from round {state.status.rounds} with the new settings"
+    else:
+        start = "goes on" if earlier else "starts"
+        aside = _set_aside(gateway.folder, present)
+        said = f"{name} {start} from round {state.status.rounds}. The earlier run is in {aside}"
+    if earlier:
+        bring_back_files(earlier, gateway.folder)
+    changes = record_changes(state.status, gateway.bundle.job, bundle.job, "an order")
+    state.status.switched = True
+    gateway.restart(bundle, state)
+    if earlier:
+        shutil.rmtree(earlier)
+    return "\n".join([said, *describe(changes, bundle.settings)])
+
+
+def _find_earlier_run(folder: Path, model: str) -> Path | None:
+    """Find the run of that model which was set aside last. It goes by counts, since the clock may have been reset."""
+    found = []
+    for run in earlier_runs(folder):
+        try:
+            status = read_state(run, model=False).status
+        except UsageError as error:
+            log.warning("An earlier run cannot be taken up again: %s", error)
+            continue
+        if status.bundle == model:
+            found.append((status.bundles, status.starts, run))
+    return max(found)[-1] if found else None
+
+
+def _take_up(earlier: Path) -> GatewayState:
+    if is_claimed(earlier):
+        raise UsageError(f"a broker is running on {earlier}, that model's earlier run; stop it first")
+    state = read_state(earlier)
+    if state.status.privacy:
+        state.status.privacy.lost = False  # It comes back under the ledger of the folder that set it aside.
+    return state
+
+
+def _set_aside(folder: Path, state: GatewayState) -> Path:
+    """Back the run up into `earlier/`. A copy that an interrupted switch left there is out of date."""
+    aside = folder / EARLIER / f"{state.status.run}-{state.status.rounds}"
+    if aside.exists():
+        shutil.rmtree(aside)
+    back_up(folder, state, aside)
+    return aside
+
+
+def _hand_over(old: Status, new: Status) -> None:
+    """Give the next run what belongs to the gateway and its fleet, and not to a model."""
+    new.launched = old.launched
+    new.bundles = old.bundles
+    new.paused = old.paused
+    new.settings = deepcopy(old.settings)
+    for name, device in old.devices.items():
+        if name not in new.devices:
+            new.devices[name] = DeviceStatus(estimate=deepcopy(device.estimate))
+            new.devices[name].estimate.graphs = ()
+        known = new.devices[name]
+        known.excluded = device.excluded
+        known.report = device.report
+        if device.quarantine_ends is not None:
+            known.quarantine = device.quarantine
+            known.quarantine_ends = new.seconds + device.quarantine_ends - old.seconds
+    if old.privacy:  # Another model learns from the same data.
+        Costs.of(old.privacy, old.devices).charge_to(new)

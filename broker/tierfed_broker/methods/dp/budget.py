@@ -1,0 +1,167 @@
+"""Differential privacy's budget: who may still train, at what noise, and what each round costs.
+
+Only Poisson sampling, with the gateway's secret coins, is credited with amplification. Under any other selection a
+device pays in full for each round that it is in, and rests once its own budget is spent.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import ceil, floor, log10
+
+from tierfed.bundle import Bundle
+from tierfed.card import MAIN
+from tierfed.errors import UsageError
+from tierfed.job import Job
+from tierfed.job.tables.privacy import NO_STATISTICS
+from tierfed.privacy.bands import FEWEST_SURVIVORS
+from tierfed.privacy.gaussian import VOTE
+from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_exposure, least_noise
+from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.state.privacy_ledger import Spending
+from tierfed_broker.status import Status
+
+FIRST_CLIP = 0.1
+VOTES_SHARE = 0.1
+"""The most of a round's cost, in `1 / noise**2`, that the votes on an adaptive bound take."""
+
+
+def check_privacy(bundle: Bundle, status: Status) -> None:
+    if bundle.job.privacy.epsilon is None:
+        if status.privacy:
+            raise UsageError("this state has a privacy ledger; keep privacy.epsilon, or use a new state folder")
+        return
+    if status.rounds and not status.privacy:
+        raise UsageError("this run has trained with no noise, so no epsilon could hold; use a new state folder")
+    if bundle.card.models[MAIN].tiers[0].norm_channels and not bundle.job.is_personal:
+        raise UsageError(NO_STATISTICS)
+    epsilon((), 0.0, bundle.job.privacy.delta, "pld")  # A missing extra is named now, and not in round 1.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The noise, the clipping bound and the divisors of one round."""
+
+    rate: float | None
+    """Of Poisson sampling."""
+    noise: float
+    """What the round is charged for. The next two together cost as much."""
+    update_noise: float
+    count_noise: float
+    clip: float
+    holders: dict[str, float]
+    """For each tier, the devices that count in the divisor. It does not depend on who answers."""
+
+
+class Budget:
+    def __init__(self, status: Status, job: Job) -> None:
+        rules = self._rules = job.privacy
+        assert rules.epsilon
+        self._status, self._job, self._poisson = status, job, job.round.selection == "poisson"
+        spent = self.spent = status.privacy or Spending(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
+        if (spent.budget, spent.delta) != (rules.epsilon, rules.delta):
+            spent.budget = rules.epsilon
+            spent.delta = rules.delta
+            spent.noise = None
+            spent.exhausted = False
+        status.privacy = spent
+        spent.noise = rules.noise or spent.noise
+        spent.clip = rules.clip or spent.clip
+        if not spent.lost:  # A restored version has the total, and lacks the devices' exposures behind it.
+            spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+
+    def declare(self, stated: float) -> None:
+        """Take the operator's word for all that has been spent. Nobody knows by whom, so every device pays it."""
+        spent = self.spent
+        shown = float(f"{spent.epsilon:.3g}")
+        if stated < min(spent.epsilon, shown):
+            raise UsageError(f"this state shows that epsilon {shown:g} has been spent, so state that or more")
+        total = max(stated, spent.epsilon)
+        sampled = self._sampled()
+        if self._epsilon(sampled, spent.least_exposure) < total:
+            spent.least_exposure = least_exposure(lambda exposure: self._epsilon(sampled, exposure) >= total)
+        spent.epsilon = self._epsilon(sampled, self._most_exposure)
+        spent.lost = False
+
+    def solvent(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those whose budget has room for another round. The job is exhausted when too few devices' has."""
+        spent, devices = self.spent, self._status.devices
+        noise = spent.noise = spent.noise or self._calibrated(len(candidates))
+        if self._poisson:
+            after = self._sampled((self._rate(len(candidates)), noise, 1))
+            spent.exhausted = self._epsilon(after, self._most_exposure) > spent.budget
+            return [] if spent.exhausted else list(candidates)
+        exposures = {device.exposure for device in devices.values()}
+        fits = {
+            exposure: self._epsilon(self._sampled(), max(exposure, spent.least_exposure) + noise**-2) <= spent.budget
+            for exposure in exposures
+        }
+        able = [candidate for candidate in candidates if fits[candidate.known.exposure]]
+        left = sum(fits[device.exposure] for device in devices.values() if device.online and device.report.samples)
+        secure = FEWEST_SURVIVORS * self._rules.secure_aggregation
+        fewest = max(self._job.round.quorum or ceil(self._full_cohort / 2), secure)
+        spent.exhausted = len(able) < len(candidates) and left < fewest
+        return able
+
+    def terms(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> Terms:
+        rules, noise = self._rules, self.spent.noise
+        assert noise
+        rate = self._rate(len(candidates)) if self._poisson else None
+        # A short cohort takes a shorter step, and not one with more noise in it.
+        share = rate or max(1.0, self._full_cohort / len(cohort))
+        tiers = Counter(one.plan.tier.name for one in (candidates if rate else cohort))
+        holders = {tier: share * count for tier, count in tiers.items()}
+        if rules.clip:
+            return Terms(rate, noise, noise, 0.0, rules.clip, holders)
+        count_noise = max(VOTE * noise / VOTES_SHARE**0.5, sum(holders.values()) / 20 * (rules.noise_on == "gateway"))
+        update_noise = (noise**-2 - (count_noise / VOTE) ** -2) ** -0.5
+        return Terms(rate, noise, update_noise, count_noise, self.spent.clip, holders)
+
+    def rate(self, eligible: int) -> float | None:
+        return self._rate(eligible) if self._poisson else None
+
+    def charge(self, terms: Terms, devices: Collection[str]) -> None:
+        if terms.rate:
+            self.spent.sampled = list(self._sampled((terms.rate, terms.noise, 1)))
+        for name in () if terms.rate else devices:
+            device = self._status.devices[name]
+            device.exposure = max(device.exposure, self.spent.least_exposure) + terms.noise**-2
+        self.spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+
+    @property
+    def _full_cohort(self) -> int:
+        return min(self._job.round.devices, sum(bool(one.report.samples) for one in self._status.devices.values()))
+
+    @property
+    def _most_exposure(self) -> float:
+        return max([self.spent.least_exposure, *(device.exposure for device in self._status.devices.values())])
+
+    def _rate(self, eligible: int) -> float:
+        """Rounded down to two digits, so that the ledger has few different ones."""
+        rate = min(1.0, self._job.round.devices / eligible)
+        return floor(round(rate * (scale := 10.0 ** (1 - floor(log10(rate)))), 6)) / scale
+
+    def _sampled(self, *further: tuple[float, float, int]) -> Sampled:
+        counts = Counter[tuple[float, float]]()
+        for rate, noise, rounds in (*self.spent.sampled, *further):
+            counts[rate, noise] += rounds
+        return tuple((*key, rounds) for key, rounds in sorted(counts.items()))
+
+    def _epsilon(self, sampled: Sampled, exposure: float) -> float:
+        return epsilon(sampled, exposure, self._rules.delta, self._rules.accountant)
+
+    def _calibrated(self, eligible: int) -> float:
+        """For the rounds that are left, if the fleet stays as it is and its devices take turns."""
+        rounds, rate, exposure = (
+            max(1, self._status.rounds_planned - self._status.rounds),
+            self._rate(eligible),
+            self._most_exposure,
+        )
+        turns = ceil(rounds * min(1.0, self._job.round.devices / eligible)) * (1 + 1e-9)
+
+        def fits(noise: float) -> bool:
+            if self._poisson:
+                return self._epsilon(self._sampled((rate, noise, rounds)), exposure) <= self.spent.budget
+            return self._epsilon(self._sampled(), exposure + turns / noise**2) <= self.spent.budget
+
+        return least_noise(fits)

@@ -1,0 +1,62 @@
+"""DP-FedAvg (McMahan et al., 2018) over nested tiers, with the adaptive bound of Andrew et al. (2021).
+
+Each device's whole slice is clipped, so the sum's sensitivity is the bound at any width. Every weight that someone
+could have held gets noise, and is divided by a public count.
+"""
+
+from dataclasses import replace
+from math import exp
+
+import numpy as np
+
+from tierfed.card import Model
+from tierfed.job import Job
+from tierfed.privacy import gaussian
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
+from tierfed.util.arrays import Array, Floats
+from tierfed_broker.aggregation import Partial, Update
+from tierfed_broker.aggregation.heterofl import PartitionedAverage
+from tierfed_broker.methods.dp.budget import Terms
+
+CLIP_RATE = 0.2
+
+
+class NoisyMean(PartitionedAverage):
+    def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, terms: Terms) -> None:
+        super().__init__(model, weights, sent=sent)
+        self._job, self._terms, self._adds_noise = job, terms, job.privacy.noise_on == "gateway"
+        self._votes = 0.0
+
+    def add(self, update: Update) -> None:
+        if self._adds_noise:  # After decoding, since compression can lengthen an update.
+            values, within = gaussian.clipped(update.change.values, self._terms.clip)
+            update = replace(update, change=replace(update.change, values=values), within=within)
+        self._votes += update.within
+        super().add(update)
+
+    def add_partial(self, partial: Partial, weight: float, scale: float) -> None:
+        self._votes += partial.within
+        super().add_partial(partial, weight, scale)
+
+    def partials(self) -> dict[str, tuple[Array, Array]]:
+        terms, holders = self._terms, np.zeros(len(self._weights))
+        for tier, count in terms.holders.items():
+            holders[self._coordinates(Cut(tier))] += count
+        holders *= slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
+        total = self._groups[""].changes.astype(np.float64)
+        if self._adds_noise:
+            total += terms.update_noise * terms.clip * gaussian.noise(len(total))
+        return {"": ((total / np.maximum(holders, 1)).astype(np.float32), holders)}
+
+    def influence(self) -> dict[str, float]:
+        """No noise covers it."""
+        return {}
+
+    def next_clip(self) -> float:
+        terms = self._terms
+        if not terms.count_noise:
+            return terms.clip
+        votes = self._votes + terms.count_noise * float(gaussian.noise(1)[0]) * self._adds_noise
+        unclipped = min(max(0.5 + votes / max(1.0, sum(terms.holders.values())), 0.0), 1.0)
+        return float(f"{terms.clip * exp(CLIP_RATE * (self._job.privacy.quantile - unclipped)):.4g}")

@@ -1,0 +1,1 @@
+"""Gateways under a gateway: the parent's side and the child's."""

@@ -1,0 +1,1 @@
+"""Personal models, of which some or all layers stay on each device."""

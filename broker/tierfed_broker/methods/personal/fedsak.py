@@ -1,0 +1,87 @@
+"""FedSAK (Liao et al., NeurIPS 2024). Nothing is averaged: each device keeps its own copy of the shared layers, and
+a step on the trace norm of the stacked copies pulls them toward a common low-rank structure.
+
+Only the round's devices move, though all that have trained are in the stack. Each tier is stacked apart, since the
+shapes must match. The average is still kept, for a device to start from the first time that it trains.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from tierfed.card import Model, Tier
+from tierfed.compression.quantization import on_grid
+from tierfed.job import Job
+from tierfed.submodels import slices
+from tierfed.submodels.extraction import Cut
+from tierfed.util.arrays import Array, Floats
+from tierfed_broker.aggregation import Optimizer, Update
+from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.heterofl import PartitionedAverage
+from tierfed_broker.selection.schedules import share_of_lr
+from tierfed_broker.status import Status
+
+
+def trace_norm_step(stack: Array, sizes: Sequence[float]) -> Array:
+    """The gradient of each unfolding's nuclear norm, times its size. No singular value is taken below zero."""
+    step = np.zeros_like(stack)
+    for axis, size in enumerate(sizes):
+        moved = np.moveaxis(stack, axis, 0)
+        flat = moved.reshape(len(moved), -1).astype(np.float64)
+        wide = flat if len(flat) <= flat.shape[1] else flat.T
+        squares, vectors = np.linalg.eigh(wide @ wide.T)
+        shares = size / np.maximum(np.sqrt(squares.clip(min=0)), max(size, 1e-30))
+        part = (vectors * shares) @ vectors.T @ wide
+        step += np.moveaxis((part if wide is flat else part.T).reshape(moved.shape), 0, axis)
+    return step
+
+
+class FedSAK(PartitionedAverage):
+    def __init__(self, model: Model, weights: Floats, job: Job, kept: dict[str, Floats], status: Status) -> None:
+        """`merge` updates `kept`, which has each device's shared layers at the widest tier's size."""
+        super().__init__(model, weights)
+        self._job, self._kept, self._devices = job, kept, status.devices
+        self._size = job.personal.coupling * share_of_lr(job, status.rounds)
+        self._shared = slices.shared(model, model.tiers[0], job.personal.share)
+        self._trained: dict[str, tuple[Floats, str]] = {}
+
+    def start(self, device: str, cut: Cut) -> Start:
+        sent = on_grid(self._whole(device), self._model, self._job.compress.weight_bits)
+        return Start(sent[self._coordinates(cut)], slices.sizes(self._model, self._model.tier(cut.tier)))
+
+    def add(self, update: Update) -> None:
+        super().add(update)
+        weights = self._whole(update.device)
+        weights[self._coordinates(update.cut)] += update.change.dense()
+        self._trained[update.device] = weights, update.cut.tier
+
+    def merge(self, optimizer: Optimizer | None = None) -> Floats:
+        for name in {tier for _, tier in self._trained.values()}:
+            present = sorted(device for device, (_, tier) in self._trained.items() if tier == name)
+            known = (device for device, one in sorted(self._devices.items()) if one.tier == name)
+            absent = [device for device in known if f"device/{device}" in self._kept and device not in self._trained]
+            self._couple(self._model.tier(name), [self._trained[device][0] for device in present], absent)
+        self._kept |= {f"device/{device}": weights[self._shared] for device, (weights, _) in self._trained.items()}
+        return super().merge()
+
+    def _couple(self, tier: Tier, present: list[Floats], absent: list[str]) -> None:
+        """In place. As in the paper, biases and gains are not coupled."""
+        coordinates, start = self._coordinates(Cut(tier.name)), 0
+        copies, shared = (
+            [*present, *map(self._whole, absent)],
+            slices.shared_tensors(self._model, self._job.personal.share),
+        )
+        for tensor in self._model.tensors:
+            places = coordinates[start : (start := start + prod(shape := slices.shape_in(tensor, tier)))]
+            if tensor in shared and len(shape) > 1 and len(copies) > 1:
+                sizes = [self._size, *[self._size * self._job.personal.inner] * len(shape)]
+                stack = np.stack([weights[places].reshape(shape) for weights in copies])
+                for weights, step in zip(present, trace_norm_step(stack, sizes), strict=False):
+                    weights[places] -= step.ravel()
+
+    def _whole(self, device: str) -> Floats:
+        weights = self._weights.copy()
+        if (own := self._kept.get(f"device/{device}")) is not None:
+            weights[self._shared] = own
+        return weights

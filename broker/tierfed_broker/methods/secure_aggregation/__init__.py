@@ -1,0 +1,1 @@
+"""Secure aggregation, under which the gateway sees only the sum of a round's updates."""

@@ -1,0 +1,1 @@
+"""Each tier's finished models: scoring, promoting, writing and distributing them."""

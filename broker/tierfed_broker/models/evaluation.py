@@ -1,0 +1,72 @@
+"""Scoring a tier on the gateway's test data."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from tierfed.bundle import Bundle
+from tierfed.card import Tier
+from tierfed.data import Dataset, read_data
+from tierfed.errors import UsageError
+from tierfed.scoring import BATCH, Score, Tally, tally
+from tierfed.util.onnx_session import Session
+from tierfed_broker.state.gateway_state import TierModel
+
+PART = 4 * BATCH
+"""Samples that one thread scores at a time. It is fixed, so that the score does not depend on the threads."""
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    def __init__(self, bundle: Bundle, test: Dataset, path: Path | None = None, threads: int = 1) -> None:
+        if not len(test):
+            raise UsageError("the test data has no rows; add some, or leave it out")
+        if bundle.job.is_personal:
+            raise UsageError("personal models stay on their devices, which score them; leave out the test data")
+        self.path = str(path.resolve()) if path else None
+        self._bundle = bundle
+        self._parts = self._in_parts(test)
+        self._read_at = self._revision()
+        self._threads = threads
+        self._session = cache(Session)
+
+    def __call__(self, tier: Tier, model: TierModel) -> Score:
+        self._follow_file()
+        session, schema = self._session(self._bundle.graph(tier, "infer")), self._bundle.card.data
+
+        def score(part: Dataset) -> Tally:
+            return tally(schema, lambda x: session.run(model.inputs() | {"x": x})[0], part)
+
+        with ThreadPoolExecutor(self._threads) as threads:
+            return sum(threads.map(score, self._parts), Tally()).score(schema)
+
+    def _in_parts(self, test: Dataset) -> list[Dataset]:
+        is_one_sequence = self._bundle.card.data.task == "masked-token"  # Its masks are drawn one after another.
+        size = len(test) if is_one_sequence else PART
+        return [test.take(slice(start, start + size)) for start in range(0, len(test), size)]
+
+    def _revision(self) -> list[tuple[int, int]]:
+        if not self.path:
+            return []
+        path = Path(self.path)
+        stats = [file.stat() for file in [path, *sorted(path.glob("*"))] if file.is_file()]
+        return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+    def _follow_file(self) -> None:
+        """Read the test data again if it has changed, so that a job without end is scored on the present."""
+        if not self.path or (revision := self._revision()) == self._read_at:
+            return
+        self._read_at = revision
+        try:
+            if not len(test := read_data(self.path, self._bundle.card.data)):
+                raise UsageError(f"{self.path} has no rows")
+            self._parts = self._in_parts(test)
+        except UsageError as error:
+            log.warning("Scores stay on the test data as it was: %s", error)
+
+
+def evaluator_for(bundle: Bundle, test: Dataset | Path | str | None) -> Evaluator | None:
+    if isinstance(test, Path | str):
+        return Evaluator(bundle, read_data(Path(test), bundle.card.data), Path(test))
+    return None if test is None else Evaluator(bundle, test)

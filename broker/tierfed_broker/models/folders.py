@@ -1,0 +1,71 @@
+"""The models that a gateway has to hand out: its own in `models/`, and released ones in `published/`."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tierfed.catalog import CATALOG, SUFFIXES, Catalog
+from tierfed.errors import UsageError
+from tierfed.model_folder import replace_models
+from tierfed.util.names import suggest
+from tierfed_broker.models.distribution import Stock
+from tierfed_broker.state.database import read_status
+
+MODELS = "models"
+PUBLISHED = "published"
+DEVICES = "devices"
+"""In an emulator's run, a folder for each device that has a personal model."""
+log = logging.getLogger(__name__)
+
+
+def publish(release: Path | str, state: Path | str, formats: Collection[str] = tuple(SUFFIXES)) -> Catalog:
+    """Give a release's files to the gateway, in place of any published before. It need not be running."""
+    release, state = Path(release), Path(state)
+    if unknown := next((name for name in formats if name not in SUFFIXES), None):
+        raise UsageError(f"devices cannot be handed the format {unknown!r}; {suggest(unknown, SUFFIXES)}")
+    catalog = Catalog.load(release)
+    if catalog is None:
+        raise UsageError(f"{release} is not a release; make one with `tierfed release {state} --out FOLDER`")
+    if catalog.run != read_status(state).run:
+        raise UsageError(f"{release} comes from another run than the one in {state}; release that one")
+    files = tuple(file for file in catalog.files if file.format in formats)
+    if not files:
+        raise UsageError(f"{release} has no file in the format {' or '.join(formats)}; release it with --format")
+    contents = {file.digest: file.read(release) for file in files}
+    return replace_models(state / PUBLISHED, replace(catalog, files=files), contents)
+
+
+def withdraw(state: Path, round: int) -> None:
+    """Stop handing out published files from after this round."""
+    if catalog := Catalog.load(state / PUBLISHED):
+        files = tuple(file for file in catalog.files if file.round <= round)
+        replace_models(state / PUBLISHED, replace(catalog, files=files), {})
+
+
+class Shelf:
+    def __init__(self, state: Path, run: str) -> None:
+        self._folders = (state / MODELS, state / PUBLISHED)
+        self._run = run
+        self._seen: list[tuple[int, int]] = []
+
+    def news(self) -> Stock | None:
+        """The stock, if it has changed. Of each tier and format it has the newest, and a published file on a tie."""
+        stats = [(folder / CATALOG).stat() for folder in self._folders if (folder / CATALOG).exists()]
+        seen, self._seen = self._seen, [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+        if seen == self._seen:
+            return None
+        try:
+            found = {folder: one for folder in self._folders if (one := Catalog.load(folder)) and one.run == self._run}
+            listed = sorted(
+                ((file, at) for at in found for file in found[at].files if not file.held_back),
+                key=lambda one: one[0].round,
+            )
+            newest = {(file.tier, file.format): (file, at) for file, at in listed}.values()
+            files = {file.digest: file.read(at) for file, at in newest}
+        except UsageError as error:
+            log.warning("No new models are handed out: %s", error)
+            return None
+        catalog = next(iter(found.values()), None)
+        return Stock(replace(catalog, files=tuple(file for file, _ in newest)), files) if catalog else None

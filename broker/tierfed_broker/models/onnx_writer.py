@@ -1,0 +1,109 @@
+"""Writing each tier as an ONNX model that stands alone: unscaled data in, logits or predictions out."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import onnx
+from msgspec.structs import replace
+
+from tierfed.bundle import Bundle
+from tierfed.card import MAIN
+from tierfed.catalog import Catalog, ModelFile, Parts
+from tierfed.compression.deflate import deflate
+from tierfed.digests import digest
+from tierfed.submodels import layer_table, slices
+from tierfed.util.atomic_write import write_atomically
+from tierfed.util.onnx_session import fold_constants
+from tierfed_broker.aggregation.broadcast import Start, named
+from tierfed_broker.models.distribution import Stock
+from tierfed_broker.state.gateway_state import GatewayState, TierModel
+
+
+def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
+    """A tier with batch norm and no statistics is left out: its outputs would mean nothing."""
+    files = []
+    for name, tier in state.status.tiers.items():
+        if tier.version:
+            contents, file = standalone(bundle, state, name), f"{name}.onnx"
+            if not ((folder / file).is_file() and (folder / file).read_bytes() == contents):
+                write_atomically(folder / file, contents)
+            files.append(
+                ModelFile(
+                    file=file,
+                    tier=name,
+                    format="onnx",
+                    round=tier.version,
+                    digest=digest(contents),
+                    size=len(contents),
+                    score=tier.score,
+                    held_back=state.status.held_back(name) if tier.promoted is None else None,
+                )
+            )
+    catalog = Catalog(run=state.status.run, data=bundle.card.data, files=tuple(files))
+    if files:
+        catalog.save(folder)
+    return catalog
+
+
+def in_parts(stock: Stock, own: Catalog, bundle: Bundle, state: GatewayState) -> Stock:
+    """With the gateway's own files replaced by ones that devices put together from the weights that they hold.
+
+    Those keep the weights as one vector, and onnxruntime folds them into the layers when it loads the file.
+    """
+    model, files, blobs, parts = bundle.card.models[MAIN], [], dict(stock.files), {}
+    for file in stock.catalog.files:
+        if file in own.files:
+            start = Start(state.usable[file.tier].weights, slices.sizes(model, model.tier(file.tier)))
+            contents = standalone(bundle, state, file.tier, folded=False)
+            head, _, tail = contents.partition(start.values.astype("<f4").tobytes())
+            rest, whole = named(deflate(head + tail)), start.whole
+            del blobs[file.digest]
+            file = replace(file, digest=digest(contents), size=len(contents))
+            parts[file.digest] = Parts(rest=rest[0], at=len(head), weights=whole[0], check=start.check)
+            blobs |= {file.digest: contents, rest[0].digest: rest[1], whole[0].digest: whole[1]}
+        files.append(file)
+    return Stock(replace(stock.catalog, files=tuple(files)), blobs, parts)
+
+
+def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
+    """Each tier's newest usable model, for the C client."""
+    blobs = {}
+    for tier in bundle.card.models[MAIN].tiers:
+        if tier.table and (usable := state.usable.get(tier.name)):
+            rounds, contents = state.status.tiers[tier.name].version or 0, bundle.graphs[tier.table.blob.digest]
+            blobs[tier.name] = layer_table.model_blob(contents, rounds, usable.norm, usable.weights)
+    return blobs
+
+
+def standalone(bundle: Bundle, state: GatewayState, tier: str, folded: bool = True) -> bytes:
+    status = state.status.tiers[tier]
+    model = _with_constants(bundle.graph(bundle.card.models[MAIN].tier(tier), "infer"), state.usable[tier])
+    model, schema = _folded(model) if folded else model, bundle.card.data
+    facts = {
+        "columns": schema.columns,
+        "labels": schema.labels,
+        "round": status.version,
+        "threshold": status.score.threshold,
+    }
+    onnx.helper.set_model_props(model, {name: json.dumps(fact) for name, fact in facts.items() if fact is not None})
+    return bytes(model.SerializeToString(deterministic=True))
+
+
+def _with_constants(graph: bytes, usable: TierModel) -> onnx.ModelProto:
+    model = onnx.load_from_string(graph)
+    constants = usable.inputs()
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
+    for entry in [entry for entry in model.graph.input if entry.name in constants]:
+        model.graph.input.remove(entry)
+    return model
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as scratch:
+        fold_constants(model.SerializeToString(), Path(scratch, "model.onnx"))
+        folded = onnx.load(Path(scratch, "model.onnx"))
+    # onnxruntime lists every operator set that it knows, which other runtimes would refuse.
+    del folded.opset_import[:]
+    folded.opset_import.extend(model.opset_import)
+    return folded

@@ -1,0 +1,1 @@
+"""The embedded MQTT broker, whose memory and packet sizes are bounded."""

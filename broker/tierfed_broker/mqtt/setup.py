@@ -1,0 +1,109 @@
+"""Choosing a gateway's MQTT server from its options and its site, and starting it if it is the embedded one."""
+
+import logging
+import ssl
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from tierfed.errors import UsageError
+from tierfed.link.address import Server
+from tierfed.protocol.topics import Topics
+from tierfed.site.accounts import LiveRoll, Settings
+from tierfed.site.site import Site
+from tierfed_broker.mqtt.listeners import listen, local_address
+from tierfed_broker.mqtt.server.auth import SiteGate
+from tierfed_broker.mqtt.server.embedded import EmbeddedServer
+from tierfed_broker.mqtt.server.loop import Door
+
+DEFAULT_LISTENER = "127.0.0.1:1883"
+log = logging.getLogger(__name__)
+
+
+class Service(NamedTuple):
+    server: Server
+    """As the gateway signs in to it."""
+    endpoints: dict[str, str]
+    """As devices reach it."""
+    topics: Topics
+    admits: Callable[[str], bool] = lambda device: True
+
+
+def open_service(
+    stack: ExitStack, state: Path, address: str | None, url: str | None, insecure: bool, prefix: str
+) -> Service:
+    """A site's embedded server asks everyone for credentials, on loopback too, unless `insecure`."""
+    if address and url:
+        raise UsageError("give --listen for the embedded MQTT server or --mqtt for another, not both")
+    if not (site := Site(state)).exists:
+        topics = Topics(prefix)
+        return Service(*(_external(url) if url else _open(stack, address, insecure)), topics)
+    roll = LiveRoll(site.roll_file)
+    settings = roll.current().settings
+    if prefix and prefix != settings.site:
+        raise UsageError(f"this gateway's site is {settings.site!r}; leave out --site, or run `tierfed broker init`")
+    if settings.mosquitto and not address:
+        server, own = Server.from_url(url) if url else None, site.gateway()
+        if not (server and server.username):
+            server = Server.from_url(url or str(own), own.credentials)
+        found = server, _endpoints(settings)
+    elif url:
+        found = _external(url)
+    elif insecure:
+        log.warning("With --insecure, anyone is let in, and devices that have credentials cannot connect")
+        found = _open(stack, address, insecure)
+    else:
+        found = _guarded(stack, site, roll, address)
+    return Service(*found, Topics(settings.site), roll.admits)
+
+
+def _external(url: str) -> tuple[Server, dict[str, str]]:
+    return (server := Server.from_url(url)), {"mqtt": str(server)}
+
+
+def _open(stack: ExitStack, address: str | None, insecure: bool) -> tuple[Server, dict[str, str]]:
+    listener = stack.enter_context(listen(address or DEFAULT_LISTENER, "--listen", insecure))
+    endpoints = {"mqtt": str(Server(*local_address(listener)))}
+    return stack.enter_context(closing(EmbeddedServer(listener))).server, endpoints
+
+
+def _guarded(stack: ExitStack, site: Site, roll: LiveRoll, address: str | None) -> tuple[Server, dict[str, str]]:
+    """`address` stands in for that of the port for certificates, and its host holds for the other ports too."""
+    settings, gate, doors = roll.current().settings, SiteGate(roll), list[Door]()
+    host, endpoints = settings.bind, _endpoints(settings)
+    for sign_in, port in settings.ports.items():
+        tls = None if sign_in == "plain" else _tls(site, mutual=sign_in == "certificate")
+        if address and sign_in == "certificate":
+            listener = stack.enter_context(listen(address, "--listen", True))
+            host, endpoints["mqtt"] = (
+                listener.getsockname()[0],
+                str(Server(settings.hosts[0], listener.getsockname()[1], True)),
+            )
+        else:
+            place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            listener = stack.enter_context(listen(place, "`tierfed broker init`", True))
+        doors.append(Door(listener, gate, tls))
+    return stack.enter_context(closing(EmbeddedServer(doors))).server, endpoints
+
+
+def _endpoints(settings: Settings) -> dict[str, str]:
+    return {"mqtt" if way == "certificate" else f"mqtt_{way}": settings.url(way) for way in settings.ports}
+
+
+def _tls(site: Site, mutual: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.num_tickets = 0
+    try:
+        context.load_cert_chain(site.server_file, password="")
+        if mutual:
+            context.load_verify_locations(site.ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.verify_flags |= ssl.VERIFY_X509_STRICT
+    except OSError as error:
+        why = "it is damaged" if isinstance(error, ssl.SSLError) else error.strerror
+        raise UsageError(
+            f"cannot read the key in {site.server_file}, or {site.ca.name} ({why}); run `tierfed broker init` again"
+        ) from error
+    return context

@@ -1,1 +1,0 @@
-"""The gateway's side of secure aggregation and of differential privacy."""

@@ -1,0 +1,1 @@
+"""One open round: its tasks, checking the uploads that come back, and summing them."""

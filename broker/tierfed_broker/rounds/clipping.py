@@ -1,0 +1,67 @@
+"""Norm clipping (Sun et al., 2019), with a bound that follows the fleet, so that no job has to be told one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import inf
+from statistics import median
+
+from tierfed.job import Job
+from tierfed_broker.aggregation import Update
+from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.status import Status
+
+FEWEST_VOICES, FIRST_VOICES, MOST_VOICES = 3, 9, 64
+FLOOR = 0.25
+"""Of the greatest usual length so far. Once the others have converged, a device with new data is still heard."""
+GROSS = 2.0
+"""An update of so many times the bound is a bad one."""
+STEPS_POWER = 0.75
+"""An update grows with the root of its steps if they are noise, and in proportion if they agree."""
+
+Ready = tuple[Update, Assignment]
+
+
+class Clipping:
+    """One round's. While the gateway knows too few lengths, the first updates wait to be compared with each other."""
+
+    def __init__(self, status: Status, job: Job) -> None:
+        self.excess: dict[str, float] = {}
+        """For each update that was shortened, its length over the bound."""
+        self._status, self._job = status, job
+        self._bound = self._bound_from(status.lengths) if job.limits.clip else inf
+        self._lengths: dict[str, float] = {}
+        self._waiting: list[Ready] = []
+
+    def take(self, update: Update, assignment: Assignment) -> Iterator[Ready]:
+        self._lengths[update.device] = self._length(update, assignment)
+        self._waiting.append((update, assignment))
+        if self._bound is not None or len(self._waiting) >= FIRST_VOICES:
+            yield from self.release()
+
+    def release(self) -> Iterator[Ready]:
+        self._bound = bound = self._bound or self._bound_from(self._status.lengths | self._lengths) or inf
+        while self._waiting:
+            update, assignment = self._waiting.pop(0)
+            if (excess := self._lengths[update.device] / bound) > 1:
+                self.excess[update.device], self._lengths[update.device] = excess, bound
+                update = replace(update, change=replace(update.change, values=update.change.values / excess))
+            yield update, assignment
+
+    def remember(self) -> None:
+        """Once the round is merged. Each device has one voice in what is usual."""
+        status = self._status
+        earlier = {name: length for name, length in status.lengths.items() if name not in self._lengths}
+        status.lengths = dict([*earlier.items(), *sorted(self._lengths.items())][-MOST_VOICES:])
+        if len(status.lengths) >= FEWEST_VOICES:
+            status.longest_usual = max(status.longest_usual, median(status.lengths.values()))
+
+    def _bound_from(self, lengths: Mapping[str, float]) -> float | None:
+        if len(lengths) < FEWEST_VOICES:
+            return None
+        return self._job.limits.clip * max(median(lengths.values()), FLOOR * self._status.longest_usual) or None
+
+    def _length(self, update: Update, assignment: Assignment) -> float:
+        """For a unit of planned work. A falling rate is left in, since residuals come from before it fell."""
+        task, train = assignment.task, self._job.train
+        rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))
+        return float(update.change.magnitude / (rate * max(1, assignment.steps) ** STEPS_POWER))

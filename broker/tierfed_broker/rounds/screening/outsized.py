@@ -1,0 +1,40 @@
+"""A device with far more samples than any other trains far longer, so one wrong update of its could undo the model.
+
+Its update counts in full only once the model, as the others have taught it, agrees with its labels.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+
+from tierfed.screening.guesses import can_guess
+from tierfed_broker.aggregation import Update
+from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.uploads import Contribution
+
+ABOVE_CHANCE = 0.25
+"""The model tells something once its accuracy has come this share of the way from chance to perfect."""
+AS_GOOD = 0.75
+"""The least share of the others' accuracy that the model must have on the device."""
+
+
+def restrained(update: Update, assignment: Assignment, found: Mapping[str, Contribution], share: float) -> Update:
+    """Return the update, or if the device is outsized and unproven, one with the length and weight of another's."""
+    others = [contribution for name, contribution in found.items() if name != update.device]
+    if not (assignment.is_outsized and can_guess(assignment.schema) and others):
+        return update
+    if _is_proven(found[update.device], others, chance=1 / assignment.schema.outputs):
+        return update
+    assignment.counted /= share
+    excess = update.change.magnitude / (max(other.length for other in others) or 1.0)
+    if excess <= 1:
+        return update
+    return replace(update, change=replace(update.change, values=update.change.values / excess))
+
+
+def _is_proven(own: Contribution, others: list[Contribution], chance: float) -> bool:
+    accuracies = [other.accuracy for other in others if other.accuracy is not None]
+    if own.accuracy is None:
+        return False
+    informative = chance + ABOVE_CHANCE * (1 - chance)
+    return own.accuracy >= max(informative, AS_GOOD * median(accuracies or [0.0]))

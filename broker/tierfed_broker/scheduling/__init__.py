@@ -1,1 +1,0 @@
-"""Who trains in a round, and on what: eligibility, then a plan for each device, then selection."""

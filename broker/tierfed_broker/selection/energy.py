@@ -1,0 +1,58 @@
+"""A device's power as a plan sees it: what a task costs in joules, who pays them, and how many there are to spend."""
+
+from dataclasses import dataclass
+from math import inf
+
+from tierfed.job import Job
+from tierfed.protocol.messages import RESERVE_MARGIN, Report
+from tierfed.workload import Allowance, Load
+from tierfed_broker.state.estimates import Estimate
+
+CAUTION = 1.5
+"""A task must fit above the reserve even at this many times its price."""
+FULL = 0.99
+
+
+@dataclass(frozen=True)
+class Power:
+    estimate: Estimate
+    plugged: bool
+    free: float
+    """The share of a task's energy that mains, a charger or otherwise wasted sunshine would cover."""
+    floor: float
+    """The charge that training must leave."""
+    spare: float
+    """Joules above that."""
+
+    @classmethod
+    def of(cls, report: Report, estimate: Estimate, job: Job, clock: float) -> "Power":
+        plugged = bool(report.mains or (report.charging and report.harvest is None))
+        free, kept = float(plugged), 0.0
+        if report.battery is None:
+            return cls(estimate, plugged, free, job.round.reserve, inf)
+        surplus = (report.harvest or 0.0) - estimate.idle_watts
+        if not plugged and report.battery >= FULL and surplus > 0:
+            free = min(1.0, surplus / (estimate.work_watts or surplus))
+        elif not plugged:
+            kept = estimate.idle_watts * job.round.deadline
+            if job.energy.hold_for_night and report.harvest is not None:
+                kept += estimate.night_joules(report.harvest, clock)
+        floor = min(1.0, job.round.reserve + kept / estimate.capacity)
+        return cls(estimate, plugged, free, floor, (report.battery - floor - RESERVE_MARGIN) * estimate.capacity)
+
+    def joules(self, load: Load) -> float:
+        return self._allowance(inf, 1.0).cost(load)
+
+    def above_floor(self) -> Allowance:
+        return self._allowance(inf if self.plugged else self.spare, CAUTION)
+
+    def within(self, budget: float | None) -> Allowance:
+        """A budget in joules binds only a device whose profile says what a joule is to it."""
+        return self._allowance(budget if budget and self.estimate.battery_wh else inf, 1 - self.free)
+
+    def stop_at(self, upload: int) -> float:
+        """The charge at which the device must stop, so that the upload too stays above the floor."""
+        return min(1.0, self.floor + CAUTION * upload * self.estimate.joules_per_byte / self.estimate.capacity)
+
+    def _allowance(self, joules: float, factor: float) -> Allowance:
+        return Allowance(joules, factor * self.estimate.joules_per_operation, factor * self.estimate.joules_per_byte)

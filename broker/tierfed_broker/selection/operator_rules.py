@@ -1,0 +1,30 @@
+"""The operator's rules for when a device may be given work, whatever it could afford."""
+
+from math import inf
+
+from tierfed.job import Job
+from tierfed.util import time_of_day
+from tierfed_broker.selection.energy import Power
+from tierfed_broker.status import DeviceStatus
+
+REPORT_BYTES = 300
+
+
+def forbids(device: DeviceStatus, power: Power, job: Job, clock: float) -> str | None:
+    rules, report = job.energy, device.report
+    if time_of_day.within(rules.quiet_hours, clock):
+        return "quiet hours"
+    if rules.only_charging and not (power.free or report.charging):
+        return "not charging, and energy.only_charging is set"
+    if report.temperature is not None and report.temperature >= rules.too_hot:
+        return f"too hot, at {report.temperature:.0f} C"
+    return None
+
+
+def bytes_left(device: DeviceStatus, job: Job, clock: float) -> float:
+    """Under the daily cap, once the rest of the day's routine reports are set aside."""
+    if not job.energy.data_cap:
+        return inf
+    used = device.bytes_that_day if device.day == clock // time_of_day.DAY else 0
+    reports = (time_of_day.DAY - clock % time_of_day.DAY) / (job.round.report_every * job.round.report_slowdown)
+    return 1e6 * job.energy.data_cap - used - reports * REPORT_BYTES

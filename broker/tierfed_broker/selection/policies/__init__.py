@@ -1,0 +1,1 @@
+"""The rules that rank the eligible devices."""

@@ -1,0 +1,212 @@
+"""A gateway's state on disk: named parts, each with a checksum. A save is one transaction, of those that changed."""
+
+import json
+import secrets
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tierfed.digests import digest
+from tierfed.errors import UsageError
+from tierfed.util.atomic_write import sync
+from tierfed.util.sqlite import cannot_save, check_whole, claim, is_claimed, open_database
+from tierfed_broker.admin import client
+from tierfed_broker.state.gateway_state import GatewayState
+from tierfed_broker.state.privacy_ledger_file import LEDGER, LedgerFile
+from tierfed_broker.status import Status
+
+FORMAT = 2
+DATABASE = "gateway.db"
+VERSIONS = "versions"
+_TABLES = """
+CREATE TABLE IF NOT EXISTS parts (name TEXT PRIMARY KEY, digest TEXT, contents BLOB);
+CREATE TABLE IF NOT EXISTS emulation (name TEXT PRIMARY KEY, contents BLOB)
+"""
+_COPY = "copy"
+"""A part that marks a backup or a version. Devices may have gone on since, so a run from it begins a new era."""
+
+
+class GatewayStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._claim = claim(folder, "broker")
+        self._digests: dict[str, str] = {}
+        self.ledger = LedgerFile(folder)
+        try:
+            self._database = _open(folder / DATABASE)
+        except BaseException:
+            self._claim.close()
+            raise
+
+    def load(self) -> GatewayState | None:
+        state = _read(self._database, self.folder / DATABASE, model=True, thorough=True)
+        self._digests = dict(self._database.execute("SELECT name, digest FROM parts"))
+        if state and _COPY in self._digests:
+            state.status.era = new_era()
+        if state:
+            self.ledger.charge_to(state.status, _is_only_record(self._database))
+        return state
+
+    def save(self, state: GatewayState, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
+        """Unless `thorough`, it leaves out the devices that have only reported or been passed over."""
+        status, written = state.status, {}
+        devices = status.devices if thorough else state.touched
+        rounds = [one.round for one in status.history if thorough or one.round in state.unsaved]
+        kept = {f"round/{one.round}" for one in status.history} | {f"device/{name}" for name in status.devices}
+        try:
+            self.ledger.write(status)  # It goes first, so that a crash never leaves it behind the model.
+            with self._database as database:
+                for name, contents in _parts(state, devices, rounds):
+                    kept.add(name)
+                    if (found := digest(contents)) != self._digests.get(name):
+                        written[name] = found
+                        database.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, found, contents))
+                gone = self._digests.keys() - kept
+                database.executemany("DELETE FROM parts WHERE name = ?", zip(gone))
+                database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
+                if _format(database) < FORMAT:  # Format 2 only adds fields that have defaults.
+                    database.execute(f"PRAGMA user_version = {FORMAT}")
+        except (sqlite3.Error, OSError) as error:
+            raise cannot_save(self.folder, error) from error
+        self._digests |= written
+        for name in gone:
+            del self._digests[name]
+        state.unsaved.clear()
+        state.touched.clear()
+
+    def close(self) -> None:
+        self._database.close()
+        self._claim.close()
+
+
+def new_era() -> str:
+    return secrets.token_hex(3)
+
+
+def version_file(folder: Path, run: str, round: int) -> Path:
+    return folder / VERSIONS / f"{run}-{round}.db"
+
+
+def write_copy(path: Path, state: GatewayState, devices: Iterable[str]) -> None:
+    """A whole database, which can stand in for `gateway.db`."""
+    partial = path.with_name(".partial")
+    parts = (*_parts(state, devices, [one.round for one in state.status.history]), (_COPY, b""))
+    try:
+        partial.unlink(missing_ok=True)
+        with closing(_open(partial)) as database:
+            database.execute("PRAGMA journal_mode = OFF")
+            with database:
+                database.executemany("INSERT INTO parts VALUES (?, ?, ?)", ((n, digest(c), c) for n, c in parts))
+        partial.replace(path)
+        sync(path.parent)
+    except sqlite3.Error as error:
+        raise cannot_save(path.parent, error) from error
+    finally:
+        for name in (".partial", ".partial-journal"):
+            path.with_name(name).unlink(missing_ok=True)
+
+
+def read_copy(path: Path) -> GatewayState:
+    if path.is_file():
+        with closing(_open(path)) as database:
+            if state := _read(database, path, model=True):
+                return state
+    raise UsageError(f"{path} is missing or empty; choose another version, or restore a backup")
+
+
+def read_status(folder: Path | str) -> Status:
+    """The status in a broker's state folder or an emulator's run, whether or not that is still running."""
+    folder = Path(folder)
+    if live := client.ask(folder, b""):
+        return msgspec.json.decode(live, type=Status)
+    status = read_state(folder, model=False).status
+    if status.phase not in ("done", "failed") and not is_claimed(folder):
+        status.phase, status.note = "stopped", "no broker is running on this folder"
+        for device in status.devices.values():
+            device.online = False
+    return status
+
+
+def read_state(folder: Path, model: bool = True) -> GatewayState:
+    """The last saved state, even of a gateway that is running. Without `model` it has no weights."""
+    state = None
+    if (folder / DATABASE).is_file():
+        with closing(_open(folder / DATABASE)) as database:
+            state = _read(database, folder / DATABASE, model)
+            if state and state.status.privacy:
+                LedgerFile(folder).charge_to(state.status, _is_only_record(database))
+    if state is None:
+        raise UsageError(f"{folder} holds no run; name the broker's --state or the emulator's --out")
+    return state
+
+
+def read_emulation(folder: Path, name: str) -> bytes | None:
+    """What an emulator saved under that name, in step with the run."""
+    with closing(_open(folder / DATABASE)) as database:
+        row = database.execute("SELECT contents FROM emulation WHERE name = ?", (name,)).fetchone()
+    return row[0] if row else None
+
+
+def remedy(path: Path) -> str:
+    """For a damaged database."""
+    if path.name != DATABASE:
+        return "choose another version"
+    newest = max(path.parent.glob(f"{VERSIONS}/*.db"), key=lambda one: one.stat().st_mtime, default=None)
+    if newest:
+        other = f"copy {newest} over it to go on from that round"
+    elif (path.parent / LEDGER).exists():
+        other = f"copy {path.parent / LEDGER} into a new state folder and start again there"
+    else:
+        other = "start again in a new state folder"
+    return f"any models in {path.parent / 'models'} are untouched. Start on a backup, or {other}"
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    return open_database(path, _TABLES, FORMAT, remedy(path))
+
+
+def _format(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _is_only_record(database: sqlite3.Connection) -> bool:
+    """In format 1 the privacy ledger had no file of its own, so the live database is up to date and a copy is not."""
+    is_copy = database.execute("SELECT 1 FROM parts WHERE name = ?", (_COPY,)).fetchone()
+    return _format(database) == 1 and not is_copy
+
+
+def _parts(state: GatewayState, devices: Iterable[str], rounds: Iterable[int]) -> Iterator[tuple[str, bytes]]:
+    status = state.status
+    yield "summary", msgspec.json.encode(msgspec.structs.replace(status, devices={}, history=[], current=None))
+    yield from ((f"device/{name}", msgspec.json.encode(status.devices[name])) for name in devices)
+    yield from ((f"round/{round}", msgspec.json.encode(status.entry(round))) for round in rounds)
+    yield from ((f"array/{name}", one.astype("<f4", copy=False).tobytes()) for name, one in state.arrays().items())
+
+
+def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool = False) -> GatewayState | None:
+    try:
+        if thorough:
+            check_whole(database)
+        rows = database.execute("SELECT * FROM parts WHERE ? OR name NOT LIKE 'array/%'", (model,)).fetchall()
+        if not rows:
+            return None
+        kinds: dict[str, dict[str, bytes]] = {"summary": {}, "device": {}, "round": {}, "array": {}, _COPY: {}}
+        for name, expected, contents in sorted(rows):
+            if digest(contents) != expected:
+                raise ValueError(f"{name} does not match its checksum")
+            kind, _, rest = name.partition("/")
+            kinds[kind][rest] = contents
+        lists = {
+            "devices": {name: json.loads(text) for name, text in kinds["device"].items()},
+            "history": [json.loads(kinds["round"][round]) for round in sorted(kinds["round"], key=int)],
+        }
+        status = msgspec.convert(json.loads(kinds["summary"][""]) | lists, Status)
+        return GatewayState.from_arrays(
+            status, {name: np.frombuffer(one, "<f4") for name, one in kinds["array"].items()}
+        )
+    except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({str(error).splitlines()[0]}); {remedy(path)}") from error

@@ -1,0 +1,73 @@
+"""What the gateway believes of each device. Its profile comes first, and whatever it measures replaces that."""
+
+from msgspec import Struct
+
+from tierfed.protocol.messages import Report
+from tierfed.util.time_of_day import DAY
+
+NOMINAL_JOULES = 36_000.0
+"""Stands in for an unknown capacity. It cancels out of everything that is said in shares of the battery."""
+SHORTEST_NIGHT = 4 * 3600.0
+
+
+class Estimate(Struct, kw_only=True, omit_defaults=True):
+    speed: float | None = None
+    link: float | None = None
+    battery_wh: float | None = None
+    idle_watts: float = 0.0
+    work_watts: float = 0.0
+    joules_per_byte: float = 0.0
+    joules_per_step: float | None = None
+    """Of its last task."""
+    graphs: tuple[str, ...] = ()
+    """The tiers whose graphs it holds."""
+    dawn: float = 7 * 3600.0
+    """The time of day from which its panel carries it."""
+    dusk: float = 17 * 3600.0
+    sunny: bool = False
+    last_sunny: float | None = None
+    measured: tuple[str, ...] = ()
+    """The figures that no longer come from its profile."""
+
+    @property
+    def capacity(self) -> float:
+        return 3600 * self.battery_wh if self.battery_wh else NOMINAL_JOULES
+
+    @property
+    def joules_per_operation(self) -> float:
+        return self.work_watts / self.speed if self.speed else 0.0
+
+    def learn(self, report: Report, clock: float) -> None:
+        if report.battery_wh and not self.battery_wh:
+            self.measured = tuple(name for name in self.measured if name != "work_watts")  # Its unit has changed.
+        self.battery_wh = report.battery_wh or self.battery_wh
+        self.idle_watts = report.idle_watts or self.idle_watts
+        if report.radio_watts is not None and report.rated_link:
+            self.joules_per_byte = report.radio_watts / report.rated_link
+        self._update("speed", report.rated_speed, report.speed)
+        self._update("link", report.rated_link, report.link)
+        self._update("work_watts", report.work_watts, report.drain and report.drain * self.capacity - self.idle_watts)
+        if report.harvest is not None:
+            self._follow_the_sun(report.harvest > self.idle_watts, clock)
+        if report.run is None:
+            self.graphs = ()
+
+    def night_joules(self, harvest: float, clock: float) -> float:
+        """What idling will take from the battery until the next dawn, less what the afternoon should still put in."""
+        night, to_dawn = (self.dawn - self.dusk) % DAY, (self.dawn - clock) % DAY
+        if to_dawn <= night:
+            return self.idle_watts * to_dawn
+        to_come = max(0.0, harvest - self.idle_watts) * ((self.dusk - clock) % DAY) / 2
+        return max(0.0, self.idle_watts * night - to_come)
+
+    def _update(self, name: str, rated: float | None, measured: float | None) -> None:
+        if measured and measured > 0:
+            setattr(self, name, measured)
+            self.measured += (name,) * (name not in self.measured)
+        elif rated is not None and name not in self.measured:
+            setattr(self, name, rated)
+
+    def _follow_the_sun(self, sunny: bool, clock: float) -> None:
+        if sunny and not self.sunny and self.last_sunny is not None and clock - self.last_sunny > SHORTEST_NIGHT:
+            self.dawn, self.dusk = clock % DAY, self.last_sunny % DAY
+        self.sunny, self.last_sunny = sunny, clock if sunny else self.last_sunny

@@ -1,0 +1,35 @@
+"""The desk, for an event loop. Readers queue for one thread, so a crowd of them cannot starve the gateway."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.exceptions import HTTPException
+
+from tierfed_broker.admin.handle import Desk
+from tierfed_broker.orders import Order
+from tierfed_broker.status import Status
+
+PATIENCE = 5.0
+T = TypeVar("T")
+
+
+class Clerk:
+    def __init__(self, desk: Desk) -> None:
+        self.folder, self._desk = desk.folder, desk
+        self._reader = ThreadPoolExecutor(1, "http-reader")
+
+    async def look(self, read: Callable[[Status], T]) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._reader.submit(self._desk.look, read)), PATIENCE)
+        except TimeoutError:
+            raise HTTPException(503, f"the gateway has not answered for {PATIENCE:g} s") from None
+
+    async def order(self, order: Order) -> str:
+        """A gateway that does not answer is not given the order, which it might carry out long afterwards."""
+        await self.look(lambda _: None)
+        return await asyncio.to_thread(self._desk.order, order)
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)

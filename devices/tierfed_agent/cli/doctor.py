@@ -1,0 +1,229 @@
+"""What `tierfed doctor` runs: the way from this device to its gateway and back, one stage at a time."""
+
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tierfed.card import Blob, Card
+from tierfed.compression.deflate import inflate
+from tierfed.data import read_data
+from tierfed.errors import ProtocolError, TierfedError, UsageError
+from tierfed.link import diagnosis
+from tierfed.link.address import Server
+from tierfed.link.client import Inbox, Link, Refused
+from tierfed.link.diagnosis import Cause
+from tierfed.protocol.events import Connected, Packet, Tick
+from tierfed.protocol.messages import MAX_CHUNK, MIN_CHUNK, Chunk, Hello, Ping, Pong
+from tierfed.protocol.topics import Direction, Topics
+from tierfed.protocol.transfer import SMALLEST_CHUNK, Download
+from tierfed_agent.client.consent import Consent
+from tierfed_agent.client.task_blobs import MAX_CARD_BYTES
+from tierfed_agent.identity import identify
+from tierfed_agent.storage.database import remembered_protection
+from tierfed_agent.storage.protection import Protection
+
+PATIENCE = 10.0
+_DAY = 86_400
+
+
+class Finding(NamedTuple):
+    stage: str
+    ok: bool
+    detail: str
+
+
+def doctor(
+    mqtt: str | None = None,
+    id: str | None = None,
+    data: Path | str | None = None,
+    *,
+    credentials: Path | str | None = None,
+    site: str = "",
+    tier: str | None = None,
+    wait: float = PATIENCE,
+    state: Path | str | None = None,
+    require: str | None = None,
+    allow: str | None = None,
+) -> Iterator[Finding]:
+    """A finding for each stage, up to the first that fails. The gateway does not take it for a device.
+
+    With the agent's `state` folder, the job's protection is compared with what the device remembers.
+    """
+    try:
+        with _stage("identity"):
+            device, server = identify(mqtt, id, credentials)
+            topics = server.topics(site)
+            if server.tls:
+                server.tls_context()
+            remembered = Protection() if state is None else remembered_protection(Path(state))
+            objection = partial(Consent.stated(require, allow).objection_to_job, remembered)
+        way = "a password" if server.password else "a certificate" if server.credentials else "no credentials"
+        yield Finding("identity", True, f"{device}, with {way}")
+        yield from _reach(server, wait)
+        yield from _Visit(device, server.spare(), topics, wait).findings(data, tier, objection)
+    except Refused as refused:
+        yield Finding(refused.stage, False, str(refused))
+
+
+@contextmanager
+def _stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused:
+        raise
+    except TierfedError as error:
+        raise Refused(Cause(name, str(error))) from error
+
+
+def _reach(server: Server, patience: float) -> Iterator[Finding]:
+    try:
+        places = socket.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
+        yield Finding("name", True, f"{server.host} is at {', '.join(str(place[4][0]) for place in places)}")
+        with socket.create_connection((server.host, server.port), patience) as plain:
+            yield Finding("port", True, f"{server.port} is open")
+            if not server.tls:
+                yield Finding("tls", True, "not in use, so anyone on the network can read the traffic")
+                return
+            with server.tls_context().wrap_socket(plain, server_hostname=server.host) as secured:
+                yield Finding("tls", True, f"{secured.version()}, and the server's certificate is good for that name")
+    except (OSError, UnicodeError) as error:
+        raise Refused(diagnosis.of_error(server, error)) from error
+    clock = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
+    if server.credentials and time.time() < server.credentials.issued - _DAY:
+        clock += ", which is before this device was enrolled. That does no harm to tierfed"
+    yield Finding("clock", True, clock)
+
+
+class _Line:
+    """A connection with a name of its own and no will, so that the agent of the same id stays online."""
+
+    def __init__(self, device: str, server: Server, topics: Topics, hears: Direction, patience: float) -> None:
+        self._device, self._inbox = device, Inbox[None]()
+        name, wanted = f"_doctor-{secrets.token_hex(4)}", topics.name(hears, device, "+")
+        self._link = Link(server, topics, self._inbox.put, name=name, subscription=wanted)
+        self._link.open()
+        try:
+            if not isinstance(self._inbox.next(self._link, time.monotonic() + patience), Connected):
+                raise self._link.refused(None)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, packet: Packet) -> None:
+        """At QoS 0, or paho would repeat for ever one that is too large for the server."""
+        self._link.send("up", packet, qos=0)
+
+    def hear(self, kind: str, until: float) -> Iterator[bytes]:
+        while not isinstance(event := self._inbox.next(self._link, until), Tick):
+            if isinstance(event, Packet) and event.kind == kind:
+                yield event.payload
+
+    def trip(self, size: int, answer: str, patience: float) -> float | None:
+        """Seconds for that many bytes to come back. It asks twice, since a busy gateway may drop a message."""
+        began, sent = time.monotonic(), secrets.token_bytes(size)
+        for share in (0.5, 1.0):
+            self.send(Packet.of(self._device, Ping(sent)))
+            if sent in self.hear(answer, began + share * patience):
+                return time.monotonic() - began
+        return None
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class _Visit(NamedTuple):
+    device: str
+    server: Server
+    topics: Topics
+    patience: float
+
+    def findings(
+        self, data: Path | str | None, tier: str | None, objection: Callable[[Hello], str | None]
+    ) -> Iterator[Finding]:
+        with closing(self._line("down")) as line:
+            yield Finding("sign-in", True, f"{self.server} let us in")
+            if (seconds := line.trip(16, Pong.KIND, self.patience)) is not None:
+                yield Finding("access", True, "it may write and read its own topics")
+                with _stage("gateway"):
+                    hello = self._hello(line)
+                yield Finding("gateway", True, f"answered in {1000 * seconds:.0f} ms, for the run {hello.run}")
+                yield self._size(line, hello, seconds)
+                with _stage("job"):
+                    if reason := objection(hello):
+                        raise UsageError(reason)
+                    yield _fit(self._card(line, hello), data, tier)
+                return
+        yield from self._explain_silence()
+
+    def _line(self, hears: Direction) -> _Line:
+        return _Line(self.device, self.server, self.topics, hears, self.patience)
+
+    def _hello(self, line: _Line) -> Hello:
+        for payload in line.hear(Hello.KIND, time.monotonic() + self.patience):
+            return Hello.decode(payload)
+        raise UsageError("the gateway answered, but its greeting did not arrive; see that any ACL allows `hello`")
+
+    def _explain_silence(self) -> Iterator[Finding]:
+        """A server refuses a message in silence, so listen for our own."""
+        topic = self.topics.name("up", self.device, Ping.KIND)
+        prefix = f"--site {self.topics.site}" if self.topics.site else "no --site"
+        try:
+            with closing(self._line("up")) as line:
+                carried = line.trip(16, Ping.KIND, self.patience / 2) is not None
+        except Refused:
+            carried = False
+        if not carried:
+            doubt = f". If it only keeps us from reading that, then no gateway runs with {prefix}"
+            text = f"{self.server} did not pass on {topic}; correct its ACL, the id or the site"
+            raise Refused(Cause("access", text + doubt * (not self.server.credentials)))
+        yield Finding("access", True, f"the server passes on {topic}")
+        remedy = f"start `tierfed broker` there with {prefix}, and see that it has not revoked {self.device}"
+        if not self.server.credentials:
+            remedy += f", and that any ACL lets us read {self.topics.name('down', self.device, '+')}"
+        raise Refused(Cause("gateway", f"no gateway answered in {self.patience:g} s; {remedy}"))
+
+    def _size(self, line: _Line, hello: Hello, latency: float) -> Finding:
+        """It works up to the gateway's chunk, and allows each step for the speed of the last."""
+        wanted, carried, seconds = min(MAX_CHUNK, hello.chunk + Chunk.HEADER.size), 0, latency
+        for size in sorted({min(wanted, MIN_CHUNK << step) for step in (4, 6, 8, 10)}):
+            if (took := line.trip(size, Pong.KIND, self.patience + 16 * seconds)) is None:
+                between = f"messages of {size:,} bytes are lost" + f", though {carried:,} pass" * bool(carried)
+                remedy = f"the gateway uses {wanted:,}. Raise the limit on packet size of this port, or of any proxy"
+                raise Refused(Cause("packets", f"{between}; {remedy}"))
+            carried, seconds = size, took
+        limited = "; the server's limit on packet size allows no larger chunk" * (hello.chunk < MAX_CHUNK)
+        return Finding("packets", True, f"{carried:,} bytes went there and back in {1000 * seconds:.0f} ms{limited}")
+
+    def _card(self, line: _Line, hello: Hello) -> Card:
+        if hello.size > MAX_CARD_BYTES:
+            raise ProtocolError(f"the job's card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
+        blob, heard_at = Blob(digest=hello.card, size=hello.size), time.monotonic()
+        download = Download(blob, min(hello.chunk, 4 * SMALLEST_CHUNK), heard_at)
+        while not download.complete:
+            if time.monotonic() > heard_at + 2 * self.patience:
+                raise UsageError("the gateway did not send the job's card; see that any ACL allows `pull` and `chunk`")
+            line.send(Packet.of(self.device, download.pull(time.monotonic())))
+            for payload in line.hear(Chunk.KIND, time.monotonic() + self.patience):
+                if (chunk := Chunk.decode(payload)).blob == hello.card:
+                    heard_at = time.monotonic()
+                    if download.receive(chunk, heard_at) or download.complete:
+                        break
+        try:
+            return Card.decode(inflate(download.contents(), MAX_CARD_BYTES))
+        except ValueError as error:
+            raise ProtocolError("the job's card is unreadable; is the gateway's tierfed newer?") from error
+
+
+def _fit(card: Card, data: Path | str | None, tier: str | None) -> Finding:
+    for model in card.models.values() if tier else ():
+        model.tier(tier or "")
+    if data is None:
+        return Finding("job", True, "its card arrived; give --data to see whether that fits")
+    if not Path(data).exists():
+        raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
+    return Finding("job", True, f"the {len(read_data(Path(data), card.data)):,} samples in {data} fit it")

@@ -1,0 +1,1 @@
+"""The state machine that talks to the gateway: reports, tasks and downloads."""

@@ -1,0 +1,140 @@
+"""What a task works on: which blobs it needs, which of them the device already has, and what they unpack to."""
+
+import logging
+from functools import lru_cache
+
+import numpy as np
+
+from tierfed.card import FRONT, Blob, Card
+from tierfed.compression import codec, weight_delta
+from tierfed.compression.deflate import inflate
+from tierfed.digests import digest
+from tierfed.errors import ProtocolError
+from tierfed.protocol.graph_check import check_graph
+from tierfed.protocol.messages import Task
+from tierfed.submodels.extraction import RULES
+from tierfed_agent.storage.cache import Cache
+
+MAX_CARD_BYTES = 4 << 20
+MAX_GRAPH_BYTES = 64 << 20
+_GRAPHS = {"train": ["train"], "poll": ["train"], "measure": [], "evaluate": ["evaluate"], "keep": ["evaluate", "bare"]}
+log = logging.getLogger(__name__)
+
+
+class Supplies:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._graphs: dict[str, bytes] = {}
+        self._vectors: dict[str, bytes] = {}
+        """The present task's weights, as float32, and norm statistics."""
+        self._failed_patch: str | None = None
+
+    def cached(self, blob: Blob) -> bytes | None:
+        contents = self._cache.get(f"blob.{blob.digest}")
+        return contents if contents and digest(contents) == blob.digest else None
+
+    def join(self, contents: bytes) -> Card:
+        """Read a card, and drop from the cache whatever its job has no use for."""
+        card, name = _card(contents), f"blob.{digest(contents)}"
+        tiers = [tier for model in card.models.values() for tier in model.tiers]
+        wanted = {f"blob.{graph.digest}" for tier in tiers for graph in tier.graphs.values()}
+        wanted |= {name, *(f"held.{tier.name}" for tier in tiers)}
+        for other in {*self._cache.names("blob."), *self._cache.names("held.")} - wanted:
+            self._cache.drop(other)
+        self._cache.put(name, contents)
+        self._graphs = {}
+        return card
+
+    def lacking(self, task: Task, card: Card) -> Blob | None:
+        """The next blob to fetch. A task that this agent cannot do is refused here, before anything is fetched."""
+        self._vectors = {name: one for name, one in self._vectors.items() if name in (task.weights, task.norm)}
+        for graph in _graphs_for(task, card):
+            if graph.digest not in self._graphs:
+                if not (contents := self.cached(graph)):
+                    return graph
+                self._graphs[graph.digest] = _graph(contents)
+        if task.norm and task.norm not in self._vectors:
+            channels = card.models[task.model].tier(task.tier).norm_channels
+            return Blob(digest=task.norm, size=codec.dense_size(2 * channels))
+        if task.weights in self._vectors:
+            return None
+        if task.check and (held := self._cache.held(task.tier)):
+            if digest(held) == task.check:
+                self._vectors[task.weights] = held
+                return None
+            if task.patch and task.patch != self._failed_patch:
+                return Blob(digest=task.patch, size=task.patch_size)
+        return Blob(digest=task.weights, size=task.size)
+
+    def take(self, task: Task, card: Card, name: str, contents: bytes) -> None:
+        length = card.models[task.model].tier(task.tier).parameters
+        if name == task.patch:
+            try:
+                self._hold(task, unpacked(contents, length, task.check, self._cache.held(task.tier)))
+            except ProtocolError as error:
+                log.info("Fetching the whole slice, since its patch does not apply: %s", error)
+                self._failed_patch = name
+        elif name == task.weights and task.check:
+            self._hold(task, unpacked(contents, length, task.check))
+        elif name == task.weights:
+            self._vectors[name] = codec.decode(contents, length).dense().tobytes()
+        elif name == task.norm:
+            self._vectors[name] = contents
+        else:
+            self._graphs[name] = _graph(contents)
+            self._cache.put(f"blob.{name}", contents)
+
+    def hand_over(self, task: Task, card: Card) -> dict[str, bytes]:
+        """All that the task needs, by digest."""
+        blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
+        if task.check or task.kind not in ("measure", "poll"):  # The next task may well be on the same weights.
+            self._vectors = {}
+        return blobs
+
+    def _hold(self, task: Task, values: bytes) -> None:
+        self._vectors[task.weights] = values
+        self._cache.put(f"held.{task.tier}", values)
+
+
+def unpacked(blob: bytes, length: int, check: str | None, held: bytes = b"") -> bytes:
+    """Compressed weights as float32, proven to be those that the gateway has."""
+    base = np.frombuffer(held, "<f4") if len(held) == 4 * length else None
+    values = weight_delta.decode(blob, length, base).astype("<f4", copy=False).tobytes()
+    if digest(values) != check:
+        raise ProtocolError("the weights do not match their checksum")
+    return values
+
+
+def _graphs_for(task: Task, card: Card) -> list[Blob]:
+    if task.kind not in _GRAPHS or task.slice not in RULES or task.model not in card.models:
+        raise ProtocolError(f"this agent does not know a {task.kind} task on a {task.slice} slice of {task.model}")
+    if task.codec not in codec.ENCODINGS:
+        raise ProtocolError(f"this agent does not know the codec {task.codec}")
+    model = card.models[task.model]
+    tier = model.tier(task.tier)
+    wanted = [(model.tier(name), "norm") for name in task.measured_tiers]
+    wanted += [(model.tier(name), "distil" if task.distil else "train") for name in task.nested_tiers]
+    further = ["forward"] * (task.model == FRONT and task.kind == "train") + ["features"] * task.means
+    wanted += [(tier, name) for name in _GRAPHS[task.kind] + further]
+    for owner, name in wanted:
+        if name not in owner.graphs or owner.graphs[name].size > MAX_GRAPH_BYTES:
+            raise ProtocolError(f"the {name} graph of {owner.name} is missing, or over {MAX_GRAPH_BYTES:,} bytes")
+    largest = max(codec.dense_size(tier.parameters), weight_delta.largest_size(tier.parameters, len(model.tensors)))
+    if (size := max(task.size, task.patch_size)) > largest or not task.size or (task.patch and not task.patch_size):
+        raise ProtocolError(f"the weights of {tier.name} cannot take {size:,} bytes")
+    return [owner.graphs[name] for owner, name in wanted]
+
+
+# Agents in one process share what they have in common, so that an emulated fleet holds one copy of it.
+@lru_cache(maxsize=1)
+def _card(contents: bytes) -> Card:
+    try:
+        return Card.decode(inflate(contents, MAX_CARD_BYTES))
+    except ValueError as error:
+        raise ProtocolError("the job's card is unreadable; is the gateway's tierfed newer?") from error
+
+
+@lru_cache(maxsize=32)
+def _graph(contents: bytes) -> bytes:
+    check_graph(graph := inflate(contents, MAX_GRAPH_BYTES))
+    return graph

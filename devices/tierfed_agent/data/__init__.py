@@ -1,0 +1,1 @@
+"""The device's own samples: reading, recording, screening and holding out."""

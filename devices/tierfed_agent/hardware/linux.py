@@ -1,0 +1,155 @@
+"""Readings from Linux, and from the files and commands through which battery HATs report."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tierfed.errors import UsageError
+from tierfed_agent.hardware.interface import Readings
+
+COMMAND_TIMEOUT = 5.0
+_BATTERY_TEXT = re.compile(
+    r"(?:[a-z_ ]+[:=])?\s*(?P<percent>\d+(?:[.,]\d*)?)\s*%?[\s,;]*(?P<state>charging|discharging|mains)?"
+    r"(?:[\s,;]*solar\s*(?P<watts>\d{1,6}(?:[.,]\d*)?)\s*W?)?",
+    re.IGNORECASE,
+)
+log = logging.getLogger(__name__)
+
+
+class LinuxHardware:
+    def __init__(
+        self,
+        battery_file: Path | str | None = None,
+        battery_command: str | None = None,
+        memory: int | None = None,
+        root: Path = Path("/"),
+    ) -> None:
+        """The file or command gives a percentage, then optionally `charging`, `discharging` or `mains`, then
+        optionally `solar` and the panel's watts.
+
+        `memory` caps the free bytes reported. `root` is where `sys` and `proc` lie.
+        """
+        if battery_file and battery_command:
+            raise UsageError("give --battery-file or --battery-command, not both")
+        self._file = Path(battery_file) if battery_file else None
+        self._command = _split_command(battery_command) if battery_command else None
+        self._memory_limit = memory
+        self._root = root
+        self._poll_every = 2.0 if battery_command else 0.1
+        self._charge: float | None = None
+        self._poll_at = 0.0
+        self._complaint = ""
+
+    def read(self) -> Readings:
+        return replace(self._power(), memory=self._memory(), load=self._load(), temperature=self._temperature())
+
+    def battery(self) -> float | None:
+        return self._power().battery if self.clock() >= self._poll_at else self._charge
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def worked(self, operations: int) -> None:
+        """Real work takes its own time and charge."""
+
+    def _power(self) -> Readings:
+        power = self._hat() if self._file or self._command else self._power_supplies()
+        self._charge, self._poll_at = power.battery, self.clock() + self._poll_every
+        return power
+
+    def _hat(self) -> Readings:
+        try:
+            power = _parse_battery(self._hat_text())
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            if str(error) != self._complaint:
+                log.warning("The battery is unknown: %s: %s", self._file or "--battery-command", error)
+            self._complaint = str(error)
+            return Readings()
+        self._complaint = ""
+        return power
+
+    def _hat_text(self) -> str:
+        if self._command:
+            return subprocess.check_output(self._command, text=True, stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT)
+        assert self._file
+        with self._file.open(encoding="utf-8-sig") as file:
+            return file.read(200)
+
+    def _power_supplies(self) -> Readings:
+        supplies = [
+            supply
+            for supply in sorted(self._root.glob("sys/class/power_supply/*"))
+            if _text(supply / "scope") != "Device" and _text(supply / "present") != "0"  # Not a mouse's, or absent.
+        ]
+        batteries = [supply for supply in supplies if _text(supply / "type") in ("Battery", "UPS")]
+        online = [_number(supply / "online") for supply in supplies if supply not in batteries]
+        charges = [charge for charge in map(_charge, batteries) if charge is not None]
+        states = {_text(battery / "status") for battery in batteries} - {"", "Unknown"}
+        return Readings(
+            battery=sum(charges) / len(charges) if charges else None,
+            charging="Charging" in states if states else None,
+            mains=any(online) if set(online) - {None} else None,
+        )
+
+    def _memory(self) -> int | None:
+        found = re.search(r"MemAvailable:\s*(\d+) kB", _text(self._root / "proc/meminfo"))
+        limits = (int(found[1]) * 1024 if found else None, self._memory_limit)
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def _load(self) -> float | None:
+        found = re.match(r"\d+\.\d+", _text(self._root / "proc/loadavg"))
+        return float(found[0]) / (os.cpu_count() or 1) if found else None
+
+    def _temperature(self) -> float | None:
+        zones = map(_number, self._root.glob("sys/class/thermal/thermal_zone*/temp"))
+        return max((zone / 1000 for zone in zones if zone is not None and -60_000 < zone < 150_000), default=None)
+
+
+def _split_command(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"--battery-command: {error}") from error
+    if not words or not shutil.which(words[0]):
+        raise UsageError(f"--battery-command: cannot run {command!r}; name a program that prints a percentage")
+    return words
+
+
+def _parse_battery(text: str) -> Readings:
+    found = _BATTERY_TEXT.fullmatch(text.strip())
+    if not found or (percent := float(found["percent"].replace(",", "."))) > 100:
+        raise ValueError(f"expected a percentage from 0 to 100, and found {text.strip()[:40]!r}")
+    power = Readings(battery=percent / 100, harvest=float(found["watts"].replace(",", ".")) if found["watts"] else None)
+    if not found["state"]:
+        return power
+    state = found["state"].lower()
+    return replace(power, charging=state == "charging", mains=state == "mains")
+
+
+def _charge(battery: Path) -> float | None:
+    """Drivers differ in which files they offer, and some give readings that cannot be true."""
+    if (percent := _number(battery / "capacity")) is not None:
+        return percent / 100 if 0 <= percent <= 100 else None
+    for unit in ("energy", "charge"):
+        now, full = _number(battery / f"{unit}_now"), _number(battery / f"{unit}_full")
+        if now is not None and full and 0 <= now / full <= 1.1:
+            return min(1.0, now / full)
+    return None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if re.fullmatch(r"-?\d+", text) else None

@@ -1,0 +1,133 @@
+"""Predictions for an application on the device, from the newest good model in a folder."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tierfed.catalog import CATALOG, SUFFIXES, Catalog, ModelFile, Runnable
+from tierfed.errors import UsageError
+from tierfed.schema import Schema
+from tierfed.scoring import Predict
+from tierfed.util.names import suggest
+from tierfed_agent.inference.available import runnable_formats
+from tierfed_agent.inference.prediction import Prediction, as_samples, interpret
+from tierfed_agent.inference.runtimes import load_model, missing_runtime
+
+RETRY_SECONDS = 5.0
+"""A catalog that failed is tried again, since its files may still have been on their way."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Model:
+    file: ModelFile
+    schema: Schema
+    run: Predict
+
+
+class Predictor:
+    """Predicts with a release, or with the model in an agent's state folder. Threads may share one.
+
+    By default it takes the widest tier there, as ONNX if it can, else as TFLite, else as int8 TFLite.
+    """
+
+    def __init__(
+        self, folder: Path | str, *, tier: str | None = None, format: Runnable | None = None, threads: int = 1
+    ) -> None:
+        self._folder, self._tier, self._format, self._threads = Path(folder), tier, format, threads
+        if not self._folder.is_dir():
+            raise UsageError(f"there is no folder {folder}; name a release, or the agent's --state")
+        if format is not None and format not in SUFFIXES:
+            raise UsageError(f"there is no format {format!r}; {suggest(format, SUFFIXES)}")
+        self._swapping = Lock()
+        self._problem = f"{folder} has no model yet; wait until `model` is not None, or name a release"
+        self._retry = float("inf")
+        self._seen = self._stamp()
+        self._model = self._load(self._seen[0], None) if self._seen else None
+
+    @property
+    def model(self) -> ModelFile | None:
+        """The file in use, with its tier, round and score. None until the first one arrives."""
+        model = self._newest()
+        return model.file if model else None
+
+    def predict(self, x: ArrayLike | str) -> Prediction | list[Prediction]:
+        """One prediction for one unscaled sample, or a list for a batch, all of which come from one model."""
+        if (model := self._newest()) is None:
+            raise UsageError(self._problem)
+        samples = as_samples(x, model.schema)
+        single = samples.shape == model.schema.input
+        outputs = model.run(samples[None] if single else samples) if len(samples) else ()
+        predictions = [interpret(output, model.schema, model.file) for output in outputs]
+        return predictions[0] if single else predictions
+
+    def _stamp(self) -> tuple[Path, int, int, int] | None:
+        for folder in (self._folder, self._folder / "models"):
+            try:
+                found = (folder / CATALOG).stat()
+            except OSError:
+                continue
+            return folder, found.st_ino, found.st_mtime_ns, found.st_size
+        return None
+
+    def _newest(self) -> _Model | None:
+        """While one thread loads a model, the others carry on with the old one."""
+        if self._due() and self._swapping.acquire(blocking=self._model is None):
+            try:
+                if stamp := self._due():
+                    self._swap(stamp[0])
+                    self._seen = stamp
+            finally:
+                self._swapping.release()
+        return self._model
+
+    def _due(self) -> tuple[Path, int, int, int] | None:
+        stamp = self._stamp()
+        return stamp if stamp != self._seen or time.monotonic() >= self._retry else None
+
+    def _swap(self, folder: Path) -> None:
+        try:
+            self._model, self._retry, self._problem = self._load(folder, self._model), float("inf"), ""
+        except UsageError as error:
+            if str(error) != self._problem:
+                _log.warning("Not using the new model: %s", error)
+            self._problem, self._retry = str(error), time.monotonic() + RETRY_SECONDS
+
+    def _load(self, folder: Path, old: _Model | None) -> _Model:
+        if (catalog := Catalog.load(folder)) is None:
+            raise UsageError(f"{folder / CATALOG} is gone; copy or release it again")
+        file, schema = self._choose(catalog, folder), catalog.data
+        if old and any(getattr(schema, key) != getattr(old.schema, key) for key in ("task", "input", "columns")):
+            raise UsageError(f"{folder / file.file} has another task or input; open a new Predictor to use it")
+        if old and file.digest == old.file.digest:
+            return _Model(file, schema, old.run)
+        contents = file.read(folder)
+        try:
+            run = load_model(contents, file.format, self._threads)
+            mean = np.reshape(schema.mean, (-1, *[1] * (len(schema.input) - 1)))
+            (output,) = run((np.ones((1, *schema.input)) + mean).astype(np.float32))
+            interpret(output, schema, file)
+        except Exception as error:  # The runtimes' errors have no common base.
+            cause = str(error).strip().partition("\n")[0]
+            raise UsageError(f"{folder / file.file} does not run here ({cause}); try another format") from error
+        if not np.isfinite(output).all():
+            raise UsageError(f"{folder / file.file} gives outputs that are not finite; train or release it again")
+        return _Model(file, schema, run)
+
+    def _choose(self, catalog: Catalog, folder: Path) -> ModelFile:
+        files = [file for file in catalog.files if file.format in SUFFIXES]
+        wanted = [file for file in files if self._tier in (None, file.tier) and self._format in (None, file.format)]
+        if not wanted:
+            held = ", ".join(f"{file.tier} as {file.format}" for file in files) or "none"
+            raise UsageError(f"{folder} has no such model; it has {held}")
+        runnable: list[str] = list(runnable_formats())
+        usable = [file for file in wanted if file.format in runnable]
+        if not usable:
+            raise UsageError(". ".join(dict.fromkeys(missing_runtime(file.format) for file in wanted)))
+        return min(usable, key=lambda file: (file.tier != usable[0].tier, runnable.index(file.format)))

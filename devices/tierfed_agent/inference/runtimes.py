@@ -1,0 +1,56 @@
+"""Running a finished model's file in whichever runtime its format needs."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from threading import Lock
+
+import numpy as np
+
+from tierfed.errors import UsageError
+from tierfed.scoring import Predict
+from tierfed.util.arrays import Array, Floats
+from tierfed_agent.inference.available import tflite_package
+
+
+def load_model(contents: bytes, format: str, threads: int = 1) -> Predict:
+    """A function of a batch, which threads may share."""
+    if format != "onnx":
+        return _TFLite(contents, threads)
+    from tierfed.util.onnx_session import Session
+
+    session = Session(contents, threads)
+    return lambda x: session.run({"x": x})[0]
+
+
+def missing_runtime(format: str) -> str:
+    """Why this device cannot run a format, and the fix."""
+    if format == "onnx":
+        return "ONNX models need onnxruntime: from your tierfed checkout, run pip install '.[agent]'"
+    if find_spec("tflite_runtime"):
+        return (
+            f"tflite-runtime cannot load models beside NumPy {np.__version__}: run pip install 'numpy<2', "
+            "or install its successor with pip install ai-edge-litert"
+        )
+    return "TFLite models need a TFLite runtime: from your tierfed checkout, run pip install '.[lite]'"
+
+
+class _TFLite:
+    """The files take one sample at a time, as TFLite Micro requires."""
+
+    def __init__(self, contents: bytes, threads: int) -> None:
+        if (package := tflite_package()) is None:
+            raise UsageError(missing_runtime("tflite"))
+        interpreter = import_module(f"{package}.interpreter").Interpreter(model_content=contents, num_threads=threads)
+        interpreter.allocate_tensors()
+        self._interpreter, self._lock = interpreter, Lock()
+        self._input = interpreter.get_input_details()[0]["index"]
+        self._output = interpreter.get_output_details()[0]["index"]
+
+    def __call__(self, x: Floats) -> Array:
+        outputs = []
+        with self._lock:
+            for sample in x:
+                self._interpreter.set_tensor(self._input, sample[None])
+                self._interpreter.invoke()
+                outputs.append(self._interpreter.get_tensor(self._output))
+        return np.concatenate(outputs)

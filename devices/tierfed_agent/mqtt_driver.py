@@ -1,0 +1,96 @@
+"""Running an agent over MQTT: one thread for the network, one for the agent, and one for training."""
+
+import logging
+import threading
+import time
+from queue import SimpleQueue
+from typing import Protocol
+
+from tierfed.link.client import KEEPALIVE, Inbox, Link, Server
+from tierfed.protocol.events import Event, Packet
+from tierfed.protocol.messages import Done, Offline
+from tierfed.protocol.topics import Topics
+from tierfed_agent.client.machine import Action, Save, Sleep
+from tierfed_agent.client.model_download import Keep
+from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.tasks.worker import Finished, Work
+
+log = logging.getLogger(__name__)
+
+
+class Machine(Protocol):
+    """An agent, or an emulator's wrapping of one."""
+
+    id: str
+
+    @property
+    def wake_at(self) -> float: ...
+
+    def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]: ...
+
+
+class Performer(Protocol):
+    def perform(self, work: Work) -> Finished: ...
+
+
+class AgentDriver:
+    """Feeds an agent from an MQTT server and carries out its actions."""
+
+    def __init__(
+        self, device: str, server: Server, topics: Topics, keepalive: int = KEEPALIVE, waits: bool = True
+    ) -> None:
+        """A driver that `waits` keeps trying a server that it cannot reach at the start."""
+        self._events = Inbox[Finished | Sleep]()
+        self._goodbye = Packet.of(device, Offline())
+        self._link = Link(
+            server,
+            topics,
+            self._events.put,
+            name=device,
+            subscription=topics.name("down", device, "+"),
+            will=self._goodbye,
+            keepalive=keepalive,
+            waits=waits,
+        )
+
+    def stop(self) -> None:
+        self._events.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        self._events.put(Sleep(seconds))
+
+    def run(self, agent: Machine, worker: Performer, store: AgentStore | None, exit_when_done: bool) -> None:
+        """An emulated device has no store."""
+        self._link.open()
+        log.info("%s is waiting for a job at %s", agent.id, self._link.server)
+        works: SimpleQueue[Work | None] = SimpleQueue()
+        trainer = threading.Thread(target=self._work, args=(worker, works), name="trainer", daemon=True)
+        trainer.start()
+        meter = None
+        try:
+            while event := self._events.next(self._link, agent.wake_at):
+                for action in agent.handle(event, time.monotonic()):
+                    match action:
+                        case Packet():
+                            self._link.send("up", action)
+                        case Save() if store:
+                            store.save(action.state)
+                        case Keep() if store:
+                            store.keep(action)
+                        case Work():
+                            meter = action.meter
+                            works.put(action)
+                        case Done() if exit_when_done:
+                            log.info("%s: the job is done after %d rounds", agent.id, action.rounds)
+                            return
+        finally:
+            if meter:
+                meter.stopped = "the agent stopped"
+            works.put(None)
+            self._link.send("up", self._goodbye)
+            self._link.close()
+            trainer.join(timeout=5)
+
+    def _work(self, worker: Performer, works: SimpleQueue[Work | None]) -> None:
+        while work := works.get():
+            self._events.put(worker.perform(work))

@@ -1,0 +1,1 @@
+"""Carrying out a task: training, calibrating, evaluating and compressing."""

@@ -1,0 +1,106 @@
+"""Watching one task's time and battery, and learning the device's speed and drain from it."""
+
+from dataclasses import dataclass
+
+from tierfed.protocol.messages import RESERVE_MARGIN
+from tierfed_agent.hardware.interface import Hardware
+
+AT_THE_RESERVE = "the battery reached the reserve"
+_KEPT_FREE = 0.2
+"""The share of a task's time that optional work never takes."""
+
+
+@dataclass
+class Usage:
+    operations: int = 0
+    seconds: float = 0.0
+    """Time spent in batches."""
+    fall: float = 0.0
+    """Of the battery, from its first reading to its last."""
+    watched: float = 0.0
+    """The seconds of work between those readings, while the battery was not full."""
+    tick: float = 1.0
+    """The least change that the gauge showed."""
+
+
+class Meter:
+    """Decides before each batch whether the task may go on."""
+
+    def __init__(self, hardware: Hardware, reserve: float, seconds: float) -> None:
+        self.hardware = hardware
+        self.usage = Usage()
+        self.floor = reserve + RESERVE_MARGIN
+        self.ends = hardware.clock() + seconds
+        self._spare_until = self.ends - _KEPT_FREE * seconds
+        self.stopped: str | None = None
+        """Why the task must end. Another thread may set it."""
+        self._charge: float | None = None
+        self._drop, self._batch_started, self._batch_seconds = 0.0, hardware.clock(), 0.0
+
+    def may_continue(self) -> bool:
+        """True if one more batch, costing what the last did, stays above the reserve and within the deadline."""
+        charge, usage = self.hardware.battery(), self.usage
+        if charge is not None:
+            if self._charge is not None and charge < 1:
+                usage.fall += self._charge - charge
+                usage.watched += self._batch_seconds
+                usage.tick = min(usage.tick, abs(self._charge - charge) or 1)
+                if charge < self._charge:
+                    self._drop = min(self._drop or 1, self._charge - charge)
+            self._charge = charge
+            if charge - 2 * self._drop <= self.floor:
+                self.stopped = AT_THE_RESERVE
+        self._batch_started = self.hardware.clock()
+        if self._batch_started + self._batch_seconds > self.ends:
+            self.stopped = "the deadline came"
+        return self.stopped is None
+
+    def has_time_to_spare(self) -> bool:
+        """Say whether a batch that the task can do without would still end well before the deadline."""
+        return not self.stopped and self.hardware.clock() + self._batch_seconds < self._spare_until
+
+    def count(self, operations: int) -> None:
+        self.hardware.worked(operations)
+        self._batch_seconds = self.hardware.clock() - self._batch_started
+        self.usage.operations += operations
+        self.usage.seconds += self._batch_seconds
+
+
+class Rates:
+    """The device's measured speed, link and drain. Each is None until it has been measured."""
+
+    def __init__(self) -> None:
+        self.speed: float | None = None
+        self.link: float | None = None
+        self._charge: float | None = None
+        self._dropped = self._seconds = 0.0
+        self._tick = 1.0
+
+    @property
+    def drain(self) -> float | None:
+        """A whole percent may tick over in a task that cost far less, so one tick of the gauge tells nothing."""
+        return self._dropped / self._seconds if self._dropped > 2 * self._tick and self._seconds else None
+
+    def downloaded(self, size: int, seconds: float) -> None:
+        if seconds > 0:
+            self.link = _smoothed(self.link, size / seconds)
+
+    def worked(self, usage: Usage, inflow: float | None) -> None:
+        """`inflow` is the share of the battery that came in each second, or None if that is not known."""
+        if usage.seconds > 0:
+            self.speed = _smoothed(self.speed, usage.operations / usage.seconds)
+        if inflow is not None:
+            self._seconds += usage.watched
+            self._dropped += usage.fall + inflow * usage.watched
+            self._tick = min(self._tick, usage.tick)
+
+    def saw_battery(self, charge: float | None) -> None:
+        """A recharge starts the drain afresh, so that one bad estimate does not last."""
+        if charge is not None:
+            if self._charge is not None and charge > self._charge + 0.02:
+                self._charge, self._dropped, self._seconds, self._tick = None, 0.0, 0.0, 1.0
+            self._charge = min(charge, self._charge or charge)
+
+
+def _smoothed(old: float | None, new: float) -> float:
+    return max(1.0, new if old is None else (old + new) / 2)

@@ -1,0 +1,1 @@
+"""The real agent and the real C client, on emulated boards."""

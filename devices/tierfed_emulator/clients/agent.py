@@ -1,0 +1,87 @@
+"""The real agent, on an emulated board."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from zlib import crc32
+
+from tierfed.data import Dataset
+from tierfed.model_folder import replace_models
+from tierfed.protocol.events import Event, Packet
+from tierfed.protocol.messages import Task
+from tierfed.schema import Schema
+from tierfed.util.onnx_session import Session
+from tierfed_agent.client.machine import Action, Agent, Sleep
+from tierfed_agent.storage.cache import Cache
+from tierfed_agent.storage.residual import Residual
+from tierfed_agent.storage.state import AgentState
+from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.train import Trained, sgd
+from tierfed_agent.tasks.worker import Finished, Work, Worker
+from tierfed_emulator.physics.hardware import EmulatedHardware
+from tierfed_emulator.physics.links import Wire
+
+
+@lru_cache(maxsize=32)
+def _session(graph: bytes) -> Session:
+    return Session(graph)
+
+
+@dataclass(frozen=True)
+class _Share:
+    data: Dataset
+
+    def __call__(self, _: Schema) -> Dataset:
+        return self.data
+
+
+def _tampered(factor: float, lesson: Lesson) -> Trained:
+    trained = sgd(lesson)
+    return replace(trained, weights=lesson.weights + factor * (trained.weights - lesson.weights))
+
+
+class EmulatedDevice(Agent):
+    def __init__(self, name: str, hardware: EmulatedHardware, loss: float, data: Dataset, seed: int) -> None:
+        self.id, self.hardware, self.entry, self.data = name, hardware, hardware.entry, data
+        self.seed = [seed, crc32(name.encode())]
+        self.wire = Wire(hardware.board, loss, [*self.seed, 0])
+        self.worker = Worker(
+            _Share(data), _session, sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper)
+        )
+        self.state, self.cache = AgentState(), Cache()
+        self.recall: Callable[[], Residual] | None = None
+        """Set while its residual is on disk alone, as a real device's would be on its own."""
+        self.folder: Path | None = None
+        """Where it keeps a personal model."""
+        self.reboot()
+
+    def reboot(self) -> None:
+        """Forget all that a real agent does not keep in its state folder."""
+        super().__init__(
+            self.id,
+            self.hardware,
+            self.worker.data,
+            self.state,
+            self.entry.tier,
+            profile=self.hardware.board,
+            cache=self.cache,
+        )
+
+    def reachable(self, now: float) -> bool:
+        state = self.hardware.state
+        return now >= max(state.off_until, state.asleep_until, state.cut_until)
+
+    def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
+        if self.recall and isinstance(event, Packet) and event.kind == Task.KIND:
+            self.state, self.recall = replace(self.state, residual=self.recall()), None
+        if self.folder and isinstance(event, Finished) and event.keep:
+            replace_models(self.folder / "models", event.keep.catalog, event.keep.contents)
+        return super().handle(event, now)
+
+    def ahead(self, work: Work) -> Work:
+        """The work on a copy of the board, which can run ahead of the fleet's clock, and in another process."""
+        meter = copy(work.meter)
+        meter.hardware = replace(self.hardware, state=copy(self.hardware.state))
+        return replace(work, meter=meter)

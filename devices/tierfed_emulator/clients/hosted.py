@@ -1,0 +1,96 @@
+"""The C client, compiled for this machine and loaded into this process."""
+
+import ctypes
+import weakref
+from ctypes import c_bool, c_char_p, c_float, c_size_t, c_uint32, c_void_p
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from tierfed.boards import Board
+from tierfed.data import Dataset
+from tierfed.errors import RunError
+from tierfed.util.arrays import Floats
+from tierfed_agent.hardware.interface import Readings
+from tierfed_flash.building import CORE, PORTS, compiled
+
+WORKING, DONE = 1, 4
+LARGEST_ARENA = 1 << 30
+_OUT = ctypes.c_char * (1 << 17)
+
+
+class _Power(ctypes.Structure):
+    _fields_ = (("charge", c_float), ("harvest", c_float), ("charging", c_bool), ("mains", c_bool))
+
+
+class World(ctypes.Structure):
+    """`tf_world` in ports/emulator/tf_hosted.c."""
+
+    _fields_ = (
+        *(("x", c_void_p), ("y", c_void_p), ("input", c_char_p), ("output", ctypes.POINTER(_OUT))),
+        *((name, c_uint32) for name in ("count", "values", "targets", "in_size", "in_used", "out_size", "out_used")),
+        *(("milliseconds", c_uint32), ("power", _Power)),
+        *(("operations", c_float), ("status", c_uint32), ("idle_for", c_uint32)),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    sources = [*sorted(CORE.glob("*.c")), PORTS / "emulator" / "tf_hosted.c"]
+    flags = ["-O2", "-fno-math-errno", "-fPIC", "-shared"]
+    loaded = ctypes.CDLL(str(compiled("cc", sources, flags, "libtierfed.so")))
+    loaded.tf_hosted_open.restype, loaded.tf_status_text.restype = c_void_p, c_char_p
+    return loaded
+
+
+class HostedClient:
+    def __init__(
+        self, name: str, tier: str | None, board: Board, data: Dataset, storage: ctypes.Structure | None = None
+    ) -> None:
+        """Its arena is the board's memory. `storage` is a `tf_storage`."""
+        x, y = self._samples = np.ascontiguousarray(data.x, np.float32), np.ascontiguousarray(data.y, np.float32)
+        self._names, self._storage = (name.encode(), (tier or "").encode()), storage
+        self.world = World(x.ctypes.data, y.ctypes.data, b"", ctypes.pointer(_OUT()))
+        self.world.count, self.world.values, self.world.targets = len(x), prod(x.shape[1:]), prod(y.shape[1:])
+        figures = board.speed, board.link, board.battery_wh, board.idle_watts, board.work_watts, board.radio_watts
+        self._client = c_void_p(
+            library().tf_hosted_open(
+                ctypes.byref(self.world),
+                *self._names,
+                c_size_t(min(board.memory, LARGEST_ARENA)),
+                (c_float * len(figures))(*figures),
+                storage and ctypes.byref(storage),
+            )
+        )
+        self._check(self.world.status)
+        weakref.finalize(self, library().tf_hosted_close, self._client).atexit = False
+
+    def run(self, unread: bytes, milliseconds: int, readings: Readings) -> tuple[bytes, bytes]:
+        """Step until a batch ends or it has nothing to do. Returns what it left unread, and what it wrote."""
+        world = self.world
+        world.input, world.in_size, world.in_used = unread, len(unread), 0
+        world.out_size, world.out_used, world.milliseconds = ctypes.sizeof(_OUT), 0, milliseconds % 2**32
+        levels = (-1 if level is None else level for level in (readings.battery, readings.harvest))
+        world.power = _Power(*levels, bool(readings.charging), bool(readings.mains))
+        library().tf_hosted_run(self._client)
+        return unread[world.in_used :], ctypes.string_at(world.output, world.out_used)
+
+    def reconnect(self) -> None:
+        library().tf_hosted_reconnect(self._client)
+
+    def sleep(self, seconds: int) -> None:
+        library().tf_sleep(self._client, c_uint32(seconds))
+
+    def predict(self, x: Floats) -> Floats:
+        """For one unscaled sample."""
+        info, x = (c_uint32 * 3)(), np.ascontiguousarray(x, np.float32)
+        self._check(library().tf_model(self._client, info))
+        outputs = np.empty(info[1], np.float32)
+        self._check(library().tf_predict(self._client, x.ctypes, c_size_t(x.size), outputs.ctypes, c_size_t(info[1])))
+        return outputs
+
+    @staticmethod
+    def _check(status: int) -> None:
+        if status:
+            raise RunError(f"the C client says: {library().tf_status_text(status).decode()}")

@@ -1,0 +1,1 @@
+"""Models of a board, its battery, its link and the sun."""

@@ -1,0 +1,73 @@
+"""The link between a device and the gateway. Every figure is an estimate."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+import numpy as np
+
+from tierfed.boards import Board
+from tierfed.job.tables.emulation import FleetTable
+
+SEGMENT = 1400
+LEAST_TIMEOUT = 0.2
+"""Seconds before TCP sends a segment again."""
+
+
+@dataclass(frozen=True)
+class Link:
+    rate: float
+    """Bytes a second, each way."""
+    delay: float
+    loss: float
+    watts: float | None = None
+    """Of its modem, in place of the board's radio."""
+
+
+LINKS = {
+    "ethernet": Link(100e6, 0.0005, 0.0, 0.3),
+    "wifi": Link(2.5e6, 0.01, 0.005),
+    "lte-m": Link(37.5e3, 0.1, 0.01, 0.7),
+    "satellite": Link(2750, 0.6, 0.02, 5.0),
+}
+
+
+def connected(board: Board, entry: FleetTable) -> tuple[Board, float]:
+    """The board with its entry's link in place of its own, which also limits the rate, and that link's loss."""
+    link = LINKS[entry.link] if entry.link else Link(board.link, board.latency, 0.0)
+    board = replace(
+        board,
+        link=entry.rate or min(link.rate, board.link),
+        latency=link.delay if entry.delay is None else entry.delay,
+        radio_watts=board.radio_watts if link.watts is None else link.watts,
+    )
+    return board, link.loss if entry.loss is None else entry.loss
+
+
+class Wire:
+    """Carries one message at a time in each direction. MQTT runs over TCP, so loss costs time and energy, not data."""
+
+    def __init__(self, board: Board, loss: float, seed: list[int]) -> None:
+        self._board, self._loss, self._seed = board, loss, seed
+        self._free = [0.0, 0.0]
+        self._rate = board.link
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
+
+    def send(self, size: int, up: bool, now: float) -> tuple[float, float]:
+        """When the message arrives, and its seconds on the air."""
+        board, segments = self._board, max(1, ceil(size / SEGMENT))
+        lost = int(self._rng.negative_binomial(segments, 1 - self._loss)) if self._loss else 0
+        airtime = size * (1 + lost / segments) / self._rate
+        # Later segments reveal a loss within a round trip. That of a lone one waits for a timeout.
+        stall = lost * 2 * board.latency if segments > 1 else lost * max(LEAST_TIMEOUT, 2 * board.latency)
+        self._free[up] = max(now, self._free[up]) + airtime + stall
+        return self._free[up] + board.latency, airtime
+
+    def redraw(self, spread: float, round: int) -> None:
+        self._rate = self._board.link * np.random.default_rng([*self._seed, 1, round]).uniform(1 - spread, 1 + spread)
+
+    def drop(self) -> None:
+        self._free = [0.0, 0.0]

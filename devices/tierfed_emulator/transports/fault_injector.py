@@ -1,0 +1,125 @@
+"""What takes a device away or changes it: sleep, outages, churn, crashes, a flat battery, and scripted faults."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from math import inf
+from typing import Literal, Protocol
+from zlib import crc32
+
+import numpy as np
+
+from tierfed.errors import UsageError
+from tierfed.job import Job
+from tierfed.job.tables.emulation import FaultTable
+from tierfed.protocol.messages import Task
+from tierfed.util import time_of_day
+from tierfed.util.names import suggest
+from tierfed_emulator.clients.agent import EmulatedDevice
+from tierfed_emulator.transports.clock import Clock
+
+Absence = Literal["off", "asleep", "cut"]
+REBOOT_SECONDS = 30.0
+BOOT_CHARGE = 0.05
+"""A device that ran flat starts again from here."""
+FLAT_RETRY = 600.0
+
+
+class Network(Protocol):
+    clock: Clock
+
+    def interrupt(self, device: EmulatedDevice, absence: Absence, seconds: float) -> None: ...
+
+    def changed(self, device: EmulatedDevice) -> None: ...
+
+
+def struck(fault: FaultTable, devices: Sequence[EmulatedDevice]) -> list[EmulatedDevice]:
+    found = [device for device in devices if fnmatchcase(device.id, fault.device)]
+    if not found:
+        nearest = suggest(fault.device, (one.id for one in devices[:30]))
+        raise UsageError(f"fault.device is {fault.device!r}, which no id matches; {nearest}")
+    if fault.kind == "battery" and (mains := next((one for one in found if one.entry.battery is None), None)):
+        raise UsageError(f"a fault sets the battery of {mains.id}, which has none; give its [[fleet]] entry a battery")
+    return found
+
+
+def can_recover(job: Job) -> bool:
+    """Whether a fleet in which nobody is eligible might change by itself."""
+    keys = ("solar", "charging", "awake", "outages", "churn", "crashes", "data_cap")
+    hot = any(entry.ambient > 40 for entry in job.fleet)
+    changing = any(getattr(entry, key) for entry in job.fleet for key in keys)
+    rules = job.energy.quiet_hours or job.energy.data_cap or job.round.has_own_policy
+    return bool(changing or hot or job.fault or rules)
+
+
+class Mishaps:
+    def __init__(self, network: Network, devices: Sequence[EmulatedDevice], faults: Sequence[FaultTable], rounds: int):
+        """A resumed run leaves out what has happened already: its devices' conditions hold what is left of that."""
+        self._network, self._clock = network, network.clock
+        self._flat: set[str] = set()
+        self._by_round: list[tuple[int, FaultTable, list[EmulatedDevice]]] = []
+        for fault in faults:
+            if fault.at is not None and fault.at >= self._clock.now:
+                self._clock.at(fault.at, self._strike, fault, struck(fault, devices))
+            elif fault.round and fault.round > rounds:
+                self._by_round.append((fault.round, fault, struck(fault, devices)))
+        self._by_round.sort(key=lambda one: one[0])
+        for device in devices:
+            if device.entry.awake:
+                self._clock.at(self._clock.now, self._follow_hours, device)
+            if device.entry.outages:
+                self._next_spell(device, "cut", _spells(device.entry.outages, [*device.seed, 1]))
+            if device.entry.churn:
+                self._next_spell(device, "off", _spells(device.entry.churn, [*device.seed, 2]))
+
+    def after_rounds(self, rounds: int) -> None:
+        while self._by_round and self._by_round[0][0] <= rounds + 1:
+            self._strike(*self._by_round.pop(0)[1:])
+
+    def began_task(self, device: EmulatedDevice, task: Task, seconds: float) -> None:
+        if device.entry.crashes:
+            rng = np.random.default_rng([*device.seed, 3, crc32(task.id.encode()), int(self._clock.now)])
+            if rng.random() < device.entry.crashes:
+                self._clock.at(
+                    self._clock.now + rng.random() * seconds, self._network.interrupt, device, "off", REBOOT_SECONDS
+                )
+
+    def ran_flat(self, device: EmulatedDevice) -> None:
+        self._flat.add(device.id)
+        self._network.interrupt(device, "off", FLAT_RETRY)
+
+    def can_boot(self, device: EmulatedDevice) -> bool:
+        if device.id in self._flat and (device.hardware.state.charge or 0) < BOOT_CHARGE:
+            self.ran_flat(device)
+            return False
+        self._flat.discard(device.id)
+        return True
+
+    def _strike(self, fault: FaultTable, devices: list[EmulatedDevice]) -> None:
+        for device in devices:
+            device.hardware.advance(self._clock.now)
+            if fault.value is None:
+                self._network.interrupt(device, "cut" if fault.kind == "outage" else "off", fault.seconds or inf)
+            else:
+                setattr(device.hardware.state, "charge" if fault.kind == "battery" else fault.kind, fault.value)
+                self._network.changed(device)
+
+    def _follow_hours(self, device: EmulatedDevice) -> None:
+        clock = device.hardware.start + self._clock.now + 1e-3  # Just past an edge, whatever the rounding.
+        change = time_of_day.until_change(device.entry.awake, clock) + 1e-3
+        if not time_of_day.within(device.entry.awake, clock):
+            self._network.interrupt(device, "asleep", change)
+        self._clock.at(self._clock.now + change, self._follow_hours, device)
+
+    def _next_spell(self, device: EmulatedDevice, absence: Absence, spells: Iterator[tuple[float, float]]) -> None:
+        begins, seconds = next(spell for spell in spells if spell[0] >= self._clock.now)
+        self._clock.at(begins, self._network.interrupt, device, absence, seconds)
+        self._clock.at(begins, self._next_spell, device, absence, spells)
+
+
+def _spells(means: tuple[float, float], seed: list[int]) -> Iterator[tuple[float, float]]:
+    """When each begins, and how long it lasts."""
+    rng, time = np.random.default_rng(seed), 0.0
+    while True:
+        gap, seconds = map(float, rng.exponential(means))
+        yield time + gap, seconds
+        time += gap + seconds

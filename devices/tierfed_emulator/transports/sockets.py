@@ -1,0 +1,96 @@
+"""The MQTT transport: every device a real client of a real server, in real time. Work is not slowed to its board's."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from tierfed.errors import UsageError
+from tierfed.job import Job
+from tierfed.link.client import Server
+from tierfed.protocol.events import Event, Packet
+from tierfed.protocol.messages import Chunk
+from tierfed.protocol.topics import Topics
+from tierfed.schema import Schema
+from tierfed_agent.client.machine import Action, Sleep
+from tierfed_agent.mqtt_driver import AgentDriver
+from tierfed_agent.tasks.worker import Finished, Work
+from tierfed_broker.broker import Broker
+from tierfed_emulator.clients.agent import EmulatedDevice
+from tierfed_emulator.clients.firmware import Firmware
+from tierfed_emulator.clients.native import NativeDevice
+
+MAX_DEVICES = 200
+"""paho fails on file descriptors from 1,024 up, and each device takes four in this process."""
+_VIRTUAL_ONLY = ("awake", "outages", "churn", "crashes", "data_cap", "rate_spread")
+
+
+def check_fleet(job: Job, devices: Sequence[EmulatedDevice]) -> None:
+    if len(devices) > MAX_DEVICES:
+        raise UsageError(
+            f"one process can put {MAX_DEVICES} devices on an MQTT server, not {len(devices)}; use --transport "
+            "virtual, or several processes with --join and a --prefix each"
+        )
+    keys = [f"fleet.{key}" for key in _VIRTUAL_ONLY if any(getattr(entry, key) for entry in job.fleet)]
+    if keys := keys + ["[[fault]]"] * bool(job.fault):
+        raise UsageError(f"{keys[0]} needs the virtual clock; remove it, or use --transport virtual")
+
+
+class _Client:
+    """A device whose board is charged for real seconds, and for the work and messages that really happen."""
+
+    def __init__(self, device: EmulatedDevice) -> None:
+        self.id, self._device, self._started = device.id, device, time.monotonic()
+        if isinstance(device, NativeDevice):
+            device.real_time = True
+
+    @property
+    def wake_at(self) -> float:
+        return self._device.wake_at
+
+    def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
+        device, hardware = self._device, self._device.hardware
+        if isinstance(event, Finished):
+            hardware.worked(event.usage.operations)
+        hardware.advance(now - self._started)
+        actions = device.handle(event, now)
+        for one in (event, *actions):
+            if isinstance(one, Packet):
+                hardware.carried(len(one.payload) / hardware.board.link, one is not event and one.kind == Chunk.KIND)
+        return [device.ahead(action) if isinstance(action, Work) else action for action in actions]
+
+
+def run_clients(
+    devices: Sequence[EmulatedDevice],
+    schema: Schema,
+    server: Server | Mapping[str, Server],
+    topics: Topics,
+    broker: Broker | None = None,
+) -> None:
+    """Until the job ends. With a broker, that is run too. Devices that sign in each have their own `server`."""
+    servers = {device.id: server for device in devices} if isinstance(server, Server) else server
+    boards = {device.id: Firmware(device, schema) for device in devices if device.entry.client == "qemu"}
+    hosted = [device for device in devices if device.entry.client != "qemu"]
+    drivers = [AgentDriver(device.id, servers[device.id], topics, waits=False) for device in hosted]
+    stop: Callable[[], None] = broker.stop if broker else lambda: None
+    with ThreadPoolExecutor(len(devices)) as threads:
+        runs = [
+            threads.submit(driver.run, _Client(device), device.worker, None, exit_when_done=True)
+            for driver, device in zip(drivers, hosted, strict=True)
+        ]
+        runs += [
+            threads.submit(board.run, servers[name], topics, until_done=not broker) for name, board in boards.items()
+        ]
+        for run in runs:
+            run.add_done_callback(lambda ended: stop() if ended.exception() else None)
+        try:
+            if broker:
+                broker.run(exit_when_done=True)
+            else:
+                wait(runs, return_when="FIRST_EXCEPTION")
+        finally:
+            for driver in drivers:
+                driver.stop()
+            for board in boards.values():
+                board.stop()
+    for run in runs:
+        run.result()

@@ -1,0 +1,89 @@
+"""Where devices' arithmetic is done: here, in other processes, or on a Dask cluster. The result is the same."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
+from contextlib import ExitStack
+from functools import cache, partial
+
+from tierfed.errors import RunError, UsageError
+from tierfed.training.batches import count_steps
+from tierfed.util.lazy import needs_extra
+from tierfed_agent.tasks.worker import Finished, Work, Worker
+
+WORTH_SENDING = 5e7
+"""Operations. Less than this is done sooner here than another process can be told of it."""
+CONNECT_TIMEOUT = 10
+IDLE_SECONDS = 60
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def least_operations(worker: Worker, work: Work) -> float:
+    """What the task takes at the least, unless it is stopped."""
+    task, model = work.task, work.model
+    if task.has_exchanges or task.kind == "keep":
+        return 0
+    samples = int(len(worker.data(work.card.data)) * (1 - task.holdout))
+    if task.kind != "train":
+        return min(samples, task.samples) * model.tier(task.tier).infer_operations
+    steps = count_steps(samples, task.batch, task.epochs, task.steps)
+    narrowest = min(model.tier(name).train_operations for name in (task.tier, *task.nested_tiers))
+    return steps * min(task.batch, samples) * narrowest / 2
+
+
+class Workshop:
+    def __init__(self, workers: int = 1, dask: str | None = None) -> None:
+        self._workers, self._everything = workers, bool(dask)
+        self._resources = ExitStack()
+        self._executor = self._join(dask) if dask else None
+
+    def start(self, worker: Worker, work: Work) -> Callable[[], Finished]:
+        """Returns what waits for the outcome."""
+        worth = self._everything or (self._workers > 1 and least_operations(worker, work) >= WORTH_SENDING)
+        if work.task.has_exchanges or not worth:  # Paused work cannot leave its process.
+            return cache(partial(worker.perform, work))
+        self._executor = self._executor or self._processes()
+        future = self._executor.submit(worker.perform, work)
+
+        def outcome() -> Finished:
+            try:
+                return future.result()
+            except (BrokenExecutor, CancelledError, OSError) as error:
+                raise RunError(f"a worker process was lost ({error}); run the same command to resume") from error
+
+        return outcome
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _processes(self) -> Executor:
+        import loky  # Unlike multiprocessing, it does not run the user's script again in each process.
+
+        executor = loky.ProcessPoolExecutor(self._workers, timeout=IDLE_SECONDS, env={"OPENBLAS_NUM_THREADS": "1"})
+        self._resources.callback(executor.shutdown, kill_workers=True)
+        pool: Executor = executor
+        return pool
+
+    def _join(self, address: str) -> Executor:
+        with needs_extra("dask"):
+            from distributed import Client
+
+        try:
+            client = self._resources.enter_context(Client(address, timeout=CONNECT_TIMEOUT, set_as_default=False))
+            client.wait_for_workers(1, timeout=CONNECT_TIMEOUT)
+            client.run(_load)
+        except (OSError, ValueError, ImportError) as error:
+            self.close()
+            raise UsageError(
+                f"cannot use the Dask cluster at {address} ({error}). It needs a scheduler there, and workers "
+                "with this version of tierfed[agent,broker]"
+            ) from error
+        executor: Executor = client.get_executor(pure=False)
+        return executor
+
+
+def _load() -> None:
+    """Running this on a worker proves that it can import the emulator."""

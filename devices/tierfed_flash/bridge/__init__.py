@@ -1,0 +1,1 @@
+"""Carrying a board's serial line to an MQTT broker."""

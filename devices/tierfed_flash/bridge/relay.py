@@ -1,0 +1,127 @@
+"""One connection to an MQTT server, on behalf of a board."""
+
+import logging
+import selectors
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Event, Thread
+
+from tierfed.link import diagnosis
+from tierfed.link.client import Server
+from tierfed.util.names import printable
+from tierfed_flash.bridge.framing import Connect, packet_size
+from tierfed_flash.bridge.lines import Line
+
+HANG_UP = b"\x36"
+"""A PUBLISH at QoS 3, which MQTT obliges a client to answer by closing its connection."""
+
+_BOARD_WAITS = 9.0
+"""The client gives up on a CONNECT after ten seconds."""
+_RETRY, _CONNECT_TIMEOUT, _SEND_TIMEOUT = 0.25, 3.0, 30.0
+_CONNACK = 0x20
+
+
+class Relay:
+    """Its thread alone touches the connection, as TLS requires. It passes the board whole packets only."""
+
+    def __init__(
+        self, connect: Connect, line: Line, server: Server, tls: ssl.SSLContext | None, tell: Callable[[int, str], None]
+    ) -> None:
+        self._connect, self._line, self._server, self._tls, self._tell = connect, line, server, tls, tell
+        self._name = printable(connect.client)
+        self._inlet, self._outlet = socket.socketpair()
+        self._closing = Event()
+        self._thread = Thread(target=self._run, name=f"relay {self._name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def send(self, packet: bytes) -> None:
+        with suppress(OSError):  # The relay has ended, and has told the board.
+            self._inlet.sendall(packet)
+
+    def close(self) -> None:
+        """Without a DISCONNECT, so that the server sends the board's last will."""
+        self._closing.set()
+        self._inlet.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with self._outlet:
+            if connection := self._reach():
+                with connection, suppress(OSError):
+                    connection.sendall(self._connect.packet)
+                    self._carry(connection)
+                if not self._closing.is_set():
+                    with suppress(OSError):
+                        self._line.write(HANG_UP)
+
+    def _reach(self) -> socket.socket | None:
+        ends = time.monotonic() + _BOARD_WAITS
+        while True:
+            try:
+                return self._open()
+            except (OSError, UnicodeError) as error:
+                why = diagnosis.of_error(self._server, error).text
+                self._tell(logging.WARNING, f"Still trying, but {why}")
+            if self._closing.wait(_RETRY) or time.monotonic() > ends:
+                return None
+
+    def _open(self) -> socket.socket:
+        connection = socket.create_connection((self._server.host, self._server.port), _CONNECT_TIMEOUT)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls:
+            connection = self._tls.wrap_socket(connection, server_hostname=self._server.host)
+        connection.settimeout(_SEND_TIMEOUT)
+        return connection
+
+    def _carry(self, connection: socket.socket) -> None:
+        received, answer = bytearray(), None
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._outlet, selectors.EVENT_READ)
+            selector.register(connection, selectors.EVENT_READ)
+            while True:
+                if any(key.fileobj is self._outlet for key, _ in selector.select()):
+                    if not (data := self._outlet.recv(1 << 16)):
+                        return
+                    connection.sendall(data)
+                if (arrived := _receive(connection)) is None:
+                    return self._explain_end(answer)
+                received += arrived
+                while (size := packet_size(received)) and size <= len(received):
+                    if answer is None and received[0] == _CONNACK:
+                        answer = received[size - 1]
+                        self._explain_answer(answer)
+                    self._line.write(bytes(received[:size]))
+                    del received[:size]
+
+    def _explain_answer(self, code: int) -> None:
+        if code:
+            remedy = "check the user name and password in its settings, and that it was not revoked"
+            self._tell(logging.WARNING, f"{self._server} refused {self._name} (code {code}); {remedy}")
+        else:
+            self._tell(logging.INFO, f"{self._name} is connected to {self._server}")
+
+    def _explain_end(self, answer: int | None) -> None:
+        if answer is None:
+            self._tell(logging.WARNING, diagnosis.of_hang_up(self._server, self._tls).text)
+        elif answer == 0:
+            self._tell(logging.WARNING, f"{self._server} ended the connection of {self._name}")
+
+
+def _receive(connection: socket.socket) -> bytes | None:
+    """What is ready, or None at the end. A TLS record may hold no data, so this must not wait."""
+    connection.setblocking(False)
+    try:
+        return connection.recv(1 << 16) or None
+    except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        return b""
+    except OSError:
+        return None
+    finally:
+        connection.settimeout(_SEND_TIMEOUT)

@@ -1,0 +1,1 @@
+"""The `tierfed flash` and `tierfed bridge` commands."""

@@ -1,0 +1,112 @@
+"""A fleet as a CSV file, with a device to a row. No message quotes a row, since it may hold passwords."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple, get_type_hints
+
+from tierfed.data.csv.dialect import open_sheet
+from tierfed.data.sources import is_csv, reading
+from tierfed.data.wording import fold, tidy
+from tierfed.errors import UsageError
+from tierfed_flash.provisioning.request import Request
+
+COLUMNS = get_type_hints(Request)
+_EXACT = ("mqtt_password", "wifi", "wifi_password", "sudo_password")
+_UNSEEN = re.compile("[\x00-\x1f\x7f\xa0]")
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+")
+_QUOTED_ROW = re.compile(r"""(?:(?<=columns, but )|(?<=\d: ))(['"]).*\1(?= has \d+; | is data with)""")
+log = logging.getLogger(__name__)
+
+
+class BadRow(NamedTuple):
+    id: str
+    error: UsageError
+
+
+def read_inventory(path: Path, defaults: Request) -> list[Request | BadRow]:
+    """`defaults` fills the empty cells. Paths are relative to the file."""
+    if not is_csv(path):
+        raise UsageError(f"{path} is not a .csv or .tsv file; save it as CSV UTF-8")
+    with reading(path), _rows_unquoted():
+        sheet = open_sheet(path, COLUMNS)
+        places = _places(path, sheet.names)
+        rows = {line: {name: cells[place] for name, place in places.items()} for line, cells in sheet.rows()}
+    requests = {
+        line: _request(path, line, cells, defaults) for line, cells in rows.items() if "".join(cells.values()).strip()
+    }
+    if not requests:
+        raise UsageError(f"{path} lists no device")
+    _refuse_repeats(path, requests)
+    return list(requests.values())
+
+
+@contextmanager
+def _rows_unquoted() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(_QUOTED_ROW.sub("this row", str(error))) from None
+
+
+def _places(path: Path, header: Sequence[str]) -> dict[str, int]:
+    """Where each known column is. `Wi-Fi password` is `wifi_password`."""
+    names = [re.sub("[ _-]+", "_", fold(name).replace("wi-fi", "wifi")) for name in header]
+    if "id" not in names:
+        raise UsageError(f"{path} has no column `id`; start it with a line such as `id,ssh,tier`")
+    for name, written in zip(names, header, strict=True):
+        if name in COLUMNS and names.count(name) > 1:
+            raise UsageError(f"{path} has two columns for {name}; remove one")
+        if name and name not in COLUMNS:
+            if close := get_close_matches(name, COLUMNS.keys() - set(names), n=1, cutoff=0.75):
+                raise UsageError(f"{path}: is the column {written!r} meant to be {close[0]!r}? If not, rename it")
+            log.warning("%s: ignoring the column %r", path, written)
+    return {name: place for place, name in enumerate(names) if name in COLUMNS}
+
+
+def _request(path: Path, line: int, cells: dict[str, str], defaults: Request) -> Request | BadRow:
+    try:
+        values = {name: _value(path.parent, name, cell) for name, cell in cells.items() if tidy(cell)}
+        if "id" not in values:
+            raise UsageError("the row has no id")
+        if "ssh" in values and "port" in values:
+            raise UsageError("the port is a microcontroller's; write ssh's as USER@HOST:PORT")
+        return replace(defaults, **values)
+    except UsageError as error:
+        return BadRow(tidy(cells["id"]) or f"line {line}", UsageError(f"{path}, line {line}: {error}"))
+
+
+def _value(folder: Path, name: str, cell: str) -> Any:
+    if _ROUNDED.fullmatch(cell.strip()):
+        raise UsageError(f"a spreadsheet has rounded the {name} as a number; format the column as text, and retype it")
+    if name in _EXACT and cell != cell.strip():
+        raise UsageError(f"the {name} starts or ends with a space; remove it")
+    if _UNSEEN.search(cell if name in _EXACT else cell.strip()):
+        raise UsageError(f"the {name} holds a line break, a tab or another character that does not show; retype it")
+    if name in _EXACT:
+        return cell
+    if COLUMNS[name] == Path | None:
+        return folder / os.path.expanduser(cell.strip())  # noqa: PTH111 - pathlib's raises for an unknown user
+    return (
+        fold(cell)
+        if name in ("board", "via", "sign_in")
+        else tidy(cell)
+        if name in ("id", "ssh", "tier")
+        else cell.strip()
+    )
+
+
+def _refuse_repeats(path: Path, requests: dict[int, Request | BadRow]) -> None:
+    """Two devices with one id would knock each other off the server, and one place can hold only one device."""
+    first: dict[tuple[str, object], int] = {}
+    for line, request in requests.items():
+        if isinstance(request, Request):
+            card, board = request.card and request.card.resolve(), request.board and (request.board, request.port)
+            for what, value in (("id", request.id), ("ssh", request.ssh), ("card", card), ("board and port", board)):
+                if value and (earlier := first.setdefault((what, value), line)) != line:
+                    raise UsageError(f"{path}: lines {earlier} and {line} have the same {what}")

@@ -1,0 +1,53 @@
+"""From a request to its steps, whatever the kind of device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tierfed.errors import UsageError
+from tierfed_flash.order import Order, Retreat, Step
+from tierfed_flash.pi import card
+from tierfed_flash.pi.running import RunningPi
+from tierfed_flash.provisioning.request import Manner, Request
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    clue: Callable[[], str] = lambda: "Check its power and its network"
+    """What to look at, if the gateway does not see the device."""
+    once_joined: list[Step] = field(default_factory=list)
+    """These discard what the device had before, so they run only when the gateway has seen it."""
+    go_back: Callable[[], Retreat] = lambda: Retreat(is_complete=False)
+    """This is called if a step fails, or if the device does not join."""
+    left_to_do: Callable[[], str] = lambda: ""
+    """This says what remains for the user, after a command that has succeeded."""
+
+
+def plan(request: Request, order: Order, manner: Manner) -> Plan:
+    """Checks all that it can, and changes nothing."""
+    if manner.action == "wait":
+        return Plan([], lambda: f"Check its power and its network. A card whose setup failed holds {card.LOG}")
+    request.target()
+    if request.card:
+        return Plan(card.steps(request.card, order, request))
+    if request.board:
+        from tierfed_flash import microcontroller
+
+        steps = microcontroller.steps(order, request.board, request.via, request.port, request.image)
+        if order.wifi:
+            return Plan(steps, lambda: "Check the Wi-Fi name and password")
+        return Plan(steps, lambda: "A board on a serial port needs `tierfed bridge`")
+    pi = RunningPi(request, manner.may_prompt)
+    return Plan(pi.install(order), pi.last_words, pi.discard_previous(), pi.go_back)
+
+
+def plan_removal(request: Request, manner: Manner) -> Plan:
+    if request.targets != ["ssh"]:
+        raise UsageError("--uninstall is for a running Pi; name it with --ssh")
+    return Plan(RunningPi(request, manner.may_prompt).uninstall())
+
+
+def plan_going_back(request: Request, manner: Manner) -> Plan:
+    if request.targets != ["ssh"]:
+        raise UsageError("--go-back is for a running Pi; name it with --ssh")
+    return Plan(RunningPi(request, manner.may_prompt).restore_previous())

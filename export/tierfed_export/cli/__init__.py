@@ -1,0 +1,1 @@
+"""The `tierfed export` command, and what it prints."""

@@ -1,0 +1,120 @@
+"""What `tierfed export` prints about a bundle, or about what fits a board."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from tierfed.bundle import Bundle
+from tierfed.card import FRONT, MAIN, Model
+from tierfed.job import Job
+from tierfed.workload import SMALLEST_BATCH, coding_for, download_bytes, extra_copies
+from tierfed_export.fit import Cost, Fit
+
+_MOST_NAMES = 40
+
+
+def print_summary(bundle: Bundle) -> None:
+    job, schema = bundle.job, bundle.card.data
+    table = _table("width", "parameters", "operations", "RAM", "down", "up")
+    for tier in bundle.card.models[MAIN].tiers:
+        up = coding_for(tier, job, job.compress.density).expected_size(tier.parameters)
+        sizes = map(decimal, (tier.ram(job.train.batch), download_bytes(tier, job), up))
+        table.add_row(tier.name, f"{tier.width:g}", f"{tier.parameters:,}", _rounded(tier.train_operations), *sizes)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print(f"Operations train one sample; RAM is for batch {job.train.batch}; down and up are per round.")
+    _print_arenas(console, bundle.card.models[MAIN], job)
+    if front := bundle.card.models.get(FRONT):
+        _print_split(console, bundle.card.models[MAIN], front)
+    for name in job.groups:
+        counts = ", ".join(f"{tier.name} {tier.parameters:,}" for tier in bundle.card.models[name].tiers)
+        console.print(f"Parameters of group {name}: {counts}")
+    for heading, names in (("Input columns", schema.columns), ("Labels", schema.labels)):
+        if names:
+            console.print(f"{heading}: {_listed(names)}")
+    if schema.characters:
+        console.print(f"Vocabulary: {schema.outputs:,} tokens, for the characters {schema.characters[:200]!r}")
+
+
+def _print_split(console: Console, model: Model, front: Model) -> None:
+    (tier,), layer = front.tiers, model.layers[len(front.layers)].name
+    console.print(
+        f"A device that is too small for any tier runs {tier.name} up to layer {layer!r}: {tier.parameters:,} "
+        f"parameters, and {tier.cut:,} activations for each sample. At batch {SMALLEST_BATCH}, "
+        + (
+            f"the C client needs {tier.arena(SMALLEST_BATCH):,} bytes."
+            if tier.table
+            else f"only an agent can: {front.no_table}."
+        )
+    )
+
+
+def _print_arenas(console: Console, model: Model, job: Job) -> None:
+    if model.no_table:
+        console.print(f"The C client cannot run this model: {model.no_table}.", soft_wrap=True)
+        return
+    least, batch = min(SMALLEST_BATCH, job.train.batch), job.train.batch
+    table = _table(f"batch {batch}", f"lean, batch {least}", "each further sample")
+    for tier in model.tiers:
+        assert tier.table
+        sizes = tier.arena(batch, extra_copies(job)), tier.arena(least), tier.table.each
+        table.add_row(tier.name, *(f"{size:,}" for size in sizes))
+    console.print("Bytes of arena for the C client:")
+    console.print(table)
+
+
+def print_fit(fit: Fit, board: str) -> None:
+    table = _table("width", "parameters", "RAM", "seconds", "fits")
+    for name, cost in fit.tiers.items():
+        verdict = f"no: {' and '.join(cost.exceeds)}" if cost.exceeds else "yes"
+        table.add_row(name, f"{cost.width:g}", f"{cost.parameters:,}", decimal(cost.ram), _time(cost), verdict)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(
+        f"{board}: {decimal(fit.board.memory)} of RAM, and {fit.seconds:g} s for a round "
+        f"on {fit.samples:,} samples at batch {fit.batch}."
+    )
+    console.print(table)
+    console.print(f"Widest tier: {fit.tier or 'none fits'}.")
+    if widest := fit.widest:
+        console.print(
+            f"Widest width: {widest.width:g}, with {widest.parameters:,} parameters, "
+            f"{decimal(widest.ram)} and {_time(widest)} s."
+        )
+    if not (beyond := fit.beyond):
+        console.print("Nothing limits it, up to the job's widest tier.")
+        return
+    limits = {
+        "RAM": (decimal(beyond.ram), "lower train.batch"),
+        "time": (f"{_time(beyond)} s", "lower train.epochs or train.steps"),
+    }
+    needs, fixes = zip(*(limits[limit] for limit in beyond.exceeds), strict=True)
+    console.print(
+        f"Limited by {' and '.join(beyond.exceeds)}: {'width' if widest else 'even width'} {beyond.width:g} "
+        f"needs {' and '.join(needs)}. Use a smaller model, or {' and '.join(fixes)}."
+    )
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("tier", overflow="fold", max_width=16)
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _time(cost: Cost) -> str:
+    return f"{cost.seconds:,.1f}" if cost.seconds >= 1 else f"{cost.seconds:.2g}"
+
+
+def _rounded(count: int) -> str:
+    for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return str(count)
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,1 @@
+"""Tracing a network's functions, and writing them as ONNX graphs."""

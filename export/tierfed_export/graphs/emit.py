@@ -1,0 +1,82 @@
+"""From a trace to an ONNX graph, one operator at a time."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tierfed.errors import UsageError
+from tierfed_export.graphs.builder import Builder, Value
+from tierfed_export.graphs.operators import RULES, Unsupported
+from tierfed_export.graphs.operators.registry import Rule
+from tierfed_export.graphs.trace import Trace, layer_of, operator_name
+
+# The trace gives each result's type, and ONNX has no strides or devices.
+_IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+
+def emit(trace: Trace, name: str) -> bytes:
+    inputs = {name: _like(node.meta["val"], name) for name, node in trace.inputs.items()}
+    builder = Builder(inputs)
+    values: dict[Node, Any] = {node: inputs[name] for name, node in trace.inputs.items()}
+    for node in trace.nodes:
+        if node.op == "get_attr":
+            constant = getattr(trace.program, str(node.target)).detach().numpy()
+            values[node] = builder.constant(constant, constant.dtype)
+        elif node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = _apply(builder, node, args, kwargs)
+    return builder.finish(name, {name: values[node] for name, node in trace.outputs.items()})
+
+
+def _apply(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
+    operator = operator_name(node.target)
+    if operator == "getitem":
+        return args[0][args[1]]
+    traced = node.meta.get("val")
+    results = traced if isinstance(traced, list | tuple) else [traced]
+    kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
+    likes = [_like(result, "") for result in results]
+    with _naming(node):
+        made = _rule(node)(builder, likes[0], *args, **kwargs)
+    if isinstance(made, Value):
+        return replace(likes[0], name=made.name)
+    return [value and replace(like, name=value.name) for like, value in zip(likes, made, strict=False)]
+
+
+def check_operators(trace: Trace) -> None:
+    for node in trace.nodes:
+        if node.op == "call_function" and operator_name(node.target) != "getitem":
+            with _naming(node):
+                _rule(node)
+
+
+def _rule(node: Node) -> Rule:
+    operator = operator_name(node.target)
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        raise Unsupported("random numbers", "use Dropout, or the job's augmentation")
+    try:
+        inspect.signature(RULES[operator]).bind(None, None, *node.args, **dict.fromkeys(node.kwargs.keys() - _IGNORED))
+    except (KeyError, TypeError):
+        raise Unsupported(f"the operator {operator.strip('_')!r}") from None
+    return RULES[operator]
+
+
+@contextmanager
+def _naming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise UsageError(f"{layer_of(node)} uses {error}, which is not supported; {error.fix}") from error
+
+
+def _like(tensor: Tensor | None, name: str) -> Value:
+    if tensor is None:
+        return Value(name)
+    return Value(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))

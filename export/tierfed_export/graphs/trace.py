@@ -1,0 +1,149 @@
+"""Recording one of a network's functions as a flat list of ATen operators.
+
+The trace runs on tensors that have shapes but no data, with a large prime as the batch size. Any size that
+the prime divides therefore grows with the batch, which is all that a dynamic batch axis needs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.overrides import TorchFunctionMode
+
+from tierfed.errors import UsageError
+from tierfed_export.graphs.builder import BATCH
+from tierfed_export.graphs.operators import RULES
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import running
+from tierfed_export.model.modes import Pass
+from tierfed_export.model.objectives import Tensors
+from tierfed_export.model.rewrites import DECOMPOSITIONS, Rewrites, masks_as_given
+from tierfed_export.model.user_code import describe
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: GraphModule
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self.program.graph.nodes)
+
+
+def operator_name(target: Any) -> str:
+    """`relu` for every overload of it, in place or not. The trace already routes the new value onward."""
+    return str(getattr(target, "__name__", target)).partition(".")[0].removesuffix("_")
+
+
+def layer_of(node: Node) -> str:
+    return str(node.meta.get("layer", "the model"))
+
+
+def trace(network: Network, graph: str) -> Trace:
+    return _record(network, partial(network.run, graph), network.inputs(graph, BATCH))
+
+
+def trace_forward(network: Network) -> Trace:
+    """The bare forward pass, with each parameter as an input of its own, and `x` under an empty name."""
+
+    def forward(inputs: Tensors) -> Tensors:
+        x = inputs.pop("")
+        with _Contiguous(), Rewrites():
+            return {"output": network.forward(inputs, {"x": x}, Pass())}
+
+    inputs = network.unpack(network.first_weights()) | {"": network.inputs("infer", 2)["x"]}
+    return _record(network, forward, {name: tensor.detach() for name, tensor in inputs.items()})
+
+
+def _record(network: Network, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Trace:
+    outputs: list[str] = []
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        with _NameGradients(stack), _CopyViews(), Rewrites(), masks_as_given(network.module):
+            results = run({name: tensor.contiguous() for name, tensor in zip(inputs, tensors, strict=True)})
+        outputs.extend(results)
+        return list(results.values())
+
+    record = make_fx(function, _decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)
+    with running(network.module, _label_new_nodes) as stack:
+        try:
+            program = record(*inputs.values())
+        except UsageError as error:
+            raise UsageError(f"{stack[-1]} {error}") from error
+        except Exception as error:
+            raise UsageError(
+                f"{stack[-1]} cannot be traced: {describe(error)}. "
+                "Use only torch operations, with no branch or shape that depends on a tensor's values"
+            ) from error
+    program.graph.eliminate_dead_code()
+    *nodes, last = program.graph.nodes
+    return Trace(program, dict(zip(inputs, nodes, strict=False)), dict(zip(outputs, last.args[0], strict=True)))
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = core_aten_decompositions()
+    return {target: table[target] for target in table if operator_name(target) not in RULES} | DECOMPOSITIONS
+
+
+def _label_new_nodes(layer: str) -> None:
+    mode: Any = get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes):
+        if "layer" in node.meta:
+            break
+        node.meta["layer"] = layer
+
+
+class _NameGradients(TorchFunctionMode):
+    """Label each part of the backward pass with the layer whose forward pass it answers."""
+
+    def __init__(self, stack: list[str]) -> None:
+        super().__init__()
+        self._stack, self._current = stack, stack[0]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        first = result[0] if isinstance(result, tuple) and result else result
+        if func is torch.autograd.grad:
+            _label_new_nodes(self._current)
+        elif (step := getattr(first, "grad_fn", None)) and not step.metadata:
+            step.metadata["layer"] = layer = f"the gradient of {self._stack[-1]}"
+            step.register_prehook(partial(self._enter, layer))
+        return result
+
+    def _enter(self, layer: str, _gradients: object) -> None:
+        _label_new_nodes(self._current)
+        self._current = layer
+
+
+class _CopyViews(TorchFunctionMode):
+    """Give an in-place operation on a view its own copy, or its gradient would be written in raw strides."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        if in_place and isinstance(args[0], torch.Tensor) and args[0]._is_view():
+            args = (args[0].clone(), *args[1:])
+        return func(*args, **kwargs)
+
+
+class _Contiguous(TorchFunctionMode):
+    """Copy every result. Torch chooses operators by strides, so a one-unit tier would get different ones."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.clone(memory_format=torch.contiguous_format) if isinstance(result, Tensor) else result

@@ -1,0 +1,288 @@
+"""Following one forward pass, call by call, to write it down as the stages of a layer table."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
+
+from tierfed.card import Tier
+from tierfed.submodels import layer_table
+from tierfed.submodels.layer_table import Activation, Dims, Norm, Pooling, Stage, Window
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import running, uses
+from tierfed_export.model.split_halves import Front, at_input
+
+Sizes = int | Sequence[int]
+LINEAR, NORM, ACTIVATION, POOL, DROPOUT = range(5)
+_BATCH = 3
+_FALLING = (Activation.SILU, Activation.HARDSWISH)
+_RESHAPES = {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous"}
+_ACTIVATIONS = {one.name.lower(): one for one in Activation if one > Activation.IDENTITY}
+
+
+class NoTable(Exception):
+    """Why the C client cannot run a model."""
+
+
+class _Cut(Exception):
+    """The forward pass has reached a front's end, with this tensor."""
+
+
+def with_table(tier: Tier, network: Network, label_tensors: Collection[str] = ()) -> tuple[Tier, bytes]:
+    stages = stages_of(network, label_tensors)
+    contents = layer_table.encode(stages, tier, network.schema)
+    return replace(tier, table=layer_table.measure(contents, stages, tier, network.schema)), contents
+
+
+def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
+    _check_job(network)
+    tensors, x = network.unpack(network.first_weights()), torch.zeros(_BATCH, *network.schema.input)
+    whole = network.completed(tensors)
+    given = {use: whole[name] for use, name in uses(network.module).items()}
+    chain = _Chain(network, tensors, label_tensors, x)
+    network.set_mode(training=True)
+    ending = at_input(network.module, network.place.layer, _stop) if isinstance(network, Front) else nullcontext()
+    with torch.no_grad(), running(network.module) as stack, ending:
+        try:
+            with chain:
+                output = functional_call(network.module, given, (x,), tie_weights=False)
+        except _Cut as cut:
+            (output,) = cut.args
+        except NoTable as error:
+            raise NoTable(f"{stack[-1]} {error}") from None
+    if output is not chain.x or len(chain.stages) > layer_table.MOST_STAGES:
+        raise NoTable(f"the model is not one chain of at most {layer_table.MOST_STAGES} layers")
+    if not any(set(stage.tensors) - stage.frozen for stage in chain.stages):
+        raise NoTable("the model has no layer that learns")
+    for stage, following in pairwise(chain.stages):
+        if stage.bare and following.fan_in:  # Its gradient would overwrite what the next one's weight gradient reads.
+            stage.activation = Activation.IDENTITY
+    return chain.stages
+
+
+def _stop(x: Tensor) -> Tensor:
+    raise _Cut(x)
+
+
+def _check_job(network: Network) -> None:
+    schema = network.schema
+    if not schema.needs_labels:
+        raise NoTable(f"the task is {schema.task}, and not classification or regression")
+    if network.objective.own_loss and not isinstance(network, Front):
+        raise NoTable("the job has a loss of its own")
+    if schema.has_classes and schema.outputs > layer_table.MOST_CLASSES:
+        raise NoTable(f"the job has over {layer_table.MOST_CLASSES} classes")
+    if network.parameters > layer_table.MOST_FLOATS:
+        raise NoTable(f"the model has over {layer_table.MOST_FLOATS:,} parameters")
+    try:
+        _dims(torch.empty(1, *schema.input, device="meta"))
+    except NoTable as error:
+        raise NoTable(f"the input {error}") from None
+
+
+def _dims(x: Tensor) -> Dims:
+    shape = x.shape[1:] or torch.Size([1])
+    if len(shape) > 3 or max(shape) > layer_table.LONGEST_AXIS or shape.numel() > layer_table.MOST_FLOATS:
+        raise NoTable(f"has shape {list(shape)}, and the limit is three axes of {layer_table.LONGEST_AXIS:,}")
+    return Dims.of(shape)
+
+
+def _windows(x: Tensor, *settings: Sizes) -> tuple[Window, Window]:
+    """From the size, stride, padding and dilation as torch takes them."""
+    axes = x.ndim - 2
+    lists = [[one] if isinstance(one, int) else list(one) for one in settings]
+    windows = [Window(*(one[axis % len(one)] for one in lists)) for axis in range(axes)]
+    if max(map(max, windows)) > layer_table.LONGEST_STRIDE:
+        raise NoTable(f"has a window or stride of over {layer_table.LONGEST_STRIDE:,}")
+    return Window() if axes == 1 else windows[0], windows[-1]
+
+
+class _Chain(TorchFunctionMode):
+    """A method named `on_` and a torch function takes that function's arguments, after the first."""
+
+    def __init__(self, network: Network, tensors: dict[str, Tensor], labelled: Collection[str], x: Tensor) -> None:
+        super().__init__()
+        self.stages: list[Stage] = []
+        self.x = self._result = x
+        self._network, self._labelled, self._place = network, labelled, DROPOUT
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+        self._unused = dict(self._names)
+        self._starts = dict(
+            zip(tensors, accumulate((one.numel() for one in tensors.values()), initial=0), strict=False)
+        )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__.rstrip("_")
+        result = func(*args, **kwargs)
+        if not any(isinstance(one, Tensor) for one in (result if isinstance(result, tuple | list) else [result])):
+            if name == "__setitem":
+                raise NoTable("writes into a tensor")
+            return result
+        rank = name[-2:] if name[-2:] in ("1d", "2d") else ""
+        record = getattr(self, f"on_{name.removesuffix(rank)}", None)
+        if not (record or name in _RESHAPES or name in _ACTIVATIONS) or not isinstance(result, Tensor):
+            raise NoTable(f"uses {name.strip('_')}")
+        if not args or args[0] is not self.x:
+            raise NoTable("branches off, where each layer must feed only the next")
+        if result.shape[:1] != (_BATCH,) or (rank and self.x.ndim != int(rank[0]) + 2):
+            raise NoTable("does not keep the samples along the first axis, and the channels along the second")
+        self._result = result
+        if name in _ACTIVATIONS:
+            self._stage(ACTIVATION, by_channel=False).activation = _ACTIVATIONS[name]
+        elif record:
+            if name.startswith("dropout"):
+                kwargs = kwargs | {"by_channel": bool(rank)}
+            record(*args[1:], **kwargs)
+        self.x = result
+        return result
+
+    def _stage(self, place: int, by_channel: bool = True) -> Stage:
+        """The last stage, if this place in it comes after all that it has."""
+        dims = _dims(self.x)
+        if place <= self._place or (by_channel and dims != self.stages[-1].output):
+            self.stages.append(Stage(dims, dims, dims))
+        self._place = place
+        return self.stages[-1]
+
+    def _hold(self, stage: Stage, **tensors: Tensor | None) -> set[float]:
+        """Returns the Scaler's divisors for them."""
+        rates = set()
+        for role, tensor in tensors.items():
+            if tensor is None:
+                continue
+            if not (name := self._unused.pop(id(tensor), None)):
+                raise NoTable("uses weights that are shared, computed or no parameter")
+            stage.tensors[role] = self._starts[name]
+            stage.frozen |= {role} if name in self._network.frozen else set()
+            stage.label_rows |= name in self._labelled
+            rates.add(self._network.scaler.get(name, 1.0))
+        return rates
+
+    def _linear(self, weight: Tensor, bias: Tensor | None) -> Stage:
+        stage = self._stage(LINEAR)
+        stage.mid = stage.output = _dims(self._result)
+        rate, *others = self._hold(stage, weight=weight, bias=bias)
+        if others or weight.ndim < 2:
+            raise NoTable("has a weight and a bias that do not belong together")
+        stage.scale = 1 / rate
+        return stage
+
+    def on_linear(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        if self.x.shape[1:].numel() != self.x.shape[-1] or self._result.ndim != 2:
+            raise NoTable("runs at each position; flatten its input, or use a convolution of size 1")
+        self._linear(weight, bias)
+
+    def on_conv(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> None:
+        stage = self._linear(weight, bias)
+        y, x = _windows(self.x, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+        if padding == "same":
+            y, x = (one._replace(pad=one.dilation * (one.size - 1) // 2) for one in (y, x))
+        stage.groups, stage.filter = groups, (y, x)
+
+    def _norm(self, kind: Norm, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        stage = self._stage(NORM)
+        stage.norm, stage.norm_groups, stage.eps = kind, groups, eps
+        if self._hold(stage, gain=weight, shift=bias) - {1.0}:
+            raise NoTable("has a gain that the Scaler divides")
+
+    def on_batch_norm(
+        self,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        **_: object,
+    ) -> None:
+        names = (self._names.get(id(mean), ""), self._names.get(id(variance), ""))
+        if names not in self._network.stored_statistics:
+            self._norm(Norm.BATCH, 0, weight, bias, eps)
+            return
+        means_start, variances_start = (self._starts[name] for name in names)
+        if variances_start != means_start + self.x.shape[1]:
+            raise NoTable("does not register its variance straight after its mean")
+        self._norm(Norm.FROZEN_BATCH, 0, weight, bias, eps)
+        self.stages[-1].statistics = means_start
+
+    def on_group_norm(self, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        self._norm(Norm.GROUP, groups, weight, bias, eps)
+
+    def on_instance_norm(self, weight: Tensor | None, bias: Tensor | None, eps: float, **_: object) -> None:
+        self._norm(Norm.GROUP, self.x.shape[1], weight, bias, eps)
+
+    def on_layer_norm(self, _shape: Sizes, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        if self.x.ndim != 2:
+            raise NoTable("normalises at each position; use GroupNorm")
+        self._norm(Norm.GROUP, 1, weight, bias, eps)
+
+    def on_leaky_relu(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        stage = self._stage(ACTIVATION, by_channel=False)
+        stage.activation, stage.slope = Activation.RELU, negative_slope
+
+    def on_hardtanh(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        if (min_val, max_val) != (0, 6):
+            raise NoTable("uses hardtanh")
+        self._stage(ACTIVATION, by_channel=False).activation = Activation.RELU6
+
+    def _pool(self, kind: Pooling, size: Sizes = 1, stride: Sizes = 0, padding: Sizes = 0) -> None:
+        last = self.stages[-1] if self.stages else None
+        if kind == Pooling.MAX and last and (last.activation in _FALLING or last.slope < 0):
+            self._place = DROPOUT  # Within a stage, a max pool chooses before the activation.
+        stage = self._stage(POOL)
+        stage.pooling, stage.pool = kind, _windows(self.x, size, stride, padding, 1)
+        stage.output = _dims(self._result)
+
+    def on_max_pool(
+        self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, **_: object
+    ) -> None:
+        if torch.tensor(dilation).max() > 1:
+            raise NoTable("is a dilated pool")
+        self._pool(Pooling.MAX, kernel_size, stride or kernel_size, padding)
+
+    def on_avg_pool(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        counts_padding = count_include_pad and torch.tensor(padding).any()
+        if divisor_override or (counts_padding and ceil_mode):
+            raise NoTable("is an average pool with its own divisor, or with both padding and ceil_mode")
+        kind = Pooling.MEAN_OF_WINDOW if counts_padding else Pooling.MEAN_OF_INPUT
+        self._pool(kind, kernel_size, stride or kernel_size, padding)
+
+    def on_adaptive_avg_pool(self, *_: object, **__: object) -> None:
+        self._pool(Pooling.MEAN_OF_INPUT)
+
+    def on_adaptive_max_pool(self, *_: object, **__: object) -> None:
+        self._pool(Pooling.MAX)
+
+    def on_mean(self, dim: Sizes = 0, keepdim: bool = False, **_: object) -> None:
+        axes = torch.tensor(dim).view(-1) % self.x.ndim
+        if sorted(axes.tolist()) != list(range(2, self.x.ndim)):
+            raise NoTable("takes a mean over other axes than all those after the channels")
+        self._pool(Pooling.MEAN_OF_INPUT)
+
+    def on_dropout(self, p: float, training: bool = True, *, by_channel: bool, **named: object) -> None:
+        if p and training and named.get("train", True):
+            stage = self._stage(DROPOUT, by_channel)
+            stage.dropout, stage.drops_channels = p, by_channel

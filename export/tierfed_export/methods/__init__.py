@@ -1,0 +1,1 @@
+"""What split learning and device groups need from export."""

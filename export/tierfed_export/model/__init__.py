@@ -1,0 +1,1 @@
+"""From the user's code to a network of pure functions."""

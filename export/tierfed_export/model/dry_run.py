@@ -1,0 +1,82 @@
+"""The first runs of a built model: does it fit the job, and which inputs will its graphs need?"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from tierfed.card import Dropout, Layer
+from tierfed.errors import UsageError
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import running, watching
+from tierfed_export.model.modes import Measure, Pass, Survey
+from tierfed_export.model.user_code import describe
+
+
+def survey(network: Network, tier: str) -> Network:
+    """Fills in the network's dropouts, measured norm channels and frozen tensors."""
+    small, large, measure = Survey(), Survey(), Measure()
+    for batch, kind in ((2, small), (3, large), (2, measure)):
+        try_out(network, tier, batch, kind)
+    if small.calls != large.calls:
+        raise UsageError("the model's forward loops over the samples; work on the whole batch at once")
+    dropouts = tuple(
+        Dropout(input=f"dropout{index}", shape=_for_one_sample(two, three), p=p)
+        for index, ((two, p), (three, _)) in enumerate(zip(small.masks, large.masks, strict=True))
+    )
+    frozen = tuple(name for name, tensor in network.module.named_parameters() if not tensor.requires_grad)
+    return replace(network, dropouts=dropouts, norm_channels=sum(map(len, measure.means)), frozen=frozen)
+
+
+def _for_one_sample(two: tuple[int, ...], three: tuple[int, ...]) -> tuple[int, ...]:
+    """A mask's shape without the batch, from its shapes for two samples and for three."""
+    return tuple(a if a == b else b - a for a, b in zip(two, three, strict=True) if b - a != 1)
+
+
+def layers_in_order(network: Network) -> tuple[Layer, ...]:
+    """The innermost layers and all that hold tensors, as they run.
+
+    One that is never called itself comes with the nearest layer around it that is, and first if that is the model.
+    """
+    ran: dict[str, None] = {}
+    with watching(network.module, lambda name, _: ran.setdefault(name)):
+        _run(network, 2, Survey())
+    modules, layers = dict(network.module.named_modules()), []
+
+    def turn(name: str) -> int:
+        if name in ran:
+            return list(ran).index(name)
+        around = name.rpartition(".")[0]
+        return turn(around) if around else -1
+
+    for name in sorted(modules, key=turn):
+        tensors = tuple(tensor for tensor in network.shapes if tensor.rpartition(".")[0] == name)
+        if tensors or (name in ran and not list(modules[name].children())):
+            layers.append(Layer(name=name, kind=type(modules[name]).__name__, tensors=tensors))
+    return tuple(layers)
+
+
+def try_out(network: Network, tier: str, batch: int, kind: Pass) -> None:
+    """Runs the model on zeros, and names the layer that fails."""
+    with explained(network, tier, batch):
+        _run(network, batch, kind)
+
+
+@torch.no_grad()
+def _run(network: Network, batch: int, kind: Pass) -> None:
+    network.forward(network.unpack(network.first_weights()), {"x": torch.zeros(batch, *network.schema.input)}, kind)
+
+
+@contextmanager
+def explained(network: Network, tier: str, batch: int) -> Iterator[None]:
+    with running(network.module) as stack:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"in tier {tier!r}, {stack[-1]} {error}") from error
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"in tier {tier!r}, {stack[-1]} failed on a batch of {batch}: {describe(error)}. "
+                f"Check that the model fits model.input = {list(network.schema.input)} at every width"
+            ) from error

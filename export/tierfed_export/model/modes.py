@@ -1,0 +1,144 @@
+"""What batch norm and dropout mean in each kind of forward pass.
+
+They are replaced where the functions are called, so a custom `forward` is treated like a `Sequential`.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from tierfed.errors import UsageError
+from tierfed_export.model import attention, recurrent
+
+# For each kind of dropout, the leading axes that its mask spans, given the input's rank.
+_DROPOUTS: dict[Callable[..., Tensor], Callable[[int], int]] = {
+    functional.dropout: lambda rank: rank,
+    functional.dropout1d: lambda rank: rank - 1,
+    functional.dropout2d: lambda rank: 2,
+}
+
+
+class Pass(TorchFunctionMode):
+    """Batch statistics, except in frozen norms, and no dropout. Use an instance for one forward pass."""
+
+    training = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self.stored_means: Sequence[Tensor] = ()
+        """A batch norm that is called with one of these is frozen."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.calls += 1
+        kwargs = kwargs or {}
+        if func is functional.batch_norm:
+            x, mean, variance = args
+            if any(mean is stored for stored in self.stored_means):
+                return self._frozen_norm(x, mean, variance, kwargs["weight"], kwargs["bias"], kwargs["eps"])
+            return self.batch_norm(x, kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        if func in _DROPOUTS:
+            x, p = args[0], kwargs["p"]
+            spanned = _DROPOUTS[func](x.ndim)
+            shape = (*x.shape[:spanned], *[1] * (x.ndim - spanned))
+            return self.dropout(x, shape, p) if kwargs["training"] and p else x
+        if func is torch.dropout and len(args) == 3:
+            return self._each(*args[:2]) if all(args[1:]) else args[0]
+        if func is Tensor.__setitem__:
+            raise UsageError("writes into a part of a tensor; make a new one with torch.where, cat or stack")
+        if func is functional.multi_head_attention_forward:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if func is functional.scaled_dot_product_attention and (args[4] if args[4:] else kwargs.get("dropout_p")):
+            return attention.attend(*args, **kwargs, dropout=self._each)
+        if func in recurrent.KINDS:
+            return recurrent.layer_by_layer(func, *args, drop=self._each)
+        return func(*args, **kwargs)
+
+    def _frozen_norm(
+        self, x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float
+    ) -> Tensor:
+        if not self.training:
+            return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)
+        # Written as a product and a sum, it keeps no activations for the backward pass.
+        factor = (variance + eps).rsqrt()
+        if gain is not None:
+            factor = factor * gain
+        offset = -mean * factor
+        if shift is not None:
+            offset = offset + shift
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        return x * factor.view(by_channel) + offset.view(by_channel)
+
+    def _each(self, x: Tensor, p: float) -> Tensor:
+        return self.dropout(x, tuple(x.shape), p)
+
+    def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
+        return functional.batch_norm(x, None, None, gain, shift, training=True, eps=eps)
+
+    def dropout(self, x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+        return x
+
+
+class Survey(Pass):
+    """A training pass that lists the masks that it would need."""
+
+    training = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.masks: list[tuple[tuple[int, ...], float]] = []
+
+    def dropout(self, x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+        if not 0 < p < 1:
+            raise UsageError(f"has a dropout of p={p:g}; choose a p from 0 to below 1")
+        self.masks.append((shape, p))
+        return x
+
+
+class Train(Pass):
+    training = True
+
+    def __init__(self, masks: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.masks = iter(masks)
+
+    def dropout(self, x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+        """A mask's entries are independent, so any order will do where the batch is not the first axis."""
+        mask = next(self.masks)
+        return x * (mask if mask.numel() == prod(shape) else mask[0]).reshape(shape)
+
+
+class Measure(Pass):
+    """Keeps the statistics of each norm's input, unless the norm is frozen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.means: list[Tensor] = []
+        self.variances: list[Tensor] = []
+
+    def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+        self.means.append(mean)
+        self.variances.append(variance)
+        return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)
+
+
+class Infer(Pass):
+    def __init__(self, norm: Tensor | None) -> None:
+        super().__init__()
+        self.norm = norm
+        self.used = 0
+
+    def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
+        assert self.norm is not None
+        start, self.used = self.used, self.used + x.shape[1]
+        mean, variance = self.norm[0][start : self.used], self.norm[1][start : self.used]
+        return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)

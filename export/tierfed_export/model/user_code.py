@@ -1,0 +1,135 @@
+"""Finding the user's `build`, and turning what goes wrong in their code into a short message."""
+
+import importlib
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tierfed.errors import TierfedError, UsageError
+from tierfed.job import Job
+from tierfed.schema import Schema
+from tierfed.util.names import suggest
+
+_MODULE = "_tierfed_model"
+_LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent, Path(sysconfig.get_path("stdlib")))
+
+
+@dataclass(frozen=True)
+class Source:
+    build: Callable[..., object]
+    files: dict[str, bytes]
+    loss: Callable[..., Any] | None = None
+
+
+@contextmanager
+def load(job: Job, schema: Schema) -> Iterator[Source]:
+    """Inside this context the user's code can import its siblings, and what it prints goes to stderr."""
+    with redirect_stdout(sys.stderr), ExitStack() as imports:
+        files: dict[str, bytes] = {}
+        build = _find(job, "build", "width", imports, files)
+        loss = _find(job, "loss", "output, target", imports, files) if job.model.loss else None
+        yield Source(_told(build, schema), files, loss)
+
+
+def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[str, bytes]) -> Callable[..., Any]:
+    """The function that a key of `[model]` names. Its file joins `files`."""
+    named = getattr(job.model, key)
+    place, _, name = named.rpartition(":")
+    if not place or not name:
+        raise UsageError(f'model.{key} is {named!r}; write it as "model.py:{key}" or "package.module:{key}"')
+    path = job.locate(place) if place.endswith(".py") else None
+    if path and not path.is_file():
+        raise UsageError(f"model.{key}: there is no file {path}; its path is relative to the job file")
+    imports.enter_context(_importable((path.parent if path else job.folder).resolve(), files))
+    with users_code(f"cannot load {place}", f"Mend that, or correct model.{key}"):
+        module = _run(path) if path else importlib.import_module(place)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        offered = getattr(module, "__all__", None)
+        fix = suggest(name, offered) if offered else f"define {name}({arguments}), or correct model.{key}"
+        raise UsageError(f"{place} has no function {name!r}; {fix}")
+    if module.__file__ and (path or not _in_library(Path(module.__file__))):
+        file, contents = Path(module.__file__).name, Path(module.__file__).read_bytes()
+        files[file if files.get(file, contents) == contents else f"{key}_{file}"] = contents
+    return function
+
+
+def _told(build: Callable[..., object], schema: Schema) -> Callable[..., object]:
+    """A `build` gets what it asks for of the job, by keyword-only parameters."""
+    facts = {"input": schema.input, "outputs": schema.outputs, "task": schema.task}
+    asked = {one.name for one in signature(build).parameters.values() if one.kind is one.KEYWORD_ONLY}
+    return partial(build, **{name: facts[name] for name in asked & facts.keys()})
+
+
+def _in_library(path: Path) -> bool:
+    return any(path.is_relative_to(folder) for folder in _LIBRARIES)
+
+
+def _run(path: Path) -> ModuleType:
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def _importable(folder: Path, files: dict[str, bytes]) -> Iterator[None]:
+    """Afterwards the folder's modules join `files` and are forgotten, since the next job may reuse their names."""
+    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # A cached file would hide an edit made within the same second.
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        new = set(sys.modules) - known
+        local = {_MODULE} | {name for name in new if "." not in name and _lies_in(folder, sys.modules[name])}
+        for name in new:
+            if name.partition(".")[0] in local:
+                file = Path(getattr(sys.modules.pop(name), "__file__", None) or "")
+                if name != _MODULE and file.suffix == ".py" and file.is_relative_to(folder):
+                    files.setdefault(file.relative_to(folder).as_posix(), file.read_bytes())
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = no_bytecode
+
+
+def _lies_in(folder: Path, module: ModuleType) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(Path(place).parent == folder for place in places if place)
+
+
+@contextmanager
+def users_code(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except TierfedError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{what}: {describe(error)}. {fix}") from error
+
+
+def describe(error: BaseException) -> str:
+    """The error in one line, with the last place in the user's code that it passed."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    message = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    return f"{location(error)}{type(error).__name__}: {message}"
+
+
+def location(error: BaseException) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.suffix == ".py" and not _in_library(path):
+            return f"{path}, line {frame.lineno}: "
+    return ""

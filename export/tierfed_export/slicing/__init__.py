@@ -1,0 +1,1 @@
+"""Finding which axes follow the width, and so how the tiers nest."""

@@ -1,0 +1,109 @@
+"""The card's index groups, from the same model built at each tier's width."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise, zip_longest
+from typing import Any
+
+from torch.fx import Node
+
+from tierfed.card import Axis, Pattern
+from tierfed.errors import UsageError
+from tierfed_export.graphs.emit import check_operators
+from tierfed_export.graphs.trace import Trace, layer_of, operator_name, trace_forward
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import owner
+from tierfed_export.slicing.dimensions import Dimension
+from tierfed_export.slicing.unify import REDUCTIONS, reduced_axes, tie_axes
+
+_ONLY_SIZES = "let the width change only the layers' sizes"
+
+
+@dataclass(frozen=True)
+class Groups:
+    units: dict[str, dict[str, int]]
+    """By tier, each group's units."""
+    axes: dict[str, tuple[Pattern, ...]]
+    """By tensor."""
+    additive: bool
+    """Whether units only add to what follows them, so that one with no weights is as good as absent."""
+    forward: Trace
+    """Of the widest tier."""
+
+
+def find_groups(networks: Mapping[str, Network]) -> Groups:
+    """The networks are by tier, widest first."""
+    widest = next(iter(networks.values()))
+    _check_nested(networks)
+    traces = {tier: trace_forward(network) for tier, network in networks.items()}
+    _check_alike(traces)
+    forward, *_ = in_order = list(traces.values())
+    check_operators(forward)
+    dimensions = tie_axes(in_order)
+    names: dict[Dimension, str] = {}
+    axes = {
+        name: tuple(
+            _pattern(dimension, f"{name}:{index}", names)
+            for index, dimension in enumerate(dimensions[forward.inputs[name]])
+        )
+        for name in widest.shapes
+    }
+    units = {tier: {name: int(group.sizes[at]) for group, name in names.items()} for at, tier in enumerate(networks)}
+    additive = not any(_counts_units(nodes, dimensions) for nodes in zip(*(t.nodes for t in in_order), strict=True))
+    return Groups(units, axes, additive, forward)
+
+
+def _pattern(dimension: Dimension, place: str, names: dict[Dimension, str]) -> Pattern:
+    """A group is named after the first place where it appears."""
+
+    def parts() -> Iterator[Axis | int]:
+        for at, (run, repeats) in enumerate(groupby(dimension.runs())):
+            if run.units.varies:
+                group = names.setdefault(run.units, f"{place}.{at}" if at else place)
+                yield Axis(group=group, outer=len(list(repeats)), inner=run.inner)
+            else:
+                yield int(run.units.sizes[0])
+
+    first, *others = parts()
+    return (first, *others) if others else first if isinstance(first, Axis) else None
+
+
+def _counts_units(nodes: Sequence[Node], axes: Mapping[Node, Any]) -> bool:
+    """Whether a step, given in each tier, may depend on how many units there are."""
+    node, operator = nodes[0], operator_name(nodes[0].target)
+    if node.op == "get_attr":
+        first, *others = (getattr(each.graph.owning_module, str(each.target)) for each in nodes)
+        return any(other.shape == first.shape and not other.equal(first) for other in others)
+    if operator in ("mul", "div", "full", "scalar_tensor"):
+        return len({each.args[-1] for each in nodes if not isinstance(each.args[-1], Node)}) > 1
+    if operator in (*REDUCTIONS, "_softmax", "_log_softmax"):
+        x, reduced = axes[node.all_input_nodes[0]], tuple[Any, ...](node.args[1:2])
+        return any(x[axis].varies for axis in reduced_axes(len(x), *reduced))
+    return operator in ("native_layer_norm", "bmm")
+
+
+def _check_nested(networks: Mapping[str, Network]) -> None:
+    for (top, widest), (tier, network) in pairwise(networks.items()):
+        for ours, theirs in zip_longest(network.shapes, widest.shapes):
+            if ours != theirs:
+                place = owner(widest.module, theirs) if theirs else owner(network.module, ours)
+                raise UsageError(f"tiers {top!r} and {tier!r} have different layers at {place}; {_ONLY_SIZES}")
+            narrow, wide = network.shapes[ours], widest.shapes[ours]
+            if len(narrow) != len(wide) or any(a > b for a, b in zip(narrow, wide, strict=True)):
+                raise UsageError(
+                    f"{owner(widest.module, ours)} is {list(narrow)} in tier {tier!r}, which does not fit "
+                    f"inside its {list(wide)} in tier {top!r}; make its sizes grow with the width"
+                )
+
+
+def _check_alike(traces: Mapping[str, Trace]) -> None:
+    (top, widest), *others = traces.items()
+    for tier, other in others:
+        for ours, theirs in zip(other.nodes, widest.nodes, strict=False):
+            if _step(ours) != _step(theirs):
+                place = layer_of(ours if theirs.op == "output" else theirs)
+                raise UsageError(f"tiers {top!r} and {tier!r} do different things in {place}; {_ONLY_SIZES}")
+
+
+def _step(node: Node) -> str:
+    return operator_name(node.target) if node.op == "call_function" else node.op

@@ -1,0 +1,95 @@
+"""What each tensor is for: which the Scaler divides, which are the head, and which have a row for each label."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from torch import nn
+from torch.fx import Node
+
+from tierfed.card import Layer, Tensor
+from tierfed_export.graphs.operators.layout import RESHAPES
+from tierfed_export.graphs.trace import operator_name
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import TRANSPOSED, WEIGHTED, holder, uses
+from tierfed_export.slicing.index_groups import Groups
+
+_MOVES = {*RESHAPES, "permute", "expand", "slice", "index", "embedding"}
+_SCALED = (*WEIGHTED, nn.Embedding, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+
+
+def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
+    """The weights and biases of each layer whose output varies with the width.
+
+    Also a table of positions, learned or fixed, so that it keeps its proportion to what it is added to.
+    Whatever feeds a frozen norm is left out, because the stored statistics are those of values that were not scaled.
+    """
+    unscaled = _before_frozen_norms(widest, groups)
+
+    def scaled(use: str, name: str) -> bool:
+        layer, axes, key = holder(widest.module, use), groups.axes[name], use.rpartition(".")[2]
+        if not isinstance(layer, _SCALED):
+            is_table = sum(size > 1 for size in widest.shapes[name]) > 1 and any(axes)
+            return is_table and "add" in _readers(groups.forward.inputs[name])
+        if isinstance(layer, nn.Embedding):
+            return bool(axes[1])
+        if isinstance(layer, TRANSPOSED) and key == "weight":
+            return bool(axes[1] or (axes[0] and layer.groups == layer.in_channels > 1))
+        return bool(axes and axes[0]) and ("weight" in key or "bias" in key) and not key.endswith(("_v", "_g"))
+
+    return [use for use, name in uses(widest.module).items() if name not in unscaled and scaled(use, name)]
+
+
+def _before_frozen_norms(widest: Network, groups: Groups) -> set[str]:
+    """Names the tensors on which the input of any frozen norm depends."""
+    inputs = groups.forward.inputs
+    upstream = {norm for mean, _ in widest.stored_statistics for norm in inputs[mean].users}
+    for node in reversed(groups.forward.nodes):
+        if node in upstream:
+            upstream.update(node.all_input_nodes)
+    return {name for name, node in inputs.items() if node in upstream}
+
+
+def _readers(node: Node) -> Iterator[str]:
+    """The operators that compute on a node's values."""
+    for user in node.users:
+        operator = operator_name(user.target)
+        yield from _readers(user) if operator in _MOVES else [operator]
+
+
+def describe_tensors(widest: Network, groups: Groups, layers: tuple[Layer, ...]) -> tuple[Tensor, ...]:
+    """The head is the last dense or convolution layer, with any layer that follows it."""
+    module, schema, names = widest.module, widest.schema, uses(widest.module)
+    weighted = [at for at, layer in enumerate(layers) if isinstance(module.get_submodule(layer.name), WEIGHTED)]
+    last, *after = layers[weighted[-1] :] if weighted else [layer for layer in layers if layer.tensors][-1:]
+    head = {*last.tensors, *(name for layer in after if layer.name for name in layer.tensors)}
+    by_label = set()
+    if schema.has_classes:
+        rows = {*head, *(name for use, name in names.items() if use.rpartition(".")[0] == last.name)}
+        by_label = {name for name in rows if widest.shapes[name][:1] == (schema.outputs,)}
+    if schema.has_tokens:
+        by_label |= {name for name in _token_tables(groups) if widest.shapes[name][0] - schema.outputs in (0, 1)}
+
+    def role(name: str) -> Literal["extractor", "head", "frozen"]:
+        return "frozen" if name in widest.frozen else "head" if name in head else "extractor"
+
+    return tuple(
+        Tensor(
+            name=name,
+            shape=shape,
+            axes=groups.axes[name],
+            role=role(name),
+            label_axis=0 if name in by_label and groups.axes[name][0] is None else None,
+        )
+        for name, shape in widest.shapes.items()
+    )
+
+
+def _token_tables(groups: Groups) -> Iterator[str]:
+    """The tensors whose rows are looked up by the input, and not by position."""
+    names = {node: name for name, node in groups.forward.inputs.items()}
+    from_input = {groups.forward.inputs[""]}
+    for node in groups.forward.nodes:
+        if from_input.intersection(node.all_input_nodes):
+            from_input.add(node)
+            if operator_name(node.target) in ("embedding", "index") and names.get(node.all_input_nodes[0]):
+                yield names[node.all_input_nodes[0]]

@@ -1,0 +1,1 @@
+"""Numerical checks that the graphs compute what the user's code does."""

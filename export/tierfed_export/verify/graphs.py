@@ -1,0 +1,152 @@
+"""Numerical proof that the graphs compute what the user's module does, and that the tiers nest."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tierfed.card import Model
+from tierfed.errors import UsageError
+from tierfed.submodels.slices import coordinates
+from tierfed.util.onnx_session import Session
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import WEIGHTED, owner, title, watching
+from tierfed_export.model.modes import Pass
+from tierfed_export.model.objectives import Tensors
+from tierfed_export.model.user_code import users_code
+from tierfed_export.slicing.index_groups import Groups
+
+BATCHES = (5, 8)
+TOLERANCE = 1e-3
+# Rounding can tip a ReLU or a pooling window the other way, which moves a gradient by a whole term.
+GRADIENT_TOLERANCE = 2e-2
+# A wrong graph is wrong on every draw; a near tie is not.
+DRAWS = 4
+
+
+def probe_weights(network: Network) -> Tensor:
+    """The first weights, shaken so that a layer that starts at zero or one hides nothing."""
+    variances = {variance for _, variance in network.stored_statistics}
+    parts = []
+    for name, tensor in network.module.named_parameters():
+        part = tensor.detach().flatten()
+        shake = 0.2 * (part.std(correction=0) or 1.0) * torch.randn_like(part)
+        parts.append(part + (shake.abs() if name in variances else shake))
+    return torch.cat(parts)
+
+
+def check_graph(network: Network, tier: str, name: str, graph: bytes, weights: Tensor) -> None:
+    for batch in BATCHES:
+        if problem := on_every_draw(partial(_compare, network, name, graph, weights, batch)):
+            raise UsageError(
+                f"the {name} graph of tier {tier!r} does not match the model: {problem}. Keep forward free of "
+                "randomness, state and writes into a part of a tensor, and its values finite"
+            )
+
+
+def check_slicing(wide: Network, network: Network, model: Model, tier: str, groups: Groups, weights: Tensor) -> None:
+    """Prove, on a random choice of units, that the card says where each unit's weights lie.
+
+    The order of a group's units must make no difference, which holds even where units are normalised together or
+    counted. Where they are not, the tier must also equal the widest with every other weight at zero.
+    """
+    wide, network = replace(wide, scaler={}), replace(network, scaler={})
+
+    def compare(draw: int) -> str | None:
+        units = {name: torch.randperm(model.groups[name])[:count].numpy() for name, count in groups.units[tier].items()}
+        kept = coordinates(model, {name: np.sort(chosen) for name, chosen in units.items()})
+        equals = [(network, weights[coordinates(model, units)], "its units change places")]
+        if groups.additive and len(kept) < len(weights):
+            silenced = torch.zeros_like(weights)
+            silenced[kept] = weights[kept]
+            equals.insert(0, (wide, silenced, "unused units are removed"))
+        x = network.objective.samples(BATCHES[-1], draw)
+        found, levels = _observe(network, weights[kept], x)
+        for other, its_weights, change in equals:
+            expected, its_levels = _observe(other, its_weights, x)
+            if not close(found, expected, TOLERANCE):
+                changed = (
+                    f"the input of {title(name, network.module.get_submodule(name))}"
+                    for (name, level), (_, its_level) in zip(levels, its_levels, strict=False)
+                    if not close(level, its_level, TOLERANCE)
+                )
+                return f"{next(changed, 'the output')} changes when {change}"
+        return None
+
+    if model.groups and (problem := on_every_draw(compare)):
+        raise UsageError(
+            f"tier {tier!r} is not a slice of the widest tier: {problem}. Before it, treat all units alike, "
+            "and keep any table that has a value for each unit in a parameter or a persistent buffer"
+        )
+
+
+def on_every_draw(find_problem: Callable[[int], str | None]) -> str | None:
+    problem = None
+    for draw in range(DRAWS):
+        try:
+            if not (problem := find_problem(draw)):
+                break
+        except UsageError:  # Some draws are negative, which a model that looks its input up cannot take.
+            if draw == DRAWS - 1:
+                raise
+    return problem
+
+
+def _observe(network: Network, weights: Tensor, x: Tensor) -> tuple[Tensor, list[tuple[str, Tensor]]]:
+    """The output, and the length of each weighted layer's output, to which silenced units add nothing."""
+    levels = []
+
+    def see(name: str, output: object) -> None:
+        if isinstance(network.module.get_submodule(name), WEIGHTED) and isinstance(output, Tensor):
+            levels.append((name, output.norm()))
+
+    with watching(network.module, see), _eager():
+        return network.forward(network.unpack(weights), {"x": x}, Pass()), levels
+
+
+_eager = partial(users_code, "the model failed on random samples", "It must take any batch of model.input")
+
+
+def _compare(network: Network, name: str, graph: bytes, weights: Tensor, batch: int, draw: int) -> str | None:
+    name = "infer" if name == "evaluate" else name  # Its ranges are reductions of the same values.
+    inputs = random_inputs(network, name, weights, batch, draw)
+    with _eager():
+        expected = network.run(name, inputs)
+    try:
+        results = Session(graph).run({key: tensor.numpy() for key, tensor in inputs.items()})
+    except Exception as error:  # onnxruntime's errors share no base class.
+        return f"onnxruntime cannot run it ({' '.join(str(error).split())[:300]})"
+    for (key, wanted), found in zip(expected.items(), map(torch.tensor, results), strict=False):
+        if not wanted.isfinite().all():
+            return f"the model's own {key} is not finite on random samples"
+        if key == "gradient":
+            floor = 1e-4 * float(wanted.norm())
+            found_parts = network.unpack(found)
+            for tensor, part in reversed(network.unpack(wanted).items()):
+                if not close(found_parts[tensor], part, GRADIENT_TOLERANCE, floor):
+                    return f"the gradient differs at {owner(network.module, tensor)}"
+        elif not close(found, wanted, TOLERANCE):
+            return f"its {key} differs"
+    return None
+
+
+def close(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).double().norm() <= tolerance * expected.double().norm() + floor + 1e-7)
+
+
+def random_inputs(network: Network, name: str, weights: Tensor, batch: int, draw: int) -> Tensors:
+    objective = network.objective
+    inputs = {"weights": weights, "x": objective.samples(batch, draw)}
+    if name == "infer" and network.norm_channels:
+        with _eager():
+            inputs |= network.run("norm", inputs | {"x": objective.samples(batch, draw)})
+    if name in ("train", "distil"):
+        inputs |= objective.targets(name, batch)
+        for mask in network.dropouts:
+            inputs[mask.input] = (torch.rand(batch, *mask.shape) >= mask.p) / (1 - mask.p)
+    return inputs

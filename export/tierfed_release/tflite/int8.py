@@ -1,0 +1,93 @@
+"""From a float TFLite model to an int8 one that still takes and gives float32.
+
+Scaling and missing values are dealt with in float, so that columns of any scale, and NaN, come through.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from ai_edge_quantizer import qtyping, quantizer
+
+from tierfed_agent.inference.runtimes import load_model
+from tierfed_release.checks import Reference, Unmade
+from tierfed_release.tflite import flatbuffer
+from tierfed_release.tflite.calibration import Ranges
+from tierfed_release.tflite.convert import Converted
+from tierfed_release.tflite.flatbuffer import Operator
+
+GOOD, TOLERABLE = 0.05, 0.25
+"""Errors, as shares of the outputs' standard deviation."""
+
+_MOST_CHANGED = 0.005
+"""The share of predicted labels that may change, which bounds the loss of accuracy."""
+_CLEARLY_LESS, _MOST_GROWTH = 0.7, 1.25
+_LAYOUT = {"RESHAPE", "TRANSPOSE"}
+_KEEP_VALUES = _LAYOUT | {"MAX_POOL_2D"}
+_SCALING = {"ADD", "SUB", "MUL", "DIV"}
+_WEIGHTED = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "EMBEDDING_LOOKUP"}
+_HUGE = 1e8  # Attention masks stand for minus infinity.
+
+
+@dataclass(frozen=True)
+class Quantized:
+    contents: bytes
+    in_float: str | None
+    """What was left in float for the sake of accuracy."""
+    error: float
+
+
+def quantize(model: Converted, ranges: Ranges, reference: Reference) -> Quantized:
+    """Quantize all that can be, and leave more in float only while that is too coarse, and it clearly helps."""
+    best: Quantized | None = None
+    for in_float, plan in _plans(_quantizable(model, ranges)):
+        contents = _apply(model.contents, plan, ranges)
+        if best and len(contents) > _MOST_GROWTH * len(best.contents) + 1024:
+            continue
+        outputs = load_model(contents, "tflite-int8")(reference.x)
+        error = reference.error(outputs)
+        if best is None or error < _CLEARLY_LESS * best.error:
+            best = Quantized(contents, in_float, error)
+            if error <= GOOD and reference.labels_changed(outputs) <= _MOST_CHANGED:
+                break
+    assert best
+    return best
+
+
+def _plans(steps: list[Operator]) -> Iterator[tuple[str | None, list[Operator]]]:
+    weighted = [index for index, step in enumerate(steps) if step.kind in _WEIGHTED]
+    if not weighted:
+        raise Unmade("none of its layers has known ranges; pass --calibrate with some samples")
+    yield None, steps
+    if len(weighted) > 2:
+        end = weighted[-2] + 1
+        while steps[end].kind in _KEEP_VALUES:
+            end += 1
+        yield "its first and last layers", steps[weighted[1] : end]
+    if any(step.kind not in _WEIGHTED | _KEEP_VALUES for step in steps):
+        yield "the steps between its layers", [steps[index] for index in weighted]
+
+
+def _quantizable(model: Converted, ranges: Ranges) -> list[Operator]:
+    """The module's operators whose ranges are known, but for any scaling of its own that it starts with."""
+    parsed = flatbuffer.parse(model.contents)
+    floats, inner, steps = flatbuffer.floats(parsed), set(model.inner), []
+    for step in flatbuffer.operators(parsed):
+        if step.kind in _LAYOUT | _SCALING and not inner.intersection(step.inputs):
+            inner.difference_update(step.outputs)
+        touched = floats.intersection((*step.inputs, *step.outputs))
+        known = all(index in ranges and np.abs(ranges[index]).max() < _HUGE for index in touched)
+        if known and inner.issuperset(step.outputs) and floats.issuperset(step.outputs):
+            steps.append(step)
+    return steps
+
+
+def _apply(contents: bytes, steps: Collection[Operator], ranges: Ranges) -> bytes:
+    names = "|".join(flatbuffer.tensor_name(step.outputs[0]) for step in steps)
+    tool = quantizer.Quantizer(bytearray(contents))
+    tool.add_static_config(rf"^({names})\b", qtyping.TFLOperationName.ALL_SUPPORTED, 8, 8)
+    for end in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT):
+        tool.update_quantization_recipe(".*", end, algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE)
+    known = {flatbuffer.tensor_name(index): {"min": pair[:1], "max": pair[1:]} for index, pair in ranges.items()}
+    result = tool.quantize(known, enable_progress_bar=False, enable_progress_report=False)
+    return flatbuffer.serialize(flatbuffer.parse(result.quantized_model))

@@ -1,0 +1,1 @@
+"""Compressing updates and weights: sparsification, quantization and their encodings."""

@@ -1,0 +1,165 @@
+"""What every encoding is made of: bit planes, Golomb-Rice lists, and sets of positions.
+
+A list's quotients and each bit of its remainders lie apart, so that it decodes in a few passes over plain arrays.
+"""
+
+from math import ceil, log, log2
+from struct import Struct
+from typing import Any
+
+import numpy as np
+
+from tierfed.errors import ProtocolError
+from tierfed.util.arrays import Array, Indices, Mask
+
+BLOCK = 32
+"""Large entries cluster in some layers and rows, so a list may have a Rice parameter for each so many numbers."""
+UNARY_BITS = 3
+"""For each number at most, on average. Any more, and the next Rice parameter would be shorter."""
+_PARAMETER_BITS = 5
+_IN_BLOCKS = 1 << _PARAMETER_BITS
+_COUNT = Struct("<I")
+
+
+def whole_bytes(bits: int) -> int:
+    return (bits + 7) // 8
+
+
+def planes(numbers: Array, width: int) -> bytes:
+    """Bit 0 of every number, then bit 1, and so on."""
+    return np.packbits(_bit_planes(numbers, width)).tobytes()
+
+
+def rice_list(numbers: Array) -> bytes:
+    """With one parameter, or one for each block if that is shorter. An empty list takes no bytes."""
+    if not (count := len(numbers)):
+        return b""
+    blocks = np.zeros((-(-count // BLOCK), BLOCK), np.int64)
+    blocks.ravel()[:count] = numbers
+    widths = np.arange(int(numbers.max()).bit_length() + 1)
+    quotients = np.array([(blocks >> width).sum(axis=1) for width in widths])
+    together, apart = quotients.sum(axis=1) + widths * count, quotients + widths[:, None] * BLOCK
+    if together.min() <= apart.min(axis=0).sum() + _PARAMETER_BITS * len(blocks) + 8:
+        shifts = together.argmin()
+        head = bytes([shifts]) + planes(numbers, int(shifts))
+    else:
+        each = apart.argmin(axis=0)
+        remainders = _bit_planes(blocks, int(each.max())).swapaxes(0, 1)[widths[: each.max()] < each[:, None]]
+        head = bytes([_IN_BLOCKS]) + planes(each, _PARAMETER_BITS) + np.packbits(remainders).tobytes()
+        shifts = np.repeat(each, BLOCK)[:count]
+    ends = np.cumsum((numbers >> shifts) + 1) - 1
+    unary = np.zeros(ends[-1] + 1, np.uint8)
+    unary[ends] = 1
+    return head + np.packbits(unary).tobytes()
+
+
+def _bit_planes(numbers: Array, width: int) -> Array:
+    bits = np.empty((width, *numbers.shape), np.uint8)
+    for place in range(width):
+        bits[place] = (numbers >> place) & 1
+    return bits
+
+
+def position_set(chosen: Mask) -> bytes:
+    """Whichever are fewer are listed: the positions chosen, or those left out."""
+    count = int(np.count_nonzero(chosen))
+    listed = np.flatnonzero(chosen if 2 * count <= len(chosen) else ~chosen)
+    return _COUNT.pack(count) + rice_list(np.diff(listed, prepend=-1) - 1)
+
+
+def expected_set_size(length: int, count: int) -> int:
+    """For positions that are scattered evenly (Sattler et al., 2019)."""
+    if not (listed := min(count, length - count)):
+        return _COUNT.size
+    skip = 1 - listed / length
+    rice = max(0, 1 + int(log2(log(0.618034) / log(skip)) // 1))
+    return _COUNT.size + 1 + whole_bytes(ceil(listed * (rice + 1 / (1 - skip ** (1 << rice)))))
+
+
+def largest_set_size(length: int, count: int) -> int:
+    """For up to `count` positions: the best Rice code never loses to a bitmap."""
+    return _COUNT.size + min(whole_bytes(length), 5 * count) + 3
+
+
+class Reader:
+    """Takes a blob apart from its start. Nothing is allocated for a part until the blob is seen to hold it."""
+
+    def __init__(self, blob: bytes) -> None:
+        self._rest = np.frombuffer(blob, np.uint8)
+
+    def take(self, size: int) -> Array:
+        self._expect(8 * size)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def fields(self, layout: Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size).data)
+
+    def array(self, count: int, kind: str) -> Array:
+        return self.take(count * np.dtype(kind).itemsize).view(kind)
+
+    def planes(self, count: int, width: int) -> Array:
+        bits = self._bits(count * width).reshape(width, count)
+        numbers: Array = np.zeros(count, np.uint8 if width <= 8 else np.uint32)
+        for plane in bits[::-1]:
+            numbers += numbers
+            numbers |= plane
+        return numbers
+
+    def rice_list(self, count: int) -> Indices:
+        if not count:
+            return np.zeros(0, np.int64)
+        self._expect(count)
+        if (form := int(self.take(1)[0])) > _IN_BLOCKS:
+            raise ProtocolError("the vector has an unknown Rice parameter")
+        shifts, remainders = self._blocks(count) if form == _IN_BLOCKS else (form, self.planes(count, form))
+        ends = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))]).view(bool).nonzero()[0][:count]
+        if len(ends) < count:
+            raise ProtocolError("the vector is cut short, or a list in it does not match its count")
+        self.take(whole_bytes(int(ends[-1]) + 1))
+        numbers = ends - 1
+        numbers[0] += 1
+        numbers[1:] -= ends[:-1]
+        numbers <<= shifts
+        numbers += remainders
+        return numbers
+
+    def position_set(self, length: int) -> tuple[int, Indices | slice]:
+        """How many of `length` positions were chosen, and which. A bit or more must follow for each."""
+        (count,) = self.fields(_COUNT)
+        if count > length:
+            raise ProtocolError(f"the vector has {count:,} entries where {length:,} are expected")
+        if count == length:
+            return count, slice(None)
+        listed = self.rice_list(min(count, length - count))
+        listed[1:] += 1
+        np.cumsum(listed, out=listed)
+        if len(listed) and not 0 <= listed[-1] < length:
+            raise ProtocolError("the vector has a position past its end")
+        if 2 * count <= length:
+            return count, listed
+        self._expect(count)
+        return count, np.delete(np.arange(length), listed)
+
+    def end(self) -> None:
+        if len(self._rest):
+            raise ProtocolError("the vector is longer than its entries")
+
+    def _expect(self, bits: int) -> None:
+        if bits > 8 * len(self._rest):
+            raise ProtocolError("the vector is cut short")
+
+    def _bits(self, count: int) -> Array:
+        return np.unpackbits(self.take(whole_bytes(count)), count=count)
+
+    def _blocks(self, count: int) -> tuple[Array, Array]:
+        """Each number's parameter and remainder."""
+        each = self.planes(-(-count // BLOCK), _PARAMETER_BITS).astype(np.int64)
+        bits, firsts = self._bits(BLOCK * int(each.sum())).reshape(-1, BLOCK), np.cumsum(each) - each
+        remainders = np.zeros((len(each), BLOCK), np.uint8 if each.max() <= 8 else np.uint32)
+        for place in range(each.max()):
+            remainders += (
+                bits.take(firsts + place, axis=0, mode="clip")
+                * ((each > place) << place).astype(remainders.dtype)[:, None]
+            )
+        return np.repeat(each, BLOCK)[:count], remainders.ravel()[:count]

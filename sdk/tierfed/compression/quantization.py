@@ -1,0 +1,39 @@
+"""Rounding a model to a grid, which is what makes its downloads small.
+
+The gateway rounds a copy. What rounding leaves out stays in its own weights, and so reaches the devices once it has
+grown to half a step: that is error feedback, with no residual to keep.
+"""
+
+from math import log2
+
+import numpy as np
+
+from tierfed.card import Model
+from tierfed.compression.codec import FLOAT_BITS
+from tierfed.compression.weight_delta import LEAST_EXPONENT
+from tierfed.util.arrays import Floats
+
+SPAN = 8
+"""The levels span this many times a tensor's root mean square. Larger weights take more bits, and are not clipped."""
+LARGE_TENSOR = 32768
+FINAL_BITS = 8
+"""The least precision of a model that is scored and kept."""
+
+
+def extra_bits(size: float) -> float:
+    """Each weight of a small tensor matters more, and precision there is cheap."""
+    return max(0.0, log2(LARGE_TENSOR / max(size, 1)) / 2)
+
+
+def on_grid(weights: Floats, model: Model, bits: int) -> Floats:
+    """The whole model, with a power of two as each tensor's step. Frozen tensors stay as they are."""
+    if bits == FLOAT_BITS:
+        return weights
+    rounded, start = weights.copy(), 0
+    for tensor in model.tensors:
+        values = rounded[start : (start := start + tensor.size)]
+        if tensor.role != "frozen" and (energy := float(np.einsum("i,i", values, values, dtype=np.float64))):
+            exponent = round(log2(SPAN * (energy / tensor.size) ** 0.5) - bits - extra_bits(tensor.size))
+            step = 2.0 ** max(exponent, LEAST_EXPONENT)
+            values[:] = np.rint(values / step) * step + 0.0
+    return rounded

@@ -1,0 +1,1 @@
+"""Reading CSV files as people and spreadsheets write them."""

@@ -1,0 +1,41 @@
+"""Comparing names as people type them, and quoting them in messages."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+from tierfed.util.names import printable
+
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+# NFKC would do this too, but would also turn ten squared into 102.
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+
+
+def tidy(text: str) -> str:
+    """Drop the differences that nobody can see."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def fold(text: str) -> str:
+    return tidy(text).translate(_FULL_WIDTH).casefold()
+
+
+def quote(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+def listing(names: Sequence[str], most: int = 16) -> str:
+    shown = ", ".join(printable(name[:40]) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def nearest(word: str, known: Sequence[str]) -> str | None:
+    spellings = {fold(name): name for name in known}
+    close = get_close_matches(fold(word)[:100], spellings, n=1)
+    return spellings[close[0]] if close else None
+
+
+def toml_line(key: str, names: Iterable[str]) -> str:
+    """A line that can be pasted into a job file."""
+    return printable(f"{key} = {json.dumps(list(names), ensure_ascii=False)}")

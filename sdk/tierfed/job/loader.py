@@ -1,0 +1,221 @@
+"""Reading a job from TOML, with `--set` overrides and errors that name the key."""
+
+import re
+import tomllib
+from collections.abc import Collection, Iterable
+from datetime import date, time
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails, to_jsonable_python
+
+from tierfed.errors import UsageError
+from tierfed.job.definition import Job
+from tierfed.job.fields import Table
+from tierfed.job.presets import IMPLIED_TABLES, implied_by
+from tierfed.util.names import suggest
+
+MAX_BYTES = 1 << 20
+
+_REPEATED = ("fleet", "fault")
+_AT_THE_TOP = "it belongs at the top, above the first table"
+_BACKSLASH = "in double quotes a backslash starts an escape, so write paths with /"
+_TYPED = {
+    r"\\": _BACKSLASH,
+    "\xa0": "it holds a no-break space, so type its spaces again",
+    r"^[^=]*=[\s\[]*[\u2018-\u201e]": 'write straight quotes, as in "this"',
+    r"^[^=]*=\s*(True|False|TRUE|FALSE|yes|no|on|off)\b": "write true or false, in lower case",
+    r"^[^=]*=\s*(\d+,\d|\.\d)": "write a number as 0.5 or 1000, and a list as [1, 2]",
+    r"^[^=]*=[\s\[]*(?!true|false)[^\W\d]": 'put text in quotes, as in "this"',
+}
+
+
+def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
+    """Read a job file. Each setting is `key=value`, as `--set` takes it."""
+    path = Path(path)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, too large for a job file")
+        keys = tomllib.loads(text)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. `tierfed init` writes a job file") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}{_quote_line(text, error)}") from error
+    settings = list(settings)
+    return _validate(keys, settings, f"{path} with --set" if settings else str(path), path.parent)
+
+
+def override(job: Job, settings: Iterable[str]) -> Job:
+    """The same job with `key=value` settings applied, as if its file were loaded with them."""
+    return _validate(_as_written(job), settings, "--set", job.folder)
+
+
+def extend(job: Job, table: str, entry: dict[str, Any]) -> Job:
+    """The same job with one more `[[fleet]]` or `[[fault]]`."""
+    keys = _as_written(job)
+    return _validate(keys | {table: [*keys[table], entry]}, (), f"[[{table}]]", job.folder)
+
+
+def written_keys(job: Job) -> tuple[str, ...]:
+    """The dotted keys that the user wrote, in the tables for which a method or a privacy setting implies defaults."""
+    keys = _as_written(job)
+    return tuple(f"{table}.{key}" for table in sorted(IMPLIED_TABLES) for key in keys[table])
+
+
+def restore_job(dump: dict[str, Any], written: Collection[str]) -> Job:
+    """Make a job from a dump of all its keys, and the names of those that the user wrote. Raises ValueError."""
+    every_key = Job.model_validate(dump).model_dump(mode="json")
+    return Job.model_validate(_without_defaults(every_key, written))
+
+
+def key_of(setting: str) -> str:
+    """The dotted key of a `key=value` setting."""
+    return setting.partition("=")[0].strip()
+
+
+def covers(key: str, setting: str) -> bool:
+    """Whether the setting is of that key, or of a key inside that table."""
+    return f"{key_of(setting)}.".startswith(f"{key}.")
+
+
+def latest(settings: Iterable[str]) -> tuple[str, ...]:
+    """The settings in their order, without those that a later one replaces."""
+    kept: list[str] = []
+    for setting in settings:
+        kept = [earlier for earlier in kept if not covers(key_of(setting), earlier)]
+        kept.append(setting)
+    return tuple(kept)
+
+
+def _as_written(job: Job) -> dict[str, Any]:
+    written = {f"{table}.{key}" for table in IMPLIED_TABLES for key in getattr(job, table).model_fields_set}
+    return _without_defaults(job.model_dump(mode="json"), written)
+
+
+def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[str, Any]:
+    """A dump states every key, which would leave nothing for another method's defaults to fill.
+
+    This drops each key that the user did not write, if it would get the same value by default.
+    """
+    keys = dict(dump)
+    implied = implied_by(dump)
+    for name, table in _tables().items():
+        if name in IMPLIED_TABLES:
+            defaults = {key: field.default for key, field in table.model_fields.items()} | implied.get(name, {})
+            keys[name] = {
+                key: value
+                for key, value in dump[name].items()
+                if f"{name}.{key}" in written or value != to_jsonable_python(defaults[key], serialize_unknown=True)
+            }
+    return keys
+
+
+def _validate(keys: dict[str, Any], settings: Iterable[str], place: str, folder: Path) -> Job:
+    for setting in settings:
+        _apply(keys, setting)
+    if "folder" in keys:
+        raise UsageError(f"{place}: unknown key 'folder'; paths are relative to the job file")
+    _check_tiers(keys.get("tiers"), place)
+    try:
+        job = Job.model_validate(keys | {"folder": folder})
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise UsageError(f"{place}: {_explain(first)}") from error
+    paths = {"model.build": job.model.build, "data.train": job.data.train, "data.test": job.data.test}
+    paths["emulation.sunshine"] = job.emulation.sunshine
+    for key, path in paths.items():
+        if re.search(r"[\x00-\x1f]", str(path)):
+            raise UsageError(f"{place}: {key} is {str(path)!r:.80}; {_BACKSLASH}")
+    return job
+
+
+def _check_tiers(tiers: Any, place: str) -> None:
+    """Any name makes a tier, so `rounds = 60` under [tiers] would be a model 60 times as wide."""
+    for name in ("name", "seed", "rounds", "target", "method"):
+        if isinstance(tiers, dict) and name in tiers:
+            raise UsageError(f"{place}: unknown key 'tiers.{name}'; {_AT_THE_TOP}")
+
+
+def _apply(keys: dict[str, Any], setting: str) -> None:
+    key, equals, text = (part.strip() for part in setting.partition("="))
+    if not equals:
+        raise UsageError(f"--set {setting}: write it as key=value, such as round.devices=5")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text
+    if isinstance(value, date | time):  # no key takes one, so it is a bare word such as a name
+        value = text
+    *tables, last = key.split(".")
+    if tables == ["tiers"]:
+        keys.setdefault("tiers", dict(Job.model_fields["tiers"].default))
+    table: Any = keys
+    for name in tables:
+        if isinstance(table, list) and name.isdecimal() and int(name) < len(table):
+            table = table[int(name)]
+        elif isinstance(table, dict):
+            table = table.setdefault(name, [] if table is keys and name in _REPEATED else {})
+        else:
+            table = None
+    if not isinstance(table, dict):
+        raise UsageError(f"--set {setting}: there is no such table. Fleet entries go by number: fleet.0.count")
+    if rival := {"train.steps": "epochs", "train.epochs": "steps"}.get(key):
+        table.pop(rival, None)
+    table[last] = value
+
+
+def _quote_line(text: str, error: Exception) -> str:
+    found = re.search(r"at line (\d+)", str(error))
+    if not found:
+        return ""
+    line = text.split("\n")[int(found[1]) - 1].strip()[:100]
+    return f": {line!r}" + next((f"; {fix}" for pattern, fix in _TYPED.items() if re.search(pattern, line)), "")
+
+
+def _explain(error: ErrorDetails) -> str:
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key!r}; {_nearest_key(path, error['input'])}"
+    if error["type"] == "missing":
+        return f"{key} is missing; add it"
+    if 0 < len(path) <= 2 and path[0] in _REPEATED and error["type"] in ("tuple_type", "model_type"):
+        return f"start each {path[0]} entry with [[{path[0]}]], in double brackets"
+    if error["type"] in ("model_type", "dict_type"):
+        return f"{key} must be a table, under its own [{key}] heading"
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    problem = problem.replace("a valid tuple", "a list, in square brackets")
+    if isinstance(error["input"], dict):
+        return f"[{key}]: {problem}" if key else problem
+    return f"{key} is {error['input']!r:.80}: {problem}"
+
+
+def _tables() -> dict[str, type[Table]]:
+    return {
+        name: kind
+        for name, field in Job.model_fields.items()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, Table)
+    }
+
+
+def _nearest_key(path: list[str], value: Any) -> str:
+    tables = _tables()
+    top = [name for name in Job.model_fields if name != "folder"]
+    inner = path[-2] if len(path) > 3 and path[-2] in tables else path[0]  # As in groups.watch.model.build.
+    own = tables[inner].model_fields if len(path) > 1 else top
+    if close := get_close_matches(path[-1], own, n=1, cutoff=0.9):
+        return suggest(path[-1], close)
+    for name, table in tables.items():
+        if path[-1] in table.model_fields and not (path[-1] in top and isinstance(value, dict)):
+            return f"it belongs under [[{name}]]" if name in _REPEATED else f"it belongs under [{name}]"
+    if path[-1] in top:
+        return _AT_THE_TOP
+    return suggest(path[-1], own)

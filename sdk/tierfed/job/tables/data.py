@@ -1,0 +1,52 @@
+"""The `[data]` table: where the samples are, and how they are read."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from tierfed.job.fields import Many, NonNegative, Number, Positive, Table
+
+
+class DataTable(Table):
+    train: Path | None = None
+    """Training data for the emulator. Export takes column names, labels and scaling from it if it is there."""
+    test: Path | None = None
+    """Data on which the emulator measures each tier."""
+    split: str | None = None
+    """How the emulator shares out `train`. By default `"device"` if the data names owners, else `"iid"`."""
+    label: Annotated[tuple[str, ...], Many] | None = None
+    """A CSV's label column, or several for a regression with several outputs."""
+    labels: tuple[str, ...] | None = None
+    """The classes' names, in the order of the model's outputs. By default those in the data, sorted."""
+    columns: tuple[str, ...] | None = None
+    """A CSV's input columns, in the order of the model's input. By default all others, as in the first file."""
+    normal: Annotated[tuple[str, ...], Many] = ("0", "normal")
+    """For an autoencoder, the labels that do not mark an anomaly."""
+    characters: Annotated[str, Field(min_length=1)] | None = None
+    """The characters of a text that get a token each. By default those of `train`, sorted."""
+    holdout: Annotated[float, Field(ge=0, le=0.5), Number] | None = None
+    """The share of its samples that a device keeps out of training, to score models on."""
+    missing: Annotated[tuple[str, ...], Many] = ()
+    """Further spellings of a missing value in a CSV."""
+    mean: Annotated[tuple[float, ...], Many] | None = None
+    """Subtracted from the input inside the model: one value, or one for each channel or column."""
+    std: Annotated[tuple[Positive, ...], Many] | None = None
+    """Divides the input after `mean`."""
+    target_mean: Annotated[tuple[float, ...], Many] | None = None
+    """As `mean`, for a regression's targets. The model's outputs are in the targets' own units."""
+    target_std: Annotated[tuple[Positive, ...], Many] | None = None
+    """As `std`, for a regression's targets."""
+    crop: Annotated[int, Field(ge=0), Number] = 0
+    """In training, pad each axis but the first with this many zeros, and crop at random."""
+    flip: bool = False
+    """In training, reverse the last axis of half the samples."""
+    noise: NonNegative = 0.0
+    """In training, add Gaussian noise of this many times `std`."""
+
+    @model_validator(mode="after")
+    def _scaling_comes_in_pairs(self) -> Self:
+        for mean, std in (("mean", "std"), ("target_mean", "target_std")):
+            if (getattr(self, mean) is None) != (getattr(self, std) is None):
+                raise ValueError(f"give both {mean} and {std}, or neither")
+        return self

@@ -1,0 +1,35 @@
+"""The job's tables for what devices give away: personal models, split learning and privacy."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tierfed.job.fields import Number, Table
+
+NO_STATISTICS = (
+    "differential privacy (privacy.epsilon) cannot go with batch norm, whose statistics would leave the devices with "
+    "no noise; use GroupNorm or LayerNorm"
+)
+Between = Annotated[float, Field(gt=0, lt=1), Number]
+
+
+class PrivacyTable(Table):
+    secure_aggregation: bool = False
+    """The gateway learns only sums of updates."""
+    epsilon: Annotated[float, Field(ge=0.01, le=1000), Number] | None = None
+    """Switches on differential privacy for each device's data. Training stops before it would spend more."""
+    delta: Annotated[float, Field(ge=1e-12, le=0.1), Number] = 1e-5
+    noise: Annotated[float, Field(ge=0.3, le=1e4), Number] | None = None
+    """The noise's deviation, as a multiple of the bound. By default the least with which `rounds` fit the budget."""
+    noise_on: Literal["gateway", "device"] = "gateway"
+    clip: Annotated[float, Field(ge=1e-6, le=1e4), Number] | None = None
+    """The bound on an update's length. By default it follows `quantile`."""
+    quantile: Between = 0.5
+    """The share of updates that an adaptive bound leaves unclipped."""
+    accountant: Literal["pld", "rdp"] = "pld"
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if self.epsilon is None and (self.noise or self.clip or self.noise_on == "device"):
+            raise ValueError("noise, noise_on and clip are for differential privacy; add its budget, as epsilon = 8")
+        return self

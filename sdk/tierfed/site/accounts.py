@@ -1,0 +1,155 @@
+"""`site.json`: a site's settings, and every account that it has issued."""
+
+import logging
+import time
+from math import inf
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from tierfed.errors import UsageError
+from tierfed.link.address import Server
+from tierfed.link.credentials import SignIn
+from tierfed.protocol.messages import MAX_CHUNK, Report
+from tierfed.protocol.topics import Topics
+from tierfed.util.record import Record
+
+FORMAT = 1
+GATEWAY = "_gateway"
+MAX_PACKET = MAX_CHUNK + 512
+"""The largest chunk, with room for its header, MQTT's, and the longest topic."""
+Role = Literal["device", "watcher", "gateway"]
+_LOOK_EVERY = 0.2
+log = logging.getLogger(__name__)
+
+
+class Settings(Record, frozen=True, kw_only=True):
+    hosts: tuple[str, ...]
+    """The gateway's names and addresses. Devices are given the first."""
+    site: str = ""
+    bind: str = "0.0.0.0"
+    port: int = 8883
+    password_port: int = 8884
+    plain_port: int | None = None
+    mosquitto: bool = False
+
+    @property
+    def ports(self) -> dict[SignIn, int]:
+        found: dict[SignIn, int] = {"certificate": self.port, "password": self.password_port}
+        return found if self.plain_port is None else found | {"plain": self.plain_port}
+
+    def url(self, sign_in: SignIn, host: str | None = None) -> str:
+        return str(Server(host or self.hosts[0], self.ports[sign_in], tls=sign_in != "plain"))
+
+
+class Rights(NamedTuple):
+    """Topic filters."""
+
+    read: tuple[str, ...]
+    write: tuple[str, ...] = ()
+
+
+class Account(Record, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    role: Role
+    sign_in: SignIn
+    user: str
+    """It is never given out twice, so a server that checks only names still shuts out a key that was replaced."""
+    spare_user: str
+    serials: tuple[str, ...] = ()
+    """Of the two users' certificates, in hexadecimal."""
+    password_hash: str | None = None
+    issued: int
+    expires: int | None = None
+    revoked: int | None = None
+
+    @property
+    def valid(self) -> bool:
+        return self.revoked is None
+
+    def rights(self, topics: Topics) -> dict[str, Rights]:
+        """For each of its users."""
+        reports = Rights((topics.name("up", "+", Report.KIND),))
+        if self.role == "watcher":
+            return {self.user: reports, self.spare_user: reports}
+        name = "+" if self.role == "gateway" else self.id
+        up, down = topics.name("up", name, "+"), topics.name("down", name, "+")
+        if self.role == "gateway":
+            return {self.user: Rights((up, down), (down,)), self.spare_user: reports}
+        echo = topics.name("down", echo_name(self.id), "+")
+        return {self.user: Rights((down,), (up,)), self.spare_user: Rights((down, up, echo), (up, echo))}
+
+
+def echo_name(device: str) -> str:
+    """Under this name a device may send to itself, unheard by its gateway and its agent."""
+    return f"_echo-{device}"
+
+
+class _Format(Record, frozen=True):
+    format: int
+
+
+class Roll(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    settings: Settings
+    accounts: tuple[Account, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            contents = path.read_bytes()
+            if (version := _Format.decode(contents).format) > FORMAT:
+                raise UsageError(f"{path} is in format {version}, and this tierfed reads up to {FORMAT}; upgrade it")
+            return cls.decode(contents)
+        except OSError as error:
+            remedy = "run this as its owner" if isinstance(error, PermissionError) else "restore it from a backup"
+            raise UsageError(f"cannot read {path} ({error.strerror}); {remedy}") from error
+        except ValueError as error:
+            raise UsageError(f"{path} is damaged ({error}); restore it from a backup") from error
+
+    def latest(self) -> dict[str, Account]:
+        """Give each id's newest valid account, or its newest if all were revoked. The gateway's own is left out."""
+        valid_last = sorted(self.accounts, key=lambda account: account.valid)
+        return {account.id: account for account in valid_last if account.role != "gateway"}
+
+    def valid_accounts(self, device: str) -> list[Account]:
+        """List them from the oldest. A device has several while it changes over to new credentials."""
+        return [account for account in self.accounts if account.id == device and account.valid]
+
+
+class LiveRoll:
+    """Follows the file, for a running gateway. Any thread may ask. If the file goes bad, the last good one holds."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._looked_at, self._stamp = path, -inf, _stamp(path)
+        self.state = path.parent.parent
+        """The gateway's state folder."""
+        self._take(Roll.read(path))
+
+    def current(self, fresh: bool = False) -> Roll:
+        """The same object until the file changes. Unless `fresh`, it may be a moment behind."""
+        if fresh or time.monotonic() > self._looked_at + _LOOK_EVERY:
+            self._looked_at = time.monotonic()
+            if (stamp := _stamp(self._path)) != self._stamp:
+                try:
+                    self._take(Roll.read(self._path))
+                except UsageError as error:
+                    log.error("Keeping to the devices that were enrolled before: %s", error)
+                self._stamp = stamp
+        return self._roll
+
+    def admits(self, device: str) -> bool:
+        """False once it is revoked. Keeping out strangers is the MQTT server's work."""
+        self.current(fresh=device in self._revoked)
+        return device not in self._revoked
+
+    def _take(self, roll: Roll) -> None:
+        self._revoked = {one.id for one in roll.accounts} - {one.id for one in roll.accounts if one.valid}
+        self._roll = roll
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_ctime_ns

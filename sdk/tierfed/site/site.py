@@ -1,0 +1,256 @@
+"""Making a site, and changing who belongs to it."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tierfed.errors import UsageError
+from tierfed.link import credentials
+from tierfed.link.address import Server
+from tierfed.link.credentials import Credentials, SignIn
+from tierfed.site import mosquitto, passwords
+from tierfed.site.accounts import GATEWAY, Account, Role, Roll
+from tierfed.site.authority import Authority, new_key, pem
+from tierfed.site.settings import changed
+from tierfed.util.atomic_write import write_atomically
+from tierfed.util.names import check_id, suggest
+
+FOLDER = "site"
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class Site:
+    """Any number of processes may use one at a time, and a running gateway follows their changes."""
+
+    def __init__(self, state: Path | str) -> None:
+        self.folder = Path(state).resolve() / FOLDER
+        self.roll_file, self.ca = self.folder / "site.json", self.folder / "ca.pem"
+        self.server_file, self.gateway_file = self.folder / "server.pem", self.folder / "gateway.pem"
+        self.reloaded = False
+        """Whether a running Mosquitto was told of the last change."""
+        self._key_file = self.folder / "ca.key"
+
+    @classmethod
+    def init(cls, state: Path | str, **settings: Any) -> Self:
+        """Make a site, or change the `Settings` of one. Its authority and its devices stay."""
+        site = cls(state)
+        if not str(site.folder).isprintable():
+            raise UsageError(f"the path {str(site.folder)!r} has a control character; choose another state folder")
+        if not site.exists:
+            changed(None, settings)  # A mistake must leave no folder, since a gateway would take it for a site.
+        site.folder.parent.mkdir(parents=True, exist_ok=True)
+        site.folder.mkdir(mode=0o700, exist_ok=True)
+        with site._locked():
+            old = site.roll() if site.roll_file.exists() else None
+            roll = Roll(settings=changed(old.settings if old else None, settings), accounts=old.accounts if old else ())
+            if old and old.settings.site != roll.settings.site and any(one.valid for one in old.latest().values()):
+                raise UsageError(f"devices are enrolled for the site {old.settings.site!r}; revoke them to change it")
+            if not old and not (site.ca.exists() and site._key_file.exists()):
+                made = Authority.create()
+                write_atomically(site._key_file, pem(made.key).encode(), private=True)
+                write_atomically(site.ca, pem(made.certificate).encode())
+            key, hosts = new_key(), list(dict.fromkeys([*roll.settings.hosts, roll.settings.bind, *LOOPBACK]))
+            certificate = site._authority.for_server([host for host in hosts if host not in ("0.0.0.0", "::")], key)
+            write_atomically(site.server_file, (pem(certificate) + pem(key)).encode(), private=True)
+            site._save(site._with_gateway(roll))
+        return site
+
+    @property
+    def exists(self) -> bool:
+        """Even a damaged site counts, so that losing a file never opens the door."""
+        return self.folder.exists()
+
+    def roll(self) -> Roll:
+        if not self.exists:
+            state = self.folder.parent
+            raise UsageError(f"{state} has no site; make one with `tierfed broker init --state {state} --host NAME`")
+        return Roll.read(self.roll_file)
+
+    def gateway(self) -> Server:
+        """How this machine signs in as the gateway. Its `spare` may read reports, and nothing else."""
+        settings = self.roll().settings
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.bind, settings.bind)
+        return Server.from_url(settings.url("certificate", host), Credentials.read(self.gateway_file))
+
+    def enroll(
+        self,
+        ids: Sequence[str],
+        out: Path | str,
+        *,
+        sign_in: SignIn = "certificate",
+        watcher: bool = False,
+        days: int | None = None,
+        replace: bool = False,
+    ) -> list[Path]:
+        """Write each one's credentials to the folder `out`. With `replace`, any that it had are revoked."""
+        ids = [ids] if isinstance(ids, str) else list(dict.fromkeys(ids))
+        paths = [Path(out) / f"{_checked(name)}{credentials.SUFFIX}" for name in ids]
+        if Path(out).resolve().is_relative_to(self.folder):
+            raise UsageError(f"{out} holds the site's own files; write credentials elsewhere, with --out")
+        with self._locked():
+            roll = self.roll()
+            known = roll.latest()
+            for name, path in zip(ids, paths, strict=True):
+                if name in known and not replace:
+                    standing = "is enrolled already" if known[name].valid else "was revoked"
+                    raise UsageError(f"{name} {standing}; pass --replace to give it new credentials")
+                if path.exists() and not (replace and Credentials.read(path, name)):
+                    raise UsageError(f"{path} exists; remove it, or choose another folder with --out")
+            role: Role = "watcher" if watcher else "device"
+            issued = [self._issue(roll, name, sign_in, role, days, first=name not in known) for name in ids]
+            accounts = [account for account, _ in issued]
+            if known.keys() & ids:  # A file of working credentials is replaced only by one that works already.
+                self._save(_with(roll, accounts))
+            written = 0
+            try:
+                for path, (_, given) in zip(paths, issued, strict=True):
+                    write_atomically(path, given.to_file(), private=True)
+                    written += 1
+            except OSError:
+                self._save(_with(roll, accounts[:written]))
+                raise
+            self._save(_with(_without(roll, set(ids)), accounts))
+        return paths
+
+    def revoke(self, ids: Collection[str], keep: Account | None = None) -> None:
+        """Shut these devices out, on a live connection too."""
+        ids = {ids} if isinstance(ids, str) else set(ids)
+        with self._locked():
+            roll = self.roll()
+            if unknown := sorted(ids - (known := roll.latest()).keys()):
+                hint = suggest(unknown[0], known) if 0 < len(known) < 30 else "`tierfed enroll --list` shows who is"
+                raise UsageError(f"{unknown[0]!r} is not enrolled, and nothing was revoked; {hint}")
+            self._save(_without(roll, ids, keep))
+
+    def issue(self, device: str, sign_in: SignIn) -> tuple[Account, Credentials]:
+        """Credentials that count for nothing until their account is given to `admit`."""
+        roll = self.roll()
+        self._check_owner()
+        if (last := roll.latest().get(_checked(device))) and not last.valid:
+            raise UsageError(f"{device} was revoked; let it back in with `tierfed enroll {device} --replace`")
+        return self._issue(roll, device, sign_in, "device", None, first=not last)
+
+    def admit(self, account: Account) -> None:
+        """Any other credentials of that device stay valid."""
+        with self._locked():
+            roll = self.roll()
+            if any(one.user == account.user for one in roll.accounts):
+                raise UsageError(f"another command has just enrolled {account.id}; run this one again")
+            self._save(_with(roll, [account]))
+
+    def withdraw(self, accounts: Collection[Account]) -> None:
+        """Revoke these credentials, and no others of the same devices."""
+        users = {account.user for account in accounts}
+        now = int(time.time())
+        with self._locked():
+            roll = self.roll()
+            kept = (
+                replace(account, revoked=now) if account.valid and account.user in users else account
+                for account in roll.accounts
+            )
+            self._save(replace(roll, accounts=tuple(kept)))
+
+    def _with_gateway(self, roll: Roll) -> Roll:
+        """Its own credentials stay while they serve, since it may be running."""
+        with suppress(UsageError):
+            own = Credentials.read(self.gateway_file)
+            if own.site == roll.settings.site and any(one.valid and one.user == own.user for one in roll.accounts):
+                return roll
+        account, own = self._issue(roll, GATEWAY, "certificate", "gateway", None, first=False)
+        write_atomically(self.gateway_file, own.to_file(), private=True)
+        return _with(_without(roll, {GATEWAY}), [account])
+
+    def _issue(
+        self, roll: Roll, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
+    ) -> tuple[Account, Credentials]:
+        if sign_in not in roll.settings.ports:
+            raise UsageError(
+                "this site has no port without TLS. On one, anyone on the network can read passwords and updates; "
+                "if you accept that, open it with `tierfed broker init --plain-port 1883`"
+            )
+        if days is not None and sign_in != "certificate":
+            raise UsageError("only a certificate can expire; leave out --days")
+        now, stem = int(time.time()), f"{name[:48]}~{secrets.token_hex(4)}"  # A certificate's name has 64 at most.
+        # No certificate bears the bare id, so one that a restored backup has forgotten matches no later ACL.
+        users = (name if first and sign_in != "certificate" else stem, f"{stem}~spare")
+        expires = None if days is None else now + 86_400 * days
+        shared: dict[str, Any] = {"id": name, "issued": now, "user": users[0], "spare_user": users[1]}
+        account = Account(role=role, sign_in=sign_in, expires=expires, **shared)
+        given = Credentials(
+            format=credentials.FORMAT,
+            mqtt=roll.settings.url(sign_in),
+            site=roll.settings.site,
+            authority=None if sign_in == "plain" else pem(self._authority.certificate),
+            **shared,
+        )
+        if sign_in != "certificate":
+            password = passwords.new_password()
+            return replace(account, password_hash=passwords.hashed(password)), replace(given, password=password)
+        key = new_key()
+        main, spare = (self._authority.for_client(user, key, expires) for user in users)
+        account = replace(account, serials=(f"{main.serial_number:x}", f"{spare.serial_number:x}"))
+        return account, replace(given, certificate=pem(main), spare_certificate=pem(spare), key=pem(key))
+
+    @cached_property
+    def _authority(self) -> Authority:
+        try:
+            return Authority.load(self._key_file.read_bytes(), self.ca.read_bytes())
+        except (OSError, ValueError, TypeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise UsageError(
+                f"cannot read the authority in {self._key_file} and {self.ca.name} ({why}); restore it"
+            ) from error
+
+    def _check_owner(self) -> None:
+        """A file that root wrote would be closed to the gateway, which would then miss a revocation."""
+        if self.folder.stat().st_uid != os.geteuid():
+            owner = mosquitto.owner(self.folder)
+            raise UsageError(f"{self.folder} belongs to {owner}; run this as that user, with `sudo -u {owner}`")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if not self.exists:
+            self.roll()
+        self._check_owner()
+        folder = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+
+    def _save(self, roll: Roll) -> None:
+        write_atomically(self.roll_file, roll.encode(), private=True)
+        if roll.settings.mosquitto:
+            mosquitto.write(self.folder, roll, self._authority)
+            self.reloaded = mosquitto.reload(self.folder)
+        else:
+            shutil.rmtree(self.folder / mosquitto.FOLDER, ignore_errors=True)
+
+
+def _checked(name: str) -> str:
+    try:
+        return check_id(name)
+    except ValueError as error:
+        raise UsageError(f"the id {name!r} will not do; {error}") from None
+
+
+def _with(roll: Roll, accounts: Sequence[Account]) -> Roll:
+    return replace(roll, accounts=(*roll.accounts, *accounts))
+
+
+def _without(roll: Roll, ids: Collection[str], keep: Account | None = None) -> Roll:
+    now = int(time.time())
+    accounts = (
+        replace(one, revoked=now) if one.id in ids and one.valid and one != keep else one for one in roll.accounts
+    )
+    return replace(roll, accounts=tuple(accounts))

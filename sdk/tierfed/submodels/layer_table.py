@@ -1,0 +1,143 @@
+"""The layer table, from which the C client trains and predicts. docs/protocol.md specifies it."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tierfed.card import Table, Tier
+from tierfed.digests import describe
+from tierfed.schema import Schema
+from tierfed.util.arrays import Floats
+
+MAGIC = b"TFL1"
+MOST_FLOATS = 1 << 24
+"""Of a model's weights, and of one sample at any stage."""
+MOST_STAGES, MOST_CLASSES, LONGEST_AXIS, LONGEST_STRIDE = 255, 256, 65535, 4096
+ROLES = ("weight", "bias", "gain", "shift")
+_HEADER = struct.Struct("<4sI3f8H3Bx")
+_LANES, _NOTE_ROOM = 4, 64
+_STAGE = struct.Struct("<4I4f27H5Bx")
+_ABSENT, _DROPS_CHANNELS, _LABEL_ROWS = 0xFFFFFFFF, 0x10, 0x20
+
+Norm = IntEnum("Norm", "NONE BATCH GROUP FROZEN_BATCH", start=0)
+Activation = IntEnum("Activation", "NONE IDENTITY RELU RELU6 SIGMOID TANH SILU HARDSWISH", start=0)
+Pooling = IntEnum("Pooling", "NONE MAX MEAN_OF_WINDOW MEAN_OF_INPUT", start=0)
+
+
+class Dims(NamedTuple):
+    channels: int
+    height: int = 1
+    width: int = 1
+
+    @property
+    def plane(self) -> int:
+        return self.height * self.width
+
+    @classmethod
+    def of(cls, shape: Sequence[int]) -> "Dims":
+        """From one sample's shape. A signal is one line high."""
+        return cls(shape[0], *[1] * (3 - len(shape)), *shape[1:])
+
+
+class Window(NamedTuple):
+    """Along one axis. A pool with a stride of 0 is adaptive."""
+
+    size: int = 1
+    stride: int = 1
+    pad: int = 0
+    dilation: int = 1
+
+
+@dataclass
+class Stage:
+    """A dense layer or convolution, a norm, an activation, a pool and dropout, in that order. Any may be left out."""
+
+    input: Dims
+    mid: Dims
+    output: Dims
+    tensors: dict[str, int] = field(default_factory=dict)
+    """Where each starts in the weights, by its role."""
+    frozen: set[str] = field(default_factory=set)
+    scale: float = 1.0
+    groups: int = 1
+    filter: tuple[Window, Window] = (Window(), Window())
+    norm: Norm = Norm.NONE
+    norm_groups: int = 0
+    statistics: int = 0
+    """Where a frozen batch norm's means start in the weights. Its variances follow them."""
+    eps: float = 0.0
+    activation: Activation = Activation.NONE
+    slope: float = 0.0
+    pooling: Pooling = Pooling.NONE
+    pool: tuple[Window, Window] = (Window(), Window())
+    dropout: float = 0.0
+    drops_channels: bool = False
+    label_rows: bool = False
+
+    @property
+    def bare(self) -> bool:
+        return not (self.norm or self.activation or self.pooling or self.dropout)
+
+    @property
+    def dense(self) -> bool:
+        return self.input.plane == self.mid.plane == 1 and all(one.size == 1 and not one.pad for one in self.filter)
+
+    @property
+    def fan_in(self) -> int:
+        return ("weight" in self.tensors) * self.input.channels // self.groups * prod(one.size for one in self.filter)
+
+    def encode(self) -> bytes:
+        flags = sum(1 << ROLES.index(role) for role in self.frozen)
+        # A frozen batch norm has no groups, so their field holds the low 16 bits of where its statistics start.
+        statistics_high, statistics_low = divmod(self.statistics, 1 << 16)
+        return _STAGE.pack(
+            *(self.tensors.get(role, _ABSENT) for role in ROLES),
+            *(self.scale, self.eps, self.slope, self.dropout),
+            *(*self.input, *self.mid, *self.output, self.groups, self.norm_groups or statistics_low),
+            *(number for window in (*self.filter, *self.pool) for number in window),
+            *(self.norm, self.activation, self.pooling),
+            flags | _DROPS_CHANNELS * self.drops_channels | _LABEL_ROWS * self.label_rows,
+            statistics_high,
+        )
+
+
+def encode(stages: Sequence[Stage], tier: Tier, schema: Schema) -> bytes:
+    scales = np.broadcast_arrays(schema.mean, schema.std)
+    targets = np.broadcast_arrays(*([(0,), (1,)] if tier.cut else [schema.target_mean, schema.target_std]))
+    header = _HEADER.pack(
+        *(MAGIC, tier.parameters, tier.train_operations, tier.infer_operations, schema.noise),
+        *(*Dims.of(schema.input), len(stages), schema.outputs, len(scales[0]), len(targets[0]), schema.crop),
+        *(schema.task == "regression", schema.flip, bool(tier.cut)),
+    )
+    return b"".join([header, *map(Stage.encode, stages), np.concatenate([*scales, *targets], dtype="<f4").tobytes()])
+
+
+def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema) -> Table:
+    """The memory that tf_table.c and tf_arena.c count for this table."""
+    first = next(index for index, stage in enumerate(stages) if set(stage.tensors) - stage.frozen)
+    scratch = max(max(stage.mid.plane, stage.fan_in * (1 if stage.dense else _LANES)) for stage in stages)
+    fixed = scratch + sum(2 * stage.mid.channels for stage in stages if stage.norm) + tier.norm_channels
+    fixed += sum(stage.mid.channels for stage in stages if stage.norm == Norm.FROZEN_BATCH)
+    targets = schema.outputs if schema.task == "regression" else 1
+    each = max(prod(stage.output) for stage in stages[first:]) + targets
+    for stage in stages:
+        each += bool(stage.fan_in) * prod(stage.mid) + (not stage.bare) * prod(stage.output) + stage.norm_groups
+    if stages[0].fan_in or stages[0].norm:
+        each += prod(schema.input)
+    else:
+        fixed += prod(schema.input)
+    if tier.cut:  # Room for a batch's note, and then for the answer.
+        fixed, each = fixed + _NOTE_ROOM, each + tier.cut + tier.cut // 16 + targets
+    slack = 256 + tier.parameters // 128 + tier.parameters // 32 + 8 * len(stages) + 2 * tier.norm_channels
+    return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack)
+
+
+def model_blob(table: bytes, rounds: int, norm: Floats | None, weights: Floats) -> bytes:
+    """A finished model, as the C client stores it."""
+    arrays = [weights] if norm is None else [norm.ravel(), weights]
+    return table + struct.pack("<I", rounds) + np.concatenate(arrays, dtype="<f4").tobytes()

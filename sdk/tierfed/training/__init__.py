@@ -1,0 +1,1 @@
+"""The arithmetic of local training: batches, augmentation, SGD and batch-norm statistics."""

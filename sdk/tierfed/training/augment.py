@@ -1,0 +1,29 @@
+"""Random changes to a training batch. Each sample gets its own draw."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tierfed.schema import Schema
+from tierfed.util.arrays import Floats
+
+
+def moved(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+    """Cropped, then flipped."""
+    if margin := schema.crop:
+        axes = tuple(range(2, x.ndim))
+        padded = np.pad(x, [(0, 0), (0, 0), *[(margin, margin)] * len(axes)])
+        corners = rng.integers(2 * margin + 1, size=(len(axes), len(x)))
+        windows: Any = sliding_window_view(padded, x.shape[2:], axes)
+        x = np.ascontiguousarray(windows[np.arange(len(x)), :, *corners])
+    if schema.flip:
+        x = np.where(rng.random((len(x), *[1] * (x.ndim - 1))) < 0.5, x[..., ::-1], x)
+    return x
+
+
+def noisy(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+    if not schema.noise:
+        return x
+    spread = schema.noise * np.array(schema.std, np.float32).reshape(-1, *[1] * (x.ndim - 2))
+    return x + spread * rng.standard_normal(x.shape, np.float32)

@@ -1,0 +1,66 @@
+"""The one place where onnxruntime is loaded and set up."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tierfed.errors import UsageError
+from tierfed.util.arrays import Array
+from tierfed.util.names import suggest
+
+# The official wheels upload usage events unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+CPU = ("CPUExecutionProvider",)
+_FATAL_ONLY = 4  # Failures arrive as exceptions, so the log would only repeat them.
+
+# One arena for all sessions: a device runs them in turn, so each would only hold memory that another could use.
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    onnxruntime.OrtArenaCfg({"initial_chunk_size_bytes": 16 << 20}),
+)
+
+
+def check_providers(providers: Sequence[str]) -> None:
+    available = onnxruntime.get_available_providers()
+    for provider in providers:
+        if provider not in available:
+            raise UsageError(f"this onnxruntime has no provider {provider!r}; {suggest(provider, available)}")
+
+
+def _options(threads: int) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+class Session:
+    """A loaded graph. Threads may share one."""
+
+    def __init__(self, graph: bytes, threads: int = 1, providers: Sequence[str] = CPU) -> None:
+        options = _options(threads)
+        # Planned reuse holds buffers for later, and a memory pattern is made anew for each batch size. The arena
+        # alone is as fast as either, in two thirds of the memory.
+        options.enable_mem_reuse = options.enable_mem_pattern = False
+        # The order in which export wrote the nodes, which frees each layer's activations as soon as it can.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        self._session = onnxruntime.InferenceSession(graph, options, providers=list(providers))
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        outputs: list[Array] = self._session.run(None, inputs)
+        return outputs
+
+
+def fold_constants(graph: bytes, destination: Path) -> None:
+    """Write the graph with its constant parts worked out, in standard operators only."""
+    options = _options(1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(destination)
+    onnxruntime.InferenceSession(graph, options, providers=list(CPU))
