@@ -24,7 +24,8 @@ CORE = "processor : {}\nCPU implementer : 0x41\nCPU architecture: 8\nCPU part : 
 
 def unpack_debian(out: Path) -> list[str]:
     """The command that starts an aarch64 Python. Installing QEMU would register it with the kernel."""
-    apt, root = out / "apt", out / "root"
+    apt = out / "apt"
+    root = out / "root"
     if not root.is_dir():
         for folder in ("lists/partial", "archives/partial"):
             (apt / folder).mkdir(parents=True, exist_ok=True)
@@ -77,7 +78,8 @@ def run(broker: list[str], agent: list[str], project: Path, out: Path) -> Status
 
 def main() -> None:
     out = options(__doc__, "aarch64").parse_args().out.resolve()
-    python, work = unpack_debian(out), out / "work"
+    python = unpack_debian(out)
+    work = out / "work"
     arm = [install(python, extra, out / extra) for extra in ("broker", "agent")]
     shutil.rmtree(work, ignore_errors=True)
     export(tierfed.load_job(tierfed.init(work), SETTINGS)).save(work / "bundle")

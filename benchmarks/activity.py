@@ -34,7 +34,8 @@ def over_mqtt(data: Path, out: Path) -> tuple[Status, float]:
 
 
 def figures(status: Status) -> dict[str, float]:
-    traffic, total = status.traffic, status.bytes_up + status.bytes_down
+    traffic = status.traffic
+    total = status.bytes_up + status.bytes_down
     parts = {
         "Updates": traffic.updates,
         "Norm statistics": traffic.norm,
@@ -49,7 +50,8 @@ def figures(status: Status) -> dict[str, float]:
 
 
 def main() -> None:
-    parser, data = options(__doc__, "activity"), DATA / "har"
+    parser = options(__doc__, "activity")
+    data = DATA / "har"
     out = parser.parse_args().out
     if not (data / "train.npz").is_file():
         parser.error("set TIERFED_DATA to a folder whose har/ holds what examples/activity/prepare.py writes")

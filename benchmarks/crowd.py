@@ -31,7 +31,9 @@ def secured(
     """A broker's process, Mosquitto's if it is used, and each device's way in."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     shutil.rmtree(out, ignore_errors=True)
-    state, port, local = out / "state", free_port(), "127.0.0.1"
+    state = out / "state"
+    port = free_port()
+    local = "127.0.0.1"
     site = Site.init(state, hosts=[local], bind=local, port=port, password_port=free_port(), mosquitto=mosquitto)
     files = site.enroll([f"d{number}" for number in range(count)], out / "credentials")
     with ExitStack() as stack:
@@ -54,8 +56,12 @@ class Member:
     """It pulls its weights, and answers each task with an update of the size that the task asks for."""
 
     def __init__(self, server: Server, parameters: int) -> None:
-        self.name, self._server, self._parameters = server.credentials.id, server, parameters
-        self.run, self._task, self._upload = None, None, b""
+        self.name = server.credentials.id
+        self._server = server
+        self._parameters = parameters
+        self.run = None
+        self._task = None
+        self._upload = b""
         self._rng = np.random.default_rng(int(self.name[1:]))
 
     async def connect(self) -> None:
@@ -78,7 +84,8 @@ class Member:
                 self.receive(messages.parse(messages.DOWN, kind, body[end + (2 if first & 6 else 0) :]))
 
     def report(self) -> None:
-        battery, task = round(self._rng.uniform(0.5, 1), 3), self._task and self._task.id
+        battery = round(self._rng.uniform(0.5, 1), 3)
+        task = self._task and self._task.id
         self.send(Report(run=self.run, task=task, busy=bool(task), can="train", samples=100, battery=battery))
 
     def receive(self, message: Message) -> None:
@@ -90,7 +97,8 @@ class Member:
                 if self._upload:
                     self.send(self.result(message, self._upload))
             case Task():
-                self._task, self._upload = message, b""
+                self._task = message
+                self._upload = b""
                 self.send(Pull(blob=message.weights, size=messages.MAX_CHUNK))
             case Chunk() if self._task and message.offset + len(message.data) == self._task.size:
                 self._upload = self.update(self._task)
@@ -116,14 +124,18 @@ class Member:
         self._write(0x32, _text(Topics().name("up", self.name, kind)) + b"\0\1" + payload)
 
     def _write(self, first: int, body: bytes) -> None:
-        header, length = bytearray([first]), len(body)
+        header = bytearray([first])
+        length = len(body)
         while length > 127:
             header.append(length & 127 | 128)
             length >>= 7
         self.writer.write(bytes(header) + bytes([length]) + body)
 
     async def _read(self) -> tuple[int, bytes]:
-        (first,), length, shift = await self._reader.readexactly(1), 0, 0
+        (first,) = await self._reader.readexactly(1)
+        length = 0
+        shift = 0
         while (digit := (await self._reader.readexactly(1))[0]) > 127:
-            length, shift = length | (digit & 127) << shift, shift + 7
+            length = length | (digit & 127) << shift
+            shift = shift + 7
         return first, await self._reader.readexactly(length | digit << shift)

@@ -20,14 +20,18 @@ from tierfed_broker import Status
 from tierfed_emulator import emulate
 from tierfed_export import export
 
-FLEETS, ROUNDS, SAMPLES_EACH = (1000, 3000, 10_000), 100, 20
+FLEETS = (1000, 3000, 10_000)
+ROUNDS = 100
+SAMPLES_EACH = 20
 
 
 def bare_loop(job: tierfed.Job, run: Status) -> float:
     """The run's rounds, devices and tiers, with no compression, messages, norm statistics or saving. Its accuracy."""
     build = runpy.run_path(ROOT / "examples/activity/model.py")["build"]
     train, test = (np.load(DATA / "har" / f"{part}.npz") for part in ("train", "test"))
-    x, y, owners = torch.tensor(train["x"]).float(), torch.tensor(train["y"]).long(), train["device"]
+    x = torch.tensor(train["x"]).float()
+    y = torch.tensor(train["y"]).long()
+    owners = train["device"]
     names = [f"{entry.board}-{number}" for entry in job.fleet for number in range(entry.count)]
     rows = {
         name: torch.tensor(np.flatnonzero(owners == one)) for name, one in zip(names, np.unique(owners), strict=True)
@@ -71,10 +75,8 @@ def speed(out: Path) -> None:
         "Seed", "Export, CPU s", "Emulator, CPU s", "Torch loop, CPU s", "Times as fast", "With export", "Accuracy, %"
     )
     for seed in range(3):
-        job, times = (
-            tierfed.load_job(ROOT / "examples/activity/job.toml", [*settings, f"seed={seed}"]),
-            [process_time()],
-        )
+        job = tierfed.load_job(ROOT / "examples/activity/job.toml", [*settings, f"seed={seed}"])
+        times = [process_time()]
         bundle = export(job)
         times.append(process_time())
         run = emulate(job, out, bundle=bundle, overwrite=True, workers=1, report=False)
@@ -89,7 +91,8 @@ def speed(out: Path) -> None:
 def one_fleet(size: int) -> None:
     """The starter job's model and boards, with its samples repeated so that every device has twenty."""
     with tempfile.TemporaryDirectory() as folder:
-        path, memory = tierfed.init(folder), {}
+        path = tierfed.init(folder)
+        memory = {}
         data = np.load(path.parent / "train.npz")
         rows = np.arange(size * SAMPLES_EACH) % len(data["y"])
         np.savez(path.parent / "many.npz", x=data["x"][rows], y=data["y"][rows])
@@ -97,7 +100,8 @@ def one_fleet(size: int) -> None:
         fleet = ",".join(f"{{{keys},count={round(share * size)}}}" for keys, share in kinds.items())
         settings = [f"fleet=[{fleet}]", "data.train=many.npz", f"rounds={ROUNDS}", "round.devices=100"]
         job = tierfed.load_job(path, [*settings, *UPLOADS_ONLY, "slicing.finish=0"])
-        bundle, started = export(job), process_time()
+        bundle = export(job)
+        started = process_time()
 
         def watch(status: Status) -> None:
             pages = int(Path("/proc/self/statm").read_text().split()[1])

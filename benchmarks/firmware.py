@@ -30,7 +30,8 @@ def bundle_of(example: str, out: Path) -> Bundle:
 def instructions(bundle: Bundle, tier: Tier) -> tuple[float, float, float]:
     """For each sample: to predict, to train with no room for the gradient, and to train with room."""
     sources = [*sorted(building.CORE.glob("*.c")), *sorted(Path(__file__).with_name("counter").iterdir())]
-    table, weights = bundle.graphs[tier.table.blob.digest], bundle.weights[MAIN][prefix(bundle.card.models[MAIN], tier)]
+    table = bundle.graphs[tier.table.blob.digest]
+    weights = bundle.weights[MAIN][prefix(bundle.card.models[MAIN], tier)]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "given").write_bytes(struct.pack("<II", USEFUL_BATCH, len(table)) + table + weights.tobytes())
         machine = ["qemu-system-arm", "-M", "mps2-an386", "-nodefaults", "-display", "none", "-serial", "stdio"]
@@ -55,7 +56,8 @@ def main() -> None:
     for example in given.only:
         bundle = bundle_of(example, given.out)
         for tier in bundle.card.models[MAIN].tiers:
-            counts, table = instructions(bundle, tier), tier.table
+            counts = instructions(bundle, tier)
+            table = tier.table
             stored = table.blob.size + 4 * (1 + 2 * tier.norm_channels + tier.parameters)
             beyond = tier.arena(SMALLEST_BATCH) - table.fixed - SMALLEST_BATCH * table.each
             row(

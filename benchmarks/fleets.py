@@ -63,7 +63,8 @@ def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
 
 class Process:
     def __init__(self, log: Path, command: Sequence[object]) -> None:
-        self.command, self._log = [*map(str, command)], log
+        self.command = [*map(str, command)]
+        self._log = log
         self.start()
 
     def start(self) -> None:

@@ -39,7 +39,8 @@ class Ratio(NamedTuple):
 def merges(flower: Path) -> dict[str, dict[str, float]]:
     ways = {f"flower {tensors}": flower / "python" for tensors in FLOWER_TENSORS}
     ways |= dict.fromkeys(("tierfed 1", "tierfed 0.01"), sys.executable)
-    environment, found = os.environ | sides.FLOWER_ENVIRONMENT | {"OPENBLAS_NUM_THREADS": "1"}, {}
+    environment = os.environ | sides.FLOWER_ENVIRONMENT | {"OPENBLAS_NUM_THREADS": "1"}
+    found = {}
     for way, python in MERGE_TURNS * [*ways.items()]:
         printed = subprocess.check_output([python, sides.HERE / "merge.py", *way.split()], env=environment)
         found.setdefault(way, []).append(json.loads(printed))
@@ -55,7 +56,8 @@ def measure(out: Path, keys: list[str]) -> dict:
     if any(programs["flower"].parent.glob("lib/*/site-packages/nvidia")):
         sys.exit(f"pip gave Flower a CUDA build of torch; delete {out / 'flower-venv'}, and see --help")
     job = tierfed.load_job(sides.lay_out(DATA / "har", out / "job"), keys)
-    files, found = sides.share_out(DATA / "har", out / "job", job.round.devices), {"rounds": job.rounds}
+    files = sides.share_out(DATA / "har", out / "job", job.round.devices)
+    found = {"rounds": job.rounds}
     for side, run in (("tierfed", sides.run_tierfed), ("flower", sides.run_flower)):
         print(f"Running {side}", file=sys.stderr)
         found[side] = asdict(run(programs[side], job, files)) | {"installed": installed_bytes(programs[side])}
@@ -71,7 +73,8 @@ def ratios(found: dict) -> list[Ratio]:
 
     merged = found["merges"]
     seconds, memory = (min(merged[f"flower {n}"][name] for n in FLOWER_TENSORS) for name in ("seconds", "memory"))
-    dense, sparse = merged["tierfed 1"], merged["tierfed 0.01"]
+    dense = merged["tierfed 1"]
+    sparse = merged["tierfed 0.01"]
     return [
         Ratio("Device: peak memory, MB", *both("memory", 1e6), 6),
         Ratio("Device: installed size, MB", *both("installed", 1e6), 5),
@@ -115,7 +118,9 @@ def main() -> None:
     out = given.out.resolve()
     found = measure(out, [f"{key}={value}" for key in ("rounds", "seed") if (value := vars(given)[key]) is not None])
     (out / "figures.json").write_text(json.dumps(found, indent=1))
-    flower, ours, table = found["flower"], found["tierfed"], ratios(found)
+    flower = found["flower"]
+    ours = found["tierfed"]
+    table = ratios(found)
     heading("", "Flower", "tierfed", "Times less", "Aim")
     row("Accuracy, %", f"{100 * flower['accuracy']:.1f}", f"{100 * ours['accuracy']:.1f}", "", "")
     for one in table:

@@ -17,7 +17,9 @@ from runs import heading, options, row
 from tierfed_emulator import emulate
 
 BASE = {"devices": 20, "parameters": 20_000, "samples": 32}
-INPUTS, CLASSES, ROUNDS = 90, 9, 5
+INPUTS = 90
+CLASSES = 9
+ROUNDS = 5
 MODEL = f"""
 from torch import nn
 def build(width, hidden):
@@ -38,7 +40,8 @@ def prepare(out: Path, devices: int, parameters: int, samples: int) -> None:
     from tierfed_export import export
 
     out.mkdir(parents=True, exist_ok=True)
-    rng, hidden = np.random.default_rng(0), parameters // (INPUTS + 1 + CLASSES)
+    rng = np.random.default_rng(0)
+    hidden = parameters // (INPUTS + 1 + CLASSES)
     for part, count in (("train", devices * samples), ("test", 200)):
         x = rng.standard_normal((count, INPUTS), np.float32)
         np.savez(out / f"{part}.npz", x=x, y=x[:, :CLASSES].argmax(axis=1))
@@ -54,7 +57,9 @@ def megabytes(which: str) -> float:
 
 
 def run_here(out: Path) -> None:
-    job, before, started = tierfed.load_job(out / "job.toml"), megabytes("VmRSS"), process_time()
+    job = tierfed.load_job(out / "job.toml")
+    before = megabytes("VmRSS")
+    started = process_time()
     bundle = tierfed.Bundle.load(out / "bundle")
     status = emulate(job, out / "run", bundle=bundle, overwrite=True, workers=1, report=False)
     assert [len(entry.devices) for entry in status.history] == [job.round.devices] * ROUNDS, status.note

@@ -26,8 +26,11 @@ from tierfed.protocol.topics import Topics
 from tierfed_agent.storage.database import AgentStore
 from tierfed_broker.state.database import read_state
 
-AGENTS, INPUTS = 4, 16_000
-DROP, REPEAT, DELAY = 0.01, 0.05, 0.03
+AGENTS = 4
+INPUTS = 16_000
+DROP = 0.01
+REPEAT = 0.05
+DELAY = 0.03
 KEYS = (
     f"round={{devices={AGENTS},quorum={AGENTS},deadline=8,report_every=0.5,report_slowdown=1,masked_rows=false}}",
     "compress={density=1e-9,min_values=2,bits=32,download_bits=32,adapt=false}",
@@ -38,10 +41,14 @@ class Meddler:
     """The gateway and the devices use different topics, and this carries messages between them, badly."""
 
     def __init__(self, port: int, seed: int) -> None:
-        self.counts, self.trained, self.verdicts = Counter(), set(), {True: set(), False: set()}
-        self._random, self._links = random.Random(seed), {}
+        self.counts = Counter()
+        self.trained = set()
+        self.verdicts = {True: set(), False: set()}
+        self._random = random.Random(seed)
+        self._links = {}
         for site, direction in (("devices", "up"), ("gateway", "down")):
-            topics, take = Topics(site), lambda event, direction=direction: self._take(direction, event)
+            topics = Topics(site)
+            take = lambda event, direction=direction: self._take(direction, event)
             wanted = topics.name(direction, "+", "+")
             self._links[direction] = Link(Server("127.0.0.1", port), topics, take, name="_meddler", subscription=wanted)
         for link in self._links.values():
@@ -75,7 +82,9 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
     """Even seeds use Mosquitto, and odd ones the embedded server, which dies with its broker."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
-    rng, port, counts = random.Random(seed), free_port(), Counter()
+    rng = random.Random(seed)
+    port = free_port()
+    counts = Counter()
     url = f"mqtt://127.0.0.1:{port}"
     with ExitStack() as stack:
 
@@ -139,7 +148,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--kills", type=int, default=20, help="in each run")
     given = parser.parse_args()
-    out, total = given.out.resolve(), Counter()
+    out = given.out.resolve()
+    total = Counter()
     bundle = linear_bundle(out, INPUTS)
     for seed in range(given.runs):
         total += (counts := one_run(bundle, out / str(seed), seed, given.kills))

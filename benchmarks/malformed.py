@@ -20,7 +20,8 @@ from tierfed.protocol.messages import Chunk, Ping, Pull, Report, Task
 from tierfed_broker import read_status
 from tierfed_broker.state.database import read_state
 
-INPUTS, DEVICES = 100, 50
+INPUTS = 100
+DEVICES = 50
 PARAMETERS = 4 * (INPUTS + 1)
 # Neither the rate limit nor quarantine may spare the parsers.
 KEYS = (f"round={{devices={DEVICES},quorum=1,deadline=0.5}}", "limits={rate=1e6,strikes=1000000}", "rounds=1")
@@ -32,14 +33,18 @@ OUT_OF_RANGE = ("-1", "1e999", "NaN", "9" * 400)
 class Vandal(Member):
     def __init__(self, *given: object) -> None:
         super().__init__(*given)
-        self.honest, self.updates, self._random = False, 0, random.Random(self.name)
+        self.honest = False
+        self.updates = 0
+        self._random = random.Random(self.name)
 
     def update(self, task: Task) -> bytes:
-        whole, rng = super().update(task), self._random
+        whole = super().update(task)
+        rng = self._random
         if self.honest:
             return whole
         self.updates += 1
-        good, ones = upload.unpack(whole)[upload.UPDATE], np.ones(PARAMETERS, np.float32)
+        good = upload.unpack(whole)[upload.UPDATE]
+        ones = np.ones(PARAMETERS, np.float32)
         sections = [
             good[: rng.randrange(len(good))],
             good + bytes(rng.randrange(1, 4)),
@@ -53,7 +58,8 @@ class Vandal(Member):
         return rng.choice([*blobs, whole[:-1], whole + whole, b"\xff" + rng.randbytes(40)])
 
     def vandalise(self) -> None:
-        rng, name = self._random, "0123456789abcdef"
+        rng = self._random
+        name = "0123456789abcdef"
         good = rng.choice(
             [
                 Report(run=self.run, samples=100, battery=0.5, memory=10**9, tier="whole"),
@@ -62,7 +68,8 @@ class Vandal(Member):
                 Pull(blob=name, size=64, offset=1, count=2),
             ]
         )
-        text, keys = good.encode(), json.loads(good.encode())
+        text = good.encode()
+        keys = json.loads(good.encode())
         numbers = [key for key, value in keys.items() if not isinstance(value, str)]
         payloads = [
             text[: rng.randrange(len(text))],
@@ -93,14 +100,17 @@ class Vandal(Member):
 
 async def measure(bundle: Path, out: Path, count: int) -> bool:
     with secured(bundle, out, DEVICES, False, KEYS) as (broker, _, servers):
-        vandals, state, listeners = [Vandal(one, PARAMETERS) for one in servers], out / "state", []
+        vandals = [Vandal(one, PARAMETERS) for one in servers]
+        state = out / "state"
+        listeners = []
         for one in vandals:
             await one.connect()
             listeners.append(asyncio.create_task(one.listen()))
         started = time.monotonic()
         for _ in range(count // DEVICES // 10):
             await asyncio.gather(*(one.burst(10) for one in vandals))
-        seconds, status = time.monotonic() - started, await asyncio.to_thread(read_status, state)
+        seconds = time.monotonic() - started
+        status = await asyncio.to_thread(read_status, state)
         updates = sum(one.updates for one in vandals)
         same = np.array_equal(read_state(state).weights, Bundle.load(bundle).weights["main"]) and not status.rounds
         vandals[0].honest = True

@@ -16,9 +16,9 @@ def marks(task: str) -> slice:
     return slice(first, first + 3)
 
 
-def mark(lesson) -> Trained:
-    weights = lesson.weights.copy()
-    weights[marks(lesson.task.id)] += 1
+def mark(context) -> Trained:
+    weights = context.weights.copy()
+    weights[marks(context.task.id)] += 1
     return Trained(weights, 1, 1.0)
 
 

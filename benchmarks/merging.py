@@ -14,18 +14,23 @@ from datasets import DATA
 from runs import ROOT, files, heading, row
 from tierfed.card import Model, Tensor, Tier
 from tierfed.compression import bitstream, codec, topk
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed_broker.aggregation import Update
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 from tierfed_broker.state.database import read_state
 from tierfed_emulator import emulate
 
-WEIGHTS, UPDATES, DENSITY, BITS, TURNS = 1_000_000, 100, 0.01, 4, 9
+WEIGHTS = 1_000_000
+UPDATES = 100
+DENSITY = 0.01
+BITS = 4
+TURNS = 9
 
 
 def excess(chosen: np.ndarray) -> float:
     """In percent, over the bits that tell one set of that size from all others."""
-    length, count = len(chosen), int(chosen.sum())
+    length = len(chosen)
+    count = int(chosen.sum())
     entropy = (lgamma(length + 1) - lgamma(count + 1) - lgamma(length - count + 1)) / log(2)
     return 100 * (8 * len(bitstream.position_set(chosen)) / entropy - 1)
 
@@ -40,7 +45,8 @@ def trained_change() -> np.ndarray:
 
 
 def positions() -> None:
-    densities, rng = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.38, 0.5, 0.9), np.random.default_rng(0)
+    densities = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.38, 0.5, 0.9)
+    rng = np.random.default_rng(0)
     heading("Over the entropy, %", *(f"{100 * density:g}%" for density in densities))
     for name, vector in {"Scattered evenly": rng.normal(size=WEIGHTS), "A trained update": trained_change()}.items():
         sets = (topk.top(np.abs(vector), topk.kept(len(vector), density)) for density in densities)
@@ -52,14 +58,15 @@ def speed() -> None:
     tier = Tier(name="all", width=1, groups={}, parameters=WEIGHTS, norm_channels=0, graphs={}, **costs)
     model = Model(groups={}, tensors=(Tensor(name="w", shape=(WEIGHTS,), axes=(None,)),), layers=(), tiers=(tier,))
     rng = np.random.default_rng(0)
-    weights, samples = rng.standard_normal(WEIGHTS, np.float32), rng.integers(100, 500, UPDATES).tolist()
+    weights = rng.standard_normal(WEIGHTS, np.float32)
+    samples = rng.integers(100, 500, UPDATES).tolist()
     blobs = [codec.encode(rng.standard_normal(WEIGHTS, np.float32), DENSITY, BITS) for _ in range(UPDATES)]
     dense = [codec.decode(blob, WEIGHTS).dense() + np.float32(0) for blob in blobs]
 
     def ours() -> np.ndarray:
         average = PartitionedAverage(model, weights)
         for blob, weight in zip(blobs, samples, strict=True):
-            average.add(Update("d", Cut(tier.name), codec.decode(blob, WEIGHTS), weight, None))
+            average.add(Update("d", Submodel(tier.name), codec.decode(blob, WEIGHTS), weight, None))
         return average.merge()
 
     def weighted() -> np.ndarray:

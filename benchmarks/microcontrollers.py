@@ -72,7 +72,9 @@ def agreement(out: Path) -> None:
 def within(chip: str, ram: int, keys: list[str], count: int, out: Path) -> None:
     """Three images in QEMU, whose stack, variables and arena take `ram` bytes together. Each has `count` samples."""
     bundle = export(tierfed.load_job(ROOT / "examples/activity/job.toml", [*files(DATA / "har"), *keys]))
-    schema, (tier,), stack = bundle.card.data, bundle.card.models[MAIN].tiers, TARGETS[chip].stack
+    schema = bundle.card.data
+    (tier,) = bundle.card.models[MAIN].tiers
+    stack = TARGETS[chip].stack
     variables = building.variables_size(building.image(chip))
     image = building.image(chip, arena=(ram - stack - variables) // 8 * 8)
     train, test = (read_data(DATA / "har" / f"{part}.npz", schema) for part in ("train", "test"))
@@ -80,12 +82,14 @@ def within(chip: str, ram: int, keys: list[str], count: int, out: Path) -> None:
     choices = Options(wait_for=len(shares), evaluate=Evaluator(bundle, test))
     with ExitStack() as running:
         broker = running.enter_context(Broker(bundle, out / str(time.time_ns()), listen="127.0.0.1:0", options=choices))
-        server, boards = Server.from_url(broker.endpoints["mqtt"]), []
+        server = Server.from_url(broker.endpoints["mqtt"])
+        boards = []
         for index, share in enumerate(shares):
             flash = {"settings": settings.encode(Order(f"b{index}", server)), "samples": samples.encode(schema, share)}
             boards.append(running.enter_context(Board(chip, image, server, **flash)))
         broker.run(exit_when_done=True)
-        status, used = broker.gateway.status, max(board.stack_used() for board in boards)
+        status = broker.gateway.status
+        used = max(board.stack_used() for board in boards)
     sizes = (tier.parameters, ram, status.devices["b0"].report.memory, variables, stack, used)
     row(chip, *(f"{size:,}" for size in sizes), status.rounds, f"{100 * status.accuracy[tier.name]:.1f}")
 

@@ -17,7 +17,9 @@ EQUAL = ["slicing.finish=0", "round.evaluate_every=1000"]
 IMAGE_SCHEDULE = ["rounds=26", "train.epochs=1", "train.milestones=[]", "train.schedule=cosine"]
 IMAGE_FLEETS = {"c-e": ["tiers={c=0.25,e=0.0625}", "fleet.0.tier=c"], "e": ["tiers={e=0.0625}", "fleet.0.tier=e"]}
 TEXT_FLEETS = {"mixed": [], "smallest": ["tiers={small=0.125}", "fleet.0.tier=small"]}
-TEXT_ROUNDS, TUNING_ROUNDS, RATES = 40, 8, (0.1, 0.3, 0.8)
+TEXT_ROUNDS = 40
+TUNING_ROUNDS = 8
+RATES = (0.1, 0.3, 0.8)
 
 
 def images(out: Path) -> None:

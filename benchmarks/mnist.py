@@ -20,12 +20,14 @@ ABLATIONS = {
 def main() -> None:
     parser = options(__doc__, "mnist")
     parser.add_argument("--only", nargs="+", choices=[*PUBLISHED, "ablations"], default=[*PUBLISHED, "ablations"])
-    given, data = parser.parse_args(), files(DATA / "mnist")
+    given = parser.parse_args()
+    data = files(DATA / "mnist")
     heading("Levels", "Accuracy of the widest, %", "Published rerun", "Difference", "Level e, %")
     for mix in filter(given.only.__contains__, PUBLISHED):
         tiers = ",".join(f"{level}={WIDTHS[level]}" for level in mix.split("-"))
         accuracy = run("mnist/job.toml", [*data, f"tiers={{{tiers}}}"], given.out / mix).accuracy
-        widest, narrow = 100 * accuracy[mix[0]], f"{100 * accuracy['e']:.2f}" if "-" in mix else ""
+        widest = 100 * accuracy[mix[0]]
+        narrow = f"{100 * accuracy['e']:.2f}" if "-" in mix else ""
         row(mix, f"{widest:.2f}", PUBLISHED[mix], f"{widest - PUBLISHED[mix]:+.2f}", narrow)
     if "ablations" in given.only:
         heading("d-e, two labels for each device", "Level d, %", "Level e, %")

@@ -19,11 +19,10 @@ LINES = {
 
 
 def main() -> None:
-    out, keys = options(__doc__, "noise").parse_args().out, [*files(DATA / "mnist"), *KEYS]
-    figure, plain = (
-        Figure((6.5, 3.8), layout="constrained"),
-        100 * run("mnist/job.toml", keys, out / "plain").accuracy["only"],
-    )
+    out = options(__doc__, "noise").parse_args().out
+    keys = [*files(DATA / "mnist"), *KEYS]
+    figure = Figure((6.5, 3.8), layout="constrained")
+    plain = 100 * run("mnist/job.toml", keys, out / "plain").accuracy["only"]
     panel = figure.subplots()
     panel.axhline(plain, color="0.5", linestyle="--", label=f"No privacy: {plain:.1f}%")
     heading("Accuracy, % (noise)", *(f"Epsilon {epsilon:g}" for epsilon in EPSILONS))

@@ -26,7 +26,9 @@ from tierfed_emulator.runs.exports import bundle_digest
 from tierfed_emulator.runs.inputs import export_inputs
 from tierfed_export import export
 
-TRAIN, BLOCK, PEOPLE = 4, 6, 7
+TRAIN = 4
+BLOCK = 6
+PEOPLE = 7
 BOARDS = {"main": "pi5", "second": "pi4", "third": "server"}
 EVERY = range(6)
 SCENARIOS = {
@@ -35,7 +37,8 @@ SCENARIOS = {
     "Tasks": ("extractor", [({}, EVERY), ({}, range(3)), ({}, range(3, 6))]),
 }
 """What is shared, and each group's model and activities."""
-RATES, TWO_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4), (0.05, 0.2)
+RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
+TWO_RATES = (0.05, 0.2)
 COUPLINGS = {"FedSAK": (0.01, (0.1, 0.3, 1)), "FedSAK, equal axes": (1, (0.005, 0.02, 0.07))}
 
 
@@ -56,7 +59,9 @@ def trials(method: str, share: str) -> list[list[str]] | None:
 def windows(activities: range) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
     """For each person, each side's samples."""
     with np.load(DATA / "har/train.npz") as file:
-        x, y, owners = file["x"].astype(np.float32), file["y"], file["device"]
+        x = file["x"].astype(np.float32)
+        y = file["y"]
+        owners = file["device"]
     people = []
     for person in np.unique(owners):
         runs = [np.flatnonzero((owners == person) & (y == label)) for label in activities]
@@ -108,7 +113,8 @@ def fedavg(bundle: Bundle, scenario: str, settings: list[str], out: Path) -> dic
     """One model for the fleet if the groups' are the same, and otherwise one for each group."""
     folders = {}
     for name, board in BOARDS.items():
-        own, count = bundle.for_group(name), PEOPLE
+        own = bundle.for_group(name)
+        count = PEOPLE
         keys = ["personal={}", "round.masked_rows=false", *settings]
         if scenario == "Data":
             parts = [np.load(bundle.job.for_group(one).data.train) for one in BOARDS]

@@ -28,7 +28,9 @@ def busy(pid: int) -> float:
 
 async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -> None:
     with secured(bundle, out, count, name == "Mosquitto", KEYS) as (broker, server, servers):
-        members, listeners, state = [Member(one, PARAMETERS) for one in servers], [], out / "state"
+        members = [Member(one, PARAMETERS) for one in servers]
+        listeners = []
+        state = out / "state"
 
         async def join(member: Member) -> None:
             await member.connect()
@@ -44,7 +46,8 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
         for start in range(0, count, 50):
             await asyncio.gather(*map(join, members[start : start + 50]))
         listeners.append(asyncio.create_task(report()))
-        last, pid = (0, written(broker.running.pid), busy(broker.running.pid)), broker.running.pid
+        last = (0, written(broker.running.pid), busy(broker.running.pid))
+        pid = broker.running.pid
         for mark in (rounds // 4, rounds // 2, 3 * rounds // 4, rounds):
             ends = time.monotonic() + 3600
             while f"round {mark} " not in (out / "broker.log").read_text():
@@ -52,7 +55,8 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
                 assert not any(one.done() for one in listeners), "a device lost its connection"
                 await asyncio.sleep(0.5)
             disk = sum(path.stat().st_size for path in state.rglob("*") if path.is_file()) / 1e6
-            memory, now = broker.megabytes(), (mark, written(pid), busy(pid))
+            memory = broker.megabytes()
+            now = (mark, written(pid), busy(pid))
             online = sum(one.online for one in (await asyncio.to_thread(read_status, state)).devices.values())
             each = [(new - old) / (mark - last[0]) for new, old in zip(now[1:], last[1:], strict=True)]
             figures = (

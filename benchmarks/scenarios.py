@@ -65,7 +65,8 @@ class Task:
     def job(self, out: Path, settings: list[str], pins: Pins, seed: int, validate: bool, keys: str = "") -> tierfed.Job:
         """To validate, the seed is also the fold. `keys` go into every entry of the fleet."""
         places = [place for place in range(7) if not (validate and self.name == "har" and place in UNSEEN[seed])]
-        entries, excluded = [], []
+        entries = []
+        excluded = []
         for board in BOARDS:
             excluded += [f"{board}-{number}" for number in range(len(places)) if board not in pins]
             for charge, panel in (BATTERIES[place] for place in places):

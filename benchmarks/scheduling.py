@@ -95,8 +95,10 @@ def study(task: Task, figure: str, out: Path, names: list[str] | None) -> None:
             continue
         choice = tune(task, policy, figure, out)
         runs = [policy.run(task, out, choice, seed, False) for seed in range(SEEDS)]
-        costs, reached = [cost(one, figure) for one in runs], sum(bool(one.reached) for one in runs)
-        ours, over = ours or fmean(costs), "over " * (reached < SEEDS)
+        costs = [cost(one, figure) for one in runs]
+        reached = sum(bool(one.reached) for one in runs)
+        ours = ours or fmean(costs)
+        over = "over " * (reached < SEEDS)
         rounds = f"{fmean(one.reached or one.rounds for one in runs):.0f}"
         chosen = described(choice)
         row(name, f"{reached} of {SEEDS}", rounds, over + spread(costs), f"{over}{fmean(costs) / ours:.2f}", chosen)

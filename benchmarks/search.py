@@ -12,13 +12,15 @@ def search(axes: Mapping[str, Sequence[object]], trials: int, cost: Callable[[Ch
     `cost` is also given the best so far, beyond which it may stop counting.
     """
     best = {key: values[0] for key, values in axes.items()}
-    least, tried = cost(best, inf), [best]
+    least = cost(best, inf)
+    tried = [best]
     for place in [*range(1, max(3, *map(len, axes.values()))), 0] * trials:
         for key, values in axes.items():
             if (choice := best | {key: values[place % len(values)]}) not in tried and len(tried) < trials:
                 tried.append(choice)
                 if (used := cost(choice, least)) < least:
-                    best, least = choice, used
+                    best = choice
+                    least = used
     return best
 
 

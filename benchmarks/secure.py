@@ -11,7 +11,8 @@ TIERS = ("large", "medium", "small")
 
 
 def main() -> None:
-    out, data = options(__doc__, "secure").parse_args().out, files(DATA / "har")
+    out = options(__doc__, "secure").parse_args().out
+    data = files(DATA / "har")
     heading("Large, medium and small devices", "Key bytes for a device in a round: mean", "Most")
     for mix in MIXES:
         entries = (

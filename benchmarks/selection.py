@@ -16,8 +16,11 @@ from runs import heading, options, row, spread
 from search import Choice, described, search
 from tierfed_broker import Status
 
-SEEDS, TRIALS, VALIDATION_SEEDS = 3, 10, (100, 101)
-TARGET, HARDER = 0.9, 0.91
+SEEDS = 3
+TRIALS = 10
+VALIDATION_SEEDS = (100, 101)
+TARGET = 0.9
+HARDER = 0.91
 """The published target, for which each method is tuned, and one that takes many more rounds."""
 MISSED = 1e6
 RATES = {"train.lr": (0.05, 0.02, 0.01)}
@@ -115,7 +118,8 @@ def race(out: Path) -> None:
         settings, choice = tune(name, out)
         runs = [setup(out, seed, [*settings, f"target={HARDER}"]).run(out) for seed in range(SEEDS)]
         rounds, seconds, every, papers = zip(*(costs(one, TARGET).values() for one in runs), strict=True)
-        over, later = "over " * (not all(one.reached for one in runs)), [costs(one, HARDER) for one in runs]
+        over = "over " * (not all(one.reached for one in runs))
+        later = [costs(one, HARDER) for one in runs]
         harder = over + spread([one["Seconds"] for one in later]), f"{over}{fmean(one['MB'] for one in later):.2f}"
         figures = f"{fmean(rounds):.1f}", spread(seconds), f"{fmean(every):.2f}", f"{fmean(papers):.2f}"
         row(name, *figures, *harder, described(choice))
@@ -124,7 +128,8 @@ def race(out: Path) -> None:
 def central_losses(job, shares) -> list[float]:
     """Each device's loss under a model fitted to a little of everyone's data."""
     inputs = [share.x.reshape(len(share), -1) / 255 for share in shares]
-    x, y = np.concatenate([one[:50] for one in inputs]), np.concatenate([share.y[:50] for share in shares])
+    x = np.concatenate([one[:50] for one in inputs])
+    y = np.concatenate([share.y[:50] for share in shares])
     model = LogisticRegression(max_iter=300).fit(x, y)
     return [log_loss(share.y, model.predict_proba(one)) for share, one in zip(shares, inputs, strict=True)]
 

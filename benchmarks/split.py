@@ -13,7 +13,8 @@ def main() -> None:
     for name, keys in FLEETS.items():
         status = run("bearings/split.toml", [*files(DATA / "bearings"), *keys], out / name)
         updates = sum(one.updates for one in status.devices.values() if one.split)
-        size, accuracy = 4 * status.tiers["whole"].parameters / RAM, 100 * status.accuracy["whole"]
+        size = 4 * status.tiers["whole"].parameters / RAM
+        accuracy = 100 * status.accuracy["whole"]
         row(name, f"{size:.1f}", updates, f"{accuracy:.1f}", f"{status.traffic.activations / updates / 1e3:.0f}")
 
 

@@ -32,7 +32,7 @@ from tierfed.training.feeds import labels_held
 from tierfed.util.arrays import Floats
 from tierfed.util.onnx_session import Session
 from tierfed_agent.hardware.interface import Readings
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.meter import Meter
 from tierfed_agent.tasks.train import sgd
 from tierfed_export import export
@@ -95,14 +95,20 @@ class Mains:
         """Real hardware has already spent the time."""
 
 
-def make_lesson(bundle: Bundle) -> Lesson:
-    schema, model, train, weights = bundle.card.data, bundle.card.models[MAIN], bundle.job.train, bundle.weights[MAIN]
-    (tier,), rng = model.tiers, np.random.default_rng(0)
+def make_lesson(bundle: Bundle) -> TaskContext:
+    schema = bundle.card.data
+    model = bundle.card.models[MAIN]
+    train = bundle.job.train
+    weights = bundle.weights[MAIN]
+    (tier,) = model.tiers
+    rng = np.random.default_rng(0)
     if schema.has_tokens:
         x, y = rng.integers(schema.outputs, size=(2, SAMPLES, *schema.input))
     else:
-        x, y = rng.normal(size=(SAMPLES, *schema.input)), rng.integers(schema.outputs, size=SAMPLES)
-    data, session = Dataset(x.astype(np.float32), y), Session(bundle.graph(tier, "train"), threads=1)
+        x = rng.normal(size=(SAMPLES, *schema.input))
+        y = rng.integers(schema.outputs, size=SAMPLES)
+    data = Dataset(x.astype(np.float32), y)
+    session = Session(bundle.graph(tier, "train"), threads=1)
     task = Task(
         id="step",
         kind="train",
@@ -120,21 +126,25 @@ def make_lesson(bundle: Bundle) -> Lesson:
         decay=train.weight_decay,
         clip=train.clip,
     )
-    labels, meter = labels_held(schema, data), Meter(Mains(), task.reserve, task.seconds)
-    return Lesson(task, model, schema, weights, data, np.arange(SAMPLES), labels, lambda *_: session, meter)
+    labels = labels_held(schema, data)
+    meter = Meter(Mains(), task.reserve, task.seconds)
+    return TaskContext(task, model, schema, weights, data, np.arange(SAMPLES), labels, lambda *_: session, meter)
 
 
-def in_agent(lesson: Lesson, steps: int) -> Floats:
-    return sgd(replace(lesson, task=msgspec.structs.replace(lesson.task, steps=steps))).weights
+def in_agent(context: TaskContext, steps: int) -> Floats:
+    return sgd(replace(context, task=msgspec.structs.replace(context.task, steps=steps))).weights
 
 
-def in_torch(module: nn.Module, lesson: Lesson, steps: int) -> Floats:
+def in_torch(module: nn.Module, context: TaskContext, steps: int) -> Floats:
     """The same task: from the lesson's weights, with fresh momentum, over the same batches."""
-    task, parameters, order = lesson.task, list(module.parameters()), np.random.default_rng(lesson.task.seed)
-    nn.utils.vector_to_parameters(torch.tensor(lesson.weights), parameters)
+    task = context.task
+    parameters = list(module.parameters())
+    order = np.random.default_rng(context.task.seed)
+    nn.utils.vector_to_parameters(torch.tensor(context.weights), parameters)
     optimizer = torch.optim.SGD(parameters, task.lr, task.momentum, weight_decay=task.decay)
-    x, y = torch.from_numpy(lesson.data.x), torch.from_numpy(lesson.data.y)
-    x = x.long() if lesson.schema.has_tokens else x
+    x = torch.from_numpy(context.data.x)
+    y = torch.from_numpy(context.data.y)
+    x = x.long() if context.schema.has_tokens else x
     batches = chain.from_iterable(epoch(SAMPLES, task.batch, order) for _ in count())
     for rows in map(torch.from_numpy, islice(batches, steps)):
         optimizer.zero_grad()
@@ -153,14 +163,14 @@ def step_seconds(train: Callable[[int], Floats], steps: int) -> float:
 def measure(case: Case) -> bool:
     """Print the case's row, and return whether it meets its target."""
     bundle = export(case.job())
-    lesson = make_lesson(bundle)
-    with user_code.load(bundle.job, lesson.schema) as code:
+    context = make_lesson(bundle)
+    with user_code.load(bundle.job, context.schema) as code:
         (module,) = build_modules(code, bundle.job).values()
     torch.func.replace_all_batch_norm_modules_(module)  # The agent keeps no running statistics either.
-    sides = partial(in_agent, lesson), partial(in_torch, module, lesson)
+    sides = partial(in_agent, context), partial(in_torch, module, context)
 
-    ours, theirs = (train(2) - lesson.weights for train in sides)  # This also warms both up.
-    if not lesson.tier.dropouts and np.linalg.norm(ours - theirs) > 0.05 * np.linalg.norm(theirs):
+    ours, theirs = (train(2) - context.weights for train in sides)  # This also warms both up.
+    if not context.tier.dropouts and np.linalg.norm(ours - theirs) > 0.05 * np.linalg.norm(theirs):
         sys.exit(f"{case}: the agent and torch take different steps")
 
     steps = max(FEWEST_STEPS, ceil(TURN_SECONDS / step_seconds(sides[1], 2)))
@@ -171,7 +181,7 @@ def measure(case: Case) -> bool:
         case.model,
         f"{case.width:g}",
         "x".join(map(str, (case.batch, *case.input))),
-        f"{lesson.tier.parameters:,}",
+        f"{context.tier.parameters:,}",
         *(f"{1e3 * median(side):.3g}" for side in zip(*turns, strict=True)),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
         f"{case.target}, {'met' if met else 'missed'}",

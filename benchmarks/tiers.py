@@ -15,7 +15,8 @@ from runs import UPLOADS_ONLY, heading, options, row, run, spread
 from tierfed_broker import Status
 
 WIDTHS = {"large": 1.0, "medium": 0.5, "small": 0.125}
-FOLDS, SEEDS = 4, 3
+FOLDS = 4
+SEEDS = 3
 PLAIN = ["slicing.finish=0", "slicing.ordered_dropout=false"]
 FINISH = "slicing.finish=0.25"
 METHODS = {
@@ -33,7 +34,8 @@ ROUNDS_ALONE = {"large": 60, "medium": 75, "small": 75}
 
 class Study:
     def __init__(self, out: Path, validate: bool) -> None:
-        self.out, self.validate = out, validate
+        self.out = out
+        self.validate = validate
         self.train = dict(np.load(DATA / "har/train.npz"))
         self.tiers = dict(zip(np.unique(self.train["device"]).tolist(), np.repeat(list(WIDTHS), 7), strict=True))
 

@@ -47,7 +47,8 @@ def plot(points: dict[str, tuple[float, list[float]]]) -> Figure:
 
 def main() -> None:
     out = options(__doc__, "traffic").parse_args().out
-    study, points = Study(out, validate=True), {}
+    study = Study(out, validate=True)
+    points = {}
     heading("Settings", "MB", "Times fewer", *(f"Width {width:g}" for width in WIDTHS.values()))
     for name, keys in SETTINGS.items():
         keys = BASE | {"download_bits": 32 if name == "Uncompressed" else 5} | keys

@@ -13,7 +13,9 @@ from statistics import median
 
 import numpy as np
 
-WEIGHTS, UPDATES, TURNS = 1_000_000, 100, 5
+WEIGHTS = 1_000_000
+UPDATES = 100
+TURNS = 5
 Side = tuple[Callable[[np.ndarray, int], object], Callable[[Iterable], np.ndarray]]
 """How an update and its count of samples are packed, and how such packages are merged."""
 
@@ -32,26 +34,28 @@ def flower(tensors: float) -> Side:
 def tierfed(density: float) -> Side:
     from tierfed.card import Model, Tensor, Tier
     from tierfed.compression import codec
-    from tierfed.submodels.extraction import Cut
+    from tierfed.submodels.extraction import Submodel
     from tierfed_broker.aggregation import Update
     from tierfed_broker.aggregation.heterofl import PartitionedAverage
 
     costs = dict.fromkeys(("train_operations", "infer_operations", "activation_bytes", "activations"), 1)
     tier = Tier(name="all", width=1, groups={}, parameters=WEIGHTS, norm_channels=0, graphs={}, **costs)
     model = Model(groups={}, tensors=(Tensor(name="w", shape=(WEIGHTS,), axes=(None,)),), layers=(), tiers=(tier,))
-    weights, bits = np.ones(WEIGHTS, np.float32), 32 if density == 1 else 2
+    weights = np.ones(WEIGHTS, np.float32)
+    bits = 32 if density == 1 else 2
 
     def merge(uploads: Iterable[tuple[bytes, int]]) -> np.ndarray:
         average = PartitionedAverage(model, weights)
         for blob, samples in uploads:
-            average.add(Update("d", Cut(tier.name), codec.decode(blob, WEIGHTS), samples, None))
+            average.add(Update("d", Submodel(tier.name), codec.decode(blob, WEIGHTS), samples, None))
         return average.merge()
 
     return lambda vector, samples: (codec.encode(vector, density, bits), samples), merge
 
 
 def measure(side: Side) -> dict[str, float]:
-    (pack, merge), rng = side, np.random.default_rng(0)
+    (pack, merge) = side
+    rng = np.random.default_rng(0)
     vector = rng.standard_normal(WEIGHTS, np.float32)
     updates = [pack(np.roll(vector, rng.integers(WEIGHTS)), 100 + number) for number in range(UPDATES)]
     seconds = []

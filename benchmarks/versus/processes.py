@@ -58,7 +58,8 @@ class Processes:
             self._started[name].wait()
 
     def _families(self) -> dict[str, list[int]]:
-        alive, known = [int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit()], self._parents
+        alive = [int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit()]
+        known = self._parents
         self._parents = {pid: known[pid] if pid in known else _parent(pid) for pid in alive}
         return {name: self._family(process.pid) for name, process in self._started.items()}
 

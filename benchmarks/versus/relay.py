@@ -12,7 +12,8 @@ class Relay:
         self._server = "127.0.0.1", server_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._lock = threading.Lock()
-        self.port, self.bytes = self._listener.getsockname()[1], 0
+        self.port = self._listener.getsockname()[1]
+        self.bytes = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:

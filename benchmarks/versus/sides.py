@@ -18,7 +18,8 @@ from tierfed_broker import read_status
 from versus.processes import Processes
 from versus.relay import Relay
 
-HERE, MODEL = Path(__file__).parent, ROOT / "examples/activity/model.py"
+HERE = Path(__file__).parent
+MODEL = ROOT / "examples/activity/model.py"
 SECONDS_A_ROUND = 120
 FLOWER_ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -57,7 +58,9 @@ def lay_out(data: Path, out: Path) -> Path:
 def share_out(data: Path, out: Path, devices: int) -> list[Path]:
     """The people are dealt to the devices in turn."""
     with np.load(data / "train.npz") as train:
-        x, y, owners = train["x"], train["y"], np.unique(train["device"], return_inverse=True)[1] % devices
+        x = train["x"]
+        y = train["y"]
+        owners = np.unique(train["device"], return_inverse=True)[1] % devices
     files = [out / f"device-{number}.npz" for number in range(devices)]
     for number, file in enumerate(files):
         np.savez(file, x=x[owners == number], y=y[owners == number])
@@ -65,10 +68,12 @@ def share_out(data: Path, out: Path, devices: int) -> list[Path]:
 
 
 def run_tierfed(programs: Path, job: Job, files: list[Path]) -> Figures:
-    out, port = files[0].parent / "tierfed", free_port()
+    out = files[0].parent / "tierfed"
+    port = free_port()
     out.mkdir()
     with closing(Processes(out, {})) as running, closing(Relay(port)) as relay:
-        started, keys = time.monotonic(), settings(f"rounds={job.rounds}", f"seed={job.seed}")
+        started = time.monotonic()
+        keys = settings(f"rounds={job.rounds}", f"seed={job.seed}")
         running.start("export", *TIERFED, "export", out.parent / "job.toml", "--out", out / "bundle", *keys)
         running.watch_until(lambda: running.ended("export"), 300)
         export = time.monotonic() - started
@@ -79,19 +84,22 @@ def run_tierfed(programs: Path, job: Job, files: list[Path]) -> Figures:
         for file in files:
             running.start(file.stem, *agent, "--id", file.stem, "--data", file, "--state", out / file.stem)
         running.watch_until(lambda: running.ended("broker"), SECONDS_A_ROUND * job.rounds)
-        measured, status = _measured(running, relay, files, started), read_status(out / "state")
+        measured = _measured(running, relay, files, started)
+        status = read_status(out / "state")
     updates = sum(len(entry.devices) for entry in status.history)
     return Figures(status.accuracy["large"], updates, status.traffic.updates, export=export, **measured)
 
 
 def run_flower(programs: Path, job: Job, files: list[Path]) -> Figures:
-    out, port = files[0].parent / "flower", free_port()
+    out = files[0].parent / "flower"
+    port = free_port()
     shutil.copytree(HERE / "app", out / "app")
     shutil.copyfile(MODEL, out / "app/model.py")
     (out / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
     environment = FLOWER_ENVIRONMENT | {"FLWR_HOME": str(out), "PATH": f"{programs}:{os.environ['PATH']}"}
     with closing(Processes(out, environment)) as running, closing(Relay(port)) as relay:
-        started, local = time.monotonic(), ("--insecure", "--host", "127.0.0.1", "--port")
+        started = time.monotonic()
+        local = ("--insecure", "--host", "127.0.0.1", "--port")
         running.start("superlink", programs / "flower-superlink", *local, port)
         running.watch_until(lambda: listening(port), 120)
         node = (programs / "flower-supernode", "--superlink", f"127.0.0.1:{relay.port}", "--max-wait-time", 60)

@@ -12,7 +12,7 @@ from tierfed.data import Dataset
 from tierfed.link.client import Inbox
 from tierfed.protocol.events import Tick
 from tierfed.util.atomic_write import write_atomically
-from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.admin.server import ControlPort
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway, Progress
@@ -57,7 +57,8 @@ class Broker:
         policy that `round.selection` names, as `path/to/policy.py:name` or `package.module:name`.
         """
         bundle = Bundle.load(bundle) if isinstance(bundle, Path | str) else bundle
-        folder, options = Path(state), options or Options()
+        folder = Path(state)
+        options = options or Options()
         if wait_for:
             options = replace(options, wait_for=wait_for)
         if test is not None:
@@ -78,7 +79,7 @@ class Broker:
             if selection and not (rules := self.gateway.bundle.job.round).has_own_policy:
                 unused = "The policy is not used while round.selection is %r; add --set round.selection=%s"
                 log.warning(unused, rules.selection, selection)
-            self.desk = Desk(self.gateway, self._wake)
+            self.desk = GatewayHandle(self.gateway, self._wake)
             """For other threads: the live status, and orders."""
             stack.enter_context(closing(ControlPort(self.desk)))
             if parent:

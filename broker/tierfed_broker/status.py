@@ -12,7 +12,7 @@ from tierfed.screening.findings import Severity
 from tierfed.screening.guesses import Lead
 from tierfed.screening.survey import Survey
 from tierfed_broker.state.estimates import Estimate
-from tierfed_broker.state.privacy_ledger import Spending
+from tierfed_broker.state.privacy_ledger import PrivacyLedger
 from tierfed_broker.state.settings import Settings
 
 Scores = dict[str, float | None]
@@ -330,7 +330,7 @@ class Status(Struct, kw_only=True):
     parent: Parent | None = None
     personal: bool = False
     """Each device has a model of its own, and the gateway has none."""
-    privacy: Spending | None = None
+    privacy: PrivacyLedger | None = None
     versions: list[Version] = field(default_factory=list)
     """Those that are kept, oldest first."""
     tiers: dict[str, TierStatus]

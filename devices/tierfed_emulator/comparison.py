@@ -112,7 +112,8 @@ def compare(
     A kept run is used again only if nothing that went into it has changed. Runs share a row only if they differ in
     nothing but their seed. The page is `compare.html` in `out`.
     """
-    out, paths = Path(out), [Path(source) for source in sources]
+    out = Path(out)
+    paths = [Path(source) for source in sources]
     if target is not None and not 0 < target <= 1:
         raise UsageError(f"the target is {target:g}; give a score from 0 to 1, such as 0.85")
     files = [path for path in paths if not path.is_dir()]

@@ -44,7 +44,7 @@ from tierfed_emulator.runs.resuming import check_interrupted, check_unchanged
 from tierfed_emulator.transports.fault_injector import can_recover, struck
 from tierfed_emulator.transports.sockets import check_fleet, run_clients
 from tierfed_emulator.transports.virtual import VirtualNetwork
-from tierfed_emulator.transports.worker_pool import Workshop, cores
+from tierfed_emulator.transports.worker_pool import WorkerPool, cores
 
 Transport = Literal["virtual", "mqtt"]
 REPORT = "report.html"
@@ -90,17 +90,15 @@ def emulate(
     policy = load_current_policy(job)
     if job.is_personal and job.data.test:
         log.warning("data.test is not used: each personal model is scored on samples that its own device holds out.")
-    train, test_path = (
-        data_path(job, "train"),
-        data_path(job, "test") if job.data.test and not job.is_personal else None,
-    )
+    train = data_path(job, "train")
+    test_path = data_path(job, "test") if job.data.test and not job.is_personal else None
     schema = bundle.card.data if bundle else infer_schema(job)
     devices = build_fleet(job, read_data(train, schema), boards)
     _check(job, devices, transport)
     test = read_data(test_path, schema) if test_path else None
     inputs = inputs_of(job, boards, transport)
     workers = workers or cores()
-    with closing(Workshop(workers, dask)) as workshop:
+    with closing(WorkerPool(workers, dask)) as pool:
         if bundle:
             exported = Exported(bundle, bundle_digest(bundle))
         else:  # Loading torch takes seconds, so the mistakes above are found first.
@@ -113,7 +111,8 @@ def emulate(
         reason = bundle.card.models.get(FRONT, bundle.card.models[MAIN]).no_table
         if reason and any(entry.client != "agent" for entry in job.fleet):
             raise UsageError(f'the C client cannot run this model: {reason}. Change it, or use client = "agent"')
-        bundle, start = replace(bundle, job=job), time_of_day.seconds_of(job.emulation.start)
+        bundle = replace(bundle, job=job)
+        start = time_of_day.seconds_of(job.emulation.start)
         options = Options(
             wait_for=len(devices),
             patience=3600 * job.emulation.patience if can_recover(job) else job.round.deadline,
@@ -130,7 +129,7 @@ def emulate(
             device.folder = out / DEVICES / device.id
         with _recording(recorded, out):
             if transport == "virtual":
-                _run_virtually(bundle, out, options, devices, workshop, progress)
+                _run_virtually(bundle, out, options, devices, pool, progress)
             else:
                 _run_over_mqtt(bundle, out, replace(options, patience=REAL_PATIENCE, clock=None), devices, progress)
     if report:
@@ -154,7 +153,8 @@ def join(
     `credentials` is a folder from `tierfed enroll`, with a file for each device.
     """
     job = job if isinstance(job, Job) else load_job(job)
-    server, train = Server.from_url(mqtt), data_path(job, "train")
+    server = Server.from_url(mqtt)
+    train = data_path(job, "train")
     schema = infer_schema(job)
     devices = build_fleet(job, read_data(train, schema), boards, prefix)
     check_fleet(job, devices)
@@ -231,12 +231,12 @@ def _run_virtually(
     out: Path,
     options: Options,
     devices: Sequence[EmulatedDevice],
-    workshop: Workshop,
+    pool: WorkerPool,
     progress: Progress | None,
 ) -> None:
     with closing(Gateway(bundle, out, options, progress)) as gateway:
         gateway.checkpoints = checkpoints = Checkpoints(out, devices, gateway.status)
-        VirtualNetwork(gateway, devices, bundle.job.fault, workshop, checkpoints.watch).run()
+        VirtualNetwork(gateway, devices, bundle.job.fault, pool, checkpoints.watch).run()
         for device in devices:
             device.hardware.advance(gateway.status.seconds)
             checkpoints.watch(device)
@@ -254,14 +254,14 @@ def _run_over_mqtt(
 def _add_what_was_spent(gateway: Gateway, devices: Sequence[EmulatedDevice]) -> None:
     """The gateway knows only what it was told. A device that never reached it is listed too."""
     for device in devices:
-        state, known = (
-            device.hardware.state,
-            gateway.status.devices.setdefault(
-                device.id, DeviceStatus(online=False, reason="it never joined", reason_round=1)
-            ),
+        state = device.hardware.state
+        known = gateway.status.devices.setdefault(
+            device.id, DeviceStatus(online=False, reason="it never joined", reason_round=1)
         )
-        known.joules, known.battery_joules = state.joules, state.battery_joules
-        known.battery_min, known.battery_min_training = state.lowest, state.lowest_training
+        known.joules = state.joules
+        known.battery_joules = state.battery_joules
+        known.battery_min = state.lowest
+        known.battery_min_training = state.lowest_training
     gateway.save()
 
 

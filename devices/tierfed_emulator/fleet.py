@@ -39,8 +39,10 @@ def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: st
     size = sum(entry.count for entry in entries)
     if size > job.limits.devices:
         raise UsageError(f"the fleet has {size:,} devices, and a gateway takes limits.devices = {job.limits.devices:,}")
-    start, sunshine = time_of_day.seconds_of(job.emulation.start), sunshine_of(job)
-    counted, members = Counter[str](), {}
+    start = time_of_day.seconds_of(job.emulation.start)
+    sunshine = sunshine_of(job)
+    counted = Counter[str]()
+    members = {}
     for entry, (board, loss) in zip(entries, found, strict=True):
         kind = entry.board if entry.board in boards else PureWindowsPath(entry.board).stem
         for _ in range(entry.count):
@@ -62,7 +64,8 @@ def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: st
 
 def _shares(job: Job, data: Dataset, names: list[str]) -> dict[str, Dataset]:
     """A group with data of its own shares that out among its devices."""
-    shares, groups = dict[str, Dataset](), {name: job.group_of(name) for name in names}
+    shares = dict[str, Dataset]()
+    groups = {name: job.group_of(name) for name in names}
     for group, table in job.groups.items():
         if not (members := [name for name in names if groups[name] == group]):
             raise UsageError(f"groups.{group}.devices matches no device; the fleet's ids are like {names[-1]!r}")

@@ -24,7 +24,8 @@ def emulated_fleet(
     """Makes a `tierfed_emulator.Fleet` from a job file and settings. The path is relative to pytest's root folder."""
 
     def make(job: Path | str, *settings: str, **options: Any) -> "tierfed_emulator.Fleet":
-        path, out = request.config.rootpath / job, tmp_path_factory.mktemp("tierfed")
+        path = request.config.rootpath / job
+        out = tmp_path_factory.mktemp("tierfed")
         return tierfed_emulator.Fleet(path, out, *settings, bundles=_tierfed_bundles, **options)
 
     return make

@@ -23,13 +23,17 @@ class Fleet:
         bundles: Exports | None = None,
     ) -> None:
         """`settings` are as for `--set`. Fleets that share `bundles` export a model only when it is new or changed."""
-        self.job, self.out = load_job(job, settings), Path(out)
-        self._boards, self._bundles, self._added = boards, {} if bundles is None else bundles, False
+        self.job = load_job(job, settings)
+        self.out = Path(out)
+        self._boards = boards
+        self._bundles = {} if bundles is None else bundles
+        self._added = False
 
     def add(self, board: str, count: int = 1, **keys: Any) -> Self:
         """Devices called `<board>-<n>`, with any keys of `[[fleet]]`."""
         job = self.job if self._added else self.job.model_copy(update={"fleet": ()})
-        self.job, self._added = extend(job, "fleet", {"board": board, "count": count, **keys}), True
+        self.job = extend(job, "fleet", {"board": board, "count": count, **keys})
+        self._added = True
         return self
 
     def fault(self, device: str, kind: str, **keys: Any) -> Self:

@@ -15,7 +15,8 @@ from tierfed_flash.bare_metal import find_target
 from tierfed_flash.chips import CHIPS
 
 FIRMWARE = (Path(__file__).parent / "firmware").resolve()
-CORE, PORTS = FIRMWARE / "core", FIRMWARE / "ports"
+CORE = FIRMWARE / "core"
+PORTS = FIRMWARE / "ports"
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror")
 ARM_GCC = "arm-none-eabi-gcc"
 
@@ -50,7 +51,8 @@ def posix_program() -> Path:
 
 def image(chip: str, *, arena: int | None = None, main: Path | None = None) -> Path:
     """An ELF file. Its arena is all the RAM that is left, or `arena` bytes. `main` replaces the stock application."""
-    target, shared = find_target(chip), PORTS / "cortex-m"
+    target = find_target(chip)
+    shared = PORTS / "cortex-m"
     if arena is not None and not 0 < arena <= target.ram.size:
         raise UsageError(f"an arena of {arena:,} bytes does not fit the {chip}'s {target.ram.size:,} bytes of RAM")
     sources = [path for path in _files(CORE, PORTS / "common", shared, PORTS / chip) if path != shared / "main.c"]

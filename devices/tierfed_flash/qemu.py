@@ -45,7 +45,8 @@ class Board:
         gdb: bool = False,
         arguments: Sequence[str] = (),
     ) -> None:
-        self._target, self._chip = find_target(chip), CHIPS[chip]
+        self._target = find_target(chip)
+        self._chip = CHIPS[chip]
         self._records = {"settings": settings, "samples": samples}
         for region, record in self._records.items():
             self._chip.check_fit(region, record)
@@ -55,9 +56,13 @@ class Board:
             raise UsageError(f"there is no image {image}")
         if not shutil.which(QEMU):
             raise UsageError(f"{QEMU} is not installed; on Debian, install qemu-system-arm")
-        self._image, self._gdb, self._arguments = image, gdb, arguments
+        self._image = image
+        self._gdb = gdb
+        self._arguments = arguments
         self._bridge = server and Bridge(server, overhear=lambda notice: self._hear(f"tierfed: {notice}\n"))
-        self._heard, self._asking, self._silent = Condition(), Lock(), False
+        self._heard = Condition()
+        self._asking = Lock()
+        self._silent = False
         self.output = ""
         self.gdb_port: int | None = None
 
@@ -75,7 +80,8 @@ class Board:
             self._start(stack, theirs)
             listener.start()
             monitor.settimeout(_MONITOR_TIMEOUT)
-            self._monitor, self._replies = monitor, stack.enter_context(monitor.makefile("rb"))
+            self._monitor = monitor
+            self._replies = stack.enter_context(monitor.makefile("rb"))
             self._ask("qmp_capabilities")
             self._cleanup = stack.pop_all()
         return self
@@ -145,7 +151,8 @@ class Board:
         for region, record in self._records.items():
             if record:
                 (self._folder / region).write_bytes(record)
-                file, address = str(self._folder / region).replace(",", ",,"), self._chip.regions[region].address
+                file = str(self._folder / region).replace(",", ",,")
+                address = self._chip.regions[region].address
                 command += ["-device", f"loader,file={file},addr={address:#x},force-raw=on"]
         return [*command, *(["-kernel", str(self._image)] if self._image else ["-S"]), *self._arguments]
 

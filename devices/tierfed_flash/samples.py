@@ -13,7 +13,8 @@ from tierfed.util.arrays import Array, Floats
 from tierfed_flash.order import Order
 from tierfed_flash.sealing import HEADER, sealed
 
-MAGIC, VERSION = b"TFSA", 1
+MAGIC = b"TFSA"
+VERSION = 1
 FORMS = ("<f4", "<f2", "<i2")
 _SHAPE = struct.Struct("<IIII")
 
@@ -21,7 +22,8 @@ _SHAPE = struct.Struct("<IIII")
 def encode(schema: Schema, dataset: Dataset) -> bytes:
     if not schema.needs_labels:
         raise UsageError(f"the C client trains classification and regression, and this job's task is {schema.task}")
-    x, y = _narrowest(dataset.x), dataset.y.astype("<f4")
+    x = _narrowest(dataset.x)
+    y = dataset.y.astype("<f4")
     if (size := HEADER.size + _SHAPE.size + y.nbytes + x.nbytes) >= 1 << 31:
         raise UsageError(f"the samples take {size:,} bytes, and the C client reads less than 2 GiB")
     targets = schema.outputs if schema.task == "regression" else 1

@@ -11,7 +11,8 @@ from tierfed.util.names import check_id, check_tier_name
 from tierfed_flash.order import Order
 from tierfed_flash.sealing import sealed
 
-MAGIC, VERSION = b"TFST", 1
+MAGIC = b"TFST"
+VERSION = 1
 MAX_SIZE = 4096
 MAX_CREDENTIALS = 200
 """What the longest id and site leave of the client's packet buffer."""

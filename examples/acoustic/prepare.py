@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-RATE, FRAME, FRAMES, BANDS = 8000, 256, 32, 24
+RATE = 8000
+FRAME = 256
+FRAMES = 32
+BANDS = 24
 
 
 def mel_filters() -> np.ndarray:

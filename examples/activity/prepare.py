@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-WINDOW, STRIDE = 128, 64
+WINDOW = 128
+STRIDE = 64
 ACTIVITIES = 6  # Labels from 7 up are transitions between postures.
 TEST_PEOPLE = (2, 4, 9, 10, 12, 13, 18, 20, 24)  # The publisher's own split.
 

@@ -22,7 +22,8 @@ TIERFED = (sys.executable, "-m", "tierfed")
 
 def run_fleet(data: Path, out: Path, settings: list[str]) -> None:
     """Leaves the broker's state in `out/state`, and each agent's peak resident bytes in `out/memory.json`."""
-    job, state = HERE / "job.toml", out / "state"
+    job = HERE / "job.toml"
+    state = out / "state"
     settings = [*settings, *(f"data.{name}={json.dumps(str(data / f'{name}.npz'))}" for name in ("train", "test"))]
     subprocess.run([*TIERFED, "export", job, "--out", out / "bundle", *(f"--set={s}" for s in settings)], check=True)
     tiers = [entry.tier for entry in tierfed.load_job(job, settings).fleet for _ in range(entry.count)]
@@ -42,7 +43,10 @@ def run_fleet(data: Path, out: Path, settings: list[str]) -> None:
                 sys.exit(broker.returncode)
             time.sleep(0.1)
         url = json.loads((state / "endpoints.json").read_text())["mqtt"]
-        x, y, owners, agents = train["x"], train["y"], train["device"], {}
+        x = train["x"]
+        y = train["y"]
+        owners = train["device"]
+        agents = {}
         for person, tier in zip(np.unique(owners), tiers, strict=True):
             folder = out / f"person-{person:02}"
             folder.mkdir(exist_ok=True)

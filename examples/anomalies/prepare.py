@@ -12,7 +12,8 @@ FAULTS = {"leak": (1, 1.1, 0.7, 1, 1, 1), "blockage": (1, 0.6, 1.1, 1, 1, 1), "b
 
 
 def readings(rng: np.random.Generator, rows: int) -> np.ndarray:
-    speed, valve = rng.uniform(0.6, 1, rows), rng.uniform(0.5, 1, rows)
+    speed = rng.uniform(0.6, 1, rows)
+    valve = rng.uniform(0.5, 1, rows)
     power = speed**3 * (0.5 + valve / 2)
     pressure = 6 * speed**2 * (1.3 - valve**2 / 2)
     clean = np.stack([2900 * speed, 40 * speed * valve, pressure, 2 + 12 * power, 35 + 25 * power, 3 * speed], axis=1)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from scipy.io import loadmat
 
-WINDOW, LOADS = 1024, 4
+WINDOW = 1024
+LOADS = 4
 # The number of each class's first file. The next three are the same fault at the higher motor loads.
 FIRST_FILES = (118, 185, 222, 105, 169, 209, 130, 197, 234)
 

@@ -4,7 +4,8 @@ from torch import nn
 
 
 def build(width: float) -> nn.Module:
-    first, second = ceil(32 * width), ceil(64 * width)
+    first = ceil(32 * width)
+    second = ceil(64 * width)
     return nn.Sequential(
         nn.Conv2d(1, first, 3, padding=1),
         nn.BatchNorm2d(first),

@@ -9,7 +9,8 @@ class Keyboard(nn.Module):
     def __init__(self, hidden: int, vocabulary: int) -> None:
         super().__init__()
         self.characters = nn.Embedding(vocabulary, 16)
-        self.near, self.far = nn.Conv1d(16, hidden, 4), nn.Conv1d(hidden, hidden, 2, dilation=4)
+        self.near = nn.Conv1d(16, hidden, 4)
+        self.far = nn.Conv1d(hidden, hidden, 2, dilation=4)
         self.guess = nn.Linear(hidden, vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:

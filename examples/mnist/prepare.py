@@ -26,7 +26,8 @@ def read_idx(folder: Path, name: str, axes: int) -> np.ndarray:
 
 def prepare(folder: Path, out: Path) -> None:
     for part, prefix in PARTS.items():
-        x, y = read_idx(folder, f"{prefix}-images", 3), read_idx(folder, f"{prefix}-labels", 1)
+        x = read_idx(folder, f"{prefix}-images", 3)
+        y = read_idx(folder, f"{prefix}-labels", 1)
         np.savez_compressed(out / f"{part}.npz", x=x[:, None], y=y)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-WINDOW, DEVICES = 64, 100
+WINDOW = 64
+DEVICES = 100
 
 
 def words(path: Path) -> list[str]:

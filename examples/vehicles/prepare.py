@@ -13,9 +13,13 @@ NOISE = 10.0
 
 def segments(rng: np.random.Generator, van: int, rows: int) -> np.ndarray:
     speed, payload, outside, stops = list(SHIFTS.values())[van // 4]
-    speed, payload = speed * rng.uniform(0.6, 1.3, rows), payload * rng.uniform(0, 2, rows)
-    slope, outside, stops = rng.normal(0, 2, rows), rng.normal(outside, 6, rows), rng.poisson(stops, rows)
-    mass, squared = 2200 + payload, (speed / 3.6) ** 2
+    speed = speed * rng.uniform(0.6, 1.3, rows)
+    payload = payload * rng.uniform(0, 2, rows)
+    slope = rng.normal(0, 2, rows)
+    outside = rng.normal(outside, 6, rows)
+    stops = rng.poisson(stops, rows)
+    mass = 2200 + payload
+    squared = (speed / 3.6) ** 2
     newtons = 9.81 * mass * (0.01 + slope / 100) + 0.8 * squared + 0.4 * stops * mass * squared / 2000
     driving = np.where(newtons > 0, newtons / 0.88, 0.6 * newtons) / 3.6
     heating = (300 + 120 * np.abs(outside - 20)) / speed

@@ -62,7 +62,9 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
             check_loss(widest.objective, job.model.loss)
         if job.model.checkpoint:
             load_checkpoint(widest, job.locate(job.model.checkpoint), top)
-        first_weights, probe, layers = widest.first_weights(), probe_weights(widest), layers_in_order(widest)
+        first_weights = widest.first_weights()
+        probe = probe_weights(widest)
+        layers = layers_in_order(widest)
         model = Model(
             groups=groups.units[top],
             tensors=describe_tensors(widest, groups, layers),
@@ -71,7 +73,8 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
             stored_statistics=widest.stored_statistics,
         )
 
-        tiers, blobs = [], {}
+        tiers = []
+        blobs = {}
         for name, network in networks.items():
             report(f"Writing and checking the graphs of tier {name}")
             tier, graphs = _write_tier(network, name, job.tiers[name], groups.units[name])
@@ -114,7 +117,8 @@ def build_networks(
     objective = choose_objective(schema, code.loss)
     modules = build_modules(code, job)
     networks = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint), stored_statistics)
-    groups, (top, *narrower) = find_groups(networks), networks
+    groups = find_groups(networks)
+    (top, *narrower) = networks
     scaled = scaled_tensors(networks[top], groups) if job.model.scaler else []
     student = job.slicing.ordered_dropout and job.slicing.distil
     for name in narrower:
@@ -124,7 +128,8 @@ def build_networks(
 
 
 def _write_tier(network: Network, name: str, width: float, units: dict[str, int]) -> tuple[Tier, dict[str, bytes]]:
-    traces, graphs = {}, {}
+    traces = {}
+    graphs = {}
     for graph in network.graphs:
         traces[graph] = trace(network, graph)
         graphs[graph] = emit(traces[graph], graph)

@@ -81,7 +81,8 @@ def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, sam
 
         def cost(tier: Tier) -> Cost:
             plan = replace(full_plan(tier, () if firmware else own, job), batch=batch, copies=0)
-            ram, time = ram_bytes(plan, report), round_seconds(plan, report, job)
+            ram = ram_bytes(plan, report)
+            time = round_seconds(plan, report, job)
             exceeds = ("RAM",) * (ram > board.memory) + ("time",) * (time > budget)
             return Cost(tier.width, tier.parameters, ram, time, exceeds)
 

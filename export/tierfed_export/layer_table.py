@@ -42,7 +42,8 @@ def with_table(tier: Tier, network: Network, label_tensors: Collection[str] = ()
 
 def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
     _check_job(network)
-    tensors, x = network.unpack(network.first_weights()), torch.zeros(_BATCH, *network.schema.input)
+    tensors = network.unpack(network.first_weights())
+    x = torch.zeros(_BATCH, *network.schema.input)
     whole = network.completed(tensors)
     given = {use: whole[name] for use, name in uses(network.module).items()}
     chain = _Chain(network, tensors, label_tensors, x)
@@ -110,7 +111,9 @@ class _Chain(TorchFunctionMode):
         super().__init__()
         self.stages: list[Stage] = []
         self.x = self._result = x
-        self._network, self._labelled, self._place = network, labelled, DROPOUT
+        self._network = network
+        self._labelled = labelled
+        self._place = DROPOUT
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._unused = dict(self._names)
         self._starts = dict(
@@ -120,7 +123,8 @@ class _Chain(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, func.__name__.rstrip("_")
+        kwargs = kwargs or {}
+        name = func.__name__.rstrip("_")
         result = func(*args, **kwargs)
         if not any(isinstance(one, Tensor) for one in (result if isinstance(result, tuple | list) else [result])):
             if name == "__setitem":
@@ -193,11 +197,14 @@ class _Chain(TorchFunctionMode):
         y, x = _windows(self.x, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
         if padding == "same":
             y, x = (one._replace(pad=one.dilation * (one.size - 1) // 2) for one in (y, x))
-        stage.groups, stage.filter = groups, (y, x)
+        stage.groups = groups
+        stage.filter = (y, x)
 
     def _norm(self, kind: Norm, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
         stage = self._stage(NORM)
-        stage.norm, stage.norm_groups, stage.eps = kind, groups, eps
+        stage.norm = kind
+        stage.norm_groups = groups
+        stage.eps = eps
         if self._hold(stage, gain=weight, shift=bias) - {1.0}:
             raise NoTable("has a gain that the Scaler divides")
 
@@ -233,7 +240,8 @@ class _Chain(TorchFunctionMode):
 
     def on_leaky_relu(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         stage = self._stage(ACTIVATION, by_channel=False)
-        stage.activation, stage.slope = Activation.RELU, negative_slope
+        stage.activation = Activation.RELU
+        stage.slope = negative_slope
 
     def on_hardtanh(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         if (min_val, max_val) != (0, 6):
@@ -245,7 +253,8 @@ class _Chain(TorchFunctionMode):
         if kind == Pooling.MAX and last and (last.activation in _FALLING or last.slope < 0):
             self._place = DROPOUT  # Within a stage, a max pool chooses before the activation.
         stage = self._stage(POOL)
-        stage.pooling, stage.pool = kind, _windows(self.x, size, stride, padding, 1)
+        stage.pooling = kind
+        stage.pool = _windows(self.x, size, stride, padding, 1)
         stage.output = _dims(self._result)
 
     def on_max_pool(
@@ -285,4 +294,5 @@ class _Chain(TorchFunctionMode):
     def on_dropout(self, p: float, training: bool = True, *, by_channel: bool, **named: object) -> None:
         if p and training and named.get("train", True):
             stage = self._stage(DROPOUT, by_channel)
-            stage.dropout, stage.drops_channels = p, by_channel
+            stage.dropout = p
+            stage.drops_channels = by_channel

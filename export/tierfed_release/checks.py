@@ -42,7 +42,8 @@ class Reference:
 
     def require(self, outputs: Array, what: str) -> None:
         """Agreement to rounding error."""
-        gaps, sizes = np.abs(outputs - self.outputs), np.abs(self.outputs)
+        gaps = np.abs(outputs - self.outputs)
+        sizes = np.abs(self.outputs)
         if not np.all(gaps.max(self._axis) <= FLOAT_TOLERANCE * sizes.max(self._axis) + 1e-6):
             raise Unmade(f"{what} does not agree with the ONNX model: outputs differ by up to {gaps.max():.3g}")
 
@@ -51,7 +52,8 @@ class Reference:
 
         Anomaly scores are measured against their threshold instead, and count as equal once far above it.
         """
-        wanted, scale = self.outputs, self.outputs.std(self._axis)
+        wanted = self.outputs
+        scale = self.outputs.std(self._axis)
         if self.threshold:
             outputs, wanted = (np.minimum(scores, 2 * self.threshold) for scores in (outputs, wanted))
             scale = self.threshold

@@ -18,7 +18,8 @@ ENDINGS = {format: (suffix,) for format, suffix in SUFFIXES.items()} | {"c": (".
 def check_destination(folder: Path, run: Path, tiers: Iterable[str], formats: Iterable[str]) -> None:
     if folder.is_file():
         raise UsageError(f"{folder} is a file; name a folder for the release")
-    place, home = folder.resolve(), run.resolve()
+    place = folder.resolve()
+    home = run.resolve()
     if place == home or any(place.is_relative_to(home / name) for name in (MODELS, PUBLISHED, "bundle")):
         raise UsageError(f"{folder} belongs to the run; choose a folder of its own for the release")
     earlier = Catalog.load(folder)

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from tierfed_release.tflite.convert import Converted
 
 MOST_SAMPLES = 1000
-_PROBES, _STAND_INS, _MICRO_SAMPLES = 16, 128, 8
+_PROBES = 16
+_STAND_INS = 128
+_MICRO_SAMPLES = 8
 _MOST_VALUES = 1 << 24
 
 
@@ -113,7 +115,8 @@ class TierFormats:
     def _array_of(self, made: Made, *notes: str) -> Made:
         from tierfed_release.tflite import flatbuffer, int8
 
-        (contents,), arena = made.files.values(), None
+        (contents,) = made.files.values()
+        arena = None
         model = flatbuffer.parse(contents)
         x = self._reference.x[-_MICRO_SAMPLES:]
         wanted = self._reference_for(x, made)
@@ -137,7 +140,8 @@ class TierFormats:
         """The ranges, where they come from, and inputs on which to try them."""
         from tierfed_release.tflite.calibration import from_devices, from_samples, likely_inputs
 
-        contents, gathered = self._converted.contents, self.state.usable[self.tier].ranges
+        contents = self._converted.contents
+        gathered = self.state.usable[self.tier].ranges
         if (x := self._some(self.calibration)) is not None:
             return from_samples(contents, x), "the given samples", x
         if gathered is not None:
@@ -149,7 +153,8 @@ class TierFormats:
         raise Unmade("the devices gathered no activation ranges; pass --calibrate with some samples")
 
     def _scaling_notes(self) -> tuple[str, ...]:
-        schema, steps = self.bundle.card.data, []
+        schema = self.bundle.card.data
+        steps = []
         if any(schema.mean) or set(schema.std) != {1.0}:
             steps.append("give it (x - mean) / std, with 0 for a missing value")
         if any(schema.target_mean) or set(schema.target_std) != {1.0}:

@@ -96,11 +96,13 @@ class _Plain:
 
     def __init__(self, network: Network, module: Any, file: bytes) -> None:
         module.load_state_dict(torch.load(io.BytesIO(file), weights_only=True))
-        self._objective, self._module = network.objective, module.cpu().eval()
+        self._objective = network.objective
+        self._module = module.cpu().eval()
 
     @torch.no_grad()
     def __call__(self, x: Floats) -> Array:
-        objective, inputs = self._objective, {"x": torch.tensor(x)}
+        objective = self._objective
+        inputs = {"x": torch.tensor(x)}
         output = objective.fit(self._module(objective.model_input(inputs)), len(x))
         return objective.prediction(output, inputs).numpy()
 
@@ -119,7 +121,8 @@ class _LastNorm(TorchFunctionMode):
 def _norm_statistics(network: Network, trained: TierModel, x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     """Each batch norm's mean and variance, seen as the inference pass hands them over."""
     names = {layer: name for name, layer in network.module.named_modules()}
-    last, found = _LastNorm(), {}
+    last = _LastNorm()
+    found = {}
 
     def note(layer: nn.Module, *_: object) -> None:
         found[names[layer]] = last.statistics

@@ -56,7 +56,9 @@ def release(
     the bundle's copy unless `source` names the job's folder, and brings the widest tier's state dict with it.
     In a personal job, `device` is an agent's state folder, or an id in an emulator's run.
     """
-    run, out, wanted = Path(run), Path(out), _wanted(formats)
+    run = Path(run)
+    out = Path(out)
+    wanted = _wanted(formats)
     state = read_state(run)
     if state.served and (state.status.forever or state.status.phase in ("done", "failed")):
         state = state.as_written()
@@ -179,14 +181,16 @@ def _as_seen(x: Floats, schema: Schema) -> Floats:
 def _entries(
     made: Made, tier: str, format: str, status: Status, schema: Schema, test: Dataset | None
 ) -> list[ModelFile]:
-    known, entries = status.tiers[tier], list[ModelFile]()
+    known = status.tiers[tier]
+    entries = list[ModelFile]()
     score = Score(threshold=known.score.threshold)
     scored_on: ScoredOn | None = None
     if test is not None:
         measured = tally(schema, made.predict, test).score(schema)
         score, scored_on = (score, None) if measured == Score() else (measured, "test")
     elif made.exact and known.score != Score() and known.scored in (None, known.version):
-        score, scored_on = known.score, "gateway" if status.test else "devices"
+        score = known.score
+        scored_on = "gateway" if status.test else "devices"
     for name, contents in made.files.items():
         entry = ModelFile(
             file=name, tier=tier, format=format, round=known.version or 0, digest=digest(contents), size=len(contents)

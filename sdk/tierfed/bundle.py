@@ -101,7 +101,8 @@ class Bundle:
 
     def for_group(self, name: str) -> Self:
         """With that group's model as its only one."""
-        prefix, card = group_source(name), Card(data=self.card.schema(name), models={MAIN: self.card.models[name]})
+        prefix = group_source(name)
+        card = Card(data=self.card.schema(name), models={MAIN: self.card.models[name]})
         source = {file.removeprefix(prefix): one for file, one in self.source.items() if file.startswith(prefix)}
         return replace(self, job=self.job.for_group(name), card=card, weights={MAIN: self.weights[name]}, source=source)
 

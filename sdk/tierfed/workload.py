@@ -99,7 +99,8 @@ def make_plan(report: Report, model: Model, job: Job) -> Plan | None:
 
     Failing that it is the narrowest tier, in batches that fit. None if none do.
     """
-    tiers, time = [model.tier(report.tier)] if report.tier else model.tiers, [time_allowed(report, job)]
+    tiers = [model.tier(report.tier)] if report.tier else model.tiers
+    time = [time_allowed(report, job)]
     least = min(job.train.batch, USEFUL_BATCH if report.runs_tables else inf)
     for tier in tiers[:-1]:
         plan = fitted(full_plan(tier, model.tiers, job), report, job)
@@ -158,7 +159,8 @@ def thinned(plan: Plan, report: Report, job: Job, data_left: float = inf) -> Pla
     """With an update that suits the device's link, the pace, and the bytes that it has left today."""
     if not job.compress.adapt or job.compress.coding.lossless or job.privacy.secure_aggregation:
         return plan
-    load, time = load_of(plan, report, job), time_allowed(report, job)
+    load = load_of(plan, report, job)
+    time = time_allowed(report, job)
     seconds = max(time.amount - load.operations * time.per_operation, SHARE_FOR_TRANSFERS * time.amount)
     room = min(seconds * (report.link or inf), SHARE_OF_DATA * data_left) - (load.bytes - load.upload)
     if load.upload <= room:
@@ -172,7 +174,8 @@ def thinned(plan: Plan, report: Report, job: Job, data_left: float = inf) -> Pla
 
 def sparser(coding: Coding, tier: Tier, room: float, job: Job) -> Coding:
     """With the greatest density, up to its own, that is expected to fit so many bytes. It stops at the floor."""
-    low, high = min(job.compress.min_density, coding.density), coding.density
+    low = min(job.compress.min_density, coding.density)
+    high = coding.density
     if coding.codec == "qsgd" or job.server.rule != "mean" or coding.expected_size(tier.parameters) <= room:
         return coding
     while high > 1.01 * low:
@@ -196,7 +199,8 @@ def stretched(plan: Plan, load: Load, share: float) -> Plan:
 
 
 def load_of(plan: Plan, report: Report, job: Job) -> Load:
-    tier, samples = plan.tier, report.samples
+    tier = plan.tier
+    samples = report.samples
     students = sum(one.train_operations for one in plan.nested) // (len(plan.nested) + 1)
     mean_batch = samples / max(1, batches_per_epoch(samples, plan.batch))
     upload = plan.coding.expected_size(tier.parameters)

@@ -23,9 +23,9 @@ ONE = (fleet("board='pi4'"), "round.devices=1", "train.steps=3", "slicing.finish
 def spy_on_training(device):
     changes = []
 
-    def trainer(lesson):
-        trained = sgd(lesson)
-        changes.append(trained.weights - lesson.weights)
+    def trainer(context):
+        trained = sgd(context)
+        changes.append(trained.weights - context.weights)
         return trained
 
     device.worker = replace(device.worker, trainer=trainer)
@@ -36,7 +36,8 @@ def spy_on_training(device):
 def test_what_was_trained_is_either_in_the_model_or_still_owed(project, tmp_path, lost):
     rig = Rig(project, tmp_path, *ONE, "rounds=5", "compress.bits=2")
     rig.copies = lambda packet, up: [packet] * (packet.kind != lost)
-    device, first = rig.devices["pi4-0"], rig.state.weights
+    device = rig.devices["pi4-0"]
+    first = rig.state.weights
     changes = spy_on_training(device)
     rig.finish()
     owed = device.state.residual.at(np.arange(len(first)))

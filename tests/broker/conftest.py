@@ -1,7 +1,7 @@
 import pytest
 
 from tierfed.protocol.messages import Report
-from tierfed_broker.selection.eligibility import Assessor
+from tierfed_broker.selection.eligibility import EligibilityCheck
 from tierfed_broker.stages.plan import Stage
 from tierfed_broker.state.gateway_state import first_state
 from tierfed_broker.status import DeviceStatus
@@ -17,6 +17,6 @@ def judge(project):
         device = DeviceStatus(report=Report(**{"run": "r", "samples": 320} | readings))
         device.estimate.learn(device.report, 3600 * hour)
         job = project.bundle(*settings).job if settings else bundle.job
-        return Assessor(status, Stage("train"), bundle.card, job, 3600 * hour)(name, device)
+        return EligibilityCheck(status, Stage("train"), bundle.card, job, 3600 * hour)(name, device)
 
     return run

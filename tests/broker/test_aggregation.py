@@ -2,7 +2,7 @@ import numpy as np
 
 from tierfed.card import Axis, Model, Tensor, Tier
 from tierfed.compression import codec
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed_broker.aggregation import Update
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 
@@ -12,7 +12,8 @@ def tier(name, units):
     return Tier(name=name, width=units, groups={"g": units}, parameters=2 * units, norm_channels=0, graphs={}, **costs)
 
 
-WIDE, NARROW = tier("wide", 2), tier("narrow", 1)
+WIDE = tier("wide", 2)
+NARROW = tier("narrow", 1)
 HEAD = Tensor(name="w", shape=(2, 2), axes=(None, Axis(group="g")), label_axis=0)
 MODEL = Model(groups={"g": 2}, tensors=(HEAD,), layers=(), tiers=(WIDE, NARROW))
 
@@ -21,7 +22,7 @@ def merged(*updates):
     average = PartitionedAverage(MODEL, np.float32([10, 20, 30, 40]))
     for held, values, weight, labels in updates:
         change = codec.decode(codec.encode(np.float32(values), 1 - 0.5 * (0 in values)), len(values))
-        average.add(Update("d", Cut(held.name), change, weight, None if labels is None else np.array(labels)))
+        average.add(Update("d", Submodel(held.name), change, weight, None if labels is None else np.array(labels)))
     return average.merge().tolist()
 
 

@@ -82,8 +82,11 @@ def test_a_round_writes_little_beside_the_model_however_large_the_fleet(project,
 
 
 def test_a_full_disk_is_named_confirms_nothing_and_leaves_the_last_round(rig):
-    weights, verdicts, folder = rig.state.weights, len(rig.messages("verdict")), rig.gateway.folder
-    limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    weights = rig.state.weights
+    verdicts = len(rig.messages("verdict"))
+    folder = rig.gateway.folder
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limit[1]))
     try:
         with pytest.raises(RunError, match=r"cannot save to .*Make room"):
@@ -107,8 +110,10 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_database_is_named_with_a_remedy_that_works(rig, damage):
     rig.gateway.close()
-    folder, path = rig.gateway.folder, rig.gateway.folder / "gateway.db"
-    model, version = (folder / "models/large.onnx").read_bytes(), folder / f"versions/{rig.status.run}-4.db"
+    folder = rig.gateway.folder
+    path = rig.gateway.folder / "gateway.db"
+    model = (folder / "models/large.onnx").read_bytes()
+    version = folder / f"versions/{rig.status.run}-4.db"
     path.write_bytes(DAMAGE[damage](path.read_bytes(), rig.state.weights.tobytes()))
     with pytest.raises(UsageError, match=f"{path}.* copy {version} over it"):
         Gateway(rig.bundle, folder, Options())
@@ -154,7 +159,8 @@ def test_an_agent_names_its_damaged_state_and_its_full_disk(tmp_path):
 
 
 def test_a_late_copy_of_a_task_is_not_trained_again_nor_displaces_a_result(project, tmp_path):
-    rig, late = Rig(project, tmp_path, fleet("board='pi4',count=2"), "rounds=4"), []
+    rig = Rig(project, tmp_path, fleet("board='pi4',count=2"), "rounds=4")
+    late = []
 
     def copies(packet, up):
         if packet.device == "pi4-0" and packet.kind == "task":

@@ -15,7 +15,8 @@ PROFILE = {
 
 
 def test_a_task_is_priced_with_its_radio(project, judge):
-    found, large = judge(battery=1.0, **PROFILE), project.model.tiers[0]
+    found = judge(battery=1.0, **PROFILE)
+    large = project.model.tiers[0]
     work = 2 * 320 * (large.train_operations + large.infer_operations) / 1e7
     assert found.joules == pytest.approx(work + found.load.bytes / 1e4)
     assert large.parameters < found.load.bytes < 1.5 * large.parameters + 2000
@@ -52,7 +53,8 @@ def test_a_hot_or_low_device_steps_down_before_it_drops_out(judge):
 
 
 def test_the_operators_rules(judge):
-    quiet, charging = "energy.quiet_hours=['22:00-06:00']", "energy.only_charging=true"
+    quiet = "energy.quiet_hours=['22:00-06:00']"
+    charging = "energy.only_charging=true"
     assert [judge("d", quiet, hour=hour).reason for hour in (22, 3)] == ["quiet hours"] * 2
     assert judge("d", quiet, hour=6).plan
     assert "not charging" in judge("d", charging, battery=0.9).reason

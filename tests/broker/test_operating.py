@@ -64,9 +64,10 @@ def test_an_endless_job_restarts_its_schedule_and_keeps_a_bounded_history_of_ver
 
 def test_a_worse_model_is_held_back_from_devices_and_release_and_the_good_one_outlives_it(rig, tmp_path):
     until_version(rig, 6)
-    folder, good = rig.gateway.folder, (rig.gateway.folder / "models/large.onnx").read_bytes()
+    folder = rig.gateway.folder
+    good = (rig.gateway.folder / "models/large.onnx").read_bytes()
     for device in rig.devices.values():
-        object.__setattr__(device.worker, "trainer", lambda lesson: _tampered(-3, lesson))
+        object.__setattr__(device.worker, "trainer", lambda context: _tampered(-3, context))
     until_version(rig, 18)
     assert "accuracy" in rig.status.versions[-1].tiers["large"].held_back
     assert (folder / "models/large.onnx").read_bytes() == good
@@ -79,7 +80,8 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
     with pytest.raises(UsageError, match="no version has been promoted"):
         order(rig, Rollback())
     until_version(rig, 3)
-    folder, weights = rig.gateway.folder, rig.state.weights.copy()
+    folder = rig.gateway.folder
+    weights = rig.state.weights.copy()
     model = (folder / "models/large.onnx").read_bytes()
     until_version(rig, 6)
     rig.run_until(lambda: rig.status.rounds == 7)
@@ -130,7 +132,8 @@ def test_a_backup_runs_as_a_new_era(rig, tmp_path):
     order(rig, Backup(str(tmp_path / "backup")))
     with pytest.raises(UsageError, match="is not empty"):
         order(rig, Backup(str(tmp_path / "backup")))
-    weights, token = rig.state.weights, rig.status.token
+    weights = rig.state.weights
+    token = rig.status.token
     rig.gateway.close()
     shutil.rmtree(rig.gateway.folder)
     with closing(Gateway(None, tmp_path / "backup", Options())) as restored:
@@ -149,7 +152,8 @@ def test_a_switch_to_another_model_needs_nothing_of_the_devices_and_keeps_the_ol
         order(rig, Switch(settings=("seed=5",)))
     order(rig, Switch(str(tmp_path / "second")))
     rig.finish()
-    status, (earlier,) = read_status(tmp_path / "state"), (tmp_path / "state/earlier").iterdir()
+    status = read_status(tmp_path / "state")
+    (earlier,) = (tmp_path / "state/earlier").iterdir()
     assert (status.name, status.phase, status.history[-1].devices) == ("second", "done", ["pi4-1", "pi4-2"])
     assert sorted(path.name for path in (tmp_path / "state/models").glob("*.onnx")) == ["only.onnx"]
     assert read_status(earlier).rounds == offered(earlier)["large"] == 3

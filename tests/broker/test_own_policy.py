@@ -46,7 +46,8 @@ def test_what_a_policy_is_told(toy, tmp_path, monkeypatch, capsys):
     virtual.run(toy, tmp_path / "run", "round.selection=spying:rank", "round.devices=2", FLEET)
     first, second, *_ = __import__("spying").POOLS
     assert (first.round, second.round, first.places, first.hour) == (1, 2, 2, pytest.approx(9, abs=0.1))
-    sensor, kiosk = second.devices[0], second.devices[-1]
+    sensor = second.devices[0]
+    kiosk = second.devices[-1]
     assert (sensor.id, sensor.tier, sensor.samples, sensor.chosen, sensor.last_chosen) == (
         "pi-zero2-0",
         "small",
@@ -150,7 +151,9 @@ def test_a_job_refuses_what_is_no_selection(toy, named, complaint):
 
 
 def test_no_bundle_or_order_makes_a_gateway_load_code(toy, tmp_path):
-    own, state, trap = write(tmp_path, "return pool.devices")[0], tmp_path / "state", tmp_path / "trap"
+    own = write(tmp_path, "return pool.devices")[0]
+    state = tmp_path / "state"
+    trap = tmp_path / "trap"
     trap.mkdir()
     (trap / "policy.py").write_text(f"open({str(trap / 'ran')!r}, 'w')\ndef rank(pool): ...\ndef other(pool): ...")
     other = f"round.selection={trap / 'policy.py'}:other"

@@ -121,7 +121,7 @@ def test_an_order_promotes_a_model_that_was_held_back_and_it_can_be_rolled_back_
             obey(rig.gateway, Promote())
         rig.run_until(lambda: rig.status.versions)
         for device in rig.devices.values():
-            object.__setattr__(device.worker, "trainer", lambda lesson: _tampered(-2, lesson))
+            object.__setattr__(device.worker, "trainer", lambda context: _tampered(-2, context))
         rig.run_until(lambda: rig.status.rounds == 5)
         held_back = rig.status.versions[-1].tiers["large"]
         assert held_back.held_back and rig.status.tiers["large"].promoted == 2

@@ -13,10 +13,10 @@ from tierfed.job.tables.server import ServerTable
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Ping, Report
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed_broker.aggregation import Update
 from tierfed_broker.aggregation.trimmed_mean import TrimmedMean
-from tierfed_broker.mqtt.rate_limit import Gate
+from tierfed_broker.mqtt.rate_limit import RateLimiter
 
 
 def moved(hand):
@@ -46,7 +46,8 @@ def test_a_device_with_news_is_heard_after_the_others_have_converged(project):
 
 def test_three_bad_updates_in_a_row_bring_quarantine_until_its_time_is_up(project):
     hand = Hand(project, "limits.quarantine=100", "round.report_every=1000", devices="abcd")
-    honest, bad = dict.fromkeys("bcd", 0.01), hand.status.devices["a"]
+    honest = dict.fromkeys("bcd", 0.01)
+    bad = hand.status.devices["a"]
     for change in (5, 5, 0.01, 5, 2e6):
         hand.round(a=change, **honest)
     assert (bad.strikes, bad.quarantine) == (2, None)
@@ -76,7 +77,7 @@ def test_a_ping_is_echoed_and_makes_no_device(project):
 
 
 def test_the_gate_drops_floods_strangers_and_giants_but_not_their_neighbours():
-    gate = Gate(lambda name: name != "stranger", lambda: 5)
+    gate = RateLimiter(lambda name: name != "stranger", lambda: 5)
     assert sum(gate.passes(Packet("a", "report", b"{}"), 0) for _ in range(1000)) in (49, 50)
     assert gate.passes(Packet("b", "chunk", bytes(65548)), 0) and gate.passes(Packet("a", "report", b"{}"), 1)
     assert not any(gate.passes(Packet(name, "report", b""), 0) for name in ("stranger", "", "_gateway"))
@@ -85,7 +86,8 @@ def test_the_gate_drops_floods_strangers_and_giants_but_not_their_neighbours():
 
 
 def test_the_gate_bounds_what_waits_for_the_coordinator():
-    gate, packet = Gate(lambda _: True, lambda: 1e9), Packet("a", "chunk", bytes(60_000))
+    gate = RateLimiter(lambda _: True, lambda: 1e9)
+    packet = Packet("a", "chunk", bytes(60_000))
     assert sum(gate.passes(packet, 0) for _ in range(2000)) < 810
     gate.handled(packet)
     assert gate.passes(packet, 0)
@@ -93,17 +95,26 @@ def test_the_gate_bounds_what_waits_for_the_coordinator():
 
 @pytest.mark.parametrize("rule", ["median", "trimmed-mean"])
 def test_robust_rules_match_scipy_over_each_coordinates_holders(project, rule):
-    model, rng = project.model, np.random.default_rng(0)
+    model = project.model
+    rng = np.random.default_rng(0)
     weights = np.zeros(model.tiers[0].parameters, np.float32)
-    merger, rows = TrimmedMean(model, weights, weights, ServerTable(rule=rule)), []
+    merger = TrimmedMean(model, weights, weights, ServerTable(rule=rule))
+    rows = []
     for name in 4 * ["large"] + 4 * ["medium"] + 4 * ["small"]:
         values = rng.normal(size=model.tier(name).parameters).astype(np.float32)
         merger.add(
-            Update(str(len(rows)), Cut(name), codec.decode(codec.encode(values), len(values)), rng.uniform(1, 99), None)
+            Update(
+                str(len(rows)),
+                Submodel(name),
+                codec.decode(codec.encode(values), len(values)),
+                rng.uniform(1, 99),
+                None,
+            )
         )
         rows.append(np.full(len(weights), np.nan))
         rows[-1][slices.prefix(model, model.tier(name))] = values
-    rows, merged = np.array(rows), merger.merge()
+    rows = np.array(rows)
+    merged = merger.merge()
     for holders in (8, 12):
         held = np.isfinite(rows).sum(axis=0) == holders
         theirs = rows[:holders, held]
@@ -135,7 +146,8 @@ def test_a_median_waits_for_five_devices(project):
 
 
 def test_a_robust_rule_silences_and_then_quarantines_a_device_that_opposes_the_fleet(project):
-    hand, rng = Hand(project, "server.rule=trimmed-mean", devices="abcdef"), np.random.default_rng(0)
+    hand = Hand(project, "server.rule=trimmed-mean", devices="abcdef")
+    rng = np.random.default_rng(0)
     changes = {name: 0.01 + rng.normal(0, 0.01, len(hand.first)).astype(np.float32) for name in "abcde"}
     for _ in range(3):
         hand.round(f=-changes["a"], **changes)

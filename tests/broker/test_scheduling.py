@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import oort
 from tierfed_broker.selection.policies.built_in import SELECTIONS
 from tierfed_broker.stages.plan import Agenda, Stage
@@ -48,7 +48,8 @@ def test_a_client_gets_only_what_it_can_do(judge):
 
 
 def test_elastic_steps_keep_a_tier_and_fill_the_pace(project, judge):
-    large, elastic = project.model.tiers[0], ("round.pace=10", "train.min_work=0.25", "train.max_work=3")
+    large = project.model.tiers[0]
+    elastic = ("round.pace=10", "train.min_work=0.25", "train.max_work=3")
     speed = {steps: 32 * (steps * large.train_operations + 10 * large.infer_operations) / 9.99 for steps in (4, 20, 99)}
     for steps, planned in {4: 4, 20: 20, 99: 30}.items():
         found = judge("d", *elastic, speed=speed[steps], mains=True)
@@ -59,8 +60,9 @@ def test_elastic_steps_keep_a_tier_and_fill_the_pace(project, judge):
 
 
 def draws(project, rule, candidates, places, history=()):
-    job, rngs = project.exported.job, map(np.random.default_rng, range(500))
-    return [SELECTIONS[rule](Draw(candidates, places, job, history, rng, None))[:places] for rng in rngs]
+    job = project.exported.job
+    rngs = map(np.random.default_rng, range(500))
+    return [SELECTIONS[rule](SelectionContext(candidates, places, job, history, rng, None))[:places] for rng in rngs]
 
 
 def test_power_is_favoured_and_nobody_is_shut_out(project, judge):
@@ -89,7 +91,8 @@ def test_stratified_places_follow_the_tiers_sizes(project, judge):
 
 def tried(judge, name, loss, trained, **readings):
     candidate = judge(name, **readings)
-    candidate.known.loss, candidate.known.trained = loss, trained
+    candidate.known.loss = loss
+    candidate.known.trained = trained
     return candidate
 
 

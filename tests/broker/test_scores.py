@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tierfed_broker.aggregation.update_sketches import SKETCH, Traces, sketch
+from tierfed_broker.aggregation.update_sketches import SKETCH, UpdateSketches, sketch
 from tierfed_broker.selection.cohort import draw_cohort
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.densities import allot
 from tierfed_broker.selection.policies import fedcg, hetero_select
 from tierfed_broker.selection.policies.built_in import SELECTIONS
@@ -30,13 +30,13 @@ PUBLISHED = (
 def draw(project):
     def make(candidates, *settings, places=2, rounds=0, traces=None):
         job = project.bundle(*settings).job
-        return Draw(
+        return SelectionContext(
             candidates,
             places,
             job,
             [SimpleNamespace(round=rounds)],
             np.random.default_rng(0),
-            Traces(job, project.model, traces or {}),
+            UpdateSketches(job, project.model, traces or {}),
         )
 
     return make
@@ -60,7 +60,9 @@ def test_the_score_is_the_papers(judge, draw):
     ]
     traces = {"direction/large": pointing(2, 0), "sketch/a": pointing(3, 4), "sketch/b": pointing(-1, 1)}
     stale = (log(4) - log(2)) / (log(11) - log(2))
-    a, b, c = 0 + 0.3 * 0.4 - 0.2 + 0, 0.25 + 0.3 + 0.2 * 0.5 + 0.2 * stale, 1 + 0.3 * 0.5 + 0.2 + 0.2
+    a = 0 + 0.3 * 0.4 - 0.2 + 0
+    b = 0.25 + 0.3 + 0.2 * 0.5 + 0.2 * stale
+    c = 1 + 0.3 * 0.5 + 0.2 + 0.2
     found = hetero_select.scored(draw(fleet, *PUBLISHED, rounds=9, traces=traces))
     assert [one.score for one in found] == pytest.approx([0, (b - a) / (c - a), 1])
 
@@ -113,7 +115,8 @@ def test_density_follows_the_score_up_to_the_links_cap_and_down_to_the_floor(pro
 
 def test_sketches_keep_angles():
     rng = np.random.default_rng(0)
-    coordinates, first = np.sort(rng.choice(10**6, 20_000, replace=False)), rng.normal(1, 1, 20_000)
+    coordinates = np.sort(rng.choice(10**6, 20_000, replace=False))
+    first = rng.normal(1, 1, 20_000)
     for second in (first + rng.normal(size=20_000), rng.normal(size=20_000), 1 - first):
         pairs = (first, second), (sketch(coordinates, first), sketch(coordinates, second))
         exact, estimate = (one @ other / np.linalg.norm(one) / np.linalg.norm(other) for one, other in pairs)
@@ -124,10 +127,8 @@ def test_layers_are_drawn_by_how_much_of_them_was_sent(project):
     layers = [place for place, layer in enumerate(project.model.layers) if layer.tensors]
     sent = np.zeros(len(project.model.layers), np.float32)
     sent[layers[:2]] = 0.3, 0.1
-    traces, rng = (
-        Traces(project.bundle("compress.curvature=1").job, project.model, {"sent/d": sent}),
-        np.random.default_rng(0),
-    )
+    traces = UpdateSketches(project.bundle("compress.curvature=1").job, project.model, {"sent/d": sent})
+    rng = np.random.default_rng(0)
     drawn = Counter(traces.layers_to_curve("d", rng)[0] for _ in range(2000))
     assert [drawn[place] / 2000 for place in layers] == pytest.approx([0.64, 0.24, 0.04, 0.04, 0.04], abs=0.03)
 

@@ -39,7 +39,8 @@ def test_the_reference_is_up_to_date():
 
 @EACH_PAGE
 def test_a_pages_commands_keys_imports_and_links_exist(page):
-    parser, keys = build_parser(), set(surface.job_keys())
+    parser = build_parser()
+    keys = set(surface.job_keys())
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         for command in re.split(r"&&|;|[|&>]", re.sub(r"\s#.*", "", line)):
             if command.split()[:1] == ["tierfed"]:

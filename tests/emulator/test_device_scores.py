@@ -22,9 +22,9 @@ def run(project, tmp_path_factory):
     rig = Rig(project, folder, FLEET, "rounds=12", "train.steps=6", "train.norm_samples=1000", test=False)
     rig.trained = set()
 
-    def spy(lesson):
-        rig.trained.update(row.tobytes() for row in lesson.data.x[lesson.rows])
-        return sgd(lesson)
+    def spy(context):
+        rig.trained.update(row.tobytes() for row in context.data.x[context.rows])
+        return sgd(context)
 
     for device in rig.devices.values():
         device.worker = replace(device.worker, trainer=spy)
@@ -52,7 +52,8 @@ def test_the_score_is_that_of_samples_that_were_never_trained_on(project, run, t
 
 def test_activation_ranges_are_pooled_over_the_devices(project, run):
     rig, _ = run
-    small, seen = rig.state.usable["small"], rows_of(project, rig, rig.devices, trained=True)
+    small = rig.state.usable["small"]
+    seen = rows_of(project, rig, rig.devices, trained=True)
     graph = rig.bundle.graph(project.model.tier("small"), "evaluate")
     np.testing.assert_allclose(small.ranges, Session(graph).run(small.inputs() | {"x": seen.x})[1], atol=1e-5)
 

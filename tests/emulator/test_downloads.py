@@ -7,7 +7,7 @@ import pytest
 
 from support.projects import fleet
 from support.virtual import Rig
-from tierfed.compression.quantization import on_grid
+from tierfed.compression.quantization import quantize
 from tierfed.digests import describe
 from tierfed.protocol.messages import Chunk
 from tierfed.protocol.transfer import serve
@@ -16,7 +16,7 @@ from tierfed.util.onnx_session import Session
 from tierfed_agent.client.model_download import Keep
 from tierfed_agent.storage.cache import MOST_PARTS, FolderCache, KeptDownload
 from tierfed_agent.tasks.train import sgd
-from tierfed_broker.aggregation.broadcast import Downlink, Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights, DeltaCache
 
 TIERS = fleet(*(f"board='pi4',count=2,tier='{tier}'" for tier in ("large", "medium", "small")))
 QUICK = ("rounds=6", "train.steps=3", "slicing.finish=0", "round.evaluate_every=6")
@@ -29,12 +29,13 @@ def pulled(rig, name):
 
 @pytest.mark.parametrize("units", ["prefix", "rolling"])
 def test_a_device_trains_from_the_gateways_rounded_weights_whatever_it_held(project, tmp_path, units):
-    rig, starts = Rig(project, tmp_path, TIERS, *QUICK, f"slicing.units={units}"), []
+    rig = Rig(project, tmp_path, TIERS, *QUICK, f"slicing.units={units}")
+    starts = []
 
-    def trainer(lesson):
-        whole = on_grid(rig.state.weights, project.model, rig.bundle.job.compress.weight_bits)
-        starts.append(lesson.weights.tobytes() == whole[lesson.task.cut.coordinates(project.model)].tobytes())
-        return sgd(lesson)
+    def trainer(context):
+        whole = quantize(rig.state.weights, project.model, rig.bundle.job.compress.weight_bits)
+        starts.append(context.weights.tobytes() == whole[context.task.submodel.coordinates(project.model)].tobytes())
+        return sgd(context)
 
     for device in rig.devices.values():
         device.worker = replace(device.worker, trainer=trainer)
@@ -46,13 +47,14 @@ def test_a_device_trains_from_the_gateways_rounded_weights_whatever_it_held(proj
 
 
 def test_rounding_is_within_half_a_step_and_what_it_leaves_out_arrives_later(project):
-    model, first = project.model, project.exported.weights["main"]
-    sent = on_grid(first, model, 5)
+    model = project.model
+    first = project.exported.weights["main"]
+    sent = quantize(first, model, 5)
     large = slice(16 * 3 * 5 + 3 * 16, 16 * 3 * 5 + 3 * 16 + 32 * 16 * 5)
     step = np.diff(np.unique(sent[large])).min()
     assert 0.7 < step / (8 * first[large].std() / 2**5 / (32768 / 2560) ** 0.5) < 1.42
     assert np.abs(sent - first)[large].max() <= step / 2
-    assert (on_grid(first + step / 20, model, 5) - sent)[large].mean() == pytest.approx(step / 20, 0.3)
+    assert (quantize(first + step / 20, model, 5) - sent)[large].mean() == pytest.approx(step / 20, 0.3)
 
 
 def test_forgetting_past_weights_costs_bytes_and_nothing_else(project, tmp_path):
@@ -82,11 +84,13 @@ def test_a_device_whose_weights_are_not_what_the_gateway_believes_takes_the_whol
 
 
 def test_the_gateways_memory_is_bounded_however_many_versions_the_fleet_holds():
-    rng, downlink, starts = np.random.default_rng(0), Downlink(True, 20_000), []
+    rng = np.random.default_rng(0)
+    downlink = DeltaCache(True, 20_000)
+    starts = []
     values = rng.integers(-20, 20, 2000).astype(np.float32)
     for version in range(200):
         values = values + (rng.random(2000) < 0.01)
-        starts.append(Start(values, [2000]))
+        starts.append(BroadcastWeights(values, [2000]))
         downlink.parcel(f"d{version}", "tier", starts[-1])
         assert downlink.size <= 20_000
     assert [bool(downlink.parcel(name, "tier", starts[-1]).patch) for name in ("d0", "d195")] == [False, True]
@@ -151,7 +155,8 @@ def test_a_download_on_disk_resumes_from_any_byte_and_starts_again_if_that_is_da
 
 @pytest.mark.parametrize("holding", [True, False])
 def test_a_device_puts_its_finished_model_together_from_the_weights_that_it_holds(project, tmp_path, holding):
-    rig, kept = Rig(project, tmp_path, *ONE), []
+    rig = Rig(project, tmp_path, *ONE)
+    kept = []
     device = rig.devices["pi4-0"]
     handle = device.handle
 
@@ -165,7 +170,8 @@ def test_a_device_puts_its_finished_model_together_from_the_weights_that_it_hold
     device.handle = watched
     status = rig.finish()
     (contents,) = kept[0].contents.values()
-    files, x = (contents, (tmp_path / "models/large.onnx").read_bytes()), {"x": project.test.x}
+    files = (contents, (tmp_path / "models/large.onnx").read_bytes())
+    x = {"x": project.test.x}
     np.testing.assert_allclose(*(Session(file).run(x)[0] for file in files), atol=1e-5)
     assert (status.traffic.models < project.model.parameters) == holding
     assert status.traffic.models < len(contents) / 2

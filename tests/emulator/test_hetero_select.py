@@ -23,8 +23,8 @@ def spy(rig):
     seen = []
     for name, device in rig.devices.items():
 
-        def trainer(lesson, name=name):
-            seen.append((name, lesson, trained := sgd(lesson)))
+        def trainer(context, name=name):
+            seen.append((name, context, trained := sgd(context)))
             return trained
 
         device.worker = replace(device.worker, trainer=trainer)
@@ -43,16 +43,20 @@ def torch_loss(project, weights, x, y):
 
 def test_whole_rounds_follow_the_paper(project, tmp_path):
     rig = Rig(project, tmp_path, *PUBLISHED, *SMALL, "compress.curvature=0")
-    seen, weights, momentum, residuals = spy(rig), rig.state.weights.astype(float), 0, {}
+    seen = spy(rig)
+    weights = rig.state.weights.astype(float)
+    momentum = 0
+    residuals = {}
     for t, budget in enumerate([1, 0.28, 0.2, 0.12], 1):
         rig.run_until(lambda t=t: rig.status.rounds == t)
-        scores, total = {name: rig.status.devices[name].score for name, _, _ in seen}, 0
-        for name, lesson, trained in seen:
+        scores = {name: rig.status.devices[name].score for name, _, _ in seen}
+        total = 0
+        for name, context, trained in seen:
             density = np.clip(budget * scores[name] / np.mean(list(scores.values())), 0.005, 1)
-            assert (lesson.task.density, lesson.task.proximal) == pytest.approx((density, 0.1), 1e-3)
-            assert lesson.task.lr == pytest.approx(0.05 * (1 - 0.5 * (t - 1) / 4) * (1 + scores[name]), 1e-3)
-            owed = trained.weights - lesson.weights + residuals.get(name, 0)
-            sent = owed * (np.abs(owed) >= np.sort(np.abs(owed))[-int(lesson.task.density * len(owed))])
+            assert (context.task.density, context.task.proximal) == pytest.approx((density, 0.1), 1e-3)
+            assert context.task.lr == pytest.approx(0.05 * (1 - 0.5 * (t - 1) / 4) * (1 + scores[name]), 1e-3)
+            owed = trained.weights - context.weights + residuals.get(name, 0)
+            sent = owed * (np.abs(owed) >= np.sort(np.abs(owed))[-int(context.task.density * len(owed))])
             residuals[name] = (0.85 + 0.12 * (1 - budget)) * (owed - sent)
             total += scores[name] * sent / sum(scores.values())
         weights += (momentum := 0.5 * momentum + total)
@@ -80,21 +84,23 @@ def test_two_gradients_give_torchs_curvature_and_it_ranks_the_drawn_layers_alone
     rig = Rig(project, tmp_path, *PUBLISHED, *SMALL, "rounds=2", "compress.curvature=2")
     seen = spy(rig)
     rig.finish()
-    assert [len(lesson.task.curved_layers) for _, lesson, _ in seen[:3]] == [0] * 3
-    _, lesson, trained = next(one for one in seen if one[1].task.curved)
-    rng, errors = np.random.default_rng(0), []
+    assert [len(context.task.curved_layers) for _, context, _ in seen[:3]] == [0] * 3
+    _, context, trained = next(one for one in seen if one[1].task.curved)
+    rng = np.random.default_rng(0)
+    errors = []
     for row in range(0, 18, 2):
-        rows, probe = np.array([row, row + 1]), rng.choice(np.float32([-1, 1]), len(trained.weights))
-        found = curvature.hessian_diagonal(lesson, trained.weights, rows, probe, rng)
+        rows = np.array([row, row + 1])
+        probe = rng.choice(np.float32([-1, 1]), len(trained.weights))
+        found = curvature.hessian_diagonal(context, trained.weights, rows, probe, rng)
         _, product = torch.autograd.functional.hvp(
-            lambda weights, rows=rows: torch_loss(project, weights, lesson.data.x[rows], lesson.data.y[rows]),
+            lambda weights, rows=rows: torch_loss(project, weights, context.data.x[rows], context.data.y[rows]),
             *(torch.tensor(one).double() for one in (trained.weights, probe)),
         )
         expected = probe * product.numpy() + 0.1
         errors.append(np.median(np.abs(found - expected) / np.abs(expected)))
     assert np.median(errors) < 0.02
-    layers = slices.layer_of_each(project.model, lesson.tier)
-    assert set(layers[curvature.rank_factors(lesson, trained.weights) != 1]) == set(lesson.task.curved_layers)
+    layers = slices.layer_of_each(project.model, context.tier)
+    assert set(layers[curvature.rank_factors(context, trained.weights) != 1]) == set(context.task.curved_layers)
 
 
 @pytest.mark.parametrize(

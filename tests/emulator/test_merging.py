@@ -19,9 +19,9 @@ def spy(rig):
     """Each training task's id, mapped to the task, the weights sent, their change and the steps."""
     seen = {}
 
-    def trainer(lesson):
-        trained = sgd(lesson)
-        seen[lesson.task.id] = lesson.task, lesson.weights, trained.weights - lesson.weights, trained.steps
+    def trainer(context):
+        trained = sgd(context)
+        seen[context.task.id] = context.task, context.weights, trained.weights - context.weights, trained.steps
         return trained
 
     for device in rig.devices.values():
@@ -39,8 +39,10 @@ def first_round(project, folder, *settings):
         "data.split=dirichlet:1",
     )
     rig = Rig(project, folder, UNEVEN, "rounds=1", *EXACT, *elastic, *settings)
-    seen, narrow = spy(rig), slices.prefix(project.model, project.model.tier("small"))
-    status, rows = rig.finish(), []
+    seen = spy(rig)
+    narrow = slices.prefix(project.model, project.model.tier("small"))
+    status = rig.finish()
+    rows = []
     for name in rig.devices:
         task, _, change, steps = seen[rig.messages("task", name)[0].id]
         samples = status.devices[name].report.samples
@@ -72,7 +74,8 @@ def test_tier_shares(project, tmp_path):
 def test_asynchronous_merges_discount_stale_updates(project, tmp_path, mode):
     speeds = fleet(*(f"board='pi4',tier='large',slowdown={slowdown}" for slowdown in (10, 13, 17, 45)))
     rig = Rig(project, tmp_path, speeds, "rounds=12", f"server.mode={mode}", "round.weighting=equal", *EXACT)
-    seen, ages = spy(rig), set()
+    seen = spy(rig)
+    ages = set()
     for done in range(12):
         before = rig.state.weights
         rig.run_until(lambda done=done: rig.status.rounds > done)
@@ -113,10 +116,11 @@ def test_an_optimizer_stays_finite_with_idle_blocks_and_an_infinite_update(proje
     device = rig.devices["pi4-1"]
     good = device.worker
     rig.run_until(lambda: rig.status.rounds == 3)
-    device.worker = replace(good, trainer=lambda lesson: Trained(lesson.weights + np.inf, 1, 0.0))
+    device.worker = replace(good, trainer=lambda context: Trained(context.weights + np.inf, 1, 0.0))
     rig.run_until(lambda: rig.status.rounds == 4)
     device.worker = good
-    status, medium = rig.finish(), slices.prefix(project.model, project.model.tier("medium"))
+    status = rig.finish()
+    medium = slices.prefix(project.model, project.model.tier("medium"))
     assert (status.rounds, status.devices["pi4-1"].updates) == (50, 49)
     assert np.isfinite(rig.state.weights).all()
     assert np.array_equal(np.delete(rig.state.weights, medium), np.delete(project.exported.weights["main"], medium))

@@ -13,7 +13,7 @@ from torch import nn
 from support.projects import fleet
 from support.virtual import Rig
 from tierfed.card import MAIN
-from tierfed.compression.quantization import FINAL_BITS, on_grid
+from tierfed.compression.quantization import FINAL_BITS, quantize
 from tierfed.submodels import slices
 from tierfed.training.batches import epoch
 from tierfed_agent.storage.database import AgentStore
@@ -46,10 +46,12 @@ class Reference:
         nn.utils.vector_to_parameters(torch.tensor(weights), self.whole.parameters())
 
     def __call__(self, width, x, first=None, second=None):
-        first, second = first or list(range(int(16 * width))), second or list(range(int(32 * width)))
+        first = first or list(range(int(16 * width)))
+        second = second or list(range(int(32 * width)))
         rows = {"0": first, "1": first, "4": second, "5": second, "9": slice(None)}
         parts = {name: tensor[rows[name[0]]] for name, tensor in self.whole.named_parameters()}
-        parts["4.weight"], parts["9.weight"] = parts["4.weight"][:, first], parts["9.weight"][:, second]
+        parts["4.weight"] = parts["4.weight"][:, first]
+        parts["9.weight"] = parts["9.weight"][:, second]
         return torch.func.functional_call(self.build(width), parts, torch.tensor(x))
 
     def train(self, task, data, loss):
@@ -65,8 +67,10 @@ class Reference:
 def test_ordered_dropout_agrees_with_torch(fjord, tmp_path, distil):
     rig = Rig(fjord, tmp_path, fleet("board='pi4'"), *ONE_ROUND, f"slicing.distil={str(distil).lower()}")
     rig.finish()
-    task, reference = rig.messages("task")[0], Reference(fjord, fjord.exported.weights[MAIN])
-    draws, drawn = np.random.default_rng([task.seed, 3]), set()
+    task = rig.messages("task")[0]
+    reference = Reference(fjord, fjord.exported.weights[MAIN])
+    draws = np.random.default_rng([task.seed, 3])
+    drawn = set()
 
     def loss(x, y):
         drawn.add(width := [1.0, 0.5, 0.25][draws.integers(3)])
@@ -88,7 +92,7 @@ def test_a_moving_slice_agrees_with_torch(fjord, tmp_path, units):
     reference = Reference(fjord, rig.state.weights)
     rig.finish()
     task = rig.messages("task")[1]
-    first, second = (kept.tolist() for kept in task.cut.units(fjord.model).values())
+    first, second = (kept.tolist() for kept in task.submodel.units(fjord.model).values())
     assert first == [0, 1, 2, 3, 4, 13, 14, 15] if units == "rolling" else first != list(range(8))
     expected = reference.train(
         task, fjord.train, lambda x, y: nn.functional.cross_entropy(reference(0.5, x, first, second), y)
@@ -110,7 +114,8 @@ FINISHING = (TIERS, "rounds=4", "train.steps=3", "slicing.finish=0.5", "round.qu
 
 
 def test_finishing_trains_each_narrow_tier_alone_and_leaves_the_shared_model(project, tmp_path):
-    plain, rig = Rig(project, tmp_path / "a", *FINISHING, "slicing.finish=0"), Rig(project, tmp_path / "b", *FINISHING)
+    plain = Rig(project, tmp_path / "a", *FINISHING, "slicing.finish=0")
+    rig = Rig(project, tmp_path / "b", *FINISHING)
     plain.finish()
     status = rig.finish()
     assert (status.rounds, len(status.history), status.rounds_failed) == (4, 4, 0)
@@ -118,7 +123,7 @@ def test_finishing_trains_each_narrow_tier_alone_and_leaves_the_shared_model(pro
     alone = [[task.tier for task in rig.messages("task", name) if task.alone] for name in rig.devices]
     assert alone == [["medium", "medium", "small", "small"]] * 2 + [["small", "small"]]
     for name in ("medium", "small"):
-        shared = on_grid(rig.state.weights, project.model, FINAL_BITS)[
+        shared = quantize(rig.state.weights, project.model, FINAL_BITS)[
             slices.prefix(project.model, project.model.tier(name))
         ]
         assert np.array_equal(plain.state.usable[name].weights, shared)
@@ -126,7 +131,8 @@ def test_finishing_trains_each_narrow_tier_alone_and_leaves_the_shared_model(pro
 
 
 def test_a_restart_while_finishing_changes_nothing_and_more_rounds_start_it_afresh(project, tmp_path):
-    whole, before = Rig(project, tmp_path / "a", *FINISHING), Rig(project, tmp_path / "b", *FINISHING)
+    whole = Rig(project, tmp_path / "a", *FINISHING)
+    before = Rig(project, tmp_path / "b", *FINISHING)
     whole.finish()
     before.run_until(lambda: "medium" in before.state.finishing)
     before.gateway.close()

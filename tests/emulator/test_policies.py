@@ -17,7 +17,8 @@ def training(rig, device):
 
 
 def test_a_tier_twenty_times_slower_contributes_to_every_round(project, tmp_path):
-    large, small = project.model.tiers[0], project.model.tier("small")
+    large = project.model.tiers[0]
+    small = project.model.tier("small")
     fast = replace(BOARDS["pi4"], speed=500 * large.train_operations / 5)
     boards = {"fast": fast, "slow": replace(fast, speed=500 * small.train_operations / 100)}
     devices = fleet("board='fast',count=2", "board='slow',count=2")

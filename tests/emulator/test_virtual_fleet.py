@@ -81,7 +81,8 @@ def test_a_fleet_with_no_samples_changes_nothing_and_says_so(project, tmp_path):
 def test_weights_that_nobody_holds_stay_the_same_and_are_not_released_uncalibrated(project, tmp_path):
     devices = without_samples(project, project.bundle(TIERS).job, {"pi4-0"})
     rig = Rig(project, tmp_path, TIERS, "rounds=3", devices=devices)
-    status, first = rig.finish(), project.exported.weights["main"]
+    status = rig.finish()
+    first = project.exported.weights["main"]
     medium = slices.prefix(project.model, project.model.tier("medium"))
     assert np.delete(rig.state.weights, medium).tobytes() == np.delete(first, medium).tobytes()
     assert not np.array_equal(rig.state.weights[medium], first[medium])
@@ -92,7 +93,8 @@ def test_weights_that_nobody_holds_stay_the_same_and_are_not_released_uncalibrat
 def test_a_trainers_wrong_shape_is_shown_and_the_device_lives_on(project, tmp_path):
     rig = Rig(project, tmp_path, TIERS, "rounds=2")
     device = rig.devices["pi4-1"]
-    good, device.worker = device.worker, replace(device.worker, trainer=lambda *_: Trained(np.zeros((3, 3)), 1, 0.0))
+    good = device.worker
+    device.worker = replace(device.worker, trainer=lambda *_: Trained(np.zeros((3, 3)), 1, 0.0))
     rig.run_until(lambda: rig.status.rounds == 1)
     assert "the trainer returned shape (3, 3)" in read_status(tmp_path).devices["pi4-1"].reason
     device.worker = good
@@ -112,7 +114,8 @@ def test_a_slow_device_steps_down_once_its_speed_is_measured(project, tmp_path):
 def test_lost_and_repeated_messages_change_nothing(project, tmp_path, seed):
     settings = (TIERS, "rounds=3", "round.deadline=5000", "round.quorum=3", "round.report_every=5")
     clean = Rig(project, tmp_path / "clean", *settings)
-    noisy, rng = Rig(project, tmp_path / "noisy", *settings, chunk=1024), np.random.default_rng(seed)
+    noisy = Rig(project, tmp_path / "noisy", *settings, chunk=1024)
+    rng = np.random.default_rng(seed)
     noisy.copies = lambda packet, up: [packet] * rng.choice(3, p=[0.15, 0.65, 0.2])
     clean.finish()
     assert [device.updates for device in noisy.finish().devices.values()] == [3, 3, 3]

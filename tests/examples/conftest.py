@@ -15,7 +15,8 @@ class Example:
 
     def __init__(self, name, tmp_path):
         made = shutil.ignore_patterns("data", "*.npz", "*.csv", "*.txt", "__pycache__")
-        self.folder, self.out = shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=made), tmp_path / "run"
+        self.folder = shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=made)
+        self.out = tmp_path / "run"
 
     def prepare(self, *arguments):
         with pytest.MonkeyPatch.context() as patch:

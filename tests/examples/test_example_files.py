@@ -23,7 +23,8 @@ def read(example, part):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_is_listed_and_its_commands_name_jobs_that_load(name):
     assert f"({name}/README.md)" in (EXAMPLES / "README.md").read_text()
-    readme, jobs = (EXAMPLES / name / "README.md").read_text(), list((EXAMPLES / name).glob("*.toml"))
+    readme = (EXAMPLES / name / "README.md").read_text()
+    jobs = list((EXAMPLES / name).glob("*.toml"))
     assert jobs and all(load_job(job) and job.name in readme for job in jobs)
     for job, rest in re.findall(r"tierfed emulate (\S+)(.*)", readme):
         load_job(EXAMPLES / name / job, re.findall(r"--set (\S+)", rest))
@@ -39,7 +40,8 @@ def test_a_wrong_download_gets_a_short_message(example, tmp_path, capsys, name):
 
 
 def test_mnist(example, tmp_path):
-    x, y = np.random.default_rng(0).integers(256, size=(10, 28, 28), dtype=np.uint8), np.arange(10, dtype=np.uint8)
+    x = np.random.default_rng(0).integers(256, size=(10, 28, 28), dtype=np.uint8)
+    y = np.arange(10, dtype=np.uint8)
     for prefix in ("train", "t10k"):
         for kind, array in (("images", x), ("labels", y)):
             contents = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()

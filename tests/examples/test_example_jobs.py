@@ -33,7 +33,8 @@ def test_acoustic_sensors_learn_over_a_thin_link(example, real_data, tmp_path):
     for part in ("test", "train"):
         with np.load(real_data / f"spoken_digits/{part}.npz") as data:
             for sound, digit, speaker in zip(data["x"], data["y"], data["device"], strict=True):
-                take, takes[digit, speaker] = takes[digit, speaker], takes[digit, speaker] + 1
+                take = takes[digit, speaker]
+                takes[digit, speaker] = takes[digit, speaker] + 1
                 if take < 30:
                     with wave.open(str(tmp_path / f"{digit}_speaker{speaker}_{take}.wav"), "wb") as file:
                         file.setparams((1, 2, 8000, 0, "NONE", ""))

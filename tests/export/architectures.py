@@ -15,8 +15,11 @@ class Gpt(nn.Module):
     def __init__(self, width):
         super().__init__()
         size = 2 * ceil(4 * width)
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, size), nn.Parameter(torch.randn(1, 9, size))
-        self.norm, self.qkv, self.merge = nn.LayerNorm(size), nn.Linear(size, 3 * size), nn.Linear(size, size)
+        self.tokens = nn.Embedding(VOCABULARY, size)
+        self.positions = nn.Parameter(torch.randn(1, 9, size))
+        self.norm = nn.LayerNorm(size)
+        self.qkv = nn.Linear(size, 3 * size)
+        self.merge = nn.Linear(size, size)
         self.head = nn.Linear(size, VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
         self.register_buffer("seen", torch.ones(9, 9).tril())
@@ -34,7 +37,8 @@ class Encoder(nn.Module):
     def __init__(self, width):
         super().__init__()
         size = 2 * ceil(4 * width)
-        self.tokens, self.positions = nn.Embedding(VOCABULARY + 1, size, padding_idx=0), nn.Embedding(LENGTH, size)
+        self.tokens = nn.Embedding(VOCABULARY + 1, size, padding_idx=0)
+        self.positions = nn.Embedding(LENGTH, size)
         layer = nn.TransformerEncoderLayer(size, 2, size, activation="gelu")
         self.stack = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
         self.head = nn.Linear(size, VOCABULARY)
@@ -52,9 +56,12 @@ class Patches(nn.Module):
         super().__init__()
         self.heads = ceil(4 * width)
         size = 3 * self.heads
-        self.patches, self.first = nn.Conv2d(1, size, 2, 2), nn.Parameter(torch.randn(1, 1, size))
+        self.patches = nn.Conv2d(1, size, 2, 2)
+        self.first = nn.Parameter(torch.randn(1, 1, size))
         self.register_buffer("waves", (torch.arange(5.0)[:, None] * torch.linspace(0, 1, size)).sin())
-        self.qkv, self.norm, self.head = nn.Linear(size, 3 * size), nn.RMSNorm(size), nn.Linear(size, 3)
+        self.qkv = nn.Linear(size, 3 * size)
+        self.norm = nn.RMSNorm(size)
+        self.head = nn.Linear(size, 3)
         self.pool = nn.MultiheadAttention(size, self.heads, dropout=0.1, batch_first=True)
 
     def forward(self, x):
@@ -69,8 +76,10 @@ class Branches(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        a, b = ceil(3 * width), ceil(6 * width)
-        self.a, self.b = nn.Conv2d(2, a, 1), nn.Conv2d(2, b, 3, padding=1, padding_mode="reflect")
+        a = ceil(3 * width)
+        b = ceil(6 * width)
+        self.a = nn.Conv2d(2, a, 1)
+        self.b = nn.Conv2d(2, b, 3, padding=1, padding_mode="reflect")
         self.depthwise = nn.Conv2d(2 + a + b, 2 + a + b, 3, padding=1, groups=2 + a + b)
         self.head = nn.Linear(8 * (2 + a + b), 3)
 
@@ -84,8 +93,10 @@ class Shortcuts(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        a, b = 2 * ceil(10 * width), 2 * ceil(4 * width)
-        self.stem, self.shortcut = nn.Conv2d(2, a, 3, padding=1), nn.Conv2d(a, b, 1, 2)
+        a = 2 * ceil(10 * width)
+        b = 2 * ceil(4 * width)
+        self.stem = nn.Conv2d(2, a, 3, padding=1)
+        self.shortcut = nn.Conv2d(a, b, 1, 2)
         self.down = nn.Sequential(nn.GroupNorm(2, a), nn.ReLU(), nn.Conv2d(a, b, 3, 2, 1))
         self.same = nn.Sequential(nn.InstanceNorm2d(b, affine=True), nn.PReLU(b), nn.Conv2d(b, b, 3, 1, 1, groups=2))
         self.head = nn.Linear(b, 3)
@@ -99,9 +110,11 @@ class Shortcuts(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self, width):
         super().__init__()
-        a, b = ceil(4 * width), ceil(6 * width)
+        a = ceil(4 * width)
+        b = ceil(6 * width)
         self.lstm = nn.LSTM(2, a, 2, batch_first=True, bidirectional=True, dropout=0.2)
-        self.gru, self.plain = nn.GRU(2 * a, b, bidirectional=True), nn.RNN(2 * b, b, bias=False)
+        self.gru = nn.GRU(2 * a, b, bidirectional=True)
+        self.plain = nn.RNN(2 * b, b, bias=False)
         self.head = nn.Linear(b + 2 * a, 3)
 
     def forward(self, x):
@@ -116,7 +129,8 @@ class Words(nn.Module):
     def __init__(self, width):
         super().__init__()
         size = ceil(4 * width)
-        self.words, self.gru = nn.Embedding(9, size), nn.GRU(size, size, batch_first=True)
+        self.words = nn.Embedding(9, size)
+        self.gru = nn.GRU(size, size, batch_first=True)
         self.head = nn.Linear(size, 3)
 
     def forward(self, x):

@@ -45,7 +45,8 @@ def exported(family):
 
 def plain(family, tier, weights, x, rate=1.0):
     """The user's module with these weights, and no dropout."""
-    model, module = exported(family)[1], BUILDS[family](tier.width).eval()
+    model = exported(family)[1]
+    module = BUILDS[family](tier.width).eval()
     shapes = {tensor.name: torch.Size(slices.shape_in(tensor, tier)) for tensor in model.tensors}
     parts = weights.split([shape.numel() for shape in shapes.values()])
     tensors = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
@@ -73,16 +74,19 @@ def test_graphs_match_plain_torch(family):
         for name in tier.graphs:
             onnx.checker.check_model(bundle.graph(tier, name), full_check=True)
             check_graph(bundle.graph(tier, name))
-        kept, x = slices.prefix(model, tier), samples(family, batch)
+        kept = slices.prefix(model, tier)
+        x = samples(family, batch)
         weights = torch.tensor(bundle.weights[MAIN][kept], requires_grad=True)
         output = plain(family, tier, weights, x, tier.width)
         inputs = {"weights": weights.detach().numpy(), "x": x.float().numpy()}
         (predicted,) = Session(bundle.graph(tier, "infer")).run(inputs)
         if family == "decoder":
-            y, loss = x, functional.mse_loss(output, x)
+            y = x
+            loss = functional.mse_loss(output, x)
             expected = (output - x).square().flatten(1).mean(1, keepdim=True)
         else:
-            y, expected = torch.randint(3, output.shape[:-1]), output
+            y = torch.randint(3, output.shape[:-1])
+            expected = output
             loss = functional.cross_entropy(output.flatten(0, -2), y.flatten())
             inputs["label_mask"] = np.ones(output.shape[-1], np.float32)
         np.testing.assert_allclose(predicted, expected.detach(), rtol=1e-3, atol=1e-4)
@@ -96,7 +100,9 @@ def test_graphs_match_plain_torch(family):
 @pytest.mark.parametrize("family", ["Branches", "Recurrent", "Words", "decoder"])
 def test_any_choice_of_units_is_the_wide_model_without_the_others(family):
     bundle, model = exported(family)
-    (wide, narrow), x, rng = model.tiers, samples(family, 4), np.random.default_rng(0)
+    (wide, narrow) = model.tiers
+    x = samples(family, 4)
+    rng = np.random.default_rng(0)
     weights = torch.tensor(bundle.weights[MAIN])
     for _ in range(3):
         units = {name: np.sort(rng.permutation(size)[: narrow.groups[name]]) for name, size in model.groups.items()}
@@ -110,7 +116,8 @@ def kept_rows(family, name, units=None):
     """The places along a tensor's first axis that the narrow tier keeps, or that these units of each group do."""
     model = exported(family)[1]
     at = [tensor.name for tensor in model.tensors].index(name)
-    start, tensor = sum(tensor.size for tensor in model.tensors[:at]), model.tensors[at]
+    start = sum(tensor.size for tensor in model.tensors[:at])
+    tensor = model.tensors[at]
     kept = slices.prefix(model, model.tiers[1])
     if units:
         kept = slices.coordinates(model, dict.fromkeys(model.groups, np.array(units)))
@@ -157,7 +164,8 @@ def test_dropout_inside_torchs_modules_takes_its_masks_from_the_inputs():
     bundle, model = exported("Encoder")
     wide = model.tiers[0]
     assert [mask.shape for mask in wide.dropouts] == [(2, 7, 7), (7, 8), (7, 8), (7, 8)]
-    x, masks = samples("Encoder", 3), [torch.rand(3, *mask.shape).round() * 2 for mask in wide.dropouts]
+    x = samples("Encoder", 3)
+    masks = [torch.rand(3, *mask.shape).round() * 2 for mask in wide.dropouts]
     masks[0].zero_()
     module = BUILDS["Encoder"](1).eval()
     nn.utils.vector_to_parameters(torch.tensor(bundle.weights[MAIN]), module.parameters())

@@ -39,7 +39,8 @@ def test_ram_limits_the_width(make_job):
 
 def test_a_microcontroller_is_fitted_by_its_lean_arena(make_job):
     job = make_job(MLP)
-    fit, small = fit_board(job, "nrf51", samples=64), export(job).card.models["main"].tier("small")
+    fit = fit_board(job, "nrf51", samples=64)
+    small = export(job).card.models["main"].tier("small")
     assert (fit.batch, fit.tiers["small"].ram, fit.tiers["small"].exceeds) == (8, small.arena(8), ("RAM",))
     assert fit.widest.ram <= BOARDS["nrf51"].memory < fit.beyond.ram
     with pytest.raises(UsageError, match=r"microcontroller cannot run this model: layer '1' \(GELU\)"):
@@ -55,7 +56,8 @@ def test_the_command_names_the_widest_tier_or_fails(make_job, capsys):
     path = make_job("def build(): return nn.Linear(4, 3)").folder / "job.toml"
     path.write_text('name = "test"\nmodel = {build = "model.py:build", input = [4], classes = 3}')
     parser = ArgumentParser()
-    run, words = command.export(parser), [str(path), "--fit", "esp32", "--samples", "64"]
+    run = command.export(parser)
+    words = [str(path), "--fit", "esp32", "--samples", "64"]
     run(parser.parse_args(words))
     assert "Widest tier: large." in capsys.readouterr().out
     with pytest.raises(RunError, match="no width of this model fits esp32"):

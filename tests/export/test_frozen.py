@@ -11,7 +11,7 @@ from tierfed.card import FRONT, MAIN
 from tierfed.errors import UsageError
 from tierfed.job.loader import override
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.onnx_session import Session
 from tierfed_export import export
 
@@ -94,7 +94,7 @@ def test_every_slice_of_a_frozen_model_matches_torchs_eval(make_job):
         assert [mask.p for mask in tier.dropouts] == [0.25]  # The one before the head still works.
     assert_matches(bundle, whole)
 
-    for cut in (Cut("small"), Cut("small", "random", 5)):
+    for cut in (Submodel("small"), Submodel("small", "random", 5)):
         first, second = cut.units(model).values()
         narrow = built(job, 0.5).eval()
         state = whole.state_dict()

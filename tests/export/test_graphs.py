@@ -73,7 +73,8 @@ class build(nn.Module):
 
 def reference(job, tier, weights):
     build = runpy.run_path(job.folder / "model.py")["build"]
-    module, widest = build(tier.width), build(max(job.tiers.values()))
+    module = build(tier.width)
+    widest = build(max(job.tiers.values()))
     nn.utils.vector_to_parameters(torch.tensor(weights), module.parameters())
     rate = tier.width / max(job.tiers.values())
     for layer, wide in zip(module.modules(), widest.modules(), strict=True):
@@ -108,7 +109,9 @@ def test_pooling_that_leaves_positions_out_has_torchs_gradient(make_job, pool, s
     bundle = export(job)
     ((tier, weights),) = tiers_of(bundle)
     torch.manual_seed(0)
-    module, x, y = reference(job, tier, weights), torch.randn(3, *shape), torch.arange(3)
+    module = reference(job, tier, weights)
+    x = torch.randn(3, *shape)
+    y = torch.arange(3)
     inputs = {"weights": weights, "x": x.numpy(), "y": y.numpy(), "label_mask": np.ones(3, np.float32)}
     onnx.checker.check_model(bundle.graph(tier, "train"), full_check=True)
     assert_gradient(Session(bundle.graph(tier, "train")).run(inputs), functional.cross_entropy(module(x), y), module)
@@ -121,11 +124,14 @@ def test_pooling_that_leaves_positions_out_has_torchs_gradient(make_job, pool, s
     ids=["signals", "images", "residual", "steps"],
 )
 def test_every_graph_matches_torch(make_job, code, shape):
-    mean, std = [1.0, -2.0], [2.0, 0.5]
+    mean = [1.0, -2.0]
+    std = [2.0, 0.5]
     job = make_job(code, input=shape, tiers={"small": 0.25, "large": 1.0}, data={"mean": mean, "std": std})
     bundle = export(job)
     torch.manual_seed(1)
-    scaled, y, mask = torch.randn(11, *shape), torch.randint(3, (11,)), torch.tensor([1.0, 0.0, 1.0])
+    scaled = torch.randn(11, *shape)
+    y = torch.randint(3, (11,))
+    mask = torch.tensor([1.0, 0.0, 1.0])
     x = (scaled.transpose(1, -1) * torch.tensor(std) + torch.tensor(mean)).transpose(1, -1).contiguous()
     x[0, 1], scaled[0, 1] = torch.nan, 0  # A whole missing channel, which also makes exact ties likely.
     for tier, weights in tiers_of(bundle):
@@ -162,9 +168,11 @@ def test_regression_learns_scaled_targets_and_answers_in_their_units(make_job):
     job = make_job(code, task="regression", scaler=False, data={"target_mean": 50, "target_std": 10})
     bundle = export(job)
     assert all(tensor.label_axis is None for tensor in bundle.card.models[MAIN].tensors)
-    x, y = torch.randn(6, 4), 50 + 10 * torch.randn(6, 1)
+    x = torch.randn(6, 4)
+    y = 50 + 10 * torch.randn(6, 1)
     tier, weights = tiers_of(bundle)[1]
-    module, inputs = reference(job, tier, weights), {"weights": weights, "x": x.numpy()}
+    module = reference(job, tier, weights)
+    inputs = {"weights": weights, "x": x.numpy()}
     found = Session(bundle.graph(tier, "train")).run(inputs | {"y": y.numpy()})
     assert_gradient(found, functional.mse_loss(module(x), (y[:, 0] - 50) / 10), module)
     (output,) = Session(bundle.graph(tier, "infer")).run(inputs)
@@ -191,7 +199,9 @@ def test_dropout_masks_are_inputs_of_the_training_graph_only(make_job):
         Dropout(input="dropout1", shape=(4, 1), p=0.2),
         Dropout(input="dropout2", shape=(16,), p=0.5),
     )
-    module, x, y = reference(job, tier, weights), torch.randn(6, 1, 4, 4), torch.randint(3, (6,))
+    module = reference(job, tier, weights)
+    x = torch.randn(6, 1, 4, 4)
+    y = torch.randint(3, (6,))
     masks = {each.input: (torch.rand(6, *each.shape) >= each.p) / (1 - each.p) for each in tier.dropouts}
     inputs = {"weights": weights, "x": x.numpy()}
     extra = {name: mask.numpy() for name, mask in masks.items()} | {"label_mask": np.ones(3, np.float32)}

@@ -59,7 +59,8 @@ def test_a_width_with_a_default_is_still_a_width(make_job):
 def test_a_fleet_trains_the_unfrozen_part_of_a_checkpoint_with_no_width(make_job):
     folder = make_job("def build(): return nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 2))").folder
     torch.manual_seed(0)
-    state, x = runpy.run_path(folder / "model.py")["build"]().state_dict(), torch.randn(200, 4).numpy()
+    state = runpy.run_path(folder / "model.py")["build"]().state_dict()
+    x = torch.randn(200, 4).numpy()
     torch.save(state, folder / "start.pt")
     np.savez(folder / "data.npz", x=x, y=(x[:, 0] > 0).astype(int))
     (folder / "job.toml").write_text(
@@ -85,9 +86,11 @@ SAVERS = {
 @pytest.mark.parametrize("file", SAVERS)
 def test_the_widest_tier_starts_as_the_checkpoint(make_job, file):
     job = make_job(NET, checkpoint=file, tiers={"narrow": 0.25, "wide": 0.5})
-    module, x = trained(job, 0.5).eval(), torch.randn(5, 4)
+    module = trained(job, 0.5).eval()
+    x = torch.randn(5, 4)
     SAVERS[file](module.state_dict(), job.folder / file)
-    bundle, norm = export(job), module[0][1]
+    bundle = export(job)
+    norm = module[0][1]
     statistics = torch.stack([norm.running_mean, norm.running_var]).numpy()
     graph = bundle.graph(bundle.card.models[MAIN].tier("wide"), "infer")
     (output,) = Session(graph).run({"weights": bundle.weights[MAIN], "norm": statistics, "x": x.numpy()})
@@ -151,7 +154,9 @@ def test_frozen_tensors_get_no_gradient_and_cost_no_work(make_job):
     assert tier.train_operations == tier.infer_operations + 2 * 2 * 8 * 3
     assert [node.op_type for node in onnx.load_from_string(bundle.graph(tier, "train")).graph.node].count("Gemm") == 5
 
-    module, x, y = trained(job).requires_grad_().eval(), torch.randn(6, 4), torch.randint(3, (6,))
+    module = trained(job).requires_grad_().eval()
+    x = torch.randn(6, 4)
+    y = torch.randint(3, (6,))
     state = module.state_dict(keep_vars=True)
     tensors = {tensor.name: state[tensor.name] for tensor in model.tensors}
     nn.utils.vector_to_parameters(torch.tensor(bundle.weights[MAIN]), tensors.values())

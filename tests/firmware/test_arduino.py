@@ -44,7 +44,9 @@ class Builds:
     """From the library as it is written out for a user. Two compilers run at a time."""
 
     def __init__(self, folder):
-        self.folder, self.source, self.began = folder, folder / "Tierfed/src", time.time()
+        self.folder = folder
+        self.source = folder / "Tierfed/src"
+        self.began = time.time()
         run(sys.executable, "-m", "tierfed_flash.arduino", folder / "Tierfed")
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(self._compile, ["core", *DEFINES]))
@@ -75,13 +77,15 @@ class Bench(ExitStack):
 
     def __init__(self, builds, folder):
         super().__init__()
-        self.builds, self.folder = builds, folder
+        self.builds = builds
+        self.folder = folder
         self.server = self.enter_context(closing(Mosquitto(folder)))
         self.order = Order("node", Server("gateway.test", self.server.port), wifi="shed", wifi_password="open sesame")
 
     def flash(self, board, **regions):
         """The slots are left full of zeros, so a model is stored only if they are erased first."""
-        chip, flash = CHIPS[board], bytearray(4 << 20)
+        chip = CHIPS[board]
+        flash = bytearray(4 << 20)
         for name, contents in {"settings": settings.encode(self.order), **regions}.items():
             at = chip.regions[name].address % len(flash)
             flash[at : at + len(contents)] = contents
@@ -138,7 +142,8 @@ def recording(project, folder, count):
 
 
 def record_rows(project, folder, count):
-    x, y = project.test.x[:count], project.test.y[:count]
+    x = project.test.x[:count]
+    y = project.test.y[:count]
     np.column_stack([x.reshape(count, -1), y]).astype("<f4").tofile(folder / "rows")
     return x[:1]
 
@@ -227,7 +232,8 @@ def test_what_is_wrong_is_said_on_the_serial_port(bench, builds, project, tmp_pa
         assert "connect " not in bench.printed(message)
         bench.stop()
 
-    good, flashed = settings.encode(bench.order), recording(project, tmp_path, 2)
+    good = settings.encode(bench.order)
+    flashed = recording(project, tmp_path, 2)
     secure = replace(bench.order, server=replace(bench.order.server, tls=True))
     says("has no settings", flash={"settings": b"\xff" * 4096})
     says("settings are damaged", flash={"settings": good[:-5] + b"?"})

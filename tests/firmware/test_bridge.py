@@ -23,11 +23,14 @@ from tierfed_flash.bridge.framing import Connect, Framer, Noise, Packet
 from tierfed_flash.bridge.lines import SerialLine
 from tierfed_flash.bridge.relay import HANG_UP
 
-CONNACK, PING, PONG = b"\x20\x02\x00\x00", b"\xc0\x00", b"\xd0\x00"
+CONNACK = b"\x20\x02\x00\x00"
+PING = b"\xc0\x00"
+PONG = b"\xd0\x00"
 
 
 def packet(kind, body):
-    digits, length = [], len(body)
+    digits = []
+    length = len(body)
     while length > 127:
         length, digit = divmod(length, 128)
         digits.append(digit | 128)
@@ -130,7 +133,8 @@ def bridged(tmp_path, stack, caplog):
     caplog.set_level(logging.INFO, "tierfed_flash")
 
     def start(url, **options):
-        cable, bridge = stack.enter_context(closing(Cable(tmp_path / "tty"))), Bridge(Server.from_url(url), **options)
+        cable = stack.enter_context(closing(Cable(tmp_path / "tty")))
+        bridge = Bridge(Server.from_url(url), **options)
         running = stack.enter_context(ThreadPoolExecutor(1)).submit(bridge.run, lambda: SerialLine(str(cable.path)))
         stack.callback(running.result, 30)
         stack.callback(bridge.stop)
@@ -142,7 +146,8 @@ def bridged(tmp_path, stack, caplog):
 
 def test_noise_and_resets_end_a_connection_and_leak_nothing(bridged, stack, caplog):
     mqtt = stack.enter_context(closing(Embedded()))
-    cable, watcher = bridged(mqtt.url), stack.enter_context(Watcher(mqtt.url))
+    cable = bridged(mqtt.url)
+    watcher = stack.enter_context(Watcher(mqtt.url))
     cable.join()
     cable.send(publish(b'{"n": 1}'))
     assert watcher.message("pump", "report") == {"n": 1}
@@ -159,7 +164,8 @@ def test_noise_and_resets_end_a_connection_and_leak_nothing(bridged, stack, capl
 
 
 def test_the_will_goes_out_when_the_port_or_the_board_goes(mqtt, bridged, stack, caplog):
-    cable, watcher = bridged(mqtt.url), stack.enter_context(Watcher(mqtt.url))
+    cable = bridged(mqtt.url)
+    watcher = stack.enter_context(Watcher(mqtt.url))
     cable.join()
     cable.close()
     assert watcher.next().kind == "offline"

@@ -8,7 +8,7 @@ import pytest
 from support.probe import probe
 from tierfed.compression import codec, weight_delta
 from tierfed.protocol.messages import Task
-from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights
 
 SIZES = [700, 3, 40, 1500]
 
@@ -60,10 +60,11 @@ def on_a_grid(seed, step=2.0**-6):
 
 def blobs():
     """Each with the weights that it gives, and those that it builds on."""
-    held, fine = on_a_grid(0), np.random.default_rng(2).standard_normal(sum(SIZES)).astype(np.float32)
+    held = on_a_grid(0)
+    fine = np.random.default_rng(2).standard_normal(sum(SIZES)).astype(np.float32)
     moved = held + on_a_grid(1) * (np.arange(len(held)) % 9 == 0) * (np.arange(len(held)) > 703)
     for values in (held, fine, np.where(np.arange(len(held)) < 900, held, fine)):
-        yield Start(values, SIZES).in_short_runs[1], values, None
+        yield BroadcastWeights(values, SIZES).in_short_runs[1], values, None
     yield codec.encode(fine), fine, None
     for values in (moved, on_a_grid(0, 2.0**-3), fine):
         yield weight_delta.encode(values, SIZES, held), values, held

@@ -42,7 +42,8 @@ def test_a_mixed_fleet_learns_and_its_boards_predict_with_the_result(project, tm
 )
 def test_on_whole_batches_it_trains_as_the_agent_does(project, tmp_path, settings):
     """With one batch of all the samples, the order of the shuffle makes no difference. One class is absent."""
-    rows, ends = np.flatnonzero(project.train.y != 2)[:24], []
+    rows = np.flatnonzero(project.train.y != 2)[:24]
+    ends = []
     for client in ("agent", "native"):
         keys = (fleet(f"board='mcu',client='{client}',tier='small'"), *ALONE, *settings)
         rig = Rig(project, tmp_path / client, *keys, **holding(project, rows, *keys))
@@ -56,7 +57,8 @@ def test_on_whole_batches_it_trains_as_the_agent_does(project, tmp_path, setting
 @pytest.mark.parametrize(("batch", "copies"), [(32, 1), (8, 1), (5, 0), (2, 0)])
 def test_the_exported_arena_is_exact(project, tmp_path, batch, copies):
     """The gateway plans up to it, and the client refuses the same task with four bytes fewer."""
-    keys, size = (native("tier='medium'"), *ALONE), project.model.tier("medium").arena(batch, copies)
+    keys = (native("tier='medium'"), *ALONE)
+    size = project.model.tier("medium").arena(batch, copies)
     rig = Rig(project, tmp_path / "fits", *keys, boards=with_arena(size))
     assert rig.finish().devices["mcu-0"].updates == 3
     task = rig.messages("task")[0]

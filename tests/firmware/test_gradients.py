@@ -19,13 +19,16 @@ from tierfed_export.model.objectives import choose_objective
 from tierfed_export.model.preparing import prepare
 from tierfed_export.zoo import keywords
 
-NOISE, BATCH, CLASSES = 12345, 5, 4
+NOISE = 12345
+BATCH = 5
+CLASSES = 4
 
 
 class Written(nn.Module):
     def __init__(self, forward, *layers):
         super().__init__()
-        self.layers, self.function = nn.ModuleList(layers), forward
+        self.layers = nn.ModuleList(layers)
+        self.function = forward
 
     def forward(self, x):
         return self.function(x, *self.layers)
@@ -139,7 +142,8 @@ def seeded():
 @pytest.mark.parametrize(("rate", "labels"), [(1.0, None), (0.25, [True, True, False, True])])
 def test_gradients_statistics_and_outputs_match_torch(name, rate, labels):
     shape, layers = MODELS[name]
-    mean, std = tuple(np.linspace(1, 2, shape[0])), (2.0,)
+    mean = tuple(np.linspace(1, 2, shape[0]))
+    std = (2.0,)
     x = 1.5 + 2 * torch.randn(BATCH, *shape)
     x.view(-1)[3] = torch.nan
     compare(*tabulated(layers(), rate, input=shape, mean=mean, std=std), x, torch.tensor([0, 1, 3, 3, 0]), labels)

@@ -67,7 +67,8 @@ class Handing:
 
     def __init__(self, project, flash):
         (self.device,) = build_fleet(project.bundle(native()).job, project.train, with_arena(30_000))
-        self.device.storage, self._project = flash, project
+        self.device.storage = flash
+        self._project = project
         self.boot()
 
     def boot(self):
@@ -124,7 +125,8 @@ def test_with_no_room_in_storage_the_model_lasts_until_a_restart(project, flash)
 def test_a_job_stays_within_its_arena_however_its_bytes_are_cut_or_damaged(project, tmp_path):
     """It is replayed under the sanitizers, with no byte to spare."""
     size = project.model.tier("small").arena(8, 1)
-    keys, rows = (native(), *ALONE, "rounds=2", "data.holdout=0.2"), slice(20)
+    keys = (native(), *ALONE, "rounds=2", "data.holdout=0.2")
+    rows = slice(20)
     boards = {"mcu": replace(BOARDS["esp32"], memory=size)}
     rig = Rig(project, tmp_path, *keys, **holding(project, rows, *keys, boards=boards))
     said = probe.replayed(rig, size, 150)
@@ -134,7 +136,8 @@ def test_a_job_stays_within_its_arena_however_its_bytes_are_cut_or_damaged(proje
 
 
 def test_a_board_predicts_while_it_trains_and_trains_no_differently(project, tmp_path):
-    keys, ends = (native(), *ALONE), []
+    keys = (native(), *ALONE)
+    ends = []
     for asking in (False, True):
         board = Handing(project, Flash())
         board.hand(5)

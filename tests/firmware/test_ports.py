@@ -32,7 +32,8 @@ SAMPLES = samples.encode(
     Schema(task="classification", input=(4,), outputs=3), Dataset(np.ones((7, 4), np.float32), np.arange(7) % 3)
 )
 each_chip = pytest.mark.parametrize("chip", TARGETS)
-image, posix_program = cache(image), cache(posix_program)
+image = cache(image)
+posix_program = cache(posix_program)
 
 
 @pytest.fixture
@@ -126,7 +127,8 @@ def test_the_stm32_reports_flash_that_takes_no_writes(tmp_path):
 
 @each_chip
 def test_the_clock_keeps_time(chip):
-    board, began = probe(chip, b"t"), time.monotonic()
+    board = probe(chip, b"t")
+    began = time.monotonic()
     with board:
         found = findings(board)
         assert time.monotonic() - began > 0.2

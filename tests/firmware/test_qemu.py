@@ -74,7 +74,8 @@ def test_the_bearings_recordings_are_cut_into_windows_with_the_last_quarter_for_
         for number in range(first, first + 4):
             savemat(tmp_path / f"{number}.mat", {f"X{number}_DE_time": np.arange(4500)[:, None] // 1024 + 0.0})
     subprocess.run([sys.executable, BEARINGS / "prepare.py", tmp_path, "--out", tmp_path], check=True)
-    train, test = np.load(tmp_path / "train.npz"), np.load(tmp_path / "test.npz")
+    train = np.load(tmp_path / "train.npz")
+    test = np.load(tmp_path / "test.npz")
     assert (train["x"].shape, train["x"].max(), test["x"].min()) == ((108, 1, 1024), 2, 3)
     assert np.bincount(test["y"]).tolist() == [4] * 9
 
@@ -97,7 +98,8 @@ def test_a_model_with_no_table_is_named_by_the_emulator_and_the_gateway(project,
     model = structs.replace(project.model, tiers=tiers, no_table="layer 'x' uses gelu")
     card = structs.replace(project.exported.card, models={"main": model})
     monkeypatch.setattr(project, "exported", replace(project.exported, card=card))
-    entry, message = fleet("board='esp32',client='native'"), "the C client cannot run this model: layer 'x' uses gelu"
+    entry = fleet("board='esp32',client='native'")
+    message = "the C client cannot run this model: layer 'x' uses gelu"
     with pytest.raises(UsageError, match=message):
         emulate(project.bundle(entry).job, tmp_path, bundle=project.bundle(entry))
     assert message in Rig(project, tmp_path, entry, patience=5).finish().note

@@ -136,14 +136,16 @@ def test_the_first_boot_installs_the_kit_and_takes_it_off_the_card(tmp_path, pro
             "tierfed",
         ]
         assert snapshot(pi.boot).keys() == before.keys()
-        connection, file = configparser.ConfigParser(), next(pi.root.rglob("tierfed.nmconnection"))
+        connection = configparser.ConfigParser()
+        file = next(pi.root.rglob("tierfed.nmconnection"))
         connection.read(file)
         assert (connection["wifi"]["ssid"], file.stat().st_mode & 0o777) == ("73;69;69;69;", 0o600)
         assert connection["wifi-security"]["psk"].startswith("f42c6fc52df0ebef")  # IEEE 802.11's test vector
 
 
 def image(path, folder, megabytes):
-    start, sectors = 2048, megabytes * 2048
+    start = 2048
+    sectors = megabytes * 2048
     with path.open("wb") as file:
         file.write(struct.pack("<446x4xB3xII48x2s", 0x0C, start, sectors, b"\x55\xaa"))
         file.seek((start + sectors) * 512)
@@ -156,7 +158,8 @@ def image(path, folder, megabytes):
 
 @pytest.mark.parametrize("kind", ["bookworm", "trixie by imager"])
 def test_an_image_file_gets_what_a_folder_gets(tmp_path, kind):
-    file, folder = tmp_path / "my os.img", card(tmp_path / "boot", kind)
+    file = tmp_path / "my os.img"
+    folder = card(tmp_path / "boot", kind)
     place = image(file, folder, 40)
     before = file.read_bytes()
     for path in (file, file, folder):

@@ -31,8 +31,10 @@ ORDER = Order(
     "pump-7", Server("gateway.test", 1883, False, "pump-7", SECRETS[0]), wifi="shed", wifi_password=SECRETS[1]
 )
 ODD = "a b; [exit] $x {\"@0x10' \n-é"
-PYTHON, PATH = os.path.realpath(sys.executable), os.environ["PATH"]
-PICO, ESP32 = CHIPS["pico-w"], CHIPS["esp32"]
+PYTHON = os.path.realpath(sys.executable)
+PATH = os.environ["PATH"]
+PICO = CHIPS["pico-w"]
+ESP32 = CHIPS["esp32"]
 
 STAND_IN = """#!{python} -IS
 import json, os, sys
@@ -49,7 +51,8 @@ class Programs:
     """Stand-ins, alone on the PATH, that note how they were run."""
 
     def __init__(self, folder):
-        self.folder, self.log = folder, folder / "log"
+        self.folder = folder
+        self.log = folder / "log"
         self.log.touch()
 
     def add(self, name, says="", fails_on=None):
@@ -131,10 +134,12 @@ def pico_elf(folder, address=PICO.image.address):
 
 def through_boot_rom(file):
     """A flash full of zeros after the RP2040's ROM has taken a UF2 file. It erases once for each 16 block numbers."""
-    flash, erased = bytearray(2 << 20), set()
+    flash = bytearray(2 << 20)
+    erased = set()
     for at in range(0, len(file), 512):
         words = [int.from_bytes(file[at + 4 * index :][:4], "little") for index in (*range(8), 127)]
-        address, number = words[3] - 0x1000_0000, words[5]
+        address = words[3] - 0x1000_0000
+        number = words[5]
         assert words[:3] == [0x0A324655, 0x9E5D5157, 0x2000]
         assert words[4:] == [256, at // 512, len(file) // 512, 0xE48BFF56, 0x0AB16F30]
         if number // 16 not in erased:
@@ -346,7 +351,8 @@ def test_esptool_writes_all_that_a_blank_board_needs(prefix, tools, serial_port,
         "0x10000": image.read_bytes(),
         "0x2b0000": settings.encode(ORDER),
     }
-    command, files = tools.calls[-1]["command"], tools.calls[-1]["files"]
+    command = tools.calls[-1]["command"]
+    files = tools.calls[-1]["files"]
     assert command[:8] == ["esptool", "--chip", "esp32", "--port", serial_port, "--baud", "460800", "write-flash"]
     assert {at: bytes.fromhex(files[name]) for at, name in zip(command[8::2], command[9::2], strict=True)} == expected
 

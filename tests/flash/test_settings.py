@@ -133,7 +133,9 @@ def test_any_flipped_bit_or_cut_is_noticed(read, kind):
 
 @pytest.mark.parametrize("kind", RECORDS)
 def test_a_wrong_body_under_a_right_checksum_is_read_safely(read, kind):
-    random, magic, body = Random(0), RECORDS[kind][:4], RECORDS[kind][HEADER.size :]
+    random = Random(0)
+    magic = RECORDS[kind][:4]
+    body = RECORDS[kind][HEADER.size :]
     assert {seal for seal, _ in read(kind, *(sealed(magic, 1, body[:size]) for size in range(len(body))))} == {DAMAGED}
     bodies = [bytearray(body) for _ in range(2000)]
     for one in bodies:

@@ -31,7 +31,8 @@ def reporting(server, **reports):
         while not done.wait(0.05):
             send(server, **reports)
 
-    done, thread = threading.Event(), threading.Thread(target=repeat)
+    done = threading.Event()
+    thread = threading.Thread(target=repeat)
     thread.start()
     try:
         yield
@@ -70,7 +71,8 @@ def test_a_server_that_is_absent_or_refuses_is_named_before_anything_is_done(tmp
 
 
 def test_a_server_with_its_own_authority_is_watched_over_tls(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "ca.pem"
+    key = tmp_path / "key.pem"
+    certificate = tmp_path / "ca.pem"
     make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     with closing(Mosquitto(tmp_path, "allow_anonymous true", f"certfile {certificate}", f"keyfile {key}")) as server:

@@ -57,13 +57,14 @@ def make(out, scratch):
     for folder in (out / "device", scratch / "device"):
         for row in x:
             SampleStore(folder).record(row, row[:3].argmax())
-    stalled, ending = threading.Event(), threading.Event()
+    stalled = threading.Event()
+    ending = threading.Event()
 
-    def stall(lesson):
-        if lesson.task.version == 5:
+    def stall(context):
+        if context.task.version == 5:
             stalled.set()
             ending.wait()
-        return sgd(lesson)
+        return sgd(context)
 
     with Broker(out / "bundle", out / "state", listen="127.0.0.1:0", options=Options(wait_for=2)) as broker:
         url = broker.endpoints["mqtt"]

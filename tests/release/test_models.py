@@ -32,7 +32,8 @@ def table(tmp_path_factory):
     (folder := home / "job" / "parts").mkdir(parents=True)
     rng = np.random.default_rng(0)
     z = rng.normal(size=(800, 3))
-    x, y = z * [1e-3, 1, 1e4] + [0, 50, 1e6], np.stack([z.sum(1) * 1e-2, 1e4 + 10 * (z[:, 0] - z[:, 2])], 1)
+    x = z * [1e-3, 1, 1e4] + [0, 50, 1e6]
+    y = np.stack([z.sum(1) * 1e-2, 1e4 + 10 * (z[:, 0] - z[:, 2])], 1)
     x[rng.random(x.shape) < 0.03] = np.nan
     for name, rows in (("train", slice(200, None)), ("test", slice(200))):
         np.savetxt(home / f"job/{name}.csv", np.hstack([x, y])[rows], delimiter=",", header="a,b,c,p,q", comments="")
@@ -222,7 +223,8 @@ def test_a_build_that_reads_a_file_needs_its_folder(tmp_path):
             return nn.Sequential(nn.Linear(2, size), nn.Linear(size, 2))
     """
     run = train(tmp_path, {"input": [2], "classes": 2}, code, rounds=1)
-    out, formats = tmp_path / "out", ["onnx", "torch"]
+    out = tmp_path / "out"
+    formats = ["onnx", "torch"]
     assert "--source" in reasons(release(run, out, formats=formats))["torch"]
     assert not release(run, out, formats=formats, source=tmp_path).skipped
     (tmp_path / "size.txt").write_text("5")

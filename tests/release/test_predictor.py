@@ -25,7 +25,8 @@ def linear(weights):
     weights = np.array(weights, np.float32)
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["N", len(weights)])
     output = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["N", weights.shape[1]])
-    node, constant = helper.make_node("MatMul", ["x", "w"], ["output"]), onnx.numpy_helper.from_array(weights, "w")
+    node = helper.make_node("MatMul", ["x", "w"], ["output"])
+    constant = onnx.numpy_helper.from_array(weights, "w")
     graph = helper.make_graph([node], "linear", [x], [output], [constant])
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)]).SerializeToString()
 
@@ -115,7 +116,8 @@ def test_a_file_that_arrives_after_its_catalog_is_found(tmp_path, monkeypatch):
 
 def test_threads_never_see_half_a_swap(tmp_path):
     hand_out(tmp_path, 1)
-    model, over = Predictor(tmp_path), Event()
+    model = Predictor(tmp_path)
+    over = Event()
 
     def use():
         rounds = []

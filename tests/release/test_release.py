@@ -30,7 +30,8 @@ TIERS = ("large", "medium", "small")
 
 @pytest.fixture(scope="module")
 def run(project, tmp_path_factory):
-    folder, bundle = tmp_path_factory.mktemp("run"), project.bundle("rounds=10")
+    folder = tmp_path_factory.mktemp("run")
+    bundle = project.bundle("rounds=10")
     emulate(bundle.job, folder, bundle=bundle)
     return folder
 
@@ -48,7 +49,9 @@ def copy(run, tmp_path):
 
 
 def test_each_file_has_its_true_size_and_score(released, project):
-    files, x, y = {file.file: file for file in Catalog.load(released).files}, project.test.x, project.test.y
+    files = {file.file: file for file in Catalog.load(released).files}
+    x = project.test.x
+    y = project.test.y
     assert {path.name for path in released.iterdir()} == {*files, "models.json"}
     assert all(file.size == len(file.read(released)) for file in files.values())
     for tier in TIERS:
@@ -80,7 +83,8 @@ def test_the_state_dict_loads_into_the_users_module(released, project):
 def test_the_devices_ranges_are_those_of_the_same_samples(released, run, project):
     from tierfed_release.tflite import calibration
 
-    contents, x = (released / "medium.tflite").read_bytes(), project.train.x[:100]
+    contents = (released / "medium.tflite").read_bytes()
+    x = project.train.x[:100]
     session = Session(project.exported.graph(project.model.tier("medium"), "evaluate"))
     inputs = read_state(run).usable["medium"].inputs()
 
@@ -119,7 +123,8 @@ def test_the_c_array_compiles_and_runs_in_tflite_micro(released, project, tmp_pa
     subprocess.run(["g++", *strict, "-I", released, "main.cc", "small.o"], cwd=tmp_path, check=True)
     contents = subprocess.run([tmp_path / "a.out"], check=True, capture_output=True).stdout
     assert contents == (released / "small.int8.tflite").read_bytes()
-    arena, x = int(re.search(r"ARENA_BYTES (\d+)", (released / "small.h").read_text())[1]), project.test.x[:20].copy()
+    arena = int(re.search(r"ARENA_BYTES (\d+)", (released / "small.h").read_text())[1])
+    x = project.test.x[:20].copy()
     x[::2, 0, ::5] = np.nan
     wanted = run_onnx(released / "small.onnx", x)
     assert np.abs(run_micro(contents, x, arena) - wanted).mean() < 0.05 * wanted.std()
@@ -145,7 +150,8 @@ def test_tflite_runtime_2_14_runs_both_files(released, project, tmp_path):
     x = project.test.x[:20]
     done = predict_with_old_runtime(released, x, tmp_path)
     assert done.returncode == 0, done.stderr
-    found, wanted = json.loads(done.stdout), run_onnx(released / "large.onnx", x)
+    found = json.loads(done.stdout)
+    wanted = run_onnx(released / "large.onnx", x)
     np.testing.assert_allclose(found["large.tflite"], wanted, atol=1e-4)
     assert np.abs(found["large.int8.tflite"] - wanted).mean() < 0.05 * wanted.std()
 
@@ -168,7 +174,8 @@ def test_a_predictor_takes_any_tier_and_format(released, project):
 
 def test_without_test_data_only_agreeing_files_get_the_devices_score(copy, project, tmp_path):
     with editing(copy) as state:
-        state.status.test, state.status.tiers["small"].promoted_score = None, Score(accuracy=0.625)
+        state.status.test = None
+        state.status.tiers["small"].promoted_score = Score(accuracy=0.625)
         state.served = state.usable = {"small": state.served["small"]}
     done = release(copy, tmp_path / "out", formats=["onnx", "tflite", "tflite-int8"])
     found = {file.file: (file.score.accuracy, file.scored_on) for file in done.files}
@@ -206,7 +213,8 @@ def test_a_release_replaces_only_an_earlier_one(released, copy, tmp_path):
 def test_mistakes_are_named_before_anything_is_written(run, copy, project, tmp_path):
     out = tmp_path / "out"
     with editing(copy) as state:
-        state.usable, state.served = {}, {}
+        state.usable = {}
+        state.served = {}
     np.savez(tmp_path / "wrong.npz", x=np.zeros((9, 5)), y=np.zeros(9))
     for message, arguments in {
         "holds no run": {"run": tmp_path},

@@ -49,7 +49,8 @@ def test_the_vectors_in_the_protocol():
     examples = [json.loads(line) for line in re.search(r"```json\n(.*?)```", PROTOCOL, re.S)[1].splitlines()]
     assert {bytes.fromhex(one["hex"])[0] for one in examples} == {1, 2, 3, 4}
     for one in examples:
-        blob, expected = bytes.fromhex(one["hex"]), np.zeros(one["length"], np.float32)
+        blob = bytes.fromhex(one["hex"])
+        expected = np.zeros(one["length"], np.float32)
         expected[one.get("at", slice(None))] = one["values"]
         held = np.float32(one["held"]) if "held" in one else None
         assert decoded(blob, len(expected), held).tolist() == specification.decode(blob, held).tolist()
@@ -100,7 +101,8 @@ def test_ranks_decide_in_place_of_magnitudes():
 
 def test_ternary_keeps_each_tensors_largest_at_their_mean():
     tensors = [100 * normal(50), normal(7, 1), np.zeros(9, np.float32), normal(200, 2)]
-    blob, expected = Coding(0.1, codec="ternary").encode(np.concatenate(tensors), list(map(len, tensors))), []
+    blob = Coding(0.1, codec="ternary").encode(np.concatenate(tensors), list(map(len, tensors)))
+    expected = []
     for one in tensors:
         kept = np.abs(one) >= np.sort(np.abs(one))[-ceil(0.1 * len(one))]
         expected += list(np.sign(one) * kept * np.abs(one[kept]).mean())
@@ -109,8 +111,11 @@ def test_ternary_keeps_each_tensors_largest_at_their_mean():
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_qsgd_is_unbiased_within_its_variance_bound_and_contracts_for_error_feedback(bits):
-    vector, coding, levels = normal(1024), Coding(bits=bits, codec="qsgd"), 2 ** (bits - 1) - 1
-    bound, energy = min(512 / levels**2, 512**0.5 / levels), vector @ vector
+    vector = normal(1024)
+    coding = Coding(bits=bits, codec="qsgd")
+    levels = 2 ** (bits - 1) - 1
+    bound = min(512 / levels**2, 512**0.5 / levels)
+    energy = vector @ vector
     errors = np.array([decoded(coding.encode(vector, seed=seed), 1024) - vector for seed in range(300)])
     variance = (errors**2).sum(axis=1).mean()
     assert variance <= bound * energy
@@ -151,11 +156,13 @@ def test_a_cut_or_padded_blob_is_refused(vector, coding, data):
 
 def test_a_corrupt_blob_is_refused_or_decodes_within_bounds():
     vector = normal(2000) * np.repeat(np.float32([9, 1]), [100, 1900])
-    held, refused = gridded(vector, 1), 0
+    held = gridded(vector, 1)
+    refused = 0
     blobs = [Coding(*one).encode(vector) for one in ((0.06, 4), (0.005, 32), (0.02, 1, "ternary"), (1, 2, "qsgd"))]
     for blob in (*blobs, weight_delta.encode(gridded(vector * 1.01, 1), [500, 1500], held)):
         for bit in range(8 * len(blob)):
-            broken, refused = bytearray(blob), refused + 1
+            broken = bytearray(blob)
+            refused = refused + 1
             broken[bit // 8] ^= 1 << bit % 8
             with contextlib.suppress(ProtocolError):
                 found = decoded(bytes(broken), 2000, held)

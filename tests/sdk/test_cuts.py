@@ -5,14 +5,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 
 KEYS = st.integers(0, 2**32 - 1)
 
 
 def units(rule, key, share, **groups):
     tier = SimpleNamespace(groups={name: ceil(size * share) for name, size in groups.items()})
-    found = Cut("t", rule, key).units(SimpleNamespace(groups=groups, tier=lambda _: tier))
+    found = Submodel("t", rule, key).units(SimpleNamespace(groups=groups, tier=lambda _: tier))
     return {name: kept.tolist() for name, kept in found.items()}
 
 

@@ -11,7 +11,7 @@ from tierfed.protocol import messages, upload
 from tierfed.protocol.graph_check import check_graph
 from tierfed.protocol.messages import Chunk, Report
 from tierfed.protocol.topics import Topics
-from tierfed.protocol.transfer import Download, serve
+from tierfed.protocol.transfer import BlobReceiver, serve
 from tierfed.training.batches import count_steps, epoch
 from tierfed.training.norm_statistics import NormStatistics
 
@@ -20,7 +20,7 @@ from tierfed.training.norm_statistics import NormStatistics
 def test_a_blob_survives_lost_repeated_and_shuffled_chunks(size, asked, carried, seed):
     rng = np.random.default_rng(seed)
     contents = rng.bytes(size)
-    download = Download(describe(contents), asked, 0)
+    download = BlobReceiver(describe(contents), asked, 0)
     while not download.complete:
         chunks = list(serve(contents, download.retry(0), carried))
         assert all(len(chunk.data) <= min(asked, carried) for chunk in chunks)
@@ -30,7 +30,7 @@ def test_a_blob_survives_lost_repeated_and_shuffled_chunks(size, asked, carried,
 
 
 def test_a_damaged_or_overlong_blob_is_refused():
-    download = Download(describe(b"abc"), 64, 0)
+    download = BlobReceiver(describe(b"abc"), 64, 0)
     with pytest.raises(ProtocolError, match="past the end"):
         download.receive(Chunk(download.blob.digest, 0, b"abcd"), 0)
     download.receive(Chunk(download.blob.digest, 0, b"abd"), 0)
@@ -77,7 +77,8 @@ def test_topics_and_urls():
 
 def test_pooled_statistics_are_those_of_all_the_samples():
     rng = np.random.default_rng(0)
-    parts, pooled = [rng.normal(mean, 2, (rows, 3)) for mean, rows in ((0, 5), (1000, 50), (-3, 1))], None
+    parts = [rng.normal(mean, 2, (rows, 3)) for mean, rows in ((0, 5), (1000, 50), (-3, 1))]
+    pooled = None
     for part in parts:
         pooled = NormStatistics(len(part), np.stack([part.mean(0), part.var(0)])).pooled(pooled)
     np.testing.assert_allclose(pooled.moments, [np.vstack(parts).mean(0), np.vstack(parts).var(0)])
@@ -101,7 +102,8 @@ def test_a_device_runs_only_plain_arithmetic(project):
             check_graph(project.exported.graph(tier, name))
     external = onnx.TensorProto(name="w")
     external.external_data.add(key="location", value="weights.bin")
-    node, body = onnx.helper.make_node, onnx.helper.make_graph([], "body", [], [])
+    node = onnx.helper.make_node
+    body = onnx.helper.make_graph([], "body", [], [])
     for graph, cause in (
         (graph_of(node("Op", [], [], domain="custom")), "custom operator"),
         (graph_of(node("Loop", [], [], body=body)), "subgraph"),

@@ -18,7 +18,8 @@ from tierfed.site.authority import new_key, pem
 from tierfed_agent import Device
 from tierfed_broker import Options, Parent
 
-UP, DOWN = "farm/tierfed/v1/up", "farm/tierfed/v1/down"
+UP = "farm/tierfed/v1/up"
+DOWN = "farm/tierfed/v1/down"
 
 
 def passes(sender, topic, receiver):
@@ -43,7 +44,8 @@ def refusal(folder, credentials=None, url=None, name=None):
 @pytest.mark.parametrize("sign_in", SIGN_INS)
 def test_a_device_has_its_own_topics_and_its_own_seat(either, sign_in):
     gateway = either.serve()
-    ada, eve_server = either.device(either.enroll("ada"), "farm/ada"), either.enroll("eve", sign_in)
+    ada = either.device(either.enroll("ada"), "farm/ada")
+    eve_server = either.enroll("eve", sign_in)
     for user in (ada.server.credentials.user, either.site.gateway().credentials.user):
         with Wire(replace(eve_server, username=user, password="guess")) as impostor:
             assert impostor.connect(user) in ((0,) if sign_in == "certificate" else (4, 5))
@@ -91,7 +93,9 @@ def test_revoking_or_replacing_reaches_a_live_connection_and_no_other(either, si
 
 def test_each_refusal_names_its_cause(either, tmp_path):
     either.serve()
-    settings, ada, pump = either.settings, either.enroll("ada").credentials, either.enroll("pump", "password")
+    settings = either.settings
+    ada = either.enroll("ada").credentials
+    pump = either.enroll("pump", "password")
 
     def altered(credentials, **changes):
         text = credentials.to_file().decode()
@@ -123,7 +127,8 @@ def test_each_refusal_names_its_cause(either, tmp_path):
 
 
 def test_the_largest_chunk_passes_and_a_larger_packet_is_refused_from_its_header(either):
-    gateway, name = either.serve(), "n" * 64
+    gateway = either.serve()
+    name = "n" * 64
     wire = either.device(either.enroll(name))
     wire.publish(f"{UP}/{name}/chunk", chunk := bytes(MAX_CHUNK + Chunk.HEADER.size))
     assert gateway.message()[1] == chunk

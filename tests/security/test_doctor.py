@@ -28,7 +28,8 @@ def failure(*arguments, **options):
 @pytest.mark.parametrize("sign_in", ["certificate", "password"])
 def test_a_round_trip_leaves_the_running_agent_alone(either, project, tmp_path, caplog, sign_in):
     broker = either.broker(project.exported, options=Options(wait_for=9))
-    ada, data = either.enroll("ada", sign_in).credentials.path, project.shard(tmp_path, 0)
+    ada = either.enroll("ada", sign_in).credentials.path
+    data = project.shard(tmp_path, 0)
     either.run(Device(None, None, tmp_path / "ada", data, credentials=ada))
     wait_for(lambda: "ada" in broker.desk.status().devices)
     run = command("doctor", "--data", data, "--state", tmp_path / "ada", "--json", TIERFED_CREDENTIALS=str(ada))

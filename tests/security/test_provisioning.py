@@ -24,7 +24,8 @@ def test_cards_get_credentials_that_join_and_are_seen_to(either, project, tmp_pa
     either.enroll("barn")
     rows = f"id,card,credentials,enroll,sign-in\nbarn,barn,keys,,\nshed,shed,,{either.state},Password\n"
     (tmp_path / "fleet.csv").write_text(rows)
-    boots, before = [card(tmp_path / name, "trixie") for name in ("barn", "shed")], either.site.roll()
+    boots = [card(tmp_path / name, "trixie") for name in ("barn", "shed")]
+    before = either.site.roll()
     assert "1. Enroll it" in flash("--inventory", tmp_path / "fleet.csv", "--dry-run").stdout
     assert either.site.roll() == before
     assert flash("--inventory", tmp_path / "fleet.csv").returncode == 0
@@ -80,7 +81,8 @@ def test_flashing_lets_no_revoked_device_back_in(embedded, tmp_path):
 
 @pytest.mark.parametrize("sign_in", ["certificate", "password"])
 def test_a_bridge_adds_tls_for_a_serial_board(embedded, sign_in):
-    gateway, pump = embedded.serve(), embedded.enroll("pump", sign_in)
+    gateway = embedded.serve()
+    pump = embedded.enroll("pump", sign_in)
     with socket.create_server(("127.0.0.1", 0)) as cable:
         cable.settimeout(30)
         port = f"socket://127.0.0.1:{cable.getsockname()[1]}"

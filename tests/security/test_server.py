@@ -66,7 +66,8 @@ def test_filters_match_as_mqtt_says(bench):
 
 def test_nothing_is_retained_and_no_session_is_kept(bench):
     bench.start()
-    first, sender = bench.client("a", "t", clean=False, will="gone"), bench.client("b", "gone")
+    first = bench.client("a", "t", clean=False, will="gone")
+    sender = bench.client("b", "gone")
     first.send(0xE0)
     assert first.is_closed()
     sender.publish("t", b"kept?", retain=True)
@@ -89,7 +90,8 @@ def test_strangers_are_few_brief_and_small(bench):
     assert bench.client("device").heard() == []
     assert len(bench.embedded._loop._doors[0].strangers) <= 4
     assert all(wire.is_closed() for wire in crowd)
-    began, large = time.monotonic(), bench.stranger()
+    began = time.monotonic()
+    large = bench.stranger()
     large.socket.sendall(header(0x10, 5000))
     assert large.is_closed() and time.monotonic() - began < 1.4
     with Wire(Server(bench.embedded.server.host, bench.embedded.server.port)) as outsider:
@@ -99,7 +101,8 @@ def test_strangers_are_few_brief_and_small(bench):
 def test_a_slow_reader_misses_messages_and_is_then_dropped(bench):
     bench.start(backlog=200_000, stall=1.0)
     bench.client("slow", "t", will="gone")
-    sender, most = bench.client("sender", "gone"), 0
+    sender = bench.client("sender", "gone")
+    most = 0
     for _ in range(300):
         sender.publish("t", bytes(60_000))
         most = max(most, bench.exchange.backlog)
@@ -110,7 +113,8 @@ def test_a_slow_reader_misses_messages_and_is_then_dropped(bench):
 
 def test_a_slow_gateway_loses_nothing(bench):
     bench.start(backlog=200_000)
-    gateway, sender = bench.client("_gateway", "t", server=bench.embedded.server), bench.client("sender")
+    gateway = bench.client("_gateway", "t", server=bench.embedded.server)
+    sender = bench.client("sender")
     flood = threading.Thread(target=lambda: [sender.publish("t", bytes([n]) * 60_000) for n in range(256)])
     flood.start()
     wait_for(lambda: bench.exchange.congested, 10)
@@ -122,7 +126,8 @@ def test_a_slow_gateway_loses_nothing(bench):
 
 def test_malformed_packets_end_only_their_own_connection(bench, caplog):
     bench.start()
-    steady, rng = bench.client("steady", "t"), random.Random(0)
+    steady = bench.client("steady", "t")
+    rng = random.Random(0)
     connect = packet(0x10, text("MQTT") + b"\4\xce\0\0" + b"".join(map(text, ("x", "w", "{}", "u", "p"))))
     script = connect + packet(0x82, b"\0\1" + text("a/+/#") + b"\1") + packet(0x32, text("a/b") + b"\0\2hi")
     for _ in range(1000):

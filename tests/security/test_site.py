@@ -31,7 +31,8 @@ def here(tmp_path, monkeypatch):
 def test_secrets_are_private_and_the_site_keeps_no_devices_secret(tmp_path):
     assert command(*INIT, "--mosquitto").returncode == 0
     runs = [command("enroll", "ada", "--state=state"), command("enroll", "pump", "--state=state", "--sign-in=password")]
-    ada, pump = Credentials.read("ada.pem"), Credentials.read("pump.pem")
+    ada = Credentials.read("ada.pem")
+    pump = Credentials.read("pump.pem")
     assert (ada.mqtt, pump.mqtt) == ("mqtts://gateway.test:8883", "mqtts://gateway.test:8884")
     kept = b"".join(snapshot(tmp_path / "state").values()).decode() + "".join(run.stdout + run.stderr for run in runs)
     assert pump.password not in kept + repr(Server.from_url(None, pump)) and ada.key.split("\n")[1] not in kept
@@ -132,7 +133,8 @@ def test_a_damaged_site_opens_no_door(embedded, project, caplog):
     site = embedded.site
     embedded.enroll("ada")
     site.revoke(["ada"])
-    roll, good = LiveRoll(site.roll_file), site.roll_file.read_bytes()
+    roll = LiveRoll(site.roll_file)
+    good = site.roll_file.read_bytes()
     for contents, message in ((good[:99], "damaged"), (good.replace(b'"format":1', b'"format":2'), "format 2")):
         site.roll_file.write_bytes(contents)
         assert not roll.admits("ada") and message in caplog.text

@@ -87,7 +87,7 @@ def test_epsilon_is_that_of_a_noisy_upload_against_one_of_a_zero_update(toy, mon
 
 def test_no_curvature_picks_the_positions_of_a_noisy_update(toy, tmp_path, monkeypatch):
     probed = []
-    monkeypatch.setattr(compress, "rank_factors", lambda lesson, _: probed.append(lesson.task.noise))
+    monkeypatch.setattr(compress, "rank_factors", lambda context, _: probed.append(context.task.noise))
     for where in ("gateway", "device"):
         keys = ("rounds=1", "compress={density=0.2,curvature=3}", f"privacy={{epsilon=9,noise_on='{where}'}}")
         assert Rig(toy, tmp_path / where, fleet("board='pi4',count=2"), *keys).finish().rounds == 1

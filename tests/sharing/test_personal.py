@@ -15,7 +15,7 @@ from support.virtual import Rig, run
 from tierfed import UsageError
 from tierfed.compression.codec import Sparse
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed_agent import Predictor
 from tierfed_agent.storage.database import AgentStore
 from tierfed_broker.aggregation import Update
@@ -50,9 +50,13 @@ def test_the_step_is_the_gradient_of_the_trace_norm(shape):
 
 
 def test_fedghs_step_matches_torch(toy):
-    first, tier, means = toy.exported.weights["main"], toy.model.tiers[0], np.random.default_rng(0).normal(size=(2, 16))
+    first = toy.exported.weights["main"]
+    tier = toy.model.tiers[0]
+    means = np.random.default_rng(0).normal(size=(2, 16))
     merger = FedGH(toy.model, first, first, 0.3)
-    merger.add(Update("a", Cut("large"), Sparse(0, slice(None), first[:0]), 1, None, means=(np.array([1, 3]), means)))
+    merger.add(
+        Update("a", Submodel("large"), Sparse(0, slice(None), first[:0]), 1, None, means=(np.array([1, 3]), means))
+    )
     head = torch.tensor(
         first[shared := slices.shared(toy.model, tier, "head")], dtype=torch.float64, requires_grad=True
     )
@@ -65,7 +69,8 @@ def test_fedghs_step_matches_torch(toy):
 @pytest.mark.parametrize("share", ["extractor", "head", "none"])
 def test_only_the_shared_layers_leave_a_device(toy, tmp_path, share):
     status = run(toy, tmp_path, *FOUR, EXACT, f"personal.share={share}", "rounds=6")
-    shared, first = slices.shared(toy.model, toy.model.tiers[0], share), toy.exported.weights["main"]
+    shared = slices.shared(toy.model, toy.model.tiers[0], share)
+    first = toy.exported.weights["main"]
     a, b = (own_weights(tmp_path, name) for name in ("pi4-0", "pi5-1"))
     np.testing.assert_array_equal(a[shared], b[shared])
     assert (a[~shared] != b[~shared]).mean() > 0.99
@@ -79,7 +84,8 @@ def test_fedsak_with_no_coupling_is_local_training_and_coupling_draws_devices_to
         run(toy, tmp_path / name, *FOUR, EXACT, "rounds=4", *keys)
         return np.stack([own_weights(tmp_path / name, f"pi{kind}-{at}") for kind in (4, 5) for at in (0, 1)])
 
-    local, apart = spread("local", "personal.share=none"), spread("apart", "personal={merge='fedsak',coupling=0}")
+    local = spread("local", "personal.share=none")
+    apart = spread("apart", "personal={merge='fedsak',coupling=0}")
     np.testing.assert_allclose(apart, local, atol=1e-5)
     assert spread("near", "personal={merge='fedsak',coupling=0.1}").std(axis=0).mean() < 0.8 * local.std(axis=0).mean()
 
@@ -108,7 +114,8 @@ def test_groups_differ_in_model_or_task_and_each_device_releases_its_own(tmp_pat
     project = Toy(tmp_path / "project", *FOUR, "rounds=8", *keys)
     status = run(project, tmp_path / "run")
     assert [one.group for _, one in sorted(status.devices.items())] == [None, None, "watch", "watch"]
-    x, y = project.test.x, project.test.y
+    x = project.test.x
+    y = project.test.y
     for name, wanted in (("pi4-0", y), ("pi5-0", y % 2 if OTHER_TASK in keys else y)):
         release(tmp_path / "run", tmp_path / name, formats=["onnx"], device=name)
         found = run_onnx(tmp_path / name / "large.onnx", x)

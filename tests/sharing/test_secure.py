@@ -20,14 +20,18 @@ from tierfed_broker.state.database import read_state
 
 SECURE = "privacy.secure_aggregation=true"
 PLAIN = ("compress={density=1,bits=32}", "round.masked_rows=false", "limits.clip=0", "slicing.finish=0")
-LEVELS, LENGTH = [0] * 6 + [1] * 7 + [2] * 7, 50
+LEVELS = [0] * 6 + [1] * 7 + [2] * 7
+LENGTH = 50
 SIX = fleet("board='pi4',tier='large',count=4", "board='pi5',tier='small',count=2")
 
 
 def exchange(levels, gone):
     """`gone` has the members that leave before they share, mask, or reveal."""
-    members, rng = [Member(level) for level in levels], np.random.default_rng(0)
-    gateway, present, plain = Unmasking([one.keys() for one in members]), set(range(len(levels))), {}
+    members = [Member(level) for level in levels]
+    rng = np.random.default_rng(0)
+    gateway = Unmasking([one.keys() for one in members])
+    present = set(range(len(levels)))
+    plain = {}
     for at in (present := present - gone[0]):
         gateway.take_shares(at, members[at].share(gateway.roster(at)))
     inboxes = {at: gateway.inbox(at, present) for at in present}
@@ -140,7 +144,8 @@ def test_below_the_threshold_the_round_aborts(toy, tmp_path, step):
 
 def test_a_sparse_job_learns_through_lost_and_repeated_messages(toy, tmp_path):
     keys = (SIX, "rounds=12", "round.devices=6", "compress.density=0.25", "compress.min_values=20")
-    rig, turns = Rig(toy, tmp_path, *keys, SECURE, chunk=1100), itertools.count()
+    rig = Rig(toy, tmp_path, *keys, SECURE, chunk=1100)
+    turns = itertools.count()
     rig.copies = lambda packet, up: [packet] * {0: 0, 5: 2}.get(next(turns) % 23, 1)
     status = rig.finish()
     assert status.accuracy["large"] > 0.85

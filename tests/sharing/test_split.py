@@ -71,10 +71,8 @@ def test_one_device_matches_unsplit_training(halved, tmp_path, client, more):
 
 def test_split_and_whole_devices_learn_together_through_lost_messages(halved, tmp_path):
     devices = fleet("board='pi4',count=2", "board='tiny',count=2", "board='tiny',client='native',count=2")
-    rig, turns = (
-        Rig(halved, tmp_path, devices, "rounds=6", "round.devices=6", boards=SIZES, chunk=1100),
-        itertools.count(),
-    )
+    rig = Rig(halved, tmp_path, devices, "rounds=6", "round.devices=6", boards=SIZES, chunk=1100)
+    turns = itertools.count()
     rig.copies = lambda packet, up: [packet] * {0: 0, 7: 2}.get(next(turns) % 61, 1)
     status = rig.finish()
     assert [(one.split, one.updates >= 5) for one in status.devices.values()].count((True, True)) == 4

@@ -5,7 +5,8 @@ from ctypes import CFUNCTYPE, c_bool, c_int, c_size_t, c_void_p
 
 import numpy as np
 
-_Erase, _Write = CFUNCTYPE(c_bool, c_void_p, c_int, c_size_t), CFUNCTYPE(c_bool, c_void_p, c_int, c_size_t, c_void_p)
+_Erase = CFUNCTYPE(c_bool, c_void_p, c_int, c_size_t)
+_Write = CFUNCTYPE(c_bool, c_void_p, c_int, c_size_t, c_void_p)
 
 
 class Flash(ctypes.Structure):
@@ -20,7 +21,8 @@ class Flash(ctypes.Structure):
     )
 
     def __init__(self, size=2048):
-        self.memory, self.left = np.zeros((2, size), np.uint8), np.inf
+        self.memory = np.zeros((2, size), np.uint8)
+        self.left = np.inf
         super().__init__(
             None, (*(one.ctypes.data for one in self.memory),), size, _Erase(self._erase), _Write(self._write)
         )

@@ -44,7 +44,8 @@ def flash(*arguments, **environment):
 
 def command(*arguments, **environment):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TIERFED_")} | environment
-    argv, code = ["tierfed", *map(str, arguments)], 0
+    argv = ["tierfed", *map(str, arguments)]
+    code = 0
     with (
         patch.object(sys, "argv", argv),
         patch.dict(os.environ, environment, clear=True),

@@ -19,7 +19,10 @@ def valid(guarded, name):
 class Guarded(ExitStack):
     def __init__(self, folder, mosquitto=False):
         super().__init__()
-        self.folder, self.state, self.keys, self.mosquitto = folder, folder / "a state", folder / "keys", mosquitto
+        self.folder = folder
+        self.state = folder / "a state"
+        self.keys = folder / "keys"
+        self.mosquitto = mosquitto
         ports = {"port": 0, "password_port": 0, "plain_port": 0}
         self.site = Site.init(
             self.state, hosts=["localhost"], bind="127.0.0.1", site="farm", mosquitto=mosquitto, **ports
@@ -65,7 +68,8 @@ class Guarded(ExitStack):
             return wire.heard() + wire.heard()
 
     def device(self, server, client="any"):
-        name, wire = server.credentials.id, self.enter_context(Wire(server))
+        name = server.credentials.id
+        wire = self.enter_context(Wire(server))
         assert wire.connect(client, will=f"farm/tierfed/v1/up/{name}/offline") == 0
         assert wire.subscribe(f"farm/tierfed/v1/down/{name}/+") == 1
         return wire

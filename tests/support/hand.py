@@ -15,7 +15,10 @@ class Hand:
     def __init__(self, project, *settings, devices=("a",)):
         bundle = project.bundle(f"round.devices={len(devices)}", "compress.density=1", "compress.bits=32", *settings)
         self.state = first_state(bundle.job, bundle.card, bundle.weights, "run")
-        self.status, self.first, self.now, self.actions = self.state.status, self.state.weights.copy(), 0.0, []
+        self.status = self.state.status
+        self.first = self.state.weights.copy()
+        self.now = 0.0
+        self.actions = []
         self.coordinator = Coordinator(bundle.job, bundle.card, bundle.graphs, self.state, Options(), 65536)
         self.change = np.full(len(self.first), 0.5, np.float32)
         for device in devices:

@@ -27,7 +27,9 @@ case "$*" in *--unit*) for try in 1 2 3 4 5 6; do echo "tierfed.service: Schedul
 class Pi(ExitStack):
     def __init__(self, root, bits=64):
         super().__init__()
-        self.root, self.boot, self.home = root, root / "boot/firmware", root / "opt/tierfed"
+        self.root = root
+        self.boot = root / "boot/firmware"
+        self.home = root / "opt/tierfed"
         self.units = root / "etc/systemd/system"
         self.environment = {"TIERFED_ROOT": str(root), "PATH": f"{root}/bin:/usr/bin:/bin", "HOME": str(root)}
         for folder in _FOLDERS:
@@ -56,7 +58,8 @@ class Pi(ExitStack):
 
     def listen(self):
         """Start `sshd` on loopback. Returns the options with which `tierfed flash` reaches it."""
-        keys, port = self.root / "ssh", free_port()
+        keys = self.root / "ssh"
+        port = free_port()
         keys.mkdir()
         for name in ("host", "user"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", keys / name], check=True)

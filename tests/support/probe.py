@@ -34,7 +34,9 @@ def run(command, *calls):
 
 def probe(command, *calls):
     """All the arrays that the calls gave. An int goes as a uint32, a float as a float64, and an array as float32."""
-    out, arrays, at = run(command, *calls).stdout, [], 0
+    out = run(command, *calls).stdout
+    arrays = []
+    at = 0
     while at < len(out):
         (size,) = struct.unpack_from("<I", out, at)
         arrays.append(out[at + 4 : (at := at + 4 + size)])
@@ -43,7 +45,8 @@ def probe(command, *calls):
 
 def replayed(rig, arena, mutations):
     """Finish the rig, and give all that its mcu-0 read to the sanitized client. Returns the packets that that sent."""
-    device, script = rig.devices["mcu-0"], []
+    device = rig.devices["mcu-0"]
+    script = []
     step = device.client.run
 
     def recorded(unread, milliseconds, readings):

@@ -58,7 +58,8 @@ def run_litert(path, x):
 def run_micro(contents, x, arena):
     from tflite_micro import runtime
 
-    interpreter, outputs = runtime.Interpreter.from_bytes(contents, arena_size=arena), []
+    interpreter = runtime.Interpreter.from_bytes(contents, arena_size=arena)
+    outputs = []
     for sample in x:
         interpreter.set_input(sample[None], 0)
         interpreter.invoke()

@@ -61,7 +61,8 @@ class Server:
 
 class Mosquitto(Server):
     def __init__(self, folder, *lines):
-        self._config, self._lines = folder / "mosquitto.conf", lines or ("allow_anonymous true",)
+        self._config = folder / "mosquitto.conf"
+        self._lines = lines or ("allow_anonymous true",)
         super().__init__()
 
     def start(self):
@@ -88,7 +89,9 @@ class Site(ExitStack):
 
     def __init__(self, project, folder):
         super().__init__()
-        self.project, self.folder, self.state = project, folder, folder / "state"
+        self.project = project
+        self.folder = folder
+        self.state = folder / "state"
         self._threads = self.enter_context(ThreadPoolExecutor(16))
 
     def broker(self, url, devices, *settings):

@@ -13,7 +13,8 @@ class Blob:
 
     def fields(self, layout):
         size = struct.calcsize(f"<{layout}")
-        taken, self.rest = self.rest[:size], self.rest[size:]
+        taken = self.rest[:size]
+        self.rest = self.rest[size:]
         return struct.unpack(f"<{layout}", taken)
 
     def bits(self, count):
@@ -28,7 +29,8 @@ class Blob:
             return []
         (form,) = self.fields("B")
         if form < 32:
-            parameters, remainders = [form] * count, self.planes(count, form)
+            parameters = [form] * count
+            remainders = self.planes(count, form)
         else:
             each = self.planes(-(-count // 32), 5)
             parameters = [one for one in each for _ in range(32)]
@@ -39,7 +41,8 @@ class Blob:
         return [(quotients[index] << parameters[index]) + remainders[index] for index in range(count)]
 
     def position_set(self, length):
-        (count,), listed = self.fields("I"), [-1]
+        (count,) = self.fields("I")
+        listed = [-1]
         for gap in self.rice_list(min(count, length - count)):
             listed.append(listed[-1] + 1 + gap)
         return listed[1:] if 2 * count <= length else [place for place in range(length) if place not in listed]
@@ -54,7 +57,8 @@ def decode(contents, held=None):
     if encoding == 4:
         vector = np.array(_weights(blob, length, held), F32)
     else:
-        vector, positions = np.zeros(length, F32), blob.position_set(length)
+        vector = np.zeros(length, F32)
+        positions = blob.position_set(length)
         vector[positions] = {1: _top_k, 2: _ternary, 3: _qsgd}[encoding](blob, positions, length)
     assert not blob.rest
     return vector
@@ -90,7 +94,8 @@ def _weights(blob, length, held):
         if form in (0, 3):
             values += before if form else blob.fields(f"{size}f")
             continue
-        integers, positions = [round(one / 2.0**exponent) for one in before], blob.position_set(size)
+        integers = [round(one / 2.0**exponent) for one in before]
+        positions = blob.position_set(size)
         for place, change in zip(positions, blob.signed(len(positions)), strict=True):
             integers[place] += change
         values += [one * 2.0**exponent for one in integers]

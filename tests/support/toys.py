@@ -33,7 +33,8 @@ train = { lr = 0.1, batch = 16 }
 
 
 def samples(count, seed):
-    rng, centres = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(4, 2, 16))
+    rng = np.random.default_rng(seed)
+    centres = np.random.default_rng(0).normal(size=(4, 2, 16))
     y = rng.integers(4, size=count)
     return (centres[y] + 1.5 * rng.normal(size=(count, 2, 16))).astype(np.float32), y
 
@@ -47,8 +48,10 @@ class Toy(Project):
             x, y = samples(count, seed)
             np.savez(folder / f"{name}.npz", x=x, y=y)
             np.savez(folder / f"{name}-odd.npz", x=x, y=y % 2)
-        self.folder, self.job_file = folder, folder / "job.toml"
+        self.folder = folder
+        self.job_file = folder / "job.toml"
         self.exported = export(tierfed.load_job(self.job_file, settings))
         self.exported.save(folder / "bundle")
-        self.model, self.schema = self.exported.card.models[MAIN], self.exported.card.data
+        self.model = self.exported.card.models[MAIN]
+        self.schema = self.exported.card.data
         self.train, self.test = (read_data(folder / f"{name}.npz", self.schema) for name in ("train", "test"))

@@ -25,7 +25,8 @@ class Rig(VirtualNetwork):
         evaluate = Evaluator(bundle, project.test) if test else None
         options = Options(wait_for=len(members), patience=patience, evaluate=evaluate, clock=lambda now: start + now)
         self.gateway = Gateway(bundle, folder, options, chunk=chunk)
-        self.status, self.state = self.gateway.status, self.gateway.coordinator.state
+        self.status = self.gateway.status
+        self.state = self.gateway.coordinator.state
         self.devices = {device.id: device for device in members}
         self.sent = []
         self.copies = lambda packet, up: [packet]

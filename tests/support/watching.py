@@ -10,7 +10,8 @@ from tierfed.protocol.topics import Topics
 
 class Watcher:
     def __init__(self, url, site=""):
-        self._events, topics = SimpleQueue(), Topics(site)
+        self._events = SimpleQueue()
+        topics = Topics(site)
         everything = topics.name("up", "+", "+")
         self._link = Link(Server.from_url(url), topics, self._events.put, name="_watcher", subscription=everything)
 

@@ -39,7 +39,8 @@ class Wire:
 
     def connect(self, name, will=None, keepalive=0, clean=True):
         """The server's code, which is 0 if it lets the client in."""
-        user, password = self.server.username, self.server.password
+        user = self.server.username
+        password = self.server.password
         flags = 2 * clean | 0x0C * bool(will) | 0x80 * bool(user) | 0x40 * bool(password)
         fields = [name, *([will, "{}"] if will else []), *filter(None, (user, password))]
         self.send(0x10, text("MQTT") + struct.pack(">BBH", 4, flags, keepalive) + b"".join(map(text, fields)))
@@ -57,9 +58,12 @@ class Wire:
         self.socket.sendall(packet(first, body))
 
     def read(self):
-        first, length, shift = self._exactly(1)[0], 0, 0
+        first = self._exactly(1)[0]
+        length = 0
+        shift = 0
         while (digit := self._exactly(1)[0]) > 127:
-            length, shift = length | (digit & 127) << shift, shift + 7
+            length = length | (digit & 127) << shift
+            shift = shift + 7
         return first, self._exactly(length | digit << shift)
 
     def message(self):

@@ -43,7 +43,9 @@ def torch_round(build, weights, shares, masks, by_samples):
     sums = {name: torch.zeros_like(tensor, dtype=torch.float64) for name, tensor in weights.items()}
     counts = {name: tensor.clone() for name, tensor in sums.items()}
     for index, (tier, share) in enumerate(zip(PINS, shares, strict=True)):
-        model, x, y = submodel(build, WIDTHS[tier], weights), torch.tensor(share.x), torch.tensor(share.y)
+        model = submodel(build, WIDTHS[tier], weights)
+        x = torch.tensor(share.x)
+        y = torch.tensor(share.y)
         owned = torch.bincount(y, minlength=4) > 0
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4)
         seed = np.random.SeedSequence([0, 0, crc32(f"pi4-{index}".encode())]).generate_state(1)[0]

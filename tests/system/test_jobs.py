@@ -36,7 +36,8 @@ def predict(folder, x):
 
 
 def test_word_labels_and_columns_mean_the_same_on_every_device(tmp_path):
-    rng, centres = np.random.default_rng(0), {"cold": 0, "hot": 100, "warm": 50}
+    rng = np.random.default_rng(0)
+    centres = {"cold": 0, "hot": 100, "warm": 50}
     (tmp_path / "sites").mkdir()
     for index, states in enumerate([("hot", "warm"), ("cold", "warm"), ("cold", "hot"), ("cold", "hot", "warm")]):
         rows = [("state", "heat", "noise")]

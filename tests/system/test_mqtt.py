@@ -67,7 +67,8 @@ def test_training_may_last_many_keepalives(server, site, caplog):
 
 
 def test_reports_flow_while_the_trainer_is_stuck_and_after_it_raises(server, site):
-    stuck, release = threading.Event(), threading.Event()
+    stuck = threading.Event()
+    release = threading.Event()
     site.callback(release.set)
 
     def trainer(*arguments):
@@ -88,7 +89,8 @@ def test_reports_flow_while_the_trainer_is_stuck_and_after_it_raises(server, sit
 
 
 def test_the_server_restarts_during_training_and_during_an_upload(server, site, monkeypatch):
-    restarts, send = [], Link.send
+    restarts = []
+    send = Link.send
 
     def trainer(*arguments):
         if not restarts:

@@ -24,7 +24,8 @@ def write_page(folder):
 
 
 def test_the_quick_start_runs_as_it_is_written(tmp_path):
-    command, log = ["bash", "-exc", write_page(tmp_path)], tmp_path / "log"
+    command = ["bash", "-exc", write_page(tmp_path)]
+    log = tmp_path / "log"
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with (
         log.open("w") as out,

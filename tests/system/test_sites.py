@@ -19,7 +19,8 @@ class Tree(Site):
         bundle = self.project.bundle(*JOB, f"round.devices={members}", *settings)
         options = {"parent": parent and Parent.at(parent, name), "options": Options(wait_for=members), "test": test}
         broker = self.enter_context(Broker(bundle, self.folder / name, listen=f"127.0.0.1:{port}", **options))
-        broker.running, broker.url = self._run(broker), broker.endpoints["mqtt"]
+        broker.running = self._run(broker)
+        broker.url = broker.endpoints["mqtt"]
         return broker
 
     def fleet(self, broker, tiers):
@@ -78,7 +79,8 @@ def test_a_childs_devices_get_only_models_that_pass_on_the_parents_test_data(pro
 
 
 def test_a_sites_weight_multiplies_its_devices(project, tmp_path):
-    sites, changes = {"north": {0: "large"}, "south": {1: "large"}}, {}
+    sites = {"north": {0: "large"}, "south": {1: "large"}}
+    changes = {}
     for name, weights in {"mixed": (3, 1), "north": (1, 1e-9), "south": (1e-9, 1)}.items():
         (tmp_path / name).mkdir()
         with Tree(project, tmp_path / name) as tree:
@@ -96,7 +98,8 @@ def test_a_sites_weight_multiplies_its_devices(project, tmp_path):
 
 def test_a_child_trains_through_an_outage_and_its_compressed_sums_bring_that_up(project, tmp_path):
     keys = ("sites={weights={north=1},density=0.2,bits=8}", "rounds=25", "round.deadline=3", "round.report_every=0.5")
-    port, test = free_port(), project.test
+    port = free_port()
+    test = project.test
     with Tree(project, tmp_path) as tree:
         (child,) = tree.children(f"mqtt://127.0.0.1:{port}", *keys, sites={"north": {0: "large", 1: "large"}})
         wait_for(lambda: child.gateway.status.parent.alone == 25)

@@ -34,7 +34,8 @@ def test_every_figure_is_that_of_scikit_learn_on_one_machine_and_from_devices_su
         parts = (tally(schema, same, data.take(slice(device, None, devices))) for device in range(devices))
         total = sum((upload.decode_tally(upload.encode_tally(part, True), classes) for part in parts), Tally())
     score = total.score(schema)
-    y, answers = data.y, data.x.argmax(axis=1)
+    y = data.y
+    answers = data.x.argmax(axis=1)
     chances = np.exp(data.x) / np.exp(data.x).sum(axis=1, keepdims=True)
     assert np.array_equal(score.confusion, metrics.confusion_matrix(y, answers))
     assert score.recall == pytest.approx(tuple(metrics.recall_score(y, answers, average=None)))

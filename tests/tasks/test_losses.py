@@ -38,7 +38,8 @@ MASKED = TOKENS | {"task": "masked-token", "mask_rate": 0.3}
 def step(job, x, y=None):
     """The graph's loss and gradient, and its output and inputs as tensors."""
     bundle = export(job)
-    schema, weights = bundle.card.data, bundle.weights[MAIN]
+    schema = bundle.card.data
+    weights = bundle.weights[MAIN]
     data = as_dataset(x, y, schema, "data")
     inputs = batch_inputs(schema, data, np.arange(len(data)), np.random.default_rng(1))
     if (held := labels_held(schema, data)) is not None:
@@ -99,7 +100,8 @@ def test_a_student_learns_from_its_teacher(job_of, model):
     inputs = {"weights": network.first_weights(), "x": objective.samples(3, 1)} | objective.targets("distil", 3)
     graph = emit(trace(network, "distil"), "distil")
     loss, _, output = Session(graph).run({name: value.numpy() for name, value in inputs.items()})
-    output, teacher = torch.tensor(output), inputs["teacher"]
+    output = torch.tensor(output)
+    teacher = inputs["teacher"]
     if model["task"] == "autoencoder":
         expected = F.mse_loss(output, teacher)
     else:

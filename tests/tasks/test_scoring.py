@@ -24,7 +24,9 @@ def sent(scores, labels=None):
 )
 def test_perplexity_and_accuracy(task, positions):
     schema = Schema(task=task, input=(8,), outputs=7, positions=positions)
-    data, table, seen = as_dataset(RNG.integers(6, size=161), None, schema, "x"), RNG.normal(0, 3, (7, 7)), []
+    data = as_dataset(RNG.integers(6, size=161), None, schema, "x")
+    table = RNG.normal(0, 3, (7, 7))
+    seen = []
 
     def predict(x):
         seen.append(x.astype(int))
@@ -34,7 +36,8 @@ def test_perplexity_and_accuracy(task, positions):
     x = np.concatenate(seen)
     assert (x == 6).any() == (task == "masked-token")
     counted = (x == 6) | (task == "next-token" or positions == "all")
-    logits, y = table[x][counted], data.y[counted]
+    logits = table[x][counted]
+    y = data.y[counted]
     assert score.perplexity == pytest.approx(F.cross_entropy(torch.tensor(logits), torch.tensor(y)).exp().item())
     assert score.accuracy == (logits.argmax(1) == y).mean()
     assert tally(schema, predict, data).score(schema).perplexity == pytest.approx(score.perplexity)

@@ -21,7 +21,8 @@ def test_the_published_parameter_counts(build, counts):
 
 @pytest.mark.parametrize("width", [1, 0.0625])
 def test_the_transformer_is_torchs_encoder_with_tables_and_a_head(width):
-    size, words = int(256 * width), 33_279
+    size = int(256 * width)
+    words = 33_279
     with torch.device("meta"):
         layer = sum(map(torch.numel, torch.nn.TransformerEncoderLayer(size, 8, 2 * size).parameters()))
         found = sum(map(torch.numel, zoo.transformer(width, outputs=words).parameters()))

@@ -26,7 +26,9 @@ class Staged:
     """A desk with a status that the test writes, and that only notes its orders."""
 
     def __init__(self, folder, devices, rounds):
-        self.folder, self.lock, self.orders = folder, threading.RLock(), []
+        self.folder = folder
+        self.lock = threading.RLock()
+        self.orders = []
         history = [_round(number) for number in range(1, rounds + 1)]
         self.status = parts.Status(
             name="staged",
@@ -91,7 +93,10 @@ def _device(index):
 
 class Client:
     def __init__(self, url, desk):
-        self.url, self.address, self.desk, self.folder = url, url.removeprefix("http://"), desk, desk.folder
+        self.url = url
+        self.address = url.removeprefix("http://")
+        self.desk = desk
+        self.folder = desk.folder
         self.token = (self.folder / "http-token").read_text().strip()
         self.bearer = {"Authorization": f"Bearer {self.token}"}
 

@@ -27,9 +27,12 @@ def test_devices_are_searched_filtered_sorted_and_paged(staged):
     web = staged()
     devices = web.desk.status.devices
     web.desk.open_round("working", "arrived")
-    devices["pi-2"].quarantine, devices["pi-2"].quarantine_ends = "three Bad updates", 260.0
-    devices["pi-3"].excluded, devices["pi-4"].online = True, False
-    devices["pi-5"].online, devices["pi-5"].wakes = False, 900.0
+    devices["pi-2"].quarantine = "three Bad updates"
+    devices["pi-2"].quarantine_ends = 260.0
+    devices["pi-3"].excluded = True
+    devices["pi-4"].online = False
+    devices["pi-5"].online = False
+    devices["pi-5"].wakes = 900.0
 
     def find(query):
         return web.get(f"/api/devices?{query}")
@@ -57,7 +60,8 @@ def test_devices_are_searched_filtered_sorted_and_paged(staged):
 
 
 def test_polls_and_metrics_do_not_grow_with_the_fleet_or_the_rounds(staged):
-    small, large = staged(), staged(devices=5000, rounds=3000)
+    small = staged()
+    large = staged(devices=5000, rounds=3000)
     large.desk.open_round(*["working"] * 5000)
     view = large.get("/api/overview")
     assert len(view.body) + len(large.get("/api/devices").body) < 30_000
@@ -99,12 +103,15 @@ def test_health_fails_with_the_job_and_with_a_gateway_that_hangs(staged, monkeyp
     assert web.get("/healthz").json == {"phase": "training", "note": None}
     with monkeypatch.context() as patch, web.desk.lock:
         patch.setattr(async_gateway, "PATIENCE", 0.1)
-        hung, order = web.get("/healthz"), web.order("pause")
+        hung = web.get("/healthz")
+        order = web.order("pause")
     assert (hung.status, order.status, hung.json["error"]) == (503, 503, "the gateway has not answered for 0.1 s")
     assert (web.get("/healthz").status, web.desk.orders) == (200, [])
     web.desk.status.connected = False
     assert web.get("/healthz").json["error"] == "the gateway has lost its MQTT server"
-    web.desk.status.connected, web.desk.status.phase, web.desk.status.note = True, "failed", "no device is left"
+    web.desk.status.connected = True
+    web.desk.status.phase = "failed"
+    web.desk.status.note = "no device is left"
     failed = web.get("/healthz")
     assert (failed.status, failed.json["error"]) == (503, "the job has failed: no device is left")
 
@@ -138,7 +145,8 @@ def test_a_bundle_is_named_only_from_the_operators_folder(staged):
 
 
 def test_a_backup_leaves_out_secrets_and_leaves_nothing_behind(staged):
-    web, copies = staged(), []
+    web = staged()
+    copies = []
 
     def copy(order):
         copies.append(Path(order.folder))
@@ -158,8 +166,10 @@ def test_a_backup_leaves_out_secrets_and_leaves_nothing_behind(staged):
 
 
 def test_a_real_gateway_gives_its_status_its_models_and_a_backup(real, tmp_path):
-    web, moving = real, dict.fromkeys(("seconds", "bytes_up", "bytes_down", "traffic", "devices"))
-    printed, served = json.loads(tierfed("status", web.folder, "--json").stdout), web.get("/api/status").json
+    web = real
+    moving = dict.fromkeys(("seconds", "bytes_up", "bytes_down", "traffic", "devices"))
+    printed = json.loads(tierfed("status", web.folder, "--json").stdout)
+    served = web.get("/api/status").json
     assert served | moving == printed | moving
     assert served["devices"]["d0"].keys() == printed["devices"]["d0"].keys()
     refused = web.order("exclude", device="d7")

@@ -44,9 +44,12 @@ def test_the_page_shows_the_job_and_follows_it(staged, page):
     desk.add_version(10, 0.8)
     desk.add_version(20, 0.6, "it fell by 20 points")
     status.savings = Savings(plain_bytes=1_600_000, joules=500, plain_joules=2000)
-    status.forecast, status.parent = Forecast(rounds=20, seconds=200, joules=510), Parent(server="mqtt://up", alone=3)
-    status.devices["pi-5"].reason, status.devices["pi-5"].reason_round = "battery at 10%", 19
-    status.devices["pi-7"].quarantine, status.devices["pi-7"].quarantine_ends = "three bad updates", 800
+    status.forecast = Forecast(rounds=20, seconds=200, joules=510)
+    status.parent = Parent(server="mqtt://up", alone=3)
+    status.devices["pi-5"].reason = "battery at 10%"
+    status.devices["pi-5"].reason_round = 19
+    status.devices["pi-7"].quarantine = "three bad updates"
+    status.devices["pi-7"].quarantine_ends = 800
     for place, pattern in {
         "#figures": "About 20 rounds, 3 min 20 s, 510 J to go.*95.0%.*against 1.6 MB.*75.0%.*An estimate: 500 J",
         "#chart": "Accuracy by tier.*large72.0%",
@@ -64,7 +67,8 @@ def test_the_page_shows_the_job_and_follows_it(staged, page):
 def test_an_endless_regression_with_gaps_is_drawn_to_scale(staged, page):
     web = staged()
     status = web.desk.status
-    status.forever, status.history = True, [status.history[at] for at in (0, 1, 19)]
+    status.forever = True
+    status.history = [status.history[at] for at in (0, 1, 19)]
     for one in (status, *status.history):
         one.rmse, one.accuracy = one.accuracy, one.rmse
     page.goto(web.url)
@@ -94,7 +98,8 @@ def test_the_page_follows_a_switch_to_other_tiers(staged, page):
     page.get_by_label("Filter by tier").select_option("small")
     expect(page.locator(ROWS)).to_have_count(4)
     status = staged(rounds=0).desk.status
-    status.run, status.tiers = "r2", {"9": status.tiers["large"], "1": status.tiers["small"]}
+    status.run = "r2"
+    status.tiers = {"9": status.tiers["large"], "1": status.tiers["small"]}
     web.desk.status = status
     poll(page)
     expect(page.locator(".legend .tier")).to_have_text(["9", "1"])
@@ -107,8 +112,11 @@ def test_hostile_text_stays_text_and_fits_a_phone(staged, page):
     web.desk.open_round("failed")
     web.desk.add_version(20, 0.6, HOSTILE)
     status.name = status.note = status.current.tasks["pi-0"].reason = status.devices["pi-2"].quarantine = HOSTILE
-    status.devices["pi-1"].reason, status.devices["pi-1"].error = HOSTILE, HOSTILE + "!"
-    status.phase, status.parent, status.devices["W" * 64] = "failed", Parent(server=HOSTILE), status.devices["pi-3"]
+    status.devices["pi-1"].reason = HOSTILE
+    status.devices["pi-1"].error = HOSTILE + "!"
+    status.phase = "failed"
+    status.parent = Parent(server=HOSTILE)
+    status.devices["W" * 64] = status.devices["pi-3"]
     page.goto(web.url)
     for place in ("#job", "#notices", "#round", "#parent", "#versions", "tr[data-key=pi-1]", "tr[data-key=pi-2]"):
         expect(page.locator(place)).to_contain_text(HOSTILE)
@@ -253,7 +261,8 @@ def test_another_site_can_neither_read_nor_order_nor_frame(staged, page, other_s
 
 
 def test_every_control_works_a_real_gateway(real, page, project):
-    web, first = real, real.desk.status()
+    web = real
+    first = real.desk.status()
     page.goto(web.url)
     expect(page.locator("#notices")).to_contain_text("Paused.")
     for order, state in (("Exclude", "Excluded"), ("Include", "Idle")):

@@ -14,11 +14,14 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    config, model = message.content["config"], build(1.0)
+    config = message.content["config"]
+    model = build(1.0)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     with np.load(context.node_config["data"]) as data:
-        x, y = torch.from_numpy(data["x"]).float(), torch.from_numpy(data["y"]).long()
-    done, run = config["server-round"] - 1, context.run_config
+        x = torch.from_numpy(data["x"]).float()
+        y = torch.from_numpy(data["y"]).long()
+    done = config["server-round"] - 1
+    run = context.run_config
     rate = config["lr"] * (1 + cos(pi * done / run["rounds"])) / 2
     optimizer = torch.optim.SGD(model.parameters(), rate, config["momentum"], weight_decay=config["weight_decay"])
     torch.manual_seed(hash((run["seed"], done, context.node_config["number"])))

@@ -25,7 +25,8 @@ def main(grid: Grid, context: Context) -> None:
     folder = Path(context.run_config["folder"])
     job = tomllib.loads((folder.parent / "job.toml").read_text())
     torch.manual_seed(context.run_config["seed"])
-    model, devices = build(1.0), job["round"]["devices"]
+    model = build(1.0)
+    devices = job["round"]["devices"]
     strategy = FedAvg(
         fraction_evaluate=0.0, min_train_nodes=devices, min_available_nodes=devices, train_metrics_aggr_fn=totals
     )

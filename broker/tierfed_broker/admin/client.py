@@ -11,7 +11,9 @@ from tierfed.util.sqlite import is_claimed
 
 FILE = "control"
 PATIENCE = 120.0
-DONE, REFUSED, FAILED = b"0", b"2", b"1"
+DONE = b"0"
+REFUSED = b"2"
+FAILED = b"1"
 
 
 def ask(folder: Path, request: bytes) -> str | None:
@@ -22,7 +24,8 @@ def ask(folder: Path, request: bytes) -> str | None:
             return None
         with socket.create_connection(("127.0.0.1", int(port)), PATIENCE) as line, line.makefile("rb") as answers:
             line.sendall(b"%s %s\n" % (secret, request))
-            outcome, answer = answers.read(1), answers.read().decode()
+            outcome = answers.read(1)
+            answer = answers.read().decode()
     except (OSError, ValueError):
         return None
     if outcome in (REFUSED, FAILED):

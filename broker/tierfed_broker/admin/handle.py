@@ -13,9 +13,10 @@ from tierfed_broker.status import Status
 T = TypeVar("T")
 
 
-class Desk:
+class GatewayHandle:
     def __init__(self, gateway: Gateway, wake: Callable[[], None]) -> None:
-        self._gateway, self._wake = gateway, wake
+        self._gateway = gateway
+        self._wake = wake
 
     @property
     def folder(self) -> Path:

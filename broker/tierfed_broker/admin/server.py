@@ -12,7 +12,7 @@ from tierfed.errors import RunError, TierfedError, UsageError
 from tierfed.util.atomic_write import write_atomically
 from tierfed.util.sqlite import is_claimed
 from tierfed_broker.admin import client
-from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.gateway.operations import obey
@@ -39,7 +39,7 @@ def control(state: Path | str, order: Order) -> str:
 class ControlPort:
     """The broker's end of the hotline."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: GatewayHandle) -> None:
         secret = secrets.token_hex(16).encode()
 
         class Handler(StreamRequestHandler):
@@ -62,7 +62,7 @@ class ControlPort:
         self._server.server_close()
 
 
-def _answer(desk: Desk, request: bytes) -> bytes:
+def _answer(desk: GatewayHandle, request: bytes) -> bytes:
     try:
         said = desk.order(msgspec.json.decode(request, type=Order)) if request else desk.look(Status.to_json)
     except (UsageError, msgspec.DecodeError) as error:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tierfed.compression.codec import Sparse
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.arrays import Array, Floats, Indices, Mask
-from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Update:
     """A device's change to its tier's weights, checked and decoded."""
 
     device: str
-    cut: Cut
+    submodel: Submodel
     change: Sparse
     weight: float
     labels: Mask | None
@@ -34,7 +34,7 @@ class Update:
 class Partial:
     """A child gateway's sums, or those of secure aggregation, as their mean and their divisors."""
 
-    cut: Cut
+    submodel: Submodel
     group: str
     """The tier of the devices behind it, or empty for all."""
     mean: Sparse
@@ -47,7 +47,7 @@ Optimizer = Callable[[Array, Mask], Array]
 
 
 class Aggregator(Protocol):
-    def start(self, device: str, cut: Cut) -> Start:
+    def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
         """The common model's slice, as this device receives it."""
 
     def add(self, update: Update) -> None: ...

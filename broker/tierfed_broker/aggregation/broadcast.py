@@ -18,7 +18,7 @@ def named(contents: bytes) -> Named:
 
 
 @dataclass(frozen=True)
-class Start:
+class BroadcastWeights:
     """Weights that devices start from. Each form of them is encoded once, however many devices take it."""
 
     values: Floats
@@ -45,7 +45,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class WeightPayload:
     whole: Named
     check: str | None = None
     patch: Named | None = None
@@ -61,7 +61,7 @@ class Parcel:
         return 0 if self.held else (self.patch or self.whole)[0].size
 
 
-class Downlink:
+class DeltaCache:
     """Keeps the slices that devices were last sent, encoded, and drops the oldest beyond its limit.
 
     A device that turns out not to hold its slice takes the whole one, so a wrong belief here costs only bytes.
@@ -69,27 +69,31 @@ class Downlink:
 
     def __init__(self, compressed: bool, limit: float) -> None:
         self.size = 0
-        self._compressed, self._limit = compressed, limit
+        self._compressed = compressed
+        self._limit = limit
         self._sent: dict[tuple[str, str], str] = {}
         self._holders = Counter[str]()
         self._past: dict[str, bytes] = {}
 
-    def parcel(self, device: str, tier: str, start: Start, in_place: bool = False) -> Parcel:
+    def parcel(self, device: str, tier: str, start: BroadcastWeights, in_place: bool = False) -> WeightPayload:
         if not self._compressed:
-            return Parcel(start.plain)
-        before, self._sent[device, tier] = self._sent.get((device, tier)), start.check
+            return WeightPayload(start.plain)
+        before = self._sent.get((device, tier))
+        self._sent[device, tier] = start.check
         patch = self._patch(start, before) if before and before != start.check else None
         self._remember(start, before)
-        return Parcel(start.in_short_runs if in_place else start.whole, start.check, patch, held=before == start.check)
+        return WeightPayload(
+            start.in_short_runs if in_place else start.whole, start.check, patch, held=before == start.check
+        )
 
-    def _patch(self, start: Start, before: str) -> Named | None:
+    def _patch(self, start: BroadcastWeights, before: str) -> Named | None:
         if before not in start.patches and before in self._past:
             held = weight_delta.decode(self._past[before], len(start.values))
             start.patches[before] = named(weight_delta.encode(start.values, start.sizes, held))
         patch = start.patches.get(before)
         return patch if patch and patch[0].size < start.whole[0].size else None
 
-    def _remember(self, start: Start, before: str | None) -> None:
+    def _remember(self, start: BroadcastWeights, before: str | None) -> None:
         self._holders[start.check] += 1
         if start.check not in self._past:
             self._past[start.check] = start.whole[1]

@@ -27,7 +27,8 @@ class ServerOptimizer:
     """Updated in place. Each optimizer has its own, so that a job can change from one to another."""
 
     def __call__(self, change: Array, active: Mask) -> Array:
-        settings, name = self.settings, self.settings.optimizer
+        settings = self.settings
+        name = self.settings.optimizer
         if name == "sgd":
             return (settings.lr or 1.0) * change
         beta = (0.0 if name == "fedadagrad" else 0.9) if settings.beta1 is None else settings.beta1

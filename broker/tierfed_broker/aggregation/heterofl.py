@@ -13,10 +13,10 @@ import numpy as np
 
 from tierfed.card import Model
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut, frozen
+from tierfed.submodels.extraction import Submodel, frozen
 from tierfed.util.arrays import Array, Floats, Indices, Mask
 from tierfed_broker.aggregation import Optimizer, Partial, Update
-from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights
 
 _BLOCK = 1 << 16
 """So many values stay in the processor's cache from one operation to the next."""
@@ -34,40 +34,43 @@ class PartitionedAverage:
         self._weights = weights
         self._sent = weights if sent is None else sent
         self._shares = shares or {}
-        self._coordinates = cache(lambda cut: cut.coordinates(model))
-        self._starts: dict[Cut, Start] = {}
+        self._coordinates = cache(lambda submodel: submodel.coordinates(model))
+        self._starts: dict[Submodel, BroadcastWeights] = {}
         self._groups = defaultdict[str, _Sums](lambda: _Sums(len(weights)))
 
-    def start(self, device: str, cut: Cut) -> Start:
-        if cut not in self._starts:
-            sizes = slices.sizes(self._model, self._model.tier(cut.tier))
-            self._starts[cut] = Start(self._sent[self._coordinates(cut)], sizes)
-        return self._starts[cut]
+    def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
+        if submodel not in self._starts:
+            sizes = slices.sizes(self._model, self._model.tier(submodel.tier))
+            self._starts[submodel] = BroadcastWeights(self._sent[self._coordinates(submodel)], sizes)
+        return self._starts[submodel]
 
     def add(self, update: Update) -> None:
-        change, cut = update.change, None if update.change.length == len(self._weights) else update.cut
-        sums = self._groups[update.cut.tier if self._shares else ""]
-        factor, only = update.weight * update.scale, None
+        change = update.change
+        submodel = None if update.change.length == len(self._weights) else update.submodel
+        sums = self._groups[update.submodel.tier if self._shares else ""]
+        factor = update.weight * update.scale
+        only = None
         if update.labels is not None:
-            held = slices.held(self._model, self._model.tier(update.cut.tier), update.labels)
+            held = slices.held(self._model, self._model.tier(update.submodel.tier), update.labels)
             change = replace(change, values=change.values * held[change.positions])
-            only = self._coordinates(update.cut)[held]
-        places = self._coordinates(cut)[change.positions] if cut else change.positions
+            only = self._coordinates(update.submodel)[held]
+        places = self._coordinates(submodel)[change.positions] if submodel else change.positions
         _add_scaled(sums.changes, places, change.values, np.float32(factor))
-        sums.holders.add(update.weight, cut, only)
+        sums.holders.add(update.weight, submodel, only)
         if update.stretch != 1:
-            sums.stretches.add(update.weight * (update.stretch - 1), cut, only)
+            sums.stretches.add(update.weight * (update.stretch - 1), submodel, only)
         sums.weight += update.weight
-        sums.lengths[update.cut.tier] += abs(factor) * change.magnitude * update.stretch
+        sums.lengths[update.submodel.tier] += abs(factor) * change.magnitude * update.stretch
 
     def add_partial(self, partial: Partial, weight: float, scale: float) -> None:
-        sums, coordinates = self._groups[partial.group if self._shares else ""], self._coordinates(partial.cut)
+        sums = self._groups[partial.group if self._shares else ""]
+        coordinates = self._coordinates(partial.submodel)
         divisors = weight * partial.divisors
         values = scale * divisors * partial.mean.dense()
         sums.changes[coordinates] += values
-        sums.holders.add(divisors, partial.cut, coordinates)
+        sums.holders.add(divisors, partial.submodel, coordinates)
         sums.weight += float(divisors.max())
-        sums.lengths[partial.group or partial.cut.tier] += float(np.linalg.norm(values))
+        sums.lengths[partial.group or partial.submodel.tier] += float(np.linalg.norm(values))
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
         return {name: sums.mean(self._coordinates) for name, sums in sorted(self._groups.items())}
@@ -118,39 +121,41 @@ class _Spread:
 
     def __init__(self, length: int) -> None:
         self.used = False
-        self._length, self._everywhere = length, 0.0
+        self._length = length
+        self._everywhere = 0.0
         self._partial: Array | None = None
-        self._whole = defaultdict[Cut, float](float)
+        self._whole = defaultdict[Submodel, float](float)
 
-    def add(self, value: float | Array, cut: Cut | None, only: Indices | None) -> None:
+    def add(self, value: float | Array, submodel: Submodel | None, only: Indices | None) -> None:
         """No cut is the whole model."""
         self.used = True
         if only is not None:
             self._partial = np.zeros(self._length) if self._partial is None else self._partial
             self._partial[only] += value
-        elif cut:
-            self._whole[cut] += float(value)
+        elif submodel:
+            self._whole[submodel] += float(value)
         else:
             self._everywhere += float(value)
 
-    def total(self, coordinates: Callable[[Cut], Indices]) -> Array:
+    def total(self, coordinates: Callable[[Submodel], Indices]) -> Array:
         """One number, if it is the same for all."""
         if self._partial is None and not self._whole:
             return np.array(self._everywhere)
         total = np.full(self._length, self._everywhere) if self._partial is None else self._partial + self._everywhere
-        for cut, value in self._whole.items():
-            total[coordinates(cut)] += value
+        for submodel, value in self._whole.items():
+            total[coordinates(submodel)] += value
         return total
 
 
 class _Sums:
     def __init__(self, length: int) -> None:
         self.changes = np.full(length, 0, np.float32)  # Pages that are first read, and then written, fault twice.
-        self.holders, self.stretches = _Spread(length), _Spread(length)
+        self.holders = _Spread(length)
+        self.stretches = _Spread(length)
         self.weight = 0.0
         self.lengths = defaultdict[str, float](float)
 
-    def mean(self, coordinates: Callable[[Cut], Indices]) -> tuple[Array, Array]:
+    def mean(self, coordinates: Callable[[Submodel], Indices]) -> tuple[Array, Array]:
         holders = self.holders.total(coordinates)
         divisors = np.where(holders > 0, holders, 1).astype(np.float32)
         mean = self.changes / divisors

@@ -18,6 +18,6 @@ def aged(update: Update, age: int, base: Floats, current: Floats, model: Model, 
     scale = update.scale * discount(age, settings)
     if settings.mode != "per-arrival":
         return replace(update, scale=scale)
-    coordinates = update.cut.coordinates(model)
+    coordinates = update.submodel.coordinates(model)
     toward = base[coordinates] - current[coordinates] + update.change.dense()
     return replace(update, change=codec.decode(codec.encode(toward), len(toward)), scale=scale * settings.mixing)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from tierfed.card import Model, Tier
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.arrays import Floats, Indices
 from tierfed_broker.aggregation import Optimizer, Update
-from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 
 
@@ -32,7 +32,8 @@ class TierHeads(PartitionedAverage):
     ) -> None:
         """`merge` updates `kept`."""
         super().__init__(model, weights, shares, sent)
-        self._kept, self._trained = kept, set[str]()
+        self._kept = kept
+        self._trained = set[str]()
         self._tiers = {
             tier.name: PartitionedAverage(
                 model, with_head(weights, model, tier, kept), sent=with_head(sent, model, tier, kept)
@@ -40,13 +41,13 @@ class TierHeads(PartitionedAverage):
             for tier in model.tiers
         }
 
-    def start(self, device: str, cut: Cut) -> Start:
-        return self._tiers[cut.tier].start(device, cut)
+    def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
+        return self._tiers[submodel.tier].start(device, submodel)
 
     def add(self, update: Update) -> None:
         super().add(update)
-        self._tiers[update.cut.tier].add(update)
-        self._trained.add(update.cut.tier)
+        self._tiers[update.submodel.tier].add(update)
+        self._trained.add(update.submodel.tier)
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         for name in self._trained:

@@ -37,9 +37,9 @@ class TrimmedMean(PartitionedAverage):
         super().add(update)
         values = update.change.dense()
         if update.labels is not None:
-            values[~slices.held(self._model, self._model.tier(update.cut.tier), update.labels)] = np.nan
+            values[~slices.held(self._model, self._model.tier(update.submodel.tier), update.labels)] = np.nan
         self._rows[update.device] = np.full(len(self._weights), np.nan, np.float32)
-        self._rows[update.device][self._coordinates(update.cut)] = values
+        self._rows[update.device][self._coordinates(update.submodel)] = values
 
     def silence(self, devices: Mapping[str, DeviceStatus]) -> list[str]:
         """Move each device's `agreement` toward its cosine with the others, by as much as those agree."""

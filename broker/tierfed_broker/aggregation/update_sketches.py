@@ -29,7 +29,7 @@ def sketch(coordinates: Indices, values: Array) -> Floats:
 
 
 @dataclass(frozen=True)
-class Traces:
+class UpdateSketches:
     job: Job
     model: Model
     arrays: dict[str, Floats]
@@ -41,12 +41,15 @@ class Traces:
 
     def left_by(self, update: Update) -> dict[str, Floats]:
         """What to add to `arrays` if the update is used."""
-        found, change, model = {}, update.change, self.model
+        found = {}
+        change = update.change
+        model = self.model
         if self._diverse or self.job.round.selection == "fedcg":
-            coordinates = update.cut.coordinates(model)[change.positions]
+            coordinates = update.submodel.coordinates(model)[change.positions]
             found[f"sketch/{update.device}"] = sketch(coordinates, change.values)
         if self.job.compress.curvature:
-            layers, count = slices.layer_of_each(model, model.tier(update.cut.tier)), len(model.layers)
+            layers = slices.layer_of_each(model, model.tier(update.submodel.tier))
+            count = len(model.layers)
             sent, sizes = (np.bincount(some, minlength=count)[:count] for some in (layers[change.positions], layers))
             found[f"sent/{update.device}"] = np.divide(sent, np.maximum(sizes, 1), dtype=np.float32)
         return found
@@ -59,7 +62,8 @@ class Traces:
         whole[active] = change
         for tier in self.model.tiers:
             coordinates = slices.prefix(self.model, tier)
-            new, name = sketch(coordinates, whole[coordinates]), f"direction/{tier.name}"
+            new = sketch(coordinates, whole[coordinates])
+            name = f"direction/{tier.name}"
             self.arrays[name] = MEMORY * self.arrays.get(name, new) + (1 - MEMORY) * new
 
     def sketch_of(self, device: str) -> Floats | None:
@@ -68,15 +72,18 @@ class Traces:
     def diversity(self, device: str, tier: str) -> float:
         """One minus the cosine between its last update and the fleet's direction, up to 1. Unknown is a half."""
         tier = tier if self.job.slicing.units == "prefix" else self.model.tiers[0].name
-        own, direction = self.sketch_of(device), self.arrays.get(f"direction/{tier}")
+        own = self.sketch_of(device)
+        direction = self.arrays.get(f"direction/{tier}")
         if own is None or direction is None or not (size := np.linalg.norm(own) * np.linalg.norm(direction)):
             return 0.5
         return min(max(1 - float(own @ direction / size), 0.0), 1.0)
 
     def layers_to_curve(self, device: str, rng: np.random.Generator) -> list[int]:
         """Drawn at odds that favour those of which the device sent most last time."""
-        model, tier = self.model, self.model.tiers[-1]
-        owners, fixed = slices.layer_of_each(model, tier), frozen(model, tier)
+        model = self.model
+        tier = self.model.tiers[-1]
+        owners = slices.layer_of_each(model, tier)
+        fixed = frozen(model, tier)
         layers = np.flatnonzero(np.bincount(owners if fixed is None else owners[~fixed])[: len(model.layers)])
         if not len(layers):
             return []

@@ -56,7 +56,8 @@ def _broker(given: Namespace) -> None:
         from tierfed_broker.gateway.parent import Parent
         from tierfed_broker.state.database import read_status
 
-    url, parent = given.parent or os.environ.get("TIERFED_PARENT"), None
+    url = given.parent or os.environ.get("TIERFED_PARENT")
+    parent = None
     if url or given.parent_credentials or given.id or given.parent_site:
         parent = Parent.at(url, given.id, site=given.parent_site, credentials=given.parent_credentials)
     with Broker(

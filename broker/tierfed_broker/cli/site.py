@@ -22,7 +22,8 @@ INIT_OPTIONS = ("host", "bind", "port", "password_port", "plain_port", "no_plain
 
 def add_init_options(parser: ArgumentParser) -> None:
     purpose = "makes a certificate authority and settings in DIR/site. Run again, it changes only what you name"
-    add, port = parser.add_argument_group("tierfed broker init", purpose).add_argument, whole_number(0, 65535)
+    add = parser.add_argument_group("tierfed broker init", purpose).add_argument
+    port = whole_number(0, 65535)
     add("--host", nargs="+", action="extend", metavar="NAME", help="names or addresses by which devices reach it")
     add("--bind", metavar="ADDRESS", help="where to listen; by default 0.0.0.0")
     add("--port", type=port, metavar="N", help="for devices with certificates; by default 8883")
@@ -43,7 +44,9 @@ def init(given: Namespace) -> None:
     changes |= {name: value for name, value in (("hosts", given.host), ("site", given.site)) if value}
     existed = Site(given.state).exists
     site = Site.init(given.state, **changes | ({"plain_port": None} if given.no_plain_port else {}))
-    settings, state, units = site.roll().settings, shlex.quote(str(given.state)), write_units(site)
+    settings = site.roll().settings
+    state = shlex.quote(str(given.state))
+    units = write_units(site)
     print(f"{'Changed' if existed else 'Made'} the site in {site.folder}. Back it up, and keep it secret.")
     for sign_in in settings.ports:
         print(f"  {sign_in:12} {settings.url(sign_in)}")

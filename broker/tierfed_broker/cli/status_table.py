@@ -43,7 +43,8 @@ class ProgressLines:
         if self._rounds is None and status.rounds:
             self._print(f"Resuming after round {status.rounds}")
         elif self._rounds is not None and status.rounds > self._rounds:
-            last, total = status.history[-1], str(status.rounds_planned)
+            last = status.history[-1]
+            total = str(status.rounds_planned)
             loss = "" if last.loss is None else f"  loss {last.loss:.3f}"
             scores = "".join(f"  {tier} {score}" for tier in status.tiers if (score := _brief(status, tier)))
             if scores and status.measure.name not in ("accuracy", "rmse"):
@@ -62,7 +63,8 @@ class ProgressLines:
         self._version = status.versions[-1].round if status.versions else 0
         if status.phase == "done" and self._note != "done":
             self._print("The job is done")
-        self._rounds, self._note = status.rounds, "done" if status.phase == "done" else status.note
+        self._rounds = status.rounds
+        self._note = "done" if status.phase == "done" else status.note
 
     def _print(self, line: str, **facts: object) -> None:
         if self._console:
@@ -72,7 +74,8 @@ class ProgressLines:
 
 
 def print_status(status: Status, folder: Path) -> None:
-    console, traffic = _console(), status.traffic
+    console = _console()
+    traffic = status.traffic
     planned = "" if status.forever or status.parent else f" of {status.rounds_planned}"
     lines = [f"{status.name}: {status.phase}, {status.rounds}{planned} rounds"]
     lines += [status.note] if status.note else []

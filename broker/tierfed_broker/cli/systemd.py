@@ -9,7 +9,8 @@ from tierfed.site import mosquitto
 from tierfed.site.site import Site
 from tierfed.util.atomic_write import write_atomically
 
-GATEWAY, MOSQUITTO = "tierfed-broker.service", "tierfed-mosquitto.service"
+GATEWAY = "tierfed-broker.service"
+MOSQUITTO = "tierfed-mosquitto.service"
 _UNIT = """\
 # `tierfed broker init` replaces this file. Make changes with `systemctl edit {name}`.
 [Unit]
@@ -58,7 +59,9 @@ WantedBy=multi-user.target
 
 def write_units(site: Site) -> list[Path]:
     """They run as the site's owner. The gateway may change its state folder, except for the site."""
-    settings, state, own = site.roll().settings, site.folder.parent, site.folder / mosquitto.FOLDER
+    settings = site.roll().settings
+    state = site.folder.parent
+    own = site.folder / mosquitto.FOLDER
     services = {
         GATEWAY: [
             "Environment=TIERFED_OPTIONS=",

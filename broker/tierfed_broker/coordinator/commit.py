@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from tierfed.card import MAIN, Card, Tier
-from tierfed.compression.quantization import FINAL_BITS, on_grid
+from tierfed.compression.quantization import FINAL_BITS, quantize
 from tierfed.schema import Schema
 from tierfed.scoring import Score, Tally
 from tierfed.scoring.metric import Metric, class_names
@@ -14,9 +14,9 @@ from tierfed.submodels import slices
 from tierfed.util.arrays import Array, Floats, Mask
 from tierfed_broker.aggregation.fedopt import ServerOptimizer
 from tierfed_broker.aggregation.tier_heads import with_head
-from tierfed_broker.aggregation.update_sketches import Traces
+from tierfed_broker.aggregation.update_sketches import UpdateSketches
 from tierfed_broker.methods.dp.budget import Budget
-from tierfed_broker.methods.dp.dp_fedavg import NoisyMean
+from tierfed_broker.methods.dp.dp_fedavg import DPFedAvg
 from tierfed_broker.models.promotion import Evaluate, Promotion, meets_target
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.stages.forecast import forecast
@@ -37,8 +37,8 @@ class Ledger:
     budget: Budget | None
 
     @property
-    def traces(self) -> Traces:
-        return Traces(self.agenda.job, self.agenda.model, self.state.traces)
+    def traces(self) -> UpdateSketches:
+        return UpdateSketches(self.agenda.job, self.agenda.model, self.state.traces)
 
     @property
     def promotion(self) -> Promotion:
@@ -50,7 +50,8 @@ class Ledger:
 
     def weights_for(self, stage: Stage) -> Floats:
         """The whole model, with the stage's tier in it as that now stands."""
-        state, tier = self.state, stage.tier
+        state = self.state
+        tier = stage.tier
         if tier is None:
             return state.weights
         weights = state.weights.copy()
@@ -63,17 +64,20 @@ class Ledger:
         if stage.kind == "evaluate":
             return weights
         bits = self.agenda.job.compress.weight_bits
-        return self._as_kept(weights) if stage.kind == "measure" else on_grid(weights, self.agenda.model, bits)
+        return self._as_kept(weights) if stage.kind == "measure" else quantize(weights, self.agenda.model, bits)
 
     def _as_kept(self, weights: Floats) -> Floats:
-        return on_grid(weights, self.agenda.model, max(FINAL_BITS, self.agenda.job.compress.weight_bits))
+        return quantize(weights, self.agenda.model, max(FINAL_BITS, self.agenda.job.compress.weight_bits))
 
     def enter(self, closed: Round) -> None:
         """Devices take norm statistics at the weights that they were sent, which saves a second download. So a
         tier with batch norm becomes usable, and is scored, one round behind the model. If that score meets the
         target, the round's updates are left out, so that the job ends with the weights that met it.
         """
-        state, status, model, stage = self.state, self.state.status, self.agenda.model, closed.stage
+        state = self.state
+        status = self.state.status
+        model = self.agenda.model
+        stage = closed.stage
         for (version, name), (statistics, base) in sorted(closed.norms.items(), key=lambda item: item[0]):
             if version >= (status.tiers[name].version or 0):
                 weights = base if stage.tier else with_head(base, model, model.tier(name), state.personal)
@@ -81,7 +85,8 @@ class Ledger:
         if status.reached and not stage.tier:
             return
         for name, assignment in closed.accepted.items():
-            device, loss = status.devices[name], assignment.result.loss if assignment.result else None
+            device = status.devices[name]
+            loss = assignment.result.loss if assignment.result else None
             device.last_used = assignment.task.id
             if not stage.tier and stage.kind != "keep":
                 device.loss = None if loss is None else min(max(loss, -LARGEST_LOSS), LARGEST_LOSS)
@@ -89,7 +94,8 @@ class Ledger:
             self._merge(closed)
             closed.clipping.remember()
             for name in closed.clipping.excess:
-                status.clipped, status.devices[name].clipped = status.clipped + 1, status.devices[name].clipped + 1
+                status.clipped = status.clipped + 1
+                status.devices[name].clipped = status.devices[name].clipped + 1
         elif stage.kind == "keep":
             self._add_own_scores(closed)
         elif stage.in_use and stage.tier:
@@ -101,16 +107,21 @@ class Ledger:
                 self._add_score(stage.tier, score)
 
     def _merge(self, closed: Round) -> None:
-        state, status, model, alone = self.state, self.state.status, self.agenda.model, closed.stage.tier
+        state = self.state
+        status = self.state.status
+        model = self.agenda.model
+        alone = closed.stage.tier
         if alone:
             merged = closed.aggregator.merge()
             state.finishing[alone.name] = merged[slices.prefix(model, alone)]
         else:
             merged = closed.aggregator.merge(self._step)
             state.traces |= closed.traced
-            state.weights, state.finishing, status.closing = merged, {}, 0
+            state.weights = merged
+            state.finishing = {}
+            status.closing = 0
             self._add_history(closed)
-        if self.budget and closed.terms and isinstance(closed.aggregator, NoisyMean):
+        if self.budget and closed.terms and isinstance(closed.aggregator, DPFedAvg):
             self.budget.spent.clip = closed.aggregator.next_clip()
             if self.agenda.job.privacy.noise_on == "gateway":
                 self.budget.charge(closed.terms, closed.assignments)
@@ -121,7 +132,8 @@ class Ledger:
 
     def make_models(self) -> None:
         """From the shared weights, for the tiers that need no norm statistics."""
-        state, model = self.state, self.agenda.model
+        state = self.state
+        model = self.agenda.model
         for tier in model.tiers if not state.status.personal else ():
             if not tier.norm_channels:
                 weights = with_head(state.weights, model, tier, state.personal)
@@ -129,10 +141,13 @@ class Ledger:
 
     def _add_own_scores(self, closed: Round) -> None:
         """A tier's score pools its devices' samples, of the groups whose task is that of the first."""
-        status, pooled = self.state.status, dict[str, tuple[Tally, Schema]]()
+        status = self.state.status
+        pooled = dict[str, tuple[Tally, Schema]]()
         for name, one in sorted(closed.accepted.items(), key=lambda item: (item[1].task.model != MAIN, item[0])):
-            device, tally = status.devices[name], closed.found[name].tally
-            device.model, device.own = one.task.tier, tally.score(one.schema).brief()
+            device = status.devices[name]
+            tally = closed.found[name].tally
+            device.model = one.task.tier
+            device.own = tally.score(one.schema).brief()
             total, schema = pooled.get(one.task.tier, (Tally(), one.schema))
             is_alike = (schema.task, schema.outputs) == (one.schema.task, one.schema.outputs)
             pooled[one.task.tier] = total + (tally if is_alike else Tally()), schema
@@ -151,15 +166,18 @@ class Ledger:
         return with_head(self.state.weights, model, tier, self.state.personal)[slices.prefix(model, tier)]
 
     def _add_history(self, closed: Round) -> None:
-        status, accepted = self.state.status, dict(sorted(closed.accepted.items()))
+        status = self.state.status
+        accepted = dict(sorted(closed.accepted.items()))
         status.rounds += 1
         for name in accepted:
             device = status.devices[name]
-            device.updates, device.trained = device.updates + 1, status.rounds
+            device.updates = device.updates + 1
+            device.trained = status.rounds
         for tier, influence in closed.aggregator.influence().items():
             known = status.tiers[tier]
             slowest = max((one.seconds for one in accepted.values() if one.task.tier == tier or one.site), default=0.0)
-            known.influence, known.seconds = known.influence + influence, (slowest + (known.seconds or slowest)) / 2
+            known.influence = known.influence + influence
+            known.seconds = (slowest + (known.seconds or slowest)) / 2
         losses = {name: loss for name in accepted if (loss := status.devices[name].loss) is not None}
         prices = [one.joules for one in closed.assignments.values() if not (closed.asynchronous and one.open)]
         status.add_entry(
@@ -191,12 +209,15 @@ class Ledger:
             self._add_score(tier, self.evaluate(tier, usable))
 
     def _add_score(self, tier: Tier, score: Score) -> None:
-        status, name = self.state.status, tier.name
+        status = self.state.status
+        name = tier.name
         version = status.tiers[name].version or status.rounds
-        status.tiers[name].score, status.scored_by = score, "gateway" if self.evaluate else "devices"
+        status.tiers[name].score = score
+        status.scored_by = "gateway" if self.evaluate else "devices"
         status.tiers[name].scored = status.tiers[name].version
         for figures in (status, status.entry(version) or status):
-            figures.accuracy[name], figures.rmse[name] = score.accuracy, score.rmse
+            figures.accuracy[name] = score.accuracy
+            figures.rmse[name] = score.rmse
         metric = Metric.of(self.agenda.job.metric, self.card.data, score)
         status.metric = metric.name
         names = class_names(self.card.data) if score.confusion else ()

@@ -11,7 +11,7 @@ from tierfed.protocol.exchange import Conversation
 from tierfed.protocol.messages import Message
 from tierfed.protocol.transfer import chunk_for
 from tierfed.workload import download_bytes
-from tierfed_broker.aggregation.broadcast import Downlink
+from tierfed_broker.aggregation.broadcast import DeltaCache
 from tierfed_broker.coordinator.commit import Ledger
 from tierfed_broker.coordinator.savings import count_task
 from tierfed_broker.methods.assembly import Rounds
@@ -24,15 +24,25 @@ from tierfed_broker.stages.training import Tasks
 
 class Dispatch:
     def __init__(
-        self, ledger: Ledger, rounds: Rounds, downlink: Downlink, chunk: int, send: Callable[[str, Message], None]
+        self, ledger: Ledger, rounds: Rounds, downlink: DeltaCache, chunk: int, send: Callable[[str, Message], None]
     ) -> None:
-        self._ledger, self._rounds, self._downlink, self._chunk, self._send = ledger, rounds, downlink, chunk, send
-        self._agenda, self._status, self._job = ledger.agenda, ledger.state.status, ledger.agenda.job
+        self._ledger = ledger
+        self._rounds = rounds
+        self._downlink = downlink
+        self._chunk = chunk
+        self._send = send
+        self._agenda = ledger.agenda
+        self._status = ledger.state.status
+        self._job = ledger.agenda.job
         self._tasks = 0
 
     def assign(self, into: Round, cohort: list[Candidate], now: float) -> None:
-        job, status, stage, card = self._job, self._status, into.stage, self._ledger.card
-        norm, seconds = self._norm_for(into), self._agenda.seconds(now)
+        job = self._job
+        status = self._status
+        stage = into.stage
+        card = self._ledger.card
+        norm = self._norm_for(into)
+        seconds = self._agenda.seconds(now)
         checks = Checks(status, job, stage, cohort, into.suspects)
         tasks = Tasks(self._agenda, stage, self._agenda.position(status), cohort, into.traces, card, checks, into.terms)
         for member, (name, measure) in zip(cohort, tasks.duties().items(), strict=True):
@@ -43,7 +53,8 @@ class Dispatch:
             task = replace(task, norm=norm, version=into.version, seconds=seconds)
             if member.report.relays and stage.kind == "evaluate" and stage.tier and task.samples:
                 task = replace(task, withheld=self._ledger.promotion.foreseen_objection(stage.tier))
-            estimate, load = member.known.estimate, member.load
+            estimate = member.known.estimate
+            load = member.load
             saved = download_bytes(member.plan.tier, job) - parcel.expected_bytes
             asked = load._replace(norm_operations=load.norm_operations * bool(measure), bytes=load.bytes - saved)
             assignment = Assignment(
@@ -70,7 +81,8 @@ class Dispatch:
             if member.plan.tier.cut:
                 assignment.back = self._rounds.back(into, name, task, member.report.samples)
             if stage.kind == "train":
-                member.known.density, member.known.bits = task.density, task.bits
+                member.known.density = task.density
+                member.known.bits = task.bits
                 count_task(status.savings, member, assignment.joules, stage, self._agenda)
             estimate.graphs += (task.tier,) * (stage.kind == "train" and task.tier not in estimate.graphs)
             if estimate.battery_wh and stage.shared:

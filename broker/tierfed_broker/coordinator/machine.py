@@ -35,17 +35,17 @@ from tierfed.protocol.transfer import serve
 from tierfed_broker.coordinator.commit import Ledger
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.coordinator.round_scheduler import Scheduler
-from tierfed_broker.coordinator.static_blobs import Library
+from tierfed_broker.coordinator.static_blobs import StaticBlobs
 from tierfed_broker.methods.announcing import with_protection
 from tierfed_broker.methods.assembly import Rounds
 from tierfed_broker.methods.dp.budget import Budget
 from tierfed_broker.methods.hierarchy.as_child import Answer, ChildAgenda
-from tierfed_broker.models.distribution import Handout, Stock
+from tierfed_broker.models.distribution import AvailableModels, ModelDistributor
 from tierfed_broker.models.versions import add_version
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.stages.forecast import forecast
 from tierfed_broker.stages.plan import Agenda, PersonalAgenda
-from tierfed_broker.state.device_registry import Fleet
+from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.status import OpenRound
 
@@ -80,8 +80,9 @@ class Coordinator:
     ) -> None:
         self.state = state
         self._status = status = state.status
-        self._options, model = options, card.models[MAIN]
-        self._fleet = Fleet(state, job, options.clock or float)
+        self._options = options
+        model = card.models[MAIN]
+        self._fleet = DeviceRegistry(state, job, options.clock or float)
         self.child = ChildAgenda(job, model, bool(options.evaluate), state, status.parent) if status.parent else None
         self._agenda = self.child or (PersonalAgenda if job.is_personal else Agenda)(job, model, bool(options.evaluate))
         budget = Budget(status, job) if job.privacy.epsilon else None
@@ -89,8 +90,8 @@ class Coordinator:
         self._scheduler = Scheduler(
             self._ledger, Rounds(self._ledger, graphs, self._send), self._fleet, options, chunk, self._send
         )
-        self.handout = Handout(model, job, self._fleet.clock)
-        self._library = Library(card, graphs, job.is_personal)
+        self.handout = ModelDistributor(model, job, self._fleet.clock)
+        self._library = StaticBlobs(card, graphs, job.is_personal)
         self.hello = Hello(
             run=status.token,
             card=self._library.cards[MAIN].digest,
@@ -100,7 +101,8 @@ class Coordinator:
             slowdown=job.round.report_slowdown,
         )
         self._started: float | None = None
-        self._now, self._vacancies = 0.0, 0
+        self._now = 0.0
+        self._vacancies = 0
         self._actions: list[Action] = []
         status.starts += 1
         status.test = options.evaluate.path if options.evaluate else status.test
@@ -112,7 +114,8 @@ class Coordinator:
             self._ledger.make_models()
         self._agenda.plan(status)
         if status.phase != "done" or not self._agenda.rounds_are_over(status):
-            status.phase, status.note = "waiting", "waiting for devices"
+            status.phase = "waiting"
+            status.note = "waiting for devices"
         if state.served or status.versions:
             self._actions += [Release(new=False), Save()]
         self._show_pause()
@@ -167,7 +170,8 @@ class Coordinator:
         self._vacancies = self._round.vacancies if self._round else 0
         while self.child and self.child.answers:
             self._actions.append(self.child.answers.pop(0))
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def describe_round(self, now: float) -> OpenRound | None:
@@ -187,11 +191,13 @@ class Coordinator:
     def _show_pause(self) -> None:
         status = self._status
         if status.paused and not (self._round or self.ended):
-            status.phase, status.note = "paused", "paused by an order"
+            status.phase = "paused"
+            status.note = "paused by an order"
         elif status.phase == "paused":
-            status.phase, status.note = "waiting", "waiting for devices"
+            status.phase = "waiting"
+            status.note = "waiting for devices"
 
-    def restock(self, stock: Stock, now: float) -> list[Packet]:
+    def restock(self, stock: AvailableModels, now: float) -> list[Packet]:
         """Take new models to hand out, and return the offers to send."""
         self._now = now
         self.handout.restock(stock)
@@ -285,7 +291,8 @@ class Coordinator:
             setattr(self._status.traffic, part, getattr(self._status.traffic, part) + len(chunk.data))
 
     def _close(self, closed: Round, now: float) -> None:
-        status, scheduler = self._status, self._scheduler
+        status = self._status
+        scheduler = self._scheduler
         status.joules, status.battery_joules = self._options.energy()
         closed.close()
         self.state.touched.update(closed.assignments)
@@ -306,10 +313,8 @@ class Coordinator:
         elif not merged:
             name, failure = next(iter(failures.items()), ("the cohort", "too small"))
             got = f"{len(closed.accepted)} of {closed.quorum}"
-            status.phase, status.note = (
-                "waiting",
-                f"round {status.rounds + 1} got {got} updates needed ({name}: {failure})",
-            )
+            status.phase = "waiting"
+            status.note = f"round {status.rounds + 1} got {got} updates needed ({name}: {failure})"
         status.forecast = forecast(status, self._agenda)
         self._actions.append(Save())
         unused = "the job had reached its target" if merged else "the round had no quorum"
@@ -340,7 +345,9 @@ class Coordinator:
         if status.forever and not (failure or spent or self.child):
             self._scheduler.nudge(self._now, at_once=True)
             return
-        status.phase, status.note, status.forecast = "failed" if failure else "done", failure or spent, None
+        status.phase = "failed" if failure else "done"
+        status.note = failure or spent
+        status.forecast = None
         status.joules, status.battery_joules = self._options.energy()
         self._scheduler.look_at = inf
         for name, device in self._fleet.devices.items():

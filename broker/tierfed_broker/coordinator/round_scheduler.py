@@ -12,7 +12,7 @@ from tierfed.compression import codec
 from tierfed.job.tables.server import FEWEST_HOLDERS
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.protocol.messages import Message
-from tierfed_broker.aggregation.broadcast import Downlink
+from tierfed_broker.aggregation.broadcast import DeltaCache
 from tierfed_broker.coordinator.commit import Ledger
 from tierfed_broker.coordinator.dispatch import Dispatch
 from tierfed_broker.coordinator.options import Options
@@ -20,16 +20,16 @@ from tierfed_broker.methods.assembly import Rounds
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.selection.cohort import draw_cohort
-from tierfed_broker.selection.context import Draw
-from tierfed_broker.selection.eligibility import JOINING, Assessor, Candidate, Memory, Refusal
+from tierfed_broker.selection.context import SelectionContext
+from tierfed_broker.selection.eligibility import JOINING, Candidate, EligibilityCheck, Ineligible, Memory
 from tierfed_broker.selection.policies.custom import PolicyError
 from tierfed_broker.stages.plan import IDLE, Stage
 from tierfed_broker.stages.training import is_masked
-from tierfed_broker.state.device_registry import Fleet
+from tierfed_broker.state.device_registry import DeviceRegistry
 
 LOOK_AFTER = 0.05
 """The least seconds from a report to the next attempt at a round, so that a burst of reports costs one attempt."""
-SPENT = Refusal("its privacy budget is spent", True)
+SPENT = Ineligible("its privacy budget is spent", True)
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +43,7 @@ class Scheduler:
         self,
         ledger: Ledger,
         rounds: Rounds,
-        fleet: Fleet,
+        fleet: DeviceRegistry,
         options: Options,
         chunk: int,
         send: Callable[[str, Message], None],
@@ -52,12 +52,17 @@ class Scheduler:
         self.round: Round | None = None
         self.failures = 0
         """Shared rounds that have failed in a row."""
-        self._ledger, self._fleet, self._options = ledger, fleet, options
-        self._agenda, self._status, self._job = ledger.agenda, ledger.state.status, ledger.agenda.job
-        self._rounds, compress = rounds, self._job.compress
+        self._ledger = ledger
+        self._fleet = fleet
+        self._options = options
+        self._agenda = ledger.agenda
+        self._status = ledger.state.status
+        self._job = ledger.agenda.job
+        self._rounds = rounds
+        compress = self._job.compress
         self.charged = False
         """The ledger must be saved before the tasks that have just been given go out."""
-        self.downlink = Downlink(compress.weight_bits < codec.FLOAT_BITS, 1e6 * compress.history)
+        self.downlink = DeltaCache(compress.weight_bits < codec.FLOAT_BITS, 1e6 * compress.history)
         self._dispatch = Dispatch(ledger, rounds, self.downlink, chunk, send)
         self._asked = 0
         """Calls of a user's policy since a round opened. One that declined by chance gets other numbers next."""
@@ -75,7 +80,9 @@ class Scheduler:
 
     def closed(self, closed: Round, merged: bool, now: float) -> dict[str, Assignment]:
         """Move an asynchronous round's unfinished tasks on to the next, and return all the others."""
-        self.round, self.look_at, ended = None, now, dict(closed.assignments)
+        self.round = None
+        self.look_at = now
+        ended = dict(closed.assignments)
         self.failures = 0 if merged else self.failures + closed.stage.shared
         if self.failures and closed.stage.shared:
             self.look_at = self._rest_until = now + min(2.0 ** min(self.failures - 2, 20), self._job.round.deadline)
@@ -95,7 +102,8 @@ class Scheduler:
                 raise
             if self._status.note != str(error):  # A real gateway stays up for its dashboard and orders.
                 log.error("%s", error)
-            self._status.phase, self._status.note = "waiting", str(error)
+            self._status.phase = "waiting"
+            self._status.note = str(error)
             self.look_at = self._rest_until = now + self._job.round.report_every
             return None
 
@@ -106,17 +114,20 @@ class Scheduler:
         if not (stage := self._agenda.next(self._status)):
             return End()
         if stage is IDLE:
-            self._status.phase, self._status.note = "waiting", "waiting for the parent"
+            self._status.phase = "waiting"
+            self._status.note = "waiting for the parent"
             return None
         if self.round:  # A tier's own stage waits for the asynchronous tasks that are out.
             if stage.shared and (places := self.round.vacancies) > 0:
                 candidates, refusals = self._assess(stage, now)
                 if candidates := self._wanted(stage, candidates, places, refusals, now):
-                    self._status.phase, self._status.note = "training", None
+                    self._status.phase = "training"
+                    self._status.note = None
                     self._dispatch.assign(self.round, self._draw(stage, candidates, places), now)
             return None
         if not stage.tier and stage.kind != "keep" and now < (due := self._opened_at + self._job.round.interval):
-            self._status.phase, self._status.note = "waiting", "resting for round.interval"
+            self._status.phase = "waiting"
+            self._status.note = "resting for round.interval"
             self.look_at = self._rest_until = due
             return None
         candidates, refusals = self._assess(stage, now)
@@ -149,16 +160,17 @@ class Scheduler:
         return ceil(round(self._job.round.devices * self._job.round.over_select, 6))
 
     def _wanted(
-        self, stage: Stage, candidates: list[Candidate], places: int, refusals: Counter[Refusal], now: float
+        self, stage: Stage, candidates: list[Candidate], places: int, refusals: Counter[Ineligible], now: float
     ) -> list[Candidate]:
         """Under a user's own policy, those that it ranks, in its order. The others join `refusals`."""
-        policy, number = self._options.policy, self._status.rounds + 1
+        policy = self._options.policy
+        number = self._status.rounds + 1
         if not (policy and self._job.round.has_own_policy and stage.kind == "train" and candidates):
             return candidates
         self._asked += 1
         rng = np.random.default_rng([self._job.seed, number + stage.closing, self.failures, self._asked])
         ranked = policy.rank(candidates, places, number, self._fleet.clock(now), rng)
-        left_out = Refusal(f"left out by {policy.name}")
+        left_out = Ineligible(f"left out by {policy.name}")
         for name in {one.device for one in candidates} - {one.device for one in ranked}:
             self._fleet.pass_over(name, left_out.reason)
             refusals[left_out] += 1
@@ -169,8 +181,10 @@ class Scheduler:
             return FEWEST_SURVIVORS
         return FEWEST_HOLDERS if stage.kind == "train" and self._job.server.rule != "mean" else 0
 
-    def _wait(self, stage: Stage, eligible: int, needed: int, refusals: Counter[Refusal], now: float) -> End | None:
-        job, status, patience = self._job, self._status, self._options.patience
+    def _wait(self, stage: Stage, eligible: int, needed: int, refusals: Counter[Ineligible], now: float) -> End | None:
+        job = self._job
+        status = self._status
+        patience = self._options.patience
         if not stage.shared:  # Only the last stages are worth a wait, and only for a device that has been wide enough.
             width = stage.tier.width if stage.tier else 0
             seen = any(one.tier and job.tiers[one.tier] >= width for one in self._fleet.devices.values())
@@ -192,18 +206,22 @@ class Scheduler:
         self._agenda.tick_off(status, stage, whole_tier=True)
         return self.look(now)
 
-    def _assess(self, stage: Stage, now: float) -> tuple[list[Candidate], Counter[Refusal]]:
+    def _assess(self, stage: Stage, now: float) -> tuple[list[Candidate], Counter[Ineligible]]:
         """The eligible devices, and how often each reason kept another out."""
         self._fleet.expire(now)
-        assess = Assessor(self._status, stage, self._ledger.card, self._job, self._fleet.clock(now), self._assessed)
-        candidates, refusals = [], Counter[Refusal]()
+        assess = EligibilityCheck(
+            self._status, stage, self._ledger.card, self._job, self._fleet.clock(now), self._assessed
+        )
+        candidates = []
+        refusals = Counter[Ineligible]()
         for name, device in sorted(self._fleet.devices.items()):
             if self.round and name in self.round.assignments:
                 continue
             found = assess(name, device)
             if isinstance(found, Candidate):
                 candidates.append(found)
-                device.tier, device.split = found.own.name, bool(found.own.cut)
+                device.tier = found.own.name
+                device.split = bool(found.own.cut)
             elif found.reason != JOINING:
                 self._fleet.pass_over(name, found.reason)
                 refusals[found] += 1
@@ -213,9 +231,11 @@ class Scheduler:
         """The first round waits for a full cohort, or for one deadline from the first device's arrival."""
         if self._gather_until is None:
             return False
-        wanted, present = self._job.round.devices, eligible
+        wanted = self._job.round.devices
+        present = eligible
         if self._options.wait_for:
-            wanted, present = self._options.wait_for, self._fleet.joined()
+            wanted = self._options.wait_for
+            present = self._fleet.joined()
         elif self._status.history:
             wanted = min(wanted, len(self._status.history[-1].devices))
         patience = self._job.round.deadline / 4 if self._status.parent else self._job.round.deadline
@@ -228,8 +248,11 @@ class Scheduler:
         return True
 
     def _open(self, stage: Stage, candidates: list[Candidate], now: float) -> None:
-        rules, status, budget = self._job.round, self._status, self._ledger.budget if stage.shared else None
-        self._idle_since, self._opened_at = inf, now if stage.shared else self._opened_at
+        rules = self._job.round
+        status = self._status
+        budget = self._ledger.budget if stage.shared else None
+        self._idle_since = inf
+        self._opened_at = now if stage.shared else self._opened_at
         self._asked = 0
         cohort = self._draw(stage, candidates, self._places, budget.rate(len(candidates)) if budget else None)
         terms = budget.terms(candidates, cohort) if budget else None
@@ -242,29 +265,35 @@ class Scheduler:
             self.charged = True
         half = -(-min(len(opened.assignments), rules.devices) // 2)
         if stage.tier or stage.kind == "keep":
-            status.phase, status.note = "finishing" if stage.kind == "train" else "measuring", str(stage)
+            status.phase = "finishing" if stage.kind == "train" else "measuring"
+            status.note = str(stage)
             opened.quorum = half if stage.kind == "train" else 0
         else:
-            status.phase, status.note = "training", None
+            status.phase = "training"
+            status.note = None
             opened.quorum = (1 if opened.asynchronous else rules.quorum or half) * stage.shared
         opened.quorum = 0 if rules.selection == "poisson" else max(opened.quorum, self._fewest(stage))
 
     def _draw(
         self, stage: Stage, candidates: list[Candidate], places: int, rate: float | None = None
     ) -> list[Candidate]:
-        job, status = self._job, self._status
+        job = self._job
+        status = self._status
         entropy = [
             job.seed,
             status.rounds + stage.closing,
             self.failures,
             len(self.round.assignments) if self.round else 0,
         ]
-        draw = Draw(candidates, places, job, status.history, np.random.default_rng(entropy), self._ledger.traces, rate)
+        draw = SelectionContext(
+            candidates, places, job, status.history, np.random.default_rng(entropy), self._ledger.traces, rate
+        )
         cohort = draw_cohort(stage, draw, self._agenda.model)
         if stage.shared:
             chosen = {one.device for one in cohort}
             for one in cohort:
-                one.known.chosen, one.known.last_chosen = one.known.chosen + 1, status.rounds + 1
+                one.known.chosen = one.known.chosen + 1
+                one.known.last_chosen = status.rounds + 1
                 one.known.score = one.score if job.scored else None
             for one in candidates:
                 one.known.waited = 0 if one.device in chosen else one.known.waited + 1

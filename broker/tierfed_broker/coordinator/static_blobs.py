@@ -10,7 +10,7 @@ from tierfed.compression.deflate import deflate
 from tierfed.digests import describe
 
 
-class Library:
+class StaticBlobs:
     def __init__(self, card: Card, graphs: Mapping[str, bytes], personal: bool) -> None:
         """The cards that devices get name each graph as it travels."""
         self.blobs: dict[str, bytes] = {}

@@ -22,7 +22,7 @@ from tierfed_broker.gateway.resuming import remember_command, resume
 from tierfed_broker.methods.dp.budget import check_privacy
 from tierfed_broker.methods.hierarchy.as_child import Answer, as_child, check_child
 from tierfed_broker.models.evaluation import evaluator_for
-from tierfed_broker.models.folders import MODELS, Shelf
+from tierfed_broker.models.folders import MODELS, ModelFolders
 from tierfed_broker.models.onnx_writer import for_tables, in_parts, write_models
 from tierfed_broker.selection.policies.custom_loader import check_policy
 from tierfed_broker.state.database import DATABASE, GatewayStore, remedy, version_file, write_copy
@@ -59,13 +59,16 @@ class Gateway:
         chunk: int = MAX_CHUNK,
     ) -> None:
         """Resume the run in `folder`, or start one. With no `bundle`, the one that is stored there runs."""
-        self.folder, self.lock = folder, threading.RLock()
+        self.folder = folder
+        self.lock = threading.RLock()
         self.checkpoints: Checkpoints | None = None
         self.answer: Callable[[Answer], None] = lambda _: None
         """Takes what is to go to a parent."""
         self.now: Callable[[], float] = lambda: self._handled_at
         self._options = replace(options, clock=options.clock or _local_clock)
-        self._progress, self._chunk, self._handled_at = progress, chunk, 0.0
+        self._progress = progress
+        self._chunk = chunk
+        self._handled_at = 0.0
         self._unsent: list[Packet] = []
         self._released = False
         self.changes_at_start: list[Change] = []
@@ -86,7 +89,8 @@ class Gateway:
     def handle(self, event: Event, now: float) -> Iterator[Packet]:
         """The packets to send. Each comes only once what it speaks of is on disk."""
         self._handled_at = now
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        self._unsent = []
         yield from unsent
         if isinstance(event, Packet) and event.kind == Report.KIND:
             yield from self._restock(now)
@@ -133,7 +137,8 @@ class Gateway:
             self._store.save(self.coordinator.state, thorough)
         elif self.checkpoints.due(status):
             self._store.save(self.coordinator.state, True, self.checkpoints.rows(status))
-        kept, self._kept = self._kept, _version_files(self.folder, status)
+        kept = self._kept
+        self._kept = _version_files(self.folder, status)
         for path in kept - self._kept:
             path.unlink(missing_ok=True)
         self.show_progress()
@@ -169,7 +174,8 @@ class Gateway:
             check_policy(bundle.job, self._options.policy)
 
     def _start(self, bundle: Bundle, state: GatewayState) -> None:
-        status, options = state.status, self._options
+        status = state.status
+        options = self._options
         self._check_job(bundle, status)
         if options.test is not None:
             options = replace(options, evaluate=evaluator_for(bundle, options.test))
@@ -179,24 +185,30 @@ class Gateway:
             raise cannot_save(self.folder, error) from error
         if options.parent:
             status.parent = status.parent or Parent(server="")
-            status.parent.server, status.parent.online = options.parent, False
+            status.parent.server = options.parent
+            status.parent.online = False
         else:
-            status.parent, state.owed, state.sent = None, {}, {}
-        self.bundle, status.name, job = bundle, bundle.job.name, as_child(bundle.job) if options.parent else bundle.job
+            status.parent = None
+            state.owed = {}
+            state.sent = {}
+        self.bundle = bundle
+        status.name = bundle.job.name
+        job = as_child(bundle.job) if options.parent else bundle.job
         status.settings.in_force = bundle.settings
         failure = status.note if status.phase == "failed" else None
         self.coordinator = Coordinator(job, bundle.card, bundle.graphs, state, options, self._chunk)
         if failure and options.orders_only:  # Only a start tries a failed job again.
             status.phase = "failed"
             status.note = failure
-        self._shelf = Shelf(self.folder, status.run)
+        self._shelf = ModelFolders(self.folder, status.run)
         self._own: Catalog | None = None
         """The promoted models, as it wrote them."""
         self.save()  # Task ids hold the count of starts, and must never repeat.
         install_bundle(self.folder, status.bundles)
 
     def _release(self, new: bool) -> None:
-        state, status = self.coordinator.state, self.status
+        state = self.coordinator.state
+        status = self.status
         if status.privacy and self.checkpoints:  # No model may be on disk before its cost is.
             self._store.save(state, True, self.checkpoints.rows(status))
         try:

@@ -8,7 +8,7 @@ from tierfed.link.client import Disconnected, Inbox, Link, Server
 from tierfed.protocol.events import Connected, Packet
 from tierfed.protocol.topics import Topics
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.mqtt.rate_limit import Gate
+from tierfed_broker.mqtt.rate_limit import RateLimiter
 
 GLANCE_EVERY = 1.0
 """Seconds between looks at what has changed outside the rounds."""
@@ -26,7 +26,7 @@ def drive(
     exit_when_done: bool,
     admits: Callable[[str], bool],
 ) -> None:
-    gate = Gate(admits, lambda: gateway.bundle.job.limits.rate)
+    gate = RateLimiter(admits, lambda: gateway.bundle.job.limits.rate)
 
     def deliver(event: Connected | Disconnected | Packet) -> None:
         if not isinstance(event, Packet):
@@ -37,7 +37,11 @@ def drive(
     link = Link(server, topics, deliver, name="_gateway", subscription=topics.name("up", "+", "+"), waits=True)
     link.open()
     gateway.now = time.monotonic
-    glance_at, save_at, wake_at, farewell_ends, counted = 0.0, time.monotonic() + SAVE_EVERY, inf, inf, 0
+    glance_at = 0.0
+    save_at = time.monotonic() + SAVE_EVERY
+    wake_at = inf
+    farewell_ends = inf
+    counted = 0
     try:
         while event := inbox.next(link, wake_at):
             with gateway.lock:
@@ -46,9 +50,13 @@ def drive(
                         link.send("down", packet)
                 if isinstance(event, Packet):
                     gate.handled(event)
-                coordinator, status, now = gateway.coordinator, gateway.status, time.monotonic()
+                coordinator = gateway.coordinator
+                status = gateway.status
+                now = time.monotonic()
                 if now >= glance_at:
-                    glance_at, before, counted = now + GLANCE_EVERY, counted, gate.dropped
+                    glance_at = now + GLANCE_EVERY
+                    before = counted
+                    counted = gate.dropped
                     status.dropped += counted - before
                     gateway.show_progress()
                     if now >= save_at or coordinator.state.touched:

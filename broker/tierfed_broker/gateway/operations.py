@@ -61,7 +61,9 @@ def _exclude(gateway: Gateway, name: str, excluded: bool) -> str:
         )
     device = devices[name]
     if excluded:
-        device.excluded, device.reason, device.reason_round = True, "excluded by an order", gateway.status.rounds + 1
+        device.excluded = True
+        device.reason = "excluded by an order"
+        device.reason_round = gateway.status.rounds + 1
         device.trusted = False
         return f"{name} is excluded"
     if name in gateway.bundle.job.round.exclude:
@@ -71,7 +73,10 @@ def _exclude(gateway: Gateway, name: str, excluded: bool) -> str:
         return f"{name} counts in full, although {device.suspect}"
     if device.excluded or device.quarantine:
         device.reason = device.reason_round = None
-    device.excluded, device.strikes, device.quarantine, device.quarantine_ends = False, 0, None, None
+    device.excluded = False
+    device.strikes = 0
+    device.quarantine = None
+    device.quarantine_ends = None
     device.agreement = 0.0
     return f"{name} may train"
 
@@ -102,7 +107,8 @@ def _promote(gateway: Gateway, only: str | None) -> str:
 
 
 def _roll_back(gateway: Gateway, round: int | None) -> str:
-    state, status = gateway.coordinator.state, gateway.status
+    state = gateway.coordinator.state
+    status = gateway.status
     if status.parent:
         raise UsageError("a child gateway's model is its parent's; roll that back")
     if round is not None:

@@ -47,7 +47,8 @@ class Uplink:
             self._driver = self._connect()
         except ValueError as error:
             raise UsageError(f"the id {name!r} cannot be part of a topic; {error}") from error
-        self._gateway, self._wake = gateway, wake
+        self._gateway = gateway
+        self._wake = wake
         self._answers = SimpleQueue[Answer]()
         self._closing = threading.Event()
         self._site = _Site(name, gateway)
@@ -64,7 +65,8 @@ class Uplink:
 
     def perform(self, work: Work) -> Finished:
         """Hand the task to the coordinator, and wait for its round."""
-        task, tier = work.task, work.model.tier(work.task.tier)
+        task = work.task
+        tier = work.model.tier(work.task.tier)
         norm = codec.decode(work.blobs[task.norm], 2 * tier.norm_channels).dense().reshape(2, -1) if task.norm else None
         ends = time.monotonic() + SHARE_FOR_THE_FLEET * (work.meter.ends - time.monotonic())
         errand = Errand(self._site.state.run or "", task, np.frombuffer(work.blobs[task.weights], "<f4"), norm, ends)
@@ -99,7 +101,8 @@ class Uplink:
         """The parent is cut off after a deadline of silence, whether the link, its server or its broker is down."""
         started = time.monotonic()
         while not self._closing.wait(0.2):
-            site, child = self._site, self._gateway.coordinator.child
+            site = self._site
+            child = self._gateway.coordinator.child
             cut_off = time.monotonic() - (site.heard_at or started) > self._gateway.bundle.job.round.deadline
             news = cut_off, bool(site.heard_at) and not cut_off, site.done
             if child and news != (child.cut_off, child.parent.online, None):
@@ -144,7 +147,9 @@ class _Site(Agent):
         self.heard_at: float | None = None
         self.done: bool | None = None
         """The parent has said so, and the coordinator has yet to hear."""
-        self._gateway, self._ping_at, self._counted = gateway, 0.0, 0
+        self._gateway = gateway
+        self._ping_at = 0.0
+        self._counted = 0
 
     @property
     def wake_at(self) -> float:
@@ -165,8 +170,10 @@ class _Site(Agent):
 
     def pass_on(self, cut_off: bool) -> Callable[[ChildAgenda], None]:
         def change(child: ChildAgenda) -> None:
-            child.cut_off, child.parent.online = cut_off, bool(self.heard_at) and not cut_off
-            child.parent.done, self.done = child.parent.done or bool(self.done), None
+            child.cut_off = cut_off
+            child.parent.online = bool(self.heard_at) and not cut_off
+            child.parent.done = child.parent.done or bool(self.done)
+            self.done = None
 
         return change
 

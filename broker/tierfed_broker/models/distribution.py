@@ -20,7 +20,7 @@ TIME_TO_ANSWER = 3.0
 
 
 @dataclass(frozen=True)
-class Stock:
+class AvailableModels:
     catalog: Catalog
     files: Mapping[str, bytes]
     """By digest, with the blobs of those that come in parts."""
@@ -29,10 +29,12 @@ class Stock:
     """By tier, the models for the C client."""
 
 
-class Handout:
+class ModelDistributor:
     def __init__(self, model: Model, job: Job, clock: Callable[[float], float]) -> None:
         self.blobs: dict[str, bytes] = {}
-        self._model, self._job, self._clock = model, job, clock
+        self._model = model
+        self._job = job
+        self._clock = clock
         self._sizes: dict[str, int] = {}
         self._offers: dict[tuple[str, bool], Offer] = {}
         """By tier, and whether the client runs tables."""
@@ -45,11 +47,14 @@ class Handout:
         """When the last device that may still be fetching is given up on."""
         return max(self._awaited.values(), default=-inf)
 
-    def restock(self, stock: Stock) -> None:
+    def restock(self, stock: AvailableModels) -> None:
         """A tier with no files is offered those of the next narrower one."""
-        self.blobs, self._offers = dict(stock.files), {}
+        self.blobs = dict(stock.files)
+        self._offers = {}
         offers: dict[bool, Offer] = {}
-        self._tiers, self._sizes, self._declined = {}, {}, set()
+        self._tiers = {}
+        self._sizes = {}
+        self._declined = set()
         for tier in reversed(self._model.tiers):
             if files := tuple(file for file in stock.catalog.files if file.tier == tier.name):
                 files = tuple(replace(file, score=file.score.brief()) for file in files)
@@ -66,13 +71,15 @@ class Handout:
 
     def _list(self, tier: str, contents: bytes, further_bytes: int) -> Offer:
         blob = describe(contents)
-        self.blobs[blob.digest], self._tiers[blob.digest] = contents, tier
+        self.blobs[blob.digest] = contents
+        self._tiers[blob.digest] = tier
         self._sizes[blob.digest] = blob.size + further_bytes
         return Offer(catalog=blob.digest, size=blob.size)
 
     def offer(self, name: str, device: DeviceStatus, now: float) -> Offer | None:
         """What the device lacks, unless fetching it would eat into its battery's reserve or pass its data cap."""
-        report, job = device.report, self._job
+        report = device.report
+        job = self._job
         low = report.battery is not None and report.battery <= job.round.reserve + RESERVE_MARGIN
         barred = name in job.round.exclude or device.excluded or device.quarantine
         wanted = self._offers and device.online and report.knows("predict") and not barred

@@ -33,7 +33,8 @@ class Evaluator:
 
     def __call__(self, tier: Tier, model: TierModel) -> Score:
         self._follow_file()
-        session, schema = self._session(self._bundle.graph(tier, "infer")), self._bundle.card.data
+        session = self._session(self._bundle.graph(tier, "infer"))
+        schema = self._bundle.card.data
 
         def score(part: Dataset) -> Tally:
             return tally(schema, lambda x: session.run(model.inputs() | {"x": x})[0], part)

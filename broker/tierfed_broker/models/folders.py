@@ -10,7 +10,7 @@ from tierfed.catalog import CATALOG, SUFFIXES, Catalog
 from tierfed.errors import UsageError
 from tierfed.model_folder import replace_models
 from tierfed.util.names import suggest
-from tierfed_broker.models.distribution import Stock
+from tierfed_broker.models.distribution import AvailableModels
 from tierfed_broker.state.database import read_status
 
 MODELS = "models"
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def publish(release: Path | str, state: Path | str, formats: Collection[str] = tuple(SUFFIXES)) -> Catalog:
     """Give a release's files to the gateway, in place of any published before. It need not be running."""
-    release, state = Path(release), Path(state)
+    release = Path(release)
+    state = Path(state)
     if unknown := next((name for name in formats if name not in SUFFIXES), None):
         raise UsageError(f"devices cannot be handed the format {unknown!r}; {suggest(unknown, SUFFIXES)}")
     catalog = Catalog.load(release)
@@ -44,16 +45,17 @@ def withdraw(state: Path, round: int) -> None:
         replace_models(state / PUBLISHED, replace(catalog, files=files), {})
 
 
-class Shelf:
+class ModelFolders:
     def __init__(self, state: Path, run: str) -> None:
         self._folders = (state / MODELS, state / PUBLISHED)
         self._run = run
         self._seen: list[tuple[int, int]] = []
 
-    def news(self) -> Stock | None:
+    def news(self) -> AvailableModels | None:
         """The stock, if it has changed. Of each tier and format it has the newest, and a published file on a tie."""
         stats = [(folder / CATALOG).stat() for folder in self._folders if (folder / CATALOG).exists()]
-        seen, self._seen = self._seen, [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+        seen = self._seen
+        self._seen = [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
         if seen == self._seen:
             return None
         try:
@@ -68,4 +70,4 @@ class Shelf:
             log.warning("No new models are handed out: %s", error)
             return None
         catalog = next(iter(found.values()), None)
-        return Stock(replace(catalog, files=tuple(file for file, _ in newest)), files) if catalog else None
+        return AvailableModels(replace(catalog, files=tuple(file for file, _ in newest)), files) if catalog else None

@@ -15,8 +15,8 @@ from tierfed.digests import digest
 from tierfed.submodels import layer_table, slices
 from tierfed.util.atomic_write import write_atomically
 from tierfed.util.onnx_session import fold_constants
-from tierfed_broker.aggregation.broadcast import Start, named
-from tierfed_broker.models.distribution import Stock
+from tierfed_broker.aggregation.broadcast import BroadcastWeights, named
+from tierfed_broker.models.distribution import AvailableModels
 from tierfed_broker.state.gateway_state import GatewayState, TierModel
 
 
@@ -25,7 +25,8 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     files = []
     for name, tier in state.status.tiers.items():
         if tier.version:
-            contents, file = standalone(bundle, state, name), f"{name}.onnx"
+            contents = standalone(bundle, state, name)
+            file = f"{name}.onnx"
             if not ((folder / file).is_file() and (folder / file).read_bytes() == contents):
                 write_atomically(folder / file, contents)
             files.append(
@@ -46,24 +47,28 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     return catalog
 
 
-def in_parts(stock: Stock, own: Catalog, bundle: Bundle, state: GatewayState) -> Stock:
+def in_parts(stock: AvailableModels, own: Catalog, bundle: Bundle, state: GatewayState) -> AvailableModels:
     """With the gateway's own files replaced by ones that devices put together from the weights that they hold.
 
     Those keep the weights as one vector, and onnxruntime folds them into the layers when it loads the file.
     """
-    model, files, blobs, parts = bundle.card.models[MAIN], [], dict(stock.files), {}
+    model = bundle.card.models[MAIN]
+    files = []
+    blobs = dict(stock.files)
+    parts = {}
     for file in stock.catalog.files:
         if file in own.files:
-            start = Start(state.usable[file.tier].weights, slices.sizes(model, model.tier(file.tier)))
+            start = BroadcastWeights(state.usable[file.tier].weights, slices.sizes(model, model.tier(file.tier)))
             contents = standalone(bundle, state, file.tier, folded=False)
             head, _, tail = contents.partition(start.values.astype("<f4").tobytes())
-            rest, whole = named(deflate(head + tail)), start.whole
+            rest = named(deflate(head + tail))
+            whole = start.whole
             del blobs[file.digest]
             file = replace(file, digest=digest(contents), size=len(contents))
             parts[file.digest] = Parts(rest=rest[0], at=len(head), weights=whole[0], check=start.check)
             blobs |= {file.digest: contents, rest[0].digest: rest[1], whole[0].digest: whole[1]}
         files.append(file)
-    return Stock(replace(stock.catalog, files=tuple(files)), blobs, parts)
+    return AvailableModels(replace(stock.catalog, files=tuple(files)), blobs, parts)
 
 
 def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
@@ -71,7 +76,8 @@ def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
     blobs = {}
     for tier in bundle.card.models[MAIN].tiers:
         if tier.table and (usable := state.usable.get(tier.name)):
-            rounds, contents = state.status.tiers[tier.name].version or 0, bundle.graphs[tier.table.blob.digest]
+            rounds = state.status.tiers[tier.name].version or 0
+            contents = bundle.graphs[tier.table.blob.digest]
             blobs[tier.name] = layer_table.model_blob(contents, rounds, usable.norm, usable.weights)
     return blobs
 
@@ -79,7 +85,8 @@ def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
 def standalone(bundle: Bundle, state: GatewayState, tier: str, folded: bool = True) -> bytes:
     status = state.status.tiers[tier]
     model = _with_constants(bundle.graph(bundle.card.models[MAIN].tier(tier), "infer"), state.usable[tier])
-    model, schema = _folded(model) if folded else model, bundle.card.data
+    model = _folded(model) if folded else model
+    schema = bundle.card.data
     facts = {
         "columns": schema.columns,
         "labels": schema.labels,

@@ -32,10 +32,17 @@ def to_roll_back_to(status: Status, round: int | None) -> Version:
 
 def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
     """The count of rounds goes on, and whatever was learnt since that version is forgotten."""
-    status, round = state.status, earlier.status.rounds
-    state.weights, state.served, state.usable = earlier.weights, earlier.served, earlier.usable | earlier.served
-    state.moments, state.traces, state.finishing = earlier.moments, earlier.traces, earlier.finishing
-    state.personal, status.era, status.reached = earlier.personal, era, None
+    status = state.status
+    round = earlier.status.rounds
+    state.weights = earlier.weights
+    state.served = earlier.served
+    state.usable = earlier.usable | earlier.served
+    state.moments = earlier.moments
+    state.traces = earlier.traces
+    state.finishing = earlier.finishing
+    state.personal = earlier.personal
+    status.era = era
+    status.reached = None
     for name, tier in status.tiers.items():
         then = earlier.status.tiers[name]
         written = earlier.as_written().status.tiers[name]
@@ -45,7 +52,8 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
         tier.promoted = then.promoted
         tier.promoted_score = then.promoted_score
         tier.decline = 0.0
-        status.accuracy[name], status.rmse[name] = tier.score.accuracy, tier.score.rmse
+        status.accuracy[name] = tier.score.accuracy
+        status.rmse[name] = tier.score.rmse
     for version in status.versions:
         for one in version.tiers.values():
             if version.round > round and not one.held_back:

@@ -46,12 +46,14 @@ def largest_chunk(server: Server, topics: Topics) -> int:
     try:
         if isinstance(first := next_event(CONNECT_TIMEOUT), Disconnected):
             raise link.refused(first.refusal)
-        carried, size = 0, MIN_CHUNK
+        carried = 0
+        size = MIN_CHUNK
         while size <= MAX_CHUNK:
             link.send("down", Packet(_PROBE, Chunk.KIND, bytes(size + _OVERHEAD)), qos=0)
             if not isinstance(next_event(ECHO_TIMEOUT), Packet):
                 break
-            carried, size = size, 2 * size
+            carried = size
+            size = 2 * size
     finally:
         link.close()
     if not carried:

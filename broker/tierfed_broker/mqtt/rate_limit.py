@@ -19,12 +19,13 @@ MOST_SENDERS = 50_000
 log = logging.getLogger(__name__)
 
 
-class Gate:
+class RateLimiter:
     """The network's thread calls `passes`, and the coordinator's `handled`. No field has two writers."""
 
     def __init__(self, admits: Callable[[str], bool], rate: Callable[[], float]) -> None:
         self.dropped = 0
-        self._admits, self._rate = admits, rate
+        self._admits = admits
+        self._rate = rate
         self._queued = self._handled = 0
         self._spent_until: dict[str, float] = {}
         """For each sender, when its allowance will be whole again."""

@@ -44,7 +44,8 @@ def open_service(
     if prefix and prefix != settings.site:
         raise UsageError(f"this gateway's site is {settings.site!r}; leave out --site, or run `tierfed broker init`")
     if settings.mosquitto and not address:
-        server, own = Server.from_url(url) if url else None, site.gateway()
+        server = Server.from_url(url) if url else None
+        own = site.gateway()
         if not (server and server.username):
             server = Server.from_url(url or str(own), own.credentials)
         found = server, _endpoints(settings)
@@ -70,16 +71,17 @@ def _open(stack: ExitStack, address: str | None, insecure: bool) -> tuple[Server
 
 def _guarded(stack: ExitStack, site: Site, roll: LiveRoll, address: str | None) -> tuple[Server, dict[str, str]]:
     """`address` stands in for that of the port for certificates, and its host holds for the other ports too."""
-    settings, gate, doors = roll.current().settings, SiteGate(roll), list[Door]()
-    host, endpoints = settings.bind, _endpoints(settings)
+    settings = roll.current().settings
+    gate = SiteGate(roll)
+    doors = list[Door]()
+    host = settings.bind
+    endpoints = _endpoints(settings)
     for sign_in, port in settings.ports.items():
         tls = None if sign_in == "plain" else _tls(site, mutual=sign_in == "certificate")
         if address and sign_in == "certificate":
             listener = stack.enter_context(listen(address, "--listen", True))
-            host, endpoints["mqtt"] = (
-                listener.getsockname()[0],
-                str(Server(settings.hosts[0], listener.getsockname()[1], True)),
-            )
+            host = listener.getsockname()[0]
+            endpoints["mqtt"] = str(Server(settings.hosts[0], listener.getsockname()[1], True))
         else:
             place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             listener = stack.enter_context(listen(place, "`tierfed broker init`", True))

@@ -6,10 +6,10 @@ from math import inf
 from tierfed.card import Model
 from tierfed.protocol.exchange import Conversation
 from tierfed.protocol.messages import Result, Task
-from tierfed.protocol.transfer import Download
+from tierfed.protocol.transfer import BlobReceiver
 from tierfed.schema import Schema
 from tierfed.util.arrays import Floats
-from tierfed_broker.methods.split.server_half import Back
+from tierfed_broker.methods.split.server_half import ServerHalf
 from tierfed_broker.status import TaskState
 
 
@@ -39,12 +39,12 @@ class Assignment:
     guessing_tier: str | None = None
     """The tier whose guesses it sends."""
     conversation: Conversation | None = None
-    back: Back | None = None
+    back: ServerHalf | None = None
     """The layers that the gateway runs for it."""
     waiting: bool = False
     """For other devices, and so not late itself."""
     result: Result | None = None
-    download: Download | None = None
+    download: BlobReceiver | None = None
     accepted: bool = False
     seconds: float = 0.0
     """From the task to the end of its upload."""

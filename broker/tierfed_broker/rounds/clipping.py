@@ -10,7 +10,9 @@ from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.status import Status
 
-FEWEST_VOICES, FIRST_VOICES, MOST_VOICES = 3, 9, 64
+FEWEST_VOICES = 3
+FIRST_VOICES = 9
+MOST_VOICES = 64
 FLOOR = 0.25
 """Of the greatest usual length so far. Once the others have converged, a device with new data is still heard."""
 GROSS = 2.0
@@ -27,7 +29,8 @@ class Clipping:
     def __init__(self, status: Status, job: Job) -> None:
         self.excess: dict[str, float] = {}
         """For each update that was shortened, its length over the bound."""
-        self._status, self._job = status, job
+        self._status = status
+        self._job = job
         self._bound = self._bound_from(status.lengths) if job.limits.clip else inf
         self._lengths: dict[str, float] = {}
         self._waiting: list[Ready] = []
@@ -43,7 +46,8 @@ class Clipping:
         while self._waiting:
             update, assignment = self._waiting.pop(0)
             if (excess := self._lengths[update.device] / bound) > 1:
-                self.excess[update.device], self._lengths[update.device] = excess, bound
+                self.excess[update.device] = excess
+                self._lengths[update.device] = bound
                 update = replace(update, change=replace(update.change, values=update.change.values / excess))
             yield update, assignment
 
@@ -62,6 +66,7 @@ class Clipping:
 
     def _length(self, update: Update, assignment: Assignment) -> float:
         """For a unit of planned work. A falling rate is left in, since residuals come from before it fell."""
-        task, train = assignment.task, self._job.train
+        task = assignment.task
+        train = self._job.train
         rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))
         return float(update.change.magnitude / (rate * max(1, assignment.steps) ** STEPS_POWER))

@@ -13,7 +13,7 @@ from tierfed.card import Blob, Model
 from tierfed.errors import ProtocolError
 from tierfed.job import Job
 from tierfed.protocol.messages import Chunk, Message, Note, Pull, Result, rounded
-from tierfed.protocol.transfer import Download
+from tierfed.protocol.transfer import BlobReceiver
 from tierfed.scoring import Tally
 from tierfed.screening.findings import WRONG_DATA, Severity
 from tierfed.training.norm_statistics import NormStatistics
@@ -21,15 +21,15 @@ from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Aggregator, Update
 from tierfed_broker.aggregation.staleness import aged, discount
 from tierfed_broker.aggregation.trimmed_mean import TrimmedMean
-from tierfed_broker.aggregation.update_sketches import Traces
-from tierfed_broker.methods.dp.budget import Terms
+from tierfed_broker.aggregation.update_sketches import UpdateSketches
+from tierfed_broker.methods.dp.budget import DPRoundParams
 from tierfed_broker.rounds.alarms import Alarms
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.rounds.clipping import GROSS, Clipping, Ready
 from tierfed_broker.rounds.screening.outsized import restrained
 from tierfed_broker.rounds.screening.pooling import Pooling
 from tierfed_broker.rounds.screening.suspects import Suspects
-from tierfed_broker.rounds.uploads import Contribution, check_result, read_upload
+from tierfed_broker.rounds.uploads import DecodedUpload, check_result, read_upload
 from tierfed_broker.rounds.weighting import reach, weighed
 from tierfed_broker.stages.plan import Stage
 from tierfed_broker.status import OpenRound, Status, TaskStatus
@@ -49,10 +49,10 @@ class Round:
     model: Model
     aggregator: Aggregator
     status: Status
-    traces: Traces
+    traces: UpdateSketches
     send: Callable[[str, Message], None]
     suspects: Suspects
-    terms: Terms | None = None
+    terms: DPRoundParams | None = None
     """Of differential privacy."""
     quorum: int = 1
 
@@ -69,7 +69,7 @@ class Round:
         """By version and tier: statistics, and the model at which they were taken."""
         self.traced: dict[str, Floats] = {}
         """What its updates leave in the traces, if they are used."""
-        self.found: dict[str, Contribution] = {}
+        self.found: dict[str, DecodedUpload] = {}
         """What each device sent. Its update is here only while it waits to be judged."""
         self.tally = Tally()
         self.ranges: Floats | None = None
@@ -130,7 +130,8 @@ class Round:
         """Repeat the task to a device that has missed it, or whose result was lost."""
         if not (assignment := self.open.get(device)):
             return
-        came_back, assignment.lost_at = assignment.lost_at < inf, inf
+        came_back = assignment.lost_at < inf
+        assignment.lost_at = inf
         if assignment.download and task != assignment.task.id:
             assignment.result = assignment.download = None  # It restarted and lost its upload.
         if assignment.conversation and assignment.conversation.heard and task != assignment.task.id:
@@ -147,7 +148,8 @@ class Round:
 
     def fail(self, device: str, reason: str) -> None:
         if assignment := self.open.pop(device, None):
-            assignment.failure, assignment.download = reason, None
+            assignment.failure = reason
+            assignment.download = None
             self._enough = self._has_enough()
 
     def announce(self, device: str, result: Result, now: float) -> None:
@@ -165,7 +167,7 @@ class Round:
         if not result.size:
             self._accept(device, assignment, b"")
             return
-        assignment.download = Download(Blob(digest=result.upload, size=result.size), assignment.chunk, now)
+        assignment.download = BlobReceiver(Blob(digest=result.upload, size=result.size), assignment.chunk, now)
         self.send(device, assignment.download.pull(now))
 
     def converse(self, device: str, message: Note | Chunk | Pull, now: float) -> bool:
@@ -224,7 +226,8 @@ class Round:
         self.fail(device, f"refused: {error}")
 
     def _accept(self, device: str, assignment: Assignment, blob: bytes) -> None:
-        task, traffic = assignment.task, self.status.traffic
+        task = assignment.task
+        traffic = self.status.traffic
         found = read_upload(blob, device, assignment, self.job, self.model)
         self.found[device] = dataclasses.replace(found, partials=[])
         if found.update and not self.suspects.must_wait(device, found, assignment):
@@ -239,7 +242,8 @@ class Round:
         traffic.updates += found.update_bytes
         traffic.norm += found.norm_bytes
         traffic.activations += assignment.conversation.bytes if assignment.conversation else 0
-        assignment.accepted, assignment.download = True, None
+        assignment.accepted = True
+        assignment.download = None
         self.accepted[device] = self.open.pop(device)
         self._enough = self._has_enough()
 
@@ -282,7 +286,9 @@ class Round:
 
     def _has_enough(self) -> bool:
         """Whether to close without those that are still at work."""
-        rules, server, count = self.job.round, self.job.server, len(self.accepted)
+        rules = self.job.round
+        server = self.job.server
+        count = len(self.accepted)
         if self.asynchronous:
             return count >= (1 if server.mode == "per-arrival" else server.buffer or -(-rules.devices // 2))
         if self.stage.kind != "train" or count < self.quorum or rules.close_at == rules.over_select == 1:

@@ -26,7 +26,7 @@ LARGEST_CHANGE = 1e6
 
 
 @dataclass
-class Contribution:
+class DecodedUpload:
     update: Update | None = None
     partials: list[Partial] = field(default_factory=list)
     norms: dict[str, NormStatistics] = field(default_factory=dict)
@@ -50,7 +50,8 @@ class Contribution:
 
 def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mapping[str, int] | None = None) -> None:
     """What can be refused before a byte of the upload is pulled. `sizes` are its sections' largest."""
-    task, limits = assignment.task, job.limits
+    task = assignment.task
+    limits = job.limits
     for what, claimed, most in (("samples", result.samples, limits.samples), ("steps", result.steps, limits.steps)):
         if claimed > most and not assignment.site:
             raise ProtocolError(f"a result from {claimed:,} {what}, where limits.{what} is {most:,}")
@@ -66,7 +67,9 @@ def check_result(result: Result, assignment: Assignment, job: Job, sizes: Mappin
 
 
 def _sizes(assignment: Assignment, job: Job) -> dict[str, int]:
-    task, model, classes = assignment.task, assignment.model, assignment.schema.outputs
+    task = assignment.task
+    model = assignment.model
+    classes = assignment.schema.outputs
     tier = model.tier(task.tier)
     scores = {upload.TALLY: MAX_TALLY_BYTES} | ({upload.CLASSES: upload.classes_size(classes)} if task.classes else {})
     if task.kind == "keep":
@@ -89,14 +92,18 @@ def _sizes(assignment: Assignment, job: Job) -> dict[str, int]:
 
 def _length(assignment: Assignment) -> int:
     """The weights of which it sends a change."""
-    task, tier = assignment.task, assignment.model.tier(assignment.task.tier)
+    task = assignment.task
+    tier = assignment.model.tier(assignment.task.tier)
     return int(slices.shared(assignment.model, tier, task.share).sum()) if task.share else tier.parameters
 
 
-def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, common: Model) -> Contribution:
+def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, common: Model) -> DecodedUpload:
     """Whatever model the device trains, its update comes out as one of the `common` model."""
-    task, model = assignment.task, assignment.model
-    sections, tier, found = upload.unpack(blob), model.tier(task.tier), Contribution()
+    task = assignment.task
+    model = assignment.model
+    sections = upload.unpack(blob)
+    tier = model.tier(task.tier)
+    found = DecodedUpload()
     for name in task.measured_tiers if task.kind != "keep" else ():
         if (section := sections.pop(upload.norm_section(name), None)) is not None:
             most = 2**32 if assignment.site else task.samples
@@ -118,7 +125,7 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
             mean, divisors = (sections.get(name) for name in upload.sum_sections(group))
             if mean is not None and divisors is not None:
                 pair = _change(mean, tier.parameters), upload.decode_divisors(divisors, tier.parameters)
-                found.partials.append(Partial(task.cut, group, *pair))
+                found.partials.append(Partial(task.submodel, group, *pair))
                 found.update_bytes += len(mean) + len(divisors)
         if not found.partials:
             raise ProtocolError("the upload has no sums; if the parent has round.shares, the child needs them too")
@@ -130,15 +137,17 @@ def read_upload(blob: bytes, device: str, assignment: Assignment, job: Job, comm
 
 
 def _update(sections: Mapping[str, bytes], device: str, assignment: Assignment, common: Model) -> Update:
-    task, classes, tier = assignment.task, assignment.schema.outputs, common.tier(assignment.task.tier)
+    task = assignment.task
+    classes = assignment.schema.outputs
+    tier = common.tier(assignment.task.tier)
     nothing = codec.Sparse(tier.parameters, np.zeros(0, np.int64), np.zeros(0, np.float32))
     if task.share == "none":
-        return Update(device, task.cut, nothing, 1.0, None)
+        return Update(device, task.submodel, nothing, 1.0, None)
     if task.means:
         held = upload.decode_labels(sections.get(upload.LABELS, b""), classes)
         features = slices.shape_in(slices.shared_tensors(common, "head")[0], tier)[1]
         means = _floats(sections.get(upload.MEANS, b""), int(held.sum()) * features).reshape(-1, features)
-        return Update(device, task.cut, nothing, 1.0, None, means=(np.flatnonzero(held), means))
+        return Update(device, task.submodel, nothing, 1.0, None, means=(np.flatnonzero(held), means))
     if upload.UPDATE not in sections:
         raise ProtocolError("the upload has no update")
     change = _change(sections[upload.UPDATE], _length(assignment))
@@ -150,7 +159,7 @@ def _update(sections: Mapping[str, bytes], device: str, assignment: Assignment, 
     mask = sections.get(upload.LABELS) if task.mask_rows else None
     within = float(_floats(sections.get(upload.WITHIN, b""), 1)[0]) if task.bound else 0.0
     return Update(
-        device, task.cut, change, 1.0, None if mask is None else upload.decode_labels(mask, classes), within=within
+        device, task.submodel, change, 1.0, None if mask is None else upload.decode_labels(mask, classes), within=within
     )
 
 

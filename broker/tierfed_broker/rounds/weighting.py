@@ -15,7 +15,8 @@ MOST_MAGNIFIED = 10
 
 def weighed(update: Update, assignment: Assignment, rule: str, longest: float) -> Update:
     """`longest` is the greatest `reach` that was planned in the round."""
-    task, result = assignment.task, assignment.result
+    task = assignment.task
+    result = assignment.result
     assert result
     samples = min(result.samples, MOST_GROWTH * assignment.samples)
     steps = min(result.steps, count_steps(samples, task.batch, task.epochs, task.steps))

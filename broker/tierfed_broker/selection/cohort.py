@@ -8,7 +8,7 @@ from tierfed.card import Model
 from tierfed.job import Job
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.workload import affordable, stretched, time_allowed
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.densities import allot
 from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.selection.policies import hetero_select
@@ -19,7 +19,7 @@ MEASURING_COHORT = 32
 """Devices asked for norm statistics or a score, unless a round's cohort is larger."""
 
 
-def draw_cohort(stage: Stage, draw: Draw, model: Model) -> list[Candidate]:
+def draw_cohort(stage: Stage, draw: SelectionContext, model: Model) -> list[Candidate]:
     if stage.kind in ("poll", "keep"):
         return list(draw.candidates)
     if stage.kind != "train":
@@ -45,7 +45,7 @@ def _with_a_widest_band(ranked: list[Candidate]) -> list[Candidate]:
     return sorted(ranked, key=lambda one: one.device not in first)
 
 
-def _at_a_drawn_tier(member: Candidate, draw: Draw, model: Model) -> Candidate:
+def _at_a_drawn_tier(member: Candidate, draw: SelectionContext, model: Model) -> Candidate:
     tier = model.tiers[draw.rng.integers(model.tiers.index(member.plan.tier), len(model.tiers))]
     nested = tuple(one for one in member.plan.nested if one.width < tier.width)
     return member.replanned(replace(member.plan, tier=tier, nested=nested), draw.job)
@@ -56,7 +56,8 @@ def _keeping_up(cohort: Sequence[Candidate], job: Job) -> list[Candidate]:
     seconds = sorted(one.seconds for one in cohort if one.believed.speed)
     if job.round.keep_up == 1 or not seconds:
         return list(cohort)
-    pace, kept = seconds[ceil(round(job.round.keep_up * len(seconds), 6)) - 1], []
+    pace = seconds[ceil(round(job.round.keep_up * len(seconds), 6)) - 1]
+    kept = []
     for one in cohort:
         timely = affordable(one.load, [time_allowed(one.believed, job)._replace(amount=pace)])
         plan = stretched(one.plan, one.load, min(1.0, max(timely, job.train.min_work / one.plan.work)))

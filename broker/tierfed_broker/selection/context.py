@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierfed.job import Job
-from tierfed_broker.aggregation.update_sketches import Traces
+from tierfed_broker.aggregation.update_sketches import UpdateSketches
 from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.status import RoundStatus
 
 
 @dataclass(frozen=True)
-class Draw:
+class SelectionContext:
     candidates: Sequence[Candidate]
     places: int
     job: Job
     history: Sequence[RoundStatus]
     rng: np.random.Generator
-    traces: Traces
+    traces: UpdateSketches
     rate: float | None = None
     """Of Poisson sampling."""
 

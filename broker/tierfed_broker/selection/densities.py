@@ -6,12 +6,12 @@ from math import inf
 from statistics import fmean
 
 from tierfed.workload import sparser
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.selection.policies import fedcg
 
 
-def allot(cohort: Sequence[Candidate], draw: Draw) -> list[Candidate]:
+def allot(cohort: Sequence[Candidate], draw: SelectionContext) -> list[Candidate]:
     """What a cap cuts from one member goes to no other, and none gets more than its means have room for."""
     job = draw.job
     if not job.score.density and job.compress.cap == "none":
@@ -27,7 +27,7 @@ def allot(cohort: Sequence[Candidate], draw: Draw) -> list[Candidate]:
     return allotted
 
 
-def _caps(cohort: Sequence[Candidate], draw: Draw) -> list[float]:
+def _caps(cohort: Sequence[Candidate], draw: SelectionContext) -> list[float]:
     compress = draw.job.compress
     if compress.cap == "fedcg":
         return fedcg.densities(cohort, draw)

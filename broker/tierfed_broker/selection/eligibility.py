@@ -63,22 +63,23 @@ class Candidate:
         return self.power.joules(self.load)
 
     def replanned(self, plan: Plan, job: Job) -> "Candidate":
-        load, seconds = load_of(plan, self.believed, job), round_seconds(plan, self.believed, job)
+        load = load_of(plan, self.believed, job)
+        seconds = round_seconds(plan, self.believed, job)
         return replace(self, plan=plan, load=load, seconds=seconds)
 
 
-class Refusal(NamedTuple):
+class Ineligible(NamedTuple):
     reason: str
     lasting: bool = False
     """Waiting is unlikely to change it."""
 
 
-Memory = dict[str, tuple[Report, object, Candidate | Refusal]]
+Memory = dict[str, tuple[Report, object, Candidate | Ineligible]]
 """For each device, a report, what else went into its assessment, and that."""
 
 
 @dataclass(frozen=True)
-class Assessor:
+class EligibilityCheck:
     status: Status
     stage: Stage
     card: Card
@@ -86,11 +87,12 @@ class Assessor:
     clock: float
     memory: Memory = field(default_factory=dict)
 
-    def __call__(self, name: str, device: DeviceStatus) -> Candidate | Refusal:
+    def __call__(self, name: str, device: DeviceStatus) -> Candidate | Ineligible:
         """Most of a large fleet has said nothing new since the last round, and is not planned for again."""
         if refusal := self._obstacle(name, device):
             return refusal
-        energy, stage = self.job.energy, self.stage
+        energy = self.job.energy
+        stage = self.stage
         if energy.data_cap or energy.quiet_hours or device.report.harvest is not None:
             return self._assess(name, device)  # The time of day matters.
         density = round_density(self.job, stage, self.status.rounds)
@@ -100,25 +102,27 @@ class Assessor:
             known = self.memory[name] = device.report, key, self._assess(name, device)
         return known[2]
 
-    def _assess(self, name: str, device: DeviceStatus) -> Candidate | Refusal:
+    def _assess(self, name: str, device: DeviceStatus) -> Candidate | Ineligible:
         report = structs.replace(device.report, speed=device.estimate.speed, link=device.estimate.link)
-        job, group = self.job, self.job.group_of(name)
+        job = self.job
+        group = self.job.group_of(name)
         plan = make_plan(report, self.card.models[group], job)
         if plan is None and FRONT in self.card.models and report.knows("split"):
-            group, report = FRONT, structs.replace(report, tier=None)
+            group = FRONT
+            report = structs.replace(report, tier=None)
             plan = make_plan(report, self.card.models[group], job)
         if plan is None:
-            return Refusal(self._too_small(report, group), True)
+            return Ineligible(self._too_small(report, group), True)
         if group == FRONT and self.stage.kind not in ("train", "measure"):
-            return Refusal("it runs only the first layers", True)
+            return Ineligible("it runs only the first layers", True)
         power = Power.of(report, device.estimate, job, self.clock)
         if report.battery is not None and power.spare <= 0:
             if report.battery > job.round.reserve + RESERVE_MARGIN:
                 purpose = "to idle through a round" if report.harvest is None else "for the night"
-                return Refusal(f"battery at {report.battery:.0%}, and it keeps {power.floor:.0%} {purpose}")
-            return Refusal(f"battery at {report.battery:.0%}, and the reserve is {job.round.reserve:.0%}")
+                return Ineligible(f"battery at {report.battery:.0%}, and it keeps {power.floor:.0%} {purpose}")
+            return Ineligible(f"battery at {report.battery:.0%}, and the reserve is {job.round.reserve:.0%}")
         if reason := operator_rules.forbids(device, power, job, self.clock):
-            return Refusal(reason)
+            return Ineligible(reason)
         return self._afford(name, device, report, plan, power, group)
 
     def _too_small(self, report: Report, group: str) -> str:
@@ -130,41 +134,44 @@ class Assessor:
         what = f"the front of {tier.name}" if tier.cut else tier.name
         return f"too little memory: {report.memory:,} bytes are free, and {what} needs {needed:,}"
 
-    def _obstacle(self, name: str, device: DeviceStatus) -> Refusal | None:
-        report, kind = device.report, self.stage.kind
+    def _obstacle(self, name: str, device: DeviceStatus) -> Ineligible | None:
+        report = device.report
+        kind = self.stage.kind
         if name in self.job.round.exclude:
-            return Refusal("excluded by round.exclude", True)
+            return Ineligible("excluded by round.exclude", True)
         if device.excluded:
-            return Refusal("excluded by an order", True)
+            return Ineligible("excluded by an order", True)
         if device.quarantine:
-            return Refusal(f"in quarantine: {device.quarantine}", True)
+            return Ineligible(f"in quarantine: {device.quarantine}", True)
         doubt = None if device.trusted else device.doubt
         if doubt and doubt.severity == Severity.WRONG and self.status.rounds < doubt.recheck:
-            return Refusal(f"{WRONG_DATA}{device.suspect}", True)
+            return Ineligible(f"{WRONG_DATA}{device.suspect}", True)
         if device.wakes is not None and device.wakes > self.status.seconds:
-            return Refusal(f"asleep until {time_of_day.show(self.clock + device.wakes - self.status.seconds)}")
+            return Ineligible(f"asleep until {time_of_day.show(self.clock + device.wakes - self.status.seconds)}")
         if not device.online:
-            return Refusal("offline")
+            return Ineligible("offline")
         if report.run != self.status.token:
-            return Refusal(JOINING)
+            return Ineligible(JOINING)
         if report.problem:
-            return Refusal(report.problem, True)
+            return Ineligible(report.problem, True)
         if report.relays and name not in self.job.sites.weights:
-            return Refusal("it is a gateway that sites.weights does not name", True)
+            return Ineligible("it is a gateway that sites.weights does not name", True)
         if report.samples > self.job.limits.samples and not report.relays:
-            return Refusal(f"it claims {report.samples:,} samples; limits.samples is {self.job.limits.samples:,}", True)
+            return Ineligible(
+                f"it claims {report.samples:,} samples; limits.samples is {self.job.limits.samples:,}", True
+            )
         if not report.knows(kind):
-            return Refusal(f"its client cannot {kind}", True)
+            return Ineligible(f"its client cannot {kind}", True)
         if lacking := next((what for word, what in self._needs.items() if not report.knows(word)), None):
-            return Refusal(f"its client cannot {lacking}", True)
+            return Ineligible(f"its client cannot {lacking}", True)
         if kind == "keep" and not device.updates and self.job.personal.share != "all":
-            return Refusal("it has not trained its own layers yet", True)
+            return Ineligible("it has not trained its own layers yet", True)
         if report.busy:
-            return Refusal("still busy with an earlier task")
+            return Ineligible("still busy with an earlier task")
         if not report.samples:
-            return Refusal("it has no samples", True)
+            return Ineligible("it has no samples", True)
         if report.tier and all(tier.name != report.tier for tier in self.card.models[MAIN].tiers):
-            return Refusal(f"there is no tier {report.tier}", True)
+            return Ineligible(f"there is no tier {report.tier}", True)
         return None
 
     @cached_property
@@ -194,9 +201,10 @@ class Assessor:
 
     def _afford(
         self, name: str, device: DeviceStatus, report: Report, own: Plan, power: Power, group: str
-    ) -> Candidate | Refusal:
+    ) -> Candidate | Ineligible:
         """The widest tier for which the battery, the budget and the data cap pay, with the steps that fit."""
-        job, time = self.job, time_allowed(report, self.job)
+        job = self.job
+        time = time_allowed(report, self.job)
         data = Allowance(operator_rules.bytes_left(device, job, self.clock), 0, 1)
         means = {"reserve": power.above_floor(), "budget": power.within(job.energy.budget), "data": data}
         density = round_density(job, self.stage, self.status.rounds)
@@ -220,7 +228,9 @@ class Assessor:
                 break
         scarce = min(shares, key=shares.__getitem__)
         if shares[scarce] < (1 / load.steps if job.energy.step_down else min(timely, 1)):
-            return Refusal(self._shortage(scarce, report, power, first), scarce == "budget" and report.harvest is None)
+            return Ineligible(
+                self._shortage(scarce, report, power, first), scarce == "budget" and report.harvest is None
+            )
         most = job.train.max_work if report.speed and (power.free >= 1 or report.battery is None) else 1.0
         plan = stretched(plan, load, min(most, timely, shares[scarce]))
         load = load_of(plan, report, job) if plan.work != 1 else load

@@ -27,7 +27,8 @@ class Power:
     @classmethod
     def of(cls, report: Report, estimate: Estimate, job: Job, clock: float) -> "Power":
         plugged = bool(report.mains or (report.charging and report.harvest is None))
-        free, kept = float(plugged), 0.0
+        free = float(plugged)
+        kept = 0.0
         if report.battery is None:
             return cls(estimate, plugged, free, job.round.reserve, inf)
         surplus = (report.harvest or 0.0) - estimate.idle_watts

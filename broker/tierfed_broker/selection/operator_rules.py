@@ -11,7 +11,8 @@ REPORT_BYTES = 300
 
 
 def forbids(device: DeviceStatus, power: Power, job: Job, clock: float) -> str | None:
-    rules, report = job.energy, device.report
+    rules = job.energy
+    report = device.report
     if time_of_day.within(rules.quiet_hours, clock):
         return "quiet hours"
     if rules.only_charging and not (power.free or report.charging):

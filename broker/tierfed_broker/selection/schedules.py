@@ -20,7 +20,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 def share_of_lr(job: Job, rounds_done: int) -> float:
     passed = sum(rounds_done >= milestone for milestone in job.train.milestones)
     warm = min(1.0, (rounds_done + 1) / (job.train.warmup + 1))
-    floor, falling = job.train.lr_floor, SCHEDULES[job.train.schedule](job.into_cycle(rounds_done) / job.rounds)
+    floor = job.train.lr_floor
+    falling = SCHEDULES[job.train.schedule](job.into_cycle(rounds_done) / job.rounds)
     return warm * (floor + (1 - floor) * falling) * 0.1**passed
 
 

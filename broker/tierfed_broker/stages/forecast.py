@@ -15,7 +15,8 @@ def forecast(status: Status, agenda: Agenda) -> Forecast | None:
     """A closing stage takes as long as its tier's tasks, and costs a round's energy, scaled by its operations."""
     if not (recent := status.history[-RECENT:]) or status.parent:
         return None
-    job, model = agenda.job, agenda.model
+    job = agenda.job
+    model = agenda.model
     before = status.history[-RECENT - 1].seconds if status.rounds > RECENT else 0.0
     seconds = (recent[-1].seconds - before) / len(recent)
     rounds = 0 if agenda.rounds_are_over(status) else status.rounds_planned - status.rounds

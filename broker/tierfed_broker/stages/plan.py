@@ -78,8 +78,10 @@ class Agenda:
 
     def plan(self, status: Status) -> None:
         """Settle the round after which the job, or its present cycle, ends."""
-        job, rounds = self.job, status.rounds
-        status.forever, status.rounds_planned = job.forever, max(job.rounds, rounds)
+        job = self.job
+        rounds = status.rounds
+        status.forever = job.forever
+        status.rounds_planned = max(job.rounds, rounds)
         if job.forever:
             closed = not rounds or any(one.round == rounds for one in status.versions)
             status.rounds_planned = ceil((rounds + closed) / job.rounds) * job.rounds
@@ -161,7 +163,9 @@ class Agenda:
         return [replace(stage, opening=number) for number, stage in enumerate(stages, 1)]
 
     def closing(self, rounds: int) -> list[Stage]:
-        steps, slicing, rounds = [], self.job.slicing, self.job.rounds if self.job.forever else rounds
+        steps = []
+        slicing = self.job.slicing
+        rounds = self.job.rounds if self.job.forever else rounds
         for tier in self.model.tiers:
             alone = ceil(round(slicing.finish * rounds, 6)) * (tier != self.model.tiers[0])
             steps += [("train", tier, slicing.finish_lr * (1 + cos(pi * step / alone)) / 2) for step in range(alone)]
@@ -177,7 +181,8 @@ class PersonalAgenda(Agenda):
         return False
 
     def next(self, status: Status) -> Stage | None:
-        over, every = self.rounds_are_over(status), self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
+        over = self.rounds_are_over(status)
+        every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
         if status.rounds >= status.kept + (1 if over else every):
             return Stage("keep", closing=over)
         return super().next(status)

@@ -15,11 +15,11 @@ from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.protocol.messages import MAX_SAMPLES, PROTOCOL, Task, rounded
 from tierfed.schema import Schema
 from tierfed.scoring.classes import is_scored_by_class
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.workload import download_bytes
-from tierfed_broker.aggregation.broadcast import Parcel
-from tierfed_broker.aggregation.update_sketches import Traces
-from tierfed_broker.methods.dp.budget import Terms
+from tierfed_broker.aggregation.broadcast import WeightPayload
+from tierfed_broker.aggregation.update_sketches import UpdateSketches
+from tierfed_broker.methods.dp.budget import DPRoundParams
 from tierfed_broker.methods.screening import Checks
 from tierfed_broker.rounds.weighting import planned_weight
 from tierfed_broker.selection.eligibility import Candidate
@@ -45,18 +45,19 @@ class Tasks:
     stage: Stage
     version: int
     cohort: Sequence[Candidate]
-    traces: Traces
+    traces: UpdateSketches
     card: Card
     checks: Checks
-    terms: Terms | None = None
+    terms: DPRoundParams | None = None
 
-    def cut(self, member: Candidate) -> Cut:
-        tier, slicing = member.plan.tier, self.agenda.job.slicing
+    def cut(self, member: Candidate) -> Submodel:
+        tier = member.plan.tier
+        slicing = self.agenda.job.slicing
         whole = tier == self.agenda.model.tiers[0]
         if self.stage.tier or slicing.units == "prefix" or whole or member.report.runs_tables or tier.cut:
-            return Cut(tier.name)
+            return Submodel(tier.name)
         key = self.version * slicing.stride if slicing.units == "rolling" else self._seed(member)
-        return Cut(tier.name, slicing.units, key % 2**32)
+        return Submodel(tier.name, slicing.units, key % 2**32)
 
     def duties(self) -> dict[str, list[str]]:
         """Who measures which tiers. Norm statistics belong to one width, and need a device that holds its prefix.
@@ -89,8 +90,10 @@ class Tasks:
                         duties[name].append(tier.name)
         return duties
 
-    def make(self, id: str, member: Candidate, parcel: Parcel, measure: list[str], used: str | None) -> Task:
-        job, stage, cut = self.agenda.job, self.stage, self.cut(member)
+    def make(self, id: str, member: Candidate, parcel: WeightPayload, measure: list[str], used: str | None) -> Task:
+        job = self.agenda.job
+        stage = self.stage
+        cut = self.cut(member)
         wants_ranges = stage.kind == "evaluate" and stage.closing and not stage.in_use and self.agenda.wants_ranges
         upload = member.load.bytes - download_bytes(member.plan.tier, job)
         task = Task(
@@ -146,7 +149,8 @@ class Tasks:
 
     def _guarded(self, task: Task) -> Task:
         """With what the job keeps from the gateway."""
-        job, terms = self.agenda.job, self.terms
+        job = self.agenda.job
+        terms = self.terms
         if job.personal.merge == "fedgh":
             return replace(task, means=True, samples=job.train.norm_samples)
         if task.masked:
@@ -164,7 +168,9 @@ class Tasks:
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def _training(self, task: Task, member: Candidate) -> Task:
-        job, stage, plan = self.agenda.job, self.stage, member.plan
+        job = self.agenda.job
+        stage = self.stage
+        plan = member.plan
         rate = stage.rate if stage.tier else share_of_lr(job, self.version)
         if member.report.relays:  # A tier's own rounds leave no remainder to send later, so they are dense.
             density = 1.0 if stage.tier else job.sites.density

@@ -53,7 +53,8 @@ class GatewayStore:
 
     def save(self, state: GatewayState, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
         """Unless `thorough`, it leaves out the devices that have only reported or been passed over."""
-        status, written = state.status, {}
+        status = state.status
+        written = {}
         devices = status.devices if thorough else state.touched
         rounds = [one.round for one in status.history if thorough or one.round in state.unsaved]
         kept = {f"round/{one.round}" for one in status.history} | {f"device/{name}" for name in status.devices}
@@ -125,7 +126,8 @@ def read_status(folder: Path | str) -> Status:
         return msgspec.json.decode(live, type=Status)
     status = read_state(folder, model=False).status
     if status.phase not in ("done", "failed") and not is_claimed(folder):
-        status.phase, status.note = "stopped", "no broker is running on this folder"
+        status.phase = "stopped"
+        status.note = "no broker is running on this folder"
         for device in status.devices.values():
             device.online = False
     return status

@@ -21,14 +21,17 @@ SLACK = 5.0
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class DeviceRegistry:
     def __init__(self, state: GatewayState, job: Job, clock: Callable[[float], float]) -> None:
-        status, rules = state.status, job.round
+        status = state.status
+        rules = job.round
         self.clock = clock
         self.called_off: dict[str, str] = {}
         """Each device's last task that a round did not wait for."""
         self.devices = status.devices
-        self._status, self._touched, self._limits = status, state.touched, job.limits
+        self._status = status
+        self._touched = state.touched
+        self._limits = job.limits
         self._silence = (rules.report_slowdown + MISSED_REPORTS) * rules.report_every + SLACK
         self._group_of = job.group_of
         self._heard: dict[str, float] = {}
@@ -53,7 +56,9 @@ class Fleet:
         device.group = None if (group := self._group_of(name)) == MAIN else group
         if device.doubt and not device.online:
             device.doubt.recheck = 0  # It may have been mended while it was away.
-        device.report, device.online, self._heard[name] = report, True, now
+        device.report = report
+        device.online = True
+        self._heard[name] = now
         device.wakes = self._status.seconds + report.wakes if report.wakes else None
         device.estimate.learn(report, self.clock(now))
         if report.battery is not None:
@@ -86,7 +91,8 @@ class Fleet:
 
     def judge(self, name: str, bad: str | None) -> None:
         """Count a device's update toward quarantine, or else clear its record."""
-        device, limits = self.devices[name], self._limits
+        device = self.devices[name]
+        limits = self._limits
         device.strikes = device.strikes + 1 if bad else 0
         if not device.doubt:
             device.suspect = f"its last update was bad ({printable(bad)})" if bad else None
@@ -100,7 +106,8 @@ class Fleet:
         return sum(name in self._heard and one.report.run == self._status.token for name, one in self.devices.items())
 
     def pass_over(self, name: str, reason: str) -> None:
-        self.devices[name].reason, self.devices[name].reason_round = reason, self._round()
+        self.devices[name].reason = reason
+        self.devices[name].reason_round = self._round()
 
     def blame(self, name: str, reason: str) -> None:
         """A device was chosen, and gave nothing usable."""

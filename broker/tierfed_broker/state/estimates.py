@@ -54,7 +54,8 @@ class Estimate(Struct, kw_only=True, omit_defaults=True):
 
     def night_joules(self, harvest: float, clock: float) -> float:
         """What idling will take from the battery until the next dawn, less what the afternoon should still put in."""
-        night, to_dawn = (self.dawn - self.dusk) % DAY, (self.dawn - clock) % DAY
+        night = (self.dawn - self.dusk) % DAY
+        to_dawn = (self.dawn - clock) % DAY
         if to_dawn <= night:
             return self.idle_watts * to_dawn
         to_come = max(0.0, harvest - self.idle_watts) * ((self.dusk - clock) % DAY) / 2
@@ -69,5 +70,7 @@ class Estimate(Struct, kw_only=True, omit_defaults=True):
 
     def _follow_the_sun(self, sunny: bool, clock: float) -> None:
         if sunny and not self.sunny and self.last_sunny is not None and clock - self.last_sunny > SHORTEST_NIGHT:
-            self.dawn, self.dusk = clock % DAY, self.last_sunny % DAY
-        self.sunny, self.last_sunny = sunny, clock if sunny else self.last_sunny
+            self.dawn = clock % DAY
+            self.dusk = self.last_sunny % DAY
+        self.sunny = sunny
+        self.last_sunny = clock if sunny else self.last_sunny

@@ -99,7 +99,8 @@ class GatewayState:
 
 
 def first_state(job: Job, card: Card, first: Mapping[str, Floats], run: str) -> GatewayState:
-    tiers, weights = card.models[MAIN].tiers, first[MAIN]
+    tiers = card.models[MAIN].tiers
+    weights = first[MAIN]
     graphs = [tier.graphs["train"].digest for name in (MAIN, *job.groups) for tier in card.models[name].tiers]
     identity = json.dumps([card.data.columns, card.data.labels, graphs, *[job.personal.share] * job.is_personal])
     status = Status(

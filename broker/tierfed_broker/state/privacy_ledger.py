@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 
-class Spending(Struct, kw_only=True):
+class PrivacyLedger(Struct, kw_only=True):
     """The ledger of differential privacy. Each device's `exposure` belongs to it too."""
 
     epsilon: float = 0.0
@@ -20,7 +20,7 @@ class Spending(Struct, kw_only=True):
     lost: bool = False
     """The ledger's file is gone, so more may have been spent than these figures say."""
 
-    def raise_to(self, recorded: "Spending") -> None:
+    def raise_to(self, recorded: "PrivacyLedger") -> None:
         """Take in a later record of the same devices' data. No figure falls."""
         rounds = {(rate, noise): count for rate, noise, count in self.sampled}
         for rate, noise, count in recorded.sampled:

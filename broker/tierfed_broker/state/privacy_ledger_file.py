@@ -10,7 +10,7 @@ from msgspec import Struct
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import write_atomically
-from tierfed_broker.state.privacy_ledger import Spending
+from tierfed_broker.state.privacy_ledger import PrivacyLedger
 from tierfed_broker.status import DeviceStatus, Status
 
 FORMAT = 1
@@ -20,12 +20,12 @@ LEDGER = "privacy-ledger.json"
 class Costs(Struct, kw_only=True):
     """All that differential privacy has cost a state folder, over every run that it has held."""
 
-    spending: Spending
+    spending: PrivacyLedger
     exposures: dict[str, float]
     """The exposure of each device that has any."""
 
     @classmethod
-    def of(cls, spending: Spending, devices: Mapping[str, DeviceStatus]) -> Self:
+    def of(cls, spending: PrivacyLedger, devices: Mapping[str, DeviceStatus]) -> Self:
         exposures = {name: device.exposure for name, device in devices.items() if device.exposure}
         return cls(spending=spending, exposures=exposures)
 
@@ -43,7 +43,7 @@ class Costs(Struct, kw_only=True):
                     "that run has trained with no noise, and this state has a privacy ledger; "
                     "start a broker on a backup of that run, in a folder of its own"
                 )
-            status.privacy = Spending(budget=recorded.budget, delta=recorded.delta, clip=recorded.clip)
+            status.privacy = PrivacyLedger(budget=recorded.budget, delta=recorded.delta, clip=recorded.clip)
         status.privacy.raise_to(recorded)
         for name, exposure in self.exposures.items():
             device = status.devices.setdefault(name, DeviceStatus(online=False))

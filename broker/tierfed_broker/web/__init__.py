@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from tierfed.util.lazy import needs_extra
-from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.handle import GatewayHandle
 
 if TYPE_CHECKING:
     from tierfed_broker.web.server import WebServer
 
 
-def open_web(address: str, desk: Desk) -> "WebServer":
+def open_web(address: str, desk: GatewayHandle) -> "WebServer":
     """Serve at `HOST:PORT` until it is closed. The web libraries load only now."""
     with needs_extra("broker"):
         from tierfed_broker.web.server import WebServer

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 
-from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.orders import Order
 from tierfed_broker.status import Status
 
@@ -15,9 +15,10 @@ PATIENCE = 5.0
 T = TypeVar("T")
 
 
-class Clerk:
-    def __init__(self, desk: Desk) -> None:
-        self.folder, self._desk = desk.folder, desk
+class AsyncGatewayHandle:
+    def __init__(self, desk: GatewayHandle) -> None:
+        self.folder = desk.folder
+        self._desk = desk
         self._reader = ThreadPoolExecutor(1, "http-reader")
 
     async def look(self, read: Callable[[Status], T]) -> T:

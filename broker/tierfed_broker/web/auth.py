@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 class Access:
     def __init__(self, folder: Path, loopback: bool) -> None:
-        self.file, self.loopback = folder / TOKEN, loopback
+        self.file = folder / TOKEN
+        self.loopback = loopback
         self._proxied = folder / PROXIED
         self._token = _token(self.file)
 

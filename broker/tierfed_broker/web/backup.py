@@ -9,7 +9,7 @@ from typing import IO
 
 from tierfed_broker.admin import client
 from tierfed_broker.orders import Backup
-from tierfed_broker.web.async_gateway import Clerk
+from tierfed_broker.web.async_gateway import AsyncGatewayHandle
 
 TOP = "state"
 LEFT_OUT = "site/ and tokens, which hold secrets"
@@ -19,7 +19,7 @@ No backup holds the privacy ledger. Under differential privacy, the broker says 
 """
 
 
-async def back_up(clerk: Clerk) -> IO[bytes]:
+async def back_up(clerk: AsyncGatewayHandle) -> IO[bytes]:
     """A gzipped tar in a file with no name, so nothing stays behind however the download ends."""
     with tempfile.TemporaryDirectory(prefix="tierfed-backup-") as scratch:
         await clerk.order(Backup(str(Path(scratch, TOP))))

@@ -60,7 +60,8 @@ class Page(Struct):
 
 def rows_of(status: Status) -> list[Row]:
     """This is all that the gateway waits for."""
-    tasks, now = _tasks(status), status.seconds
+    tasks = _tasks(status)
+    now = status.seconds
     return [
         Row(
             name,

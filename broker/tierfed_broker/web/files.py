@@ -17,7 +17,8 @@ SHELVES = (MODELS, PUBLISHED)
 
 def list_models(state: Path, run: str) -> dict[str, list[Any]]:
     """A damaged catalog does not hide the other's models."""
-    models, problems = [], []
+    models = []
+    problems = []
     for shelf in SHELVES:
         try:
             files = _files(state / shelf, run)

@@ -28,7 +28,9 @@ class Metrics(Collector):
         return self._families
 
     def _job(self, status: Status) -> None:
-        add, forecast, parent = self._add, status.forecast, status.parent
+        add = self._add
+        forecast = status.forecast
+        parent = status.parent
         add("phase", "1 for the present phase", {phase: phase == status.phase for phase in _PHASES}, "phase")
         add("paused", "1 while paused by an order", status.paused)
         add("rounds_total", "Rounds merged", status.rounds)
@@ -51,7 +53,8 @@ class Metrics(Collector):
         add("parent_rounds_alone", "Rounds since the parent's last model", parent.alone if parent else None)
 
     def _fleet(self, status: Status) -> None:
-        add, devices = self._add, status.devices.values()
+        add = self._add
+        devices = status.devices.values()
         add("devices", "Known devices", {str(state): count for state, count in count_states(status).items()}, "state")
         tiers = Counter([device.tier for device in devices])
         add("tier_devices", "Devices by the tier that they last had", {one: tiers[one] for one in status.tiers}, "tier")
@@ -65,7 +68,8 @@ class Metrics(Collector):
         add("clipped_total", "Updates shortened", status.clipped)
 
     def _costs(self, status: Status) -> None:
-        add, savings = self._add, status.savings
+        add = self._add
+        savings = status.savings
         add("bytes_total", "MQTT payload bytes", {"up": status.bytes_up, "down": status.bytes_down}, "direction")
         add("plain_bytes_total", "Bytes, had each task been the widest tier in float32", savings.plain_bytes)
         add("estimated_joules_total", "The estimated energy of training tasks", savings.joules)

@@ -25,7 +25,8 @@ class Guard:
     """The page's own files are open to all. They are the same for every fleet, and hold the sign-in."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def with_headers(message: Message) -> None:
@@ -33,7 +34,8 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        app, request = self._app, Request(scope)
+        app = self._app
+        request = Request(scope)
         try:
             if scope["path"] not in PAGES:
                 self._access.check(request)

@@ -17,7 +17,7 @@ from tierfed.errors import TierfedError, UsageError
 from tierfed_broker.orders import Backup, Order, Switch
 from tierfed_broker.status import Status
 from tierfed_broker.web import backup, devices, files
-from tierfed_broker.web.async_gateway import Clerk
+from tierfed_broker.web.async_gateway import AsyncGatewayHandle
 from tierfed_broker.web.metrics import Metrics
 from tierfed_broker.web.overview import overview
 
@@ -31,7 +31,7 @@ PAGES = {"/": _STATIC / "index.html"} | {
 }
 
 
-def application(clerk: Clerk) -> Starlette:
+def application(clerk: AsyncGatewayHandle) -> Starlette:
     api = _Api(clerk)
     routes = [
         Route("/api/status", api.status),
@@ -60,8 +60,9 @@ async def refusal(_: Request, error: Exception) -> Response:
 
 
 class _Api:
-    def __init__(self, clerk: Clerk) -> None:
-        self._clerk, self._state = clerk, clerk.folder
+    def __init__(self, clerk: AsyncGatewayHandle) -> None:
+        self._clerk = clerk
+        self._state = clerk.folder
         self._backing_up = asyncio.Lock()
 
     async def status(self, _: Request) -> Response:
@@ -84,7 +85,8 @@ class _Api:
         return _json(await asyncio.to_thread(files.list_models, self._state, await self._run()))
 
     async def model(self, request: Request) -> Response:
-        shelf, name = request.path_params["shelf"], request.path_params["name"]
+        shelf = request.path_params["shelf"]
+        name = request.path_params["name"]
         contents = await asyncio.to_thread(files.read_model, self._state, await self._run(), shelf, name)
         return Response(contents, headers=_saved_as(name), media_type="application/octet-stream")
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tierfed_broker.admin.handle import Desk
+from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.mqtt.listeners import listen, local_address
-from tierfed_broker.web.async_gateway import Clerk
+from tierfed_broker.web.async_gateway import AsyncGatewayHandle
 from tierfed_broker.web.auth import Access
 from tierfed_broker.web.middleware import Guard
 from tierfed_broker.web.routes import application
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class WebServer:
-    def __init__(self, address: str, desk: Desk) -> None:
+    def __init__(self, address: str, desk: GatewayHandle) -> None:
         with ExitStack() as stack:
             listener = stack.enter_context(listen(address, "--http", True))
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -35,7 +35,7 @@ class WebServer:
             if not access.loopback:
                 log.warning("The dashboard needs the token in %s. It has no TLS of its own", access.file)
             config = uvicorn.Config(
-                Guard(application(stack.enter_context(closing(Clerk(desk)))), access),
+                Guard(application(stack.enter_context(closing(AsyncGatewayHandle(desk)))), access),
                 http=_Connection,
                 ws="none",
                 loop="asyncio",

@@ -12,7 +12,8 @@ from tierfed.cli import Command, add_json, add_service_options, run_as_service, 
 from tierfed.errors import UsageError
 from tierfed.util.lazy import needs_extra
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def agent(parser: ArgumentParser) -> Command:
@@ -22,7 +23,8 @@ def agent(parser: ArgumentParser) -> Command:
 
 
 def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
-    add, url = parser.add_argument, os.environ.get("TIERFED_MQTT")
+    add = parser.add_argument
+    url = os.environ.get("TIERFED_MQTT")
     meaning = "from `tierfed enroll`, with the id, URL and site; by default $TIERFED_CREDENTIALS"
     add("--credentials", type=Path, default=os.environ.get("TIERFED_CREDENTIALS") or None, metavar="FILE", help=meaning)
     add("--mqtt", default=url, metavar="URL", help="the MQTT server; by default $TIERFED_MQTT, or this machine's")
@@ -139,7 +141,8 @@ def _profile(given: Namespace) -> None:
         raise UsageError(f"--out is {given.out}; a profile's name ends in .toml")
     if given.out.exists() and not given.overwrite:
         raise UsageError(f"{given.out} exists; choose another name, or pass --overwrite")
-    like, watts = find_board(given.like), given.power_file and partial(profile.watts_in, given.power_file)
+    like = find_board(given.like)
+    watts = given.power_file and partial(profile.watts_in, given.power_file)
     print(f"Measuring for about {given.seconds * (1.6 if watts else 1.1):.0f} s", file=sys.stderr)
     board = profile.profile(
         given.bundle,

@@ -20,7 +20,7 @@ from tierfed.link.diagnosis import Cause
 from tierfed.protocol.events import Connected, Packet, Tick
 from tierfed.protocol.messages import MAX_CHUNK, MIN_CHUNK, Chunk, Hello, Ping, Pong
 from tierfed.protocol.topics import Direction, Topics
-from tierfed.protocol.transfer import SMALLEST_CHUNK, Download
+from tierfed.protocol.transfer import SMALLEST_CHUNK, BlobReceiver
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.task_blobs import MAX_CARD_BYTES
 from tierfed_agent.identity import identify
@@ -103,8 +103,10 @@ class _Line:
     """A connection with a name of its own and no will, so that the agent of the same id stays online."""
 
     def __init__(self, device: str, server: Server, topics: Topics, hears: Direction, patience: float) -> None:
-        self._device, self._inbox = device, Inbox[None]()
-        name, wanted = f"_doctor-{secrets.token_hex(4)}", topics.name(hears, device, "+")
+        self._device = device
+        self._inbox = Inbox[None]()
+        name = f"_doctor-{secrets.token_hex(4)}"
+        wanted = topics.name(hears, device, "+")
         self._link = Link(server, topics, self._inbox.put, name=name, subscription=wanted)
         self._link.open()
         try:
@@ -125,7 +127,8 @@ class _Line:
 
     def trip(self, size: int, answer: str, patience: float) -> float | None:
         """Seconds for that many bytes to come back. It asks twice, since a busy gateway may drop a message."""
-        began, sent = time.monotonic(), secrets.token_bytes(size)
+        began = time.monotonic()
+        sent = secrets.token_bytes(size)
         for share in (0.5, 1.0):
             self.send(Packet.of(self._device, Ping(sent)))
             if sent in self.hear(answer, began + share * patience):
@@ -189,21 +192,25 @@ class _Visit(NamedTuple):
 
     def _size(self, line: _Line, hello: Hello, latency: float) -> Finding:
         """It works up to the gateway's chunk, and allows each step for the speed of the last."""
-        wanted, carried, seconds = min(MAX_CHUNK, hello.chunk + Chunk.HEADER.size), 0, latency
+        wanted = min(MAX_CHUNK, hello.chunk + Chunk.HEADER.size)
+        carried = 0
+        seconds = latency
         for size in sorted({min(wanted, MIN_CHUNK << step) for step in (4, 6, 8, 10)}):
             if (took := line.trip(size, Pong.KIND, self.patience + 16 * seconds)) is None:
                 between = f"messages of {size:,} bytes are lost" + f", though {carried:,} pass" * bool(carried)
                 remedy = f"the gateway uses {wanted:,}. Raise the limit on packet size of this port, or of any proxy"
                 raise Refused(Cause("packets", f"{between}; {remedy}"))
-            carried, seconds = size, took
+            carried = size
+            seconds = took
         limited = "; the server's limit on packet size allows no larger chunk" * (hello.chunk < MAX_CHUNK)
         return Finding("packets", True, f"{carried:,} bytes went there and back in {1000 * seconds:.0f} ms{limited}")
 
     def _card(self, line: _Line, hello: Hello) -> Card:
         if hello.size > MAX_CARD_BYTES:
             raise ProtocolError(f"the job's card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
-        blob, heard_at = Blob(digest=hello.card, size=hello.size), time.monotonic()
-        download = Download(blob, min(hello.chunk, 4 * SMALLEST_CHUNK), heard_at)
+        blob = Blob(digest=hello.card, size=hello.size)
+        heard_at = time.monotonic()
+        download = BlobReceiver(blob, min(hello.chunk, 4 * SMALLEST_CHUNK), heard_at)
         while not download.complete:
             if time.monotonic() > heard_at + 2 * self.patience:
                 raise UsageError("the gateway did not send the job's card; see that any ACL allows `pull` and `chunk`")

@@ -29,11 +29,13 @@ from tierfed.site.accounts import echo_name
 from tierfed.training.feeds import labels_held
 from tierfed.util.onnx_session import Session
 from tierfed_agent.hardware.linux import LinuxHardware
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.meter import Meter
 from tierfed_agent.tasks.train import sgd
 
-ECHOES, ECHO_BYTES, ECHO_TIMEOUT = 5, 32_000, 60.0
+ECHOES = 5
+ECHO_BYTES = 32_000
+ECHO_TIMEOUT = 60.0
 
 
 class _Manifest(msgspec.Struct):
@@ -54,19 +56,22 @@ def profile(
     credentials: Path | str | None = None,
 ) -> Board:
     """Train the bundle's widest tier that fits on random data. What cannot be measured is taken from `like`."""
-    hardware, folder = LinuxHardware(), Path(bundle)
+    hardware = LinuxHardware()
+    folder = Path(bundle)
     try:
         manifest = msgspec.json.decode((folder / "bundle.json").read_bytes(), type=_Manifest)
         batch = int(manifest.job["train"]["batch"])
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"{folder} is not a bundle; make one with `tierfed export JOB --out FOLDER`") from error
-    memory, tiers = hardware.read().memory, manifest.card.models[MAIN].tiers
+    memory = hardware.read().memory
+    tiers = manifest.card.models[MAIN].tiers
     tier = next((one for one in tiers if memory is None or one.ram(batch) <= memory), tiers[-1])
     graph = (folder / "graphs" / MAIN / f"{tier.name}.train.onnx").read_bytes()
     if digest(graph) != tier.graphs["train"].digest:
         raise UsageError(f"the bundle {folder} is damaged; copy or export it again")
     check_graph(graph)
-    session, found = Session(graph, threads), dict[str, float]()
+    session = Session(graph, threads)
+    found = dict[str, float]()
     if mqtt or credentials:
         server = Server.from_url(mqtt, Credentials.read(credentials) if credentials else None)
         found["link"], found["latency"] = _echo(server.spare())
@@ -102,7 +107,8 @@ def watts_in(path: Path) -> float:
 
 def _mean_while(read: Callable[[], float], work: Callable[[], None]) -> float:
     with ThreadPoolExecutor(1) as thread:
-        readings, running = list[float](), thread.submit(work)
+        readings = list[float]()
+        running = thread.submit(work)
         while not (readings and running.done()):
             time.sleep(0.05)
             readings.append(read())
@@ -112,7 +118,9 @@ def _mean_while(read: Callable[[], float], work: Callable[[], None]) -> float:
 
 def _train(card: Card, tier: Tier, batch: int, session: Session, meter: Meter) -> None:
     """Until the meter stops it, and at a rate of zero, so that nothing can diverge."""
-    rng, schema, empty = np.random.default_rng(0), card.data, Dataset.empty(card.data)
+    rng = np.random.default_rng(0)
+    schema = card.data
+    empty = Dataset.empty(card.data)
     x = rng.random((batch, *empty.x.shape[1:])).astype(empty.x.dtype) * (not schema.has_tokens)
     data = Dataset(x, np.zeros((batch, *empty.y.shape[1:]), empty.y.dtype))
     task = Task(
@@ -132,14 +140,16 @@ def _train(card: Card, tier: Tier, batch: int, session: Session, meter: Meter) -
         clip=1,
     )
     weights = rng.normal(0, 0.05, tier.parameters).astype(np.float32)
-    rows, labels = np.arange(batch), labels_held(schema, data)
-    sgd(Lesson(task, card.models[MAIN], schema, weights, data, rows, labels, lambda *_: session, meter))
+    rows = np.arange(batch)
+    labels = labels_held(schema, data)
+    sgd(TaskContext(task, card.models[MAIN], schema, weights, data, rows, labels, lambda *_: session, meter))
 
 
 def _echo(server: Server) -> tuple[float, float]:
     """Bytes a second and the one-way delay, from messages to itself on a topic that no gateway reads."""
     name = echo_name(server.credentials.id if server.credentials else secrets.token_hex(4))
-    topics, inbox = server.topics(), Inbox[None]()
+    topics = server.topics()
+    inbox = Inbox[None]()
     link = Link(server, topics, inbox.put, name=name, subscription=topics.name("down", name, "+"))
 
     def wait() -> None:

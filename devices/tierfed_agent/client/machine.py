@@ -36,12 +36,12 @@ from tierfed.protocol.messages import (
     Verdict,
     precedes,
 )
-from tierfed.protocol.transfer import Download, chunk_for, serve
+from tierfed.protocol.transfer import BlobReceiver, chunk_for, serve
 from tierfed.schema import Schema
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.model_download import Keep, ModelFetcher
 from tierfed_agent.client.reports import Reporter
-from tierfed_agent.client.task_blobs import MAX_CARD_BYTES, Supplies
+from tierfed_agent.client.task_blobs import MAX_CARD_BYTES, TaskBlobs
 from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.storage.cache import Cache, KeptDownload
 from tierfed_agent.storage.protection import Protection
@@ -101,10 +101,10 @@ class Agent:
         self._reporter = Reporter(device, hardware, data, tier, profile)
         self._hello: Hello | None = None
         self._card: Card | None = None
-        self._supplies = Supplies(self.cache)
+        self._supplies = TaskBlobs(self.cache)
         self._models = ModelFetcher(self._send, formats, held, self.cache, held_schema)
         self._done: Done | None = None
-        self._download: Download | None = None
+        self._download: BlobReceiver | None = None
         self._task: Task | None = None
         self._task_ends = inf
         self._last_task: str | None = None
@@ -149,7 +149,8 @@ class Agent:
         if self._done and not self._models.busy:
             self._actions.append(self._done)
             self._done = None
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def _send(self, message: Message) -> None:
@@ -160,7 +161,8 @@ class Agent:
         self._actions.append(Save(state))
 
     def _receive(self, message: Message, now: float) -> None:
-        pending, conversation = self.state.pending, self._conversation
+        pending = self.state.pending
+        conversation = self._conversation
         match message:
             case Hello():
                 self._greet(message, now)
@@ -226,7 +228,8 @@ class Agent:
     def _greet(self, hello: Hello, now: float) -> None:
         if hello.size > MAX_CARD_BYTES:
             raise ProtocolError(f"a card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
-        known, self._hello = self._hello, hello
+        known = self._hello
+        self._hello = hello
         if hello != known:
             self._too_little_noise = None
         if self.state.run is None:  # Its first job binds it, even if its data has yet to be mended.
@@ -260,13 +263,14 @@ class Agent:
         self._download = KeptDownload(blob, chunk_for(self._reporter.link, self._hello.chunk), now, self.cache)
         self._send(self._download.pull(now))
 
-    def _take(self, download: Download, chunk: Chunk, now: float) -> None:
+    def _take(self, download: BlobReceiver, chunk: Chunk, now: float) -> None:
         try:
             if pull := download.receive(chunk, now):
                 self._send(pull)
             if not download.complete:
                 return
-            self._download, contents = None, download.contents()
+            self._download = None
+            contents = download.contents()
             if not self._task:
                 self._join(contents, now)
                 return
@@ -295,7 +299,9 @@ class Agent:
         if self.state.pending:
             self._save(self.state.settled(task.used == self.state.pending.result.task))
         self._drop_task()
-        self._task, self._last_task, self._task_ends = task, task.id, now + task.seconds
+        self._task = task
+        self._last_task = task.id
+        self._task_ends = now + task.seconds
         if objection := self._consent.objection_to_task(self.state.protection, self._hello, task):
             if task.noise:  # The gateway charges the budget for each such task, so it must hear that none will do.
                 self._too_little_noise = objection
@@ -319,7 +325,8 @@ class Agent:
         self._download = None
         if self._meter:
             return  # An abandoned task has a batch to end.
-        self._working_on, self._work_ends = task, now + SHARE_FOR_WORK * (self._task_ends - now)
+        self._working_on = task
+        self._work_ends = now + SHARE_FOR_WORK * (self._task_ends - now)
         self._meter = Meter(self._hardware, task.reserve, self._work_ends - now)
         blobs = self._supplies.hand_over(task, self._card)
         self._actions.append(Work(self.id, task, self._card, blobs, self.state, self._meter))
@@ -329,16 +336,15 @@ class Agent:
         if paused.ask.pending:
             self._save(replace(self.state, pending=paused.ask.pending))
         chunk = chunk_for(self._reporter.link, self._hello.chunk)
-        self._conversation, self._paused = self._conversation or Conversation(task.id, chunk, self._send), paused
+        self._conversation = self._conversation or Conversation(task.id, chunk, self._send)
+        self._paused = paused
         self._conversation.ask(paused.ask.contents, now)
 
     def _resume(self, answer: bytes, now: float) -> None:
         assert self._task and self._card
-        self._meter, paused, self._paused = (
-            Meter(self._hardware, self._task.reserve, self._work_ends - now),
-            self._paused,
-            None,
-        )
+        self._meter = Meter(self._hardware, self._task.reserve, self._work_ends - now)
+        paused = self._paused
+        self._paused = None
         self._actions.append(Work(self.id, self._task, self._card, {}, self.state, self._meter, paused, answer))
 
     def _drop_task(self) -> None:
@@ -346,7 +352,8 @@ class Agent:
 
     def _finish(self, finished: Finished, now: float) -> None:
         self._reporter.worked(finished.usage)
-        task, self._meter = self._task, None
+        task = self._task
+        self._meter = None
         if task and task is not self._working_on:
             if not self._download:
                 self._proceed(task, now)

@@ -13,7 +13,7 @@ from tierfed.digests import digest
 from tierfed.errors import ProtocolError
 from tierfed.protocol.graph_check import check_graph
 from tierfed.protocol.messages import Chunk, Decline, Message, Offer, brief
-from tierfed.protocol.transfer import Download
+from tierfed.protocol.transfer import BlobReceiver
 from tierfed.schema import Schema
 from tierfed_agent.client.task_blobs import unpacked
 from tierfed_agent.storage.cache import Cache, KeptDownload
@@ -45,13 +45,16 @@ class ModelFetcher:
         """`held` has the digests of the files that the device already keeps, and `schema` the data that they take."""
         self.schema = schema
         self.dealt_with: str | None = None
-        self._send, self._formats, self._held = send, formats, set(held)
+        self._send = send
+        self._formats = formats
+        self._held = set(held)
         self._offer: Offer | None = None
-        self._download: Download | None = None
+        self._download: BlobReceiver | None = None
         self._cache = cache
         self._catalog: Offered | None = None
         self._fetched: dict[str, bytes] = {}
-        self._chunk, self._heard = 0, 0.0
+        self._chunk = 0
+        self._heard = 0.0
 
     @property
     def busy(self) -> bool:
@@ -64,7 +67,8 @@ class ModelFetcher:
     def offered(self, offer: Offer, chunk: int, now: float) -> None:
         if offer.catalog != self.dealt_with and not (self.busy and offer == self._offer):
             self._drop()
-            self._offer, self._chunk = offer, chunk
+            self._offer = offer
+            self._chunk = chunk
             if offer.size > MAX_CATALOG_BYTES:
                 self._decline(f"its catalog is over the limit of {MAX_CATALOG_BYTES:,} bytes")
             else:
@@ -91,10 +95,11 @@ class ModelFetcher:
             self._send(self._download.retry(now))
 
     def _fetch(self, blob: Blob, now: float) -> None:
-        self._download, self._heard = KeptDownload(blob, self._chunk, now, self._cache), now
+        self._download = KeptDownload(blob, self._chunk, now, self._cache)
+        self._heard = now
         self._send(self._download.pull(now))
 
-    def _take(self, download: Download, now: float) -> Keep | None:
+    def _take(self, download: BlobReceiver, now: float) -> Keep | None:
         assert self._offer
         self._fetched[download.blob.digest] = download.contents()
         catalog = self._catalog = self._catalog or self._runnable(self._fetched[download.blob.digest])
@@ -106,7 +111,8 @@ class ModelFetcher:
             if file.format == "onnx":
                 check_graph(found)
             contents[file.digest] = found
-        self._held, self.dealt_with = {file.digest for file in catalog.files}, self._offer.catalog
+        self._held = {file.digest for file in catalog.files}
+        self.dealt_with = self._offer.catalog
         self.schema = catalog.data
         self._drop()
         return Keep(Catalog(run=catalog.run, data=catalog.data, files=catalog.files), contents)
@@ -117,7 +123,8 @@ class ModelFetcher:
             return self._fetched.get(file.digest) or Blob(digest=file.digest, size=file.size)
         if parts.rest.digest not in self._fetched:
             return parts.rest
-        rest, weights = inflate(self._fetched[parts.rest.digest], file.size), self._cache.held(file.tier)
+        rest = inflate(self._fetched[parts.rest.digest], file.size)
+        weights = self._cache.held(file.tier)
         if digest(weights) != parts.check:
             if parts.weights.digest not in self._fetched:
                 return parts.weights
@@ -127,7 +134,9 @@ class ModelFetcher:
         return contents
 
     def _drop(self) -> None:
-        self._download, self._catalog, self._fetched = None, None, {}
+        self._download = None
+        self._catalog = None
+        self._fetched = {}
 
     def _runnable(self, contents: bytes) -> Offered:
         try:

@@ -16,7 +16,8 @@ from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.tasks.meter import Rates, Usage
 
 LONGEST_KNOCK = 30.0
-TELLING_BYTES, TELLING_SECONDS = 16_384, 3.0
+TELLING_BYTES = 16_384
+TELLING_SECONDS = 3.0
 """A download that is smaller and quicker than these shows the link's delay, and not its rate."""
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,11 @@ class Reporter:
         """Why the device's data or pinned tier does not fit the job."""
         self._samples = 0
         self._logged: str | None = None
-        self._device, self._hardware, self._data, self._pin, self._profile = device, hardware, data, pin, profile
+        self._device = device
+        self._hardware = hardware
+        self._data = data
+        self._pin = pin
+        self._profile = profile
         self._last = Report()
         self._skipped = 0
         self._knock_every = 1.0
@@ -45,7 +50,8 @@ class Reporter:
             self.rates.downloaded(size, seconds)
 
     def worked(self, usage: Usage) -> None:
-        last, inflow = self._last, None
+        last = self._last
+        inflow = None
         if last.harvest is not None and self._profile and not last.mains:
             inflow = last.harvest / (3600 * self._profile.battery_wh)
         elif not (last.mains or last.charging or last.harvest):
@@ -115,7 +121,8 @@ class Reporter:
         dull = hello and routine and self._skipped < hello.slowdown and not (report.task or report.busy)
         if dull and not _has_news(report, self._last):
             return False
-        self._last, self._skipped = report, 0
+        self._last = report
+        self._skipped = 0
         return True
 
     def _log_change(self, problem: str | None) -> None:

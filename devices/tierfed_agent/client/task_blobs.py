@@ -21,7 +21,7 @@ _GRAPHS = {"train": ["train"], "poll": ["train"], "measure": [], "evaluate": ["e
 log = logging.getLogger(__name__)
 
 
-class Supplies:
+class TaskBlobs:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._graphs: dict[str, bytes] = {}
@@ -35,7 +35,8 @@ class Supplies:
 
     def join(self, contents: bytes) -> Card:
         """Read a card, and drop from the cache whatever its job has no use for."""
-        card, name = _card(contents), f"blob.{digest(contents)}"
+        card = _card(contents)
+        name = f"blob.{digest(contents)}"
         tiers = [tier for model in card.models.values() for tier in model.tiers]
         wanted = {f"blob.{graph.digest}" for tier in tiers for graph in tier.graphs.values()}
         wanted |= {name, *(f"held.{tier.name}" for tier in tiers)}

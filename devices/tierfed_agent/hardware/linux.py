@@ -137,7 +137,8 @@ def _charge(battery: Path) -> float | None:
     if (percent := _number(battery / "capacity")) is not None:
         return percent / 100 if 0 <= percent <= 100 else None
     for unit in ("energy", "charge"):
-        now, full = _number(battery / f"{unit}_now"), _number(battery / f"{unit}_full")
+        now = _number(battery / f"{unit}_now")
+        full = _number(battery / f"{unit}_full")
         if now is not None and full and 0 <= now / full <= 1.1:
             return min(1.0, now / full)
     return None

@@ -57,12 +57,14 @@ def interpret(output: Floats, schema: Schema, model: ModelFile) -> Prediction:
     if schema.task == "regression":
         return Prediction(output, model)
     if schema.task == "autoencoder":
-        score, threshold = float(output[0]), model.score.threshold
+        score = float(output[0])
+        threshold = model.score.threshold
         return Prediction(output, model, score=score, anomalous=None if threshold is None else score > threshold)
     tokens = tuple(output.argmax(axis=-1).tolist()) if schema.has_tokens else None
     if schema.task == "masked-token":
         return Prediction(output, model, tokens=tokens)
     logits = output[-1] if schema.has_tokens else output
-    best, names = int(logits.argmax()), schema.labels or schema.characters or ()
+    best = int(logits.argmax())
+    names = schema.labels or schema.characters or ()
     probability = float(1 / np.exp(logits - logits[best]).sum())
     return Prediction(output, model, names[best] if best < len(names) else best, probability, tokens)

@@ -40,7 +40,10 @@ class Predictor:
     def __init__(
         self, folder: Path | str, *, tier: str | None = None, format: Runnable | None = None, threads: int = 1
     ) -> None:
-        self._folder, self._tier, self._format, self._threads = Path(folder), tier, format, threads
+        self._folder = Path(folder)
+        self._tier = tier
+        self._format = format
+        self._threads = threads
         if not self._folder.is_dir():
             raise UsageError(f"there is no folder {folder}; name a release, or the agent's --state")
         if format is not None and format not in SUFFIXES:
@@ -93,16 +96,20 @@ class Predictor:
 
     def _swap(self, folder: Path) -> None:
         try:
-            self._model, self._retry, self._problem = self._load(folder, self._model), float("inf"), ""
+            self._model = self._load(folder, self._model)
+            self._retry = float("inf")
+            self._problem = ""
         except UsageError as error:
             if str(error) != self._problem:
                 _log.warning("Not using the new model: %s", error)
-            self._problem, self._retry = str(error), time.monotonic() + RETRY_SECONDS
+            self._problem = str(error)
+            self._retry = time.monotonic() + RETRY_SECONDS
 
     def _load(self, folder: Path, old: _Model | None) -> _Model:
         if (catalog := Catalog.load(folder)) is None:
             raise UsageError(f"{folder / CATALOG} is gone; copy or release it again")
-        file, schema = self._choose(catalog, folder), catalog.data
+        file = self._choose(catalog, folder)
+        schema = catalog.data
         if old and any(getattr(schema, key) != getattr(old.schema, key) for key in ("task", "input", "columns")):
             raise UsageError(f"{folder / file.file} has another task or input; open a new Predictor to use it")
         if old and file.digest == old.file.digest:

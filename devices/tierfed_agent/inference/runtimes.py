@@ -42,7 +42,8 @@ class _TFLite:
             raise UsageError(missing_runtime("tflite"))
         interpreter = import_module(f"{package}.interpreter").Interpreter(model_content=contents, num_threads=threads)
         interpreter.allocate_tensors()
-        self._interpreter, self._lock = interpreter, Lock()
+        self._interpreter = interpreter
+        self._lock = Lock()
         self._input = interpreter.get_input_details()[0]["index"]
         self._output = interpreter.get_output_details()[0]["index"]
 

@@ -14,7 +14,7 @@ from tierfed.submodels import slices
 from tierfed.util.arrays import Floats, Indices
 from tierfed_agent.client.model_download import Keep
 from tierfed_agent.storage.residual import Residual
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.evaluate import measure_norms, rows_to_measure, score
 
 
@@ -22,38 +22,43 @@ def with_own(sent: Floats, own: Residual, task: Task, model: Model) -> Floats:
     """What the gateway sends of those layers is only where they start from."""
     if not len(own.values):
         return sent
-    coordinates = task.cut.coordinates(model)
+    coordinates = task.submodel.coordinates(model)
     return np.where(np.isin(coordinates, own.coordinates), own.at(coordinates), sent)
 
 
-def own_part(lesson: Lesson, trained: Floats, own: Residual) -> Residual:
-    if not (share := lesson.task.share):
+def own_part(context: TaskContext, trained: Floats, own: Residual) -> Residual:
+    if not (share := context.task.share):
         return own
-    kept = ~slices.shared(lesson.model, lesson.tier, share)
-    return own.replaced(lesson.task.cut.coordinates(lesson.model)[kept], trained[kept])
+    kept = ~slices.shared(context.model, context.tier, share)
+    return own.replaced(context.task.submodel.coordinates(context.model)[kept], trained[kept])
 
 
-def class_means(lesson: Lesson, trained: Floats) -> dict[str, bytes]:
-    session, features, labels = lesson.session(lesson.tier, "features"), [], []
-    for rows in rows_to_measure(lesson, lesson.tier):
-        features.append(session.run({"weights": trained, "x": lesson.data.x[rows]})[0])
-        labels.append(lesson.data.y[rows])
+def class_means(context: TaskContext, trained: Floats) -> dict[str, bytes]:
+    session = context.session(context.tier, "features")
+    features = []
+    labels = []
+    for rows in rows_to_measure(context, context.tier):
+        features.append(session.run({"weights": trained, "x": context.data.x[rows]})[0])
+        labels.append(context.data.y[rows])
     if not features:
-        raise RunError(f"{lesson.meter.stopped} before it had its class means")
-    x, y = np.concatenate(features), np.concatenate(labels)
-    held = np.bincount(y, minlength=lesson.schema.outputs) > 0
+        raise RunError(f"{context.meter.stopped} before it had its class means")
+    x = np.concatenate(features)
+    y = np.concatenate(labels)
+    held = np.bincount(y, minlength=context.schema.outputs) > 0
     means = np.stack([x[y == label].mean(axis=0) for label in np.flatnonzero(held)])
     return {upload.LABELS: upload.encode_labels(held), upload.MEANS: means.astype("<f4").tobytes()}
 
 
-def finish(lesson: Lesson, bare: bytes, run: str, held_out: Indices) -> tuple[Keep, Tally]:
+def finish(context: TaskContext, bare: bytes, run: str, held_out: Indices) -> tuple[Keep, Tally]:
     """The model with norm statistics from the device's own samples, and its score on those held out."""
-    task, constants = lesson.task, {"weights": lesson.weights}
-    if lesson.tier.norm_channels:
-        if not (norms := measure_norms(lesson)):
-            raise RunError(f"{lesson.meter.stopped} before it had norm statistics")
+    task = context.task
+    constants = {"weights": context.weights}
+    if context.tier.norm_channels:
+        if not (norms := measure_norms(context)):
+            raise RunError(f"{context.meter.stopped} before it had norm statistics")
         constants["norm"] = norms[task.tier].moments.astype(np.float32)
-    found, contents = score(lesson, constants.get("norm"), held_out), with_constants(bare, constants)
+    found = score(context, constants.get("norm"), held_out)
+    contents = with_constants(bare, constants)
     file = ModelFile(
         file=f"{task.tier}.onnx",
         tier=task.tier,
@@ -61,8 +66,8 @@ def finish(lesson: Lesson, bare: bytes, run: str, held_out: Indices) -> tuple[Ke
         round=task.version,
         digest=digest(contents),
         size=len(contents),
-        score=found.score(lesson.schema),
+        score=found.score(context.schema),
         scored_on="devices" if found.count else None,
     )
-    catalog = Catalog(run=run.partition(".")[0], data=lesson.schema, group=task.model, files=(file,))
+    catalog = Catalog(run=run.partition(".")[0], data=context.schema, group=task.model, files=(file,))
     return Keep(catalog, {file.digest: contents}), found

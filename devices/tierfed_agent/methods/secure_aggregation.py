@@ -23,14 +23,15 @@ from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import Pending
 from tierfed_agent.tasks.asking import Ask, Asking
 from tierfed_agent.tasks.compress import change_of, owner, privatised, shared_coordinates
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 
 
 class Member:
     """The cryptography. Its methods are called in the order in which they stand, and each once."""
 
     def __init__(self, level: int) -> None:
-        self._level, self._sealing = level, KeyPair(_secret())
+        self._level = level
+        self._sealing = KeyPair(_secret())
         self._masking = [KeyPair(_secret()) for _ in range(level + 1)]
         self._seeds = [_secret() for _ in range(level + 1)]
         self._held: dict[tuple[int, int], list[int]] = {}
@@ -41,7 +42,8 @@ class Member:
 
     def share(self, roster: bytes) -> bytes:
         self._read(BytesIO(roster))
-        own, sent = self._own, dict.fromkeys(self._channels, b"")
+        own = self._own
+        sent = dict.fromkeys(self._channels, b"")
         for band in self.bands:
             drawn = {
                 member + 1: self._channels[member][0].drawn_shares(band.level)
@@ -59,9 +61,11 @@ class Member:
         """The words of each of its bands."""
         self._sharers, rest = decode_members(inbox, self._count)
         self._require(self._sharers)
-        sealed, own = BytesIO(rest), self._own
+        sealed = BytesIO(rest)
+        own = self._own
         for member in sorted(self._sharers - {own}):
-            channel, size = self._channels[member][1], sealed_size(self.bands, member, own)
+            channel = self._channels[member][1]
+            size = sealed_size(self.bands, member, own)
             sent = BytesIO(channel.open(sealed.read(size)) if size else b"")
             for band in (band for band in self.bands if member in band.holders):
                 self._held[band.level, member] = (
@@ -108,7 +112,7 @@ class Member:
 
 
 def aggregate(
-    lesson: Lesson,
+    context: TaskContext,
     trained: Floats,
     norms: Mapping[str, NormStatistics],
     classes: ClassCounts | None,
@@ -116,20 +120,25 @@ def aggregate(
     pending: Callable[[bytes, Residual], Pending],
 ) -> Asking[Pending]:
     """`pending` makes the task's outcome, from the shares that it reveals and the residual that is left."""
-    task, tiers = lesson.task, lesson.model.tiers
+    task = context.task
+    tiers = context.model.tiers
     if norms.keys() != set(task.measured_tiers):
-        raise RunError(f"{lesson.meter.stopped} before it had norm statistics")
-    update, within, coordinates = change_of(lesson, trained), 0.0, shared_coordinates(lesson)
+        raise RunError(f"{context.meter.stopped} before it had norm statistics")
+    update = change_of(context, trained)
+    within = 0.0
+    coordinates = shared_coordinates(context)
     if task.bound:
         update, within = privatised(task, update)
     if task.feedback:
         residual = residual.owed_to(owner(task))
         update += residual.at(coordinates)
-    member = Member(tiers[::-1].index(lesson.tier))
+    member = Member(tiers[::-1].index(context.tier))
     most = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
     shares = member.share((yield Ask(member.keys(), most)))
-    inbox, words, left = (yield Ask(shares, most)), [], np.zeros_like(update)
-    for layout in (Layout(lesson.model, band, task, lesson.schema.outputs) for band in member.bands):
+    inbox = yield Ask(shares, most)
+    words = []
+    left = np.zeros_like(update)
+    for layout in (Layout(context.model, band, task, context.schema.outputs) for band in member.bands):
         sent = np.searchsorted(coordinates, layout.coordinates)
         words.append(layout.encode(task.masked * update[sent], norms, within, classes))
         waiting = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))

@@ -8,7 +8,7 @@ from pathlib import Path
 from tierfed.card import Blob
 from tierfed.digests import digest
 from tierfed.protocol.messages import Chunk, Pull
-from tierfed.protocol.transfer import Download
+from tierfed.protocol.transfer import BlobReceiver
 
 MOST_PARTS = 4
 log = logging.getLogger(__name__)
@@ -75,11 +75,12 @@ class FolderCache(Cache):
         return [path.name for path in sorted(self._folder.glob(f"{prefix}*"), key=lambda path: path.stat().st_mtime)]
 
 
-class KeptDownload(Download):
+class KeptDownload(BlobReceiver):
     """It starts from whatever an earlier attempt left in the cache, and from nothing if that proves damaged."""
 
     def __init__(self, blob: Blob, chunk: int, now: float, cache: Cache) -> None:
-        self._cache, self._name = cache, f"part.{blob.digest}"
+        self._cache = cache
+        self._name = f"part.{blob.digest}"
         if len(received := cache.get(self._name)) >= blob.size:
             cache.drop(self._name)
             received = b""
@@ -88,11 +89,13 @@ class KeptDownload(Download):
         super().__init__(blob, chunk, now, received)
 
     def receive(self, chunk: Chunk, now: float) -> Pull | None:
-        before, pull = len(self._received), super().receive(chunk, now)
+        before = len(self._received)
+        pull = super().receive(chunk, now)
         if self.complete:
             self._cache.drop(self._name)
             if self.resumed_at and digest(self._received) != self.blob.digest:
-                self.resumed_at, self._received = 0, bytearray()
+                self.resumed_at = 0
+                self._received = bytearray()
                 return self.pull(now)
         elif len(self._received) > before:
             self._cache.append(self._name, chunk.data)

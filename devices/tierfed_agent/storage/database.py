@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 
 class AgentStore:
     def __init__(self, folder: Path) -> None:
-        self._path, self._models = folder / "agent.db", folder / "models"
+        self._path = folder / "agent.db"
+        self._models = folder / "models"
         self._claim = claim(folder, "agent")
         self._database = open_database(self._path, _TABLES, FORMAT, _REMEDY)
         self.cache = FolderCache(folder / _CACHE)
@@ -146,7 +147,8 @@ def _read_run(rows: dict[str, Any]) -> AgentState:
 
 def _write(database: sqlite3.Connection, residual: Residual, name: str) -> None:
     """In pieces, because binding it whole would hold several copies in memory at once."""
-    count, check = len(residual.values), 0
+    count = len(residual.values)
+    check = 0
     database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_tier", residual.tier))
     row = database.execute("INSERT INTO state VALUES (?, zeroblob(?))", (name, count * _ENTRY.itemsize)).lastrowid
     with database.blobopen("state", "value", row or 0) as blob:

@@ -18,7 +18,7 @@ from tierfed_agent.tasks.meter import Meter
 
 
 @dataclass
-class Lesson:
+class TaskContext:
     task: Task
     model: Model
     schema: Schema
@@ -40,7 +40,9 @@ class Lesson:
 
     def batches(self) -> Iterator[Indices]:
         """The rows of each training step."""
-        task, samples, order = self.task, len(self.rows), np.random.default_rng(self.task.seed)
+        task = self.task
+        samples = len(self.rows)
+        order = np.random.default_rng(self.task.seed)
         batches = chain.from_iterable(epoch(samples, task.batch, order) for _ in count())
         return (self.rows[rows] for rows in islice(batches, count_steps(samples, task.batch, task.epochs, task.steps)))
 

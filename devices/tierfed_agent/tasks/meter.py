@@ -35,11 +35,14 @@ class Meter:
         self.stopped: str | None = None
         """Why the task must end. Another thread may set it."""
         self._charge: float | None = None
-        self._drop, self._batch_started, self._batch_seconds = 0.0, hardware.clock(), 0.0
+        self._drop = 0.0
+        self._batch_started = hardware.clock()
+        self._batch_seconds = 0.0
 
     def may_continue(self) -> bool:
         """True if one more batch, costing what the last did, stays above the reserve and within the deadline."""
-        charge, usage = self.hardware.battery(), self.usage
+        charge = self.hardware.battery()
+        usage = self.usage
         if charge is not None:
             if self._charge is not None and charge < 1:
                 usage.fall += self._charge - charge
@@ -98,7 +101,10 @@ class Rates:
         """A recharge starts the drain afresh, so that one bad estimate does not last."""
         if charge is not None:
             if self._charge is not None and charge > self._charge + 0.02:
-                self._charge, self._dropped, self._seconds, self._tick = None, 0.0, 0.0, 1.0
+                self._charge = None
+                self._dropped = 0.0
+                self._seconds = 0.0
+                self._tick = 1.0
             self._charge = min(charge, self._charge or charge)
 
 

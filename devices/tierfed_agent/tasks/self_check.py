@@ -4,19 +4,19 @@ from tierfed.errors import RunError
 from tierfed.screening.findings import WRONG_DATA, Finding, Severity, examine
 from tierfed.screening.guesses import swap_cause, swapped_by_model, unpack_guesses
 from tierfed.screening.survey import Survey
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 
 
-def check_inputs(lesson: Lesson, survey: Survey | None) -> Finding | None:
+def check_inputs(context: TaskContext, survey: Survey | None) -> Finding | None:
     """Return how the inputs differ from those that the card expects, or decline the task if that is grave."""
-    finding = examine(survey, lesson.schema.usual, lesson.schema) if survey else None
+    finding = examine(survey, context.schema.usual, context.schema) if survey else None
     if finding and finding.severity == Severity.WRONG:
         raise RunError(WRONG_DATA + finding.cause)
     return finding
 
 
-def check_labels(lesson: Lesson, guesses: bytes) -> None:
+def check_labels(context: TaskContext, guesses: bytes) -> None:
     """Decline the task if the shared model takes some of the device's labels for each other."""
-    schema = lesson.schema
+    schema = context.schema
     if guesses and (cycle := swapped_by_model(unpack_guesses(guesses, schema), schema.outputs)):
         raise RunError(WRONG_DATA + swap_cause(cycle, schema))

@@ -28,7 +28,7 @@ from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState, Pending
 from tierfed_agent.tasks.asking import Ask, Asking
 from tierfed_agent.tasks.compress import compress
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.evaluate import guess, measure_norms, measure_ranges, poll, score
 from tierfed_agent.tasks.meter import Meter, Usage
 from tierfed_agent.tasks.self_check import check_inputs, check_labels
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class Paused:
     ask: Ask
     steps: Asking[Pending]
-    lesson: Lesson
+    context: TaskContext
 
 
 @dataclass(frozen=True)
@@ -94,30 +94,32 @@ class Worker:
     def _advance(self, work: Work) -> Finished:
         """To the task's next question, or its end."""
         if work.paused:
-            lesson, steps = work.paused.lesson, work.paused.steps
-            lesson.meter = work.meter
+            context = work.paused.context
+            steps = work.paused.steps
+            context.meter = work.meter
         else:
-            lesson, screened = self._lesson(work)
+            context, screened = self._lesson(work)
             if work.task.kind == "keep":
-                bare = work.blobs[lesson.tier.graphs["bare"].digest]
-                keep, tally = personal.finish(lesson, bare, work.state.run or "", screened.held_out)
+                bare = work.blobs[context.tier.graphs["bare"].digest]
+                keep, tally = personal.finish(context, bare, work.state.run or "", screened.held_out)
                 sections = upload.encode_tally(tally, work.task.classes)
-                return Finished(_pending(work, lesson, sections), work.meter.usage, keep)
-            steps = self._steps(work, lesson, screened)
+                return Finished(_pending(work, context, sections), work.meter.usage, keep)
+            steps = self._steps(work, context, screened)
         try:
             return Finished(
-                Paused(steps.send(work.answer) if work.paused else next(steps), steps, lesson), work.meter.usage
+                Paused(steps.send(work.answer) if work.paused else next(steps), steps, context), work.meter.usage
             )
         except StopIteration as end:
             return Finished(end.value, work.meter.usage)
 
-    def _lesson(self, work: Work) -> tuple[Lesson, Screened]:
-        task, data = work.task, self.data(work.card.data)
+    def _lesson(self, work: Work) -> tuple[TaskContext, Screened]:
+        task = work.task
+        data = self.data(work.card.data)
         if not len(data):
             raise RunError("it has no samples")
         screened = screen(data, work.card.data, task, work.device)
         rows = screened.rows
-        lesson = Lesson(
+        context = TaskContext(
             task=task,
             model=work.model,
             schema=work.card.data,
@@ -128,47 +130,50 @@ class Worker:
             session=lambda owner, graph: self.sessions(work.blobs[owner.graphs[graph].digest]),
             meter=work.meter,
         )
-        return lesson, screened
+        return context, screened
 
-    def _steps(self, work: Work, lesson: Lesson, screened: Screened) -> Asking[Pending]:
-        task, sections, trained = work.task, {}, Trained(lesson.weights, 0, 0.0)
-        is_front, residual = task.model == FRONT, work.state.residual
+    def _steps(self, work: Work, context: TaskContext, screened: Screened) -> Asking[Pending]:
+        task = work.task
+        sections = {}
+        trained = Trained(context.weights, 0, 0.0)
+        is_front = task.model == FRONT
+        residual = work.state.residual
         tally = Tally()
         checks_itself = task.screen == "device"
-        finding = check_inputs(lesson, screened.survey) if checks_itself else None
-        norms = (yield from measure_front(lesson)) if is_front and task.measure else measure_norms(lesson)
+        finding = check_inputs(context, screened.survey) if checks_itself else None
+        norms = (yield from measure_front(context)) if is_front and task.measure else measure_norms(context)
         if task.kind == "train":
             if is_front:
-                trained, squares = yield from train_front(lesson)
+                trained, squares = yield from train_front(context)
                 sections[upload.SQUARES] = SQUARES.pack(squares)
             else:
-                trained = self.trainer(lesson)
-            _check(trained, lesson)
+                trained = self.trainer(context)
+            _check(trained, context)
         elif task.kind == "poll":
-            trained = Trained(lesson.weights, 0, poll(lesson))
+            trained = Trained(context.weights, 0, poll(context))
         elif task.kind == "evaluate":
-            norm = codec.decode(work.blobs[task.norm], 2 * lesson.tier.norm_channels).dense() if task.norm else None
+            norm = codec.decode(work.blobs[task.norm], 2 * context.tier.norm_channels).dense() if task.norm else None
             norm = None if norm is None else norm.reshape(2, -1)
-            tally = score(lesson, norm, screened.held_out)
+            tally = score(context, norm, screened.held_out)
             sections |= upload.encode_tally(tally, task.classes)
-            if (ranges := measure_ranges(lesson, norm)) is not None:
+            if (ranges := measure_ranges(context, norm)) is not None:
                 sections[upload.RANGES] = upload.encode_ranges(ranges)
         elif not norms:
-            raise RunError(lesson.meter.stopped or "there was nothing to measure")
-        guesses = trained.guesses or guess(lesson)
+            raise RunError(context.meter.stopped or "there was nothing to measure")
+        guesses = trained.guesses or guess(context)
         if checks_itself:
-            check_labels(lesson, guesses)
+            check_labels(context, guesses)
         if task.masked:
             from tierfed_agent.methods.secure_aggregation import (
                 aggregate,  # Other jobs are spared the cryptography's memory.
             )
 
             def pending(shares: bytes, left: Residual) -> Pending:
-                return _pending(work, lesson, {upload.SHARES: shares} if shares else {}, trained, left, finding)
+                return _pending(work, context, {upload.SHARES: shares} if shares else {}, trained, left, finding)
 
             if is_odd(finding):
                 norms = {name: NormStatistics(0, norm.moments) for name, norm in norms.items()}
-            return (yield from aggregate(lesson, trained.weights, norms, tally.classes, residual, pending))
+            return (yield from aggregate(context, trained.weights, norms, tally.classes, residual, pending))
         if task.asks_for_survey and screened.survey:
             sections[upload.INPUTS] = screened.survey.pack()
         if guesses:
@@ -176,39 +181,42 @@ class Worker:
         short = task.kind == "train" and bool(task.check)
         sections |= {upload.norm_section(name): upload.encode_norm(one, short) for name, one in norms.items()}
         if task.means:
-            sections |= personal.class_means(lesson, trained.weights)
+            sections |= personal.class_means(context, trained.weights)
         elif task.kind == "train" and task.share != "none":
-            update, residual = compress(lesson, trained.weights, residual)
+            update, residual = compress(context, trained.weights, residual)
             sections |= update
-        return _pending(work, lesson, sections, trained, residual, finding)
+        return _pending(work, context, sections, trained, residual, finding)
 
 
 def _pending(
     work: Work,
-    lesson: Lesson,
+    context: TaskContext,
     sections: Mapping[str, bytes],
     trained: Trained | None = None,
     left: Residual | None = None,
     finding: Finding | None = None,
 ) -> Pending:
-    task, blob, state = work.task, upload.pack(sections), work.state
+    task = work.task
+    blob = upload.pack(sections)
+    state = work.state
     result = Result(
         task=task.id,
         upload=digest(blob),
         size=len(blob),
-        samples=len(lesson.rows),
+        samples=len(context.rows),
         steps=trained.steps if trained else 0,
         loss=rounded(trained.loss) if trained and task.kind in ("train", "poll") and not task.quiet else None,
-        stopped=lesson.meter.stopped,
+        stopped=context.meter.stopped,
         suspect=brief(finding.cause) if finding else None,
         odd=is_odd(finding),
     )
-    own = personal.own_part(lesson, trained.weights, state.own) if trained and trained.steps else state.own
+    own = personal.own_part(context, trained.weights, state.own) if trained and trained.steps else state.own
     return Pending(result, blob, left or state.residual, own)
 
 
-def _check(trained: Trained, lesson: Lesson) -> None:
-    tier, meter = lesson.tier, lesson.meter
+def _check(trained: Trained, context: TaskContext) -> None:
+    tier = context.tier
+    meter = context.meter
     if not trained.steps:
         raise RunError(f"{meter.stopped} before the first step")
     if trained.weights.shape != (tier.parameters,):

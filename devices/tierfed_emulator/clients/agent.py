@@ -17,7 +17,7 @@ from tierfed_agent.client.machine import Action, Agent, Sleep
 from tierfed_agent.storage.cache import Cache
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
-from tierfed_agent.tasks.context import Lesson
+from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.train import Trained, sgd
 from tierfed_agent.tasks.worker import Finished, Work, Worker
 from tierfed_emulator.physics.hardware import EmulatedHardware
@@ -37,20 +37,24 @@ class _Share:
         return self.data
 
 
-def _tampered(factor: float, lesson: Lesson) -> Trained:
-    trained = sgd(lesson)
-    return replace(trained, weights=lesson.weights + factor * (trained.weights - lesson.weights))
+def _tampered(factor: float, context: TaskContext) -> Trained:
+    trained = sgd(context)
+    return replace(trained, weights=context.weights + factor * (trained.weights - context.weights))
 
 
 class EmulatedDevice(Agent):
     def __init__(self, name: str, hardware: EmulatedHardware, loss: float, data: Dataset, seed: int) -> None:
-        self.id, self.hardware, self.entry, self.data = name, hardware, hardware.entry, data
+        self.id = name
+        self.hardware = hardware
+        self.entry = hardware.entry
+        self.data = data
         self.seed = [seed, crc32(name.encode())]
         self.wire = Wire(hardware.board, loss, [*self.seed, 0])
         self.worker = Worker(
             _Share(data), _session, sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper)
         )
-        self.state, self.cache = AgentState(), Cache()
+        self.state = AgentState()
+        self.cache = Cache()
         self.recall: Callable[[], Residual] | None = None
         """Set while its residual is on disk alone, as a real device's would be on its own."""
         self.folder: Path | None = None
@@ -75,7 +79,8 @@ class EmulatedDevice(Agent):
 
     def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
         if self.recall and isinstance(event, Packet) and event.kind == Task.KIND:
-            self.state, self.recall = replace(self.state, residual=self.recall()), None
+            self.state = replace(self.state, residual=self.recall())
+            self.recall = None
         if self.folder and isinstance(event, Finished) and event.keep:
             replace_models(self.folder / "models", event.keep.catalog, event.keep.contents)
         return super().handle(event, now)

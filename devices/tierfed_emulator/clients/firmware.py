@@ -20,7 +20,8 @@ _CHECK_EVERY = 0.5
 class Firmware:
     def __init__(self, device: EmulatedDevice, schema: Schema) -> None:
         """Its arena is the board's memory, and its samples lie in its flash."""
-        self._device, self._chip = device, device.entry.board
+        self._device = device
+        self._chip = device.entry.board
         self._samples = samples.encode(schema, device.data)
         CHIPS[self._chip].check_fit("samples", self._samples)
         self._image = building.image(self._chip, arena=device.hardware.board.memory)
@@ -31,7 +32,8 @@ class Firmware:
 
     def run(self, server: Server, topics: Topics, until_done: bool) -> None:
         """Until it is stopped, or `until_done` until the gateway tells it that the job has ended."""
-        device, began = self._device, time.monotonic()
+        device = self._device
+        began = time.monotonic()
         record = settings.encode(Order(device.id, server, topics.site, device.entry.tier))
         done = topics.name("down", device.id, Done.KIND)
         watch = Link(server.spare(), topics, self._hear, name=f"{device.id}/watch", subscription=done)

@@ -15,7 +15,8 @@ from tierfed.util.arrays import Floats
 from tierfed_agent.hardware.interface import Readings
 from tierfed_flash.building import CORE, PORTS, compiled
 
-WORKING, DONE = 1, 4
+WORKING = 1
+DONE = 4
 LARGEST_ARENA = 1 << 30
 _OUT = ctypes.c_char * (1 << 17)
 
@@ -40,7 +41,8 @@ def library() -> ctypes.CDLL:
     sources = [*sorted(CORE.glob("*.c")), PORTS / "emulator" / "tf_hosted.c"]
     flags = ["-O2", "-fno-math-errno", "-fPIC", "-shared"]
     loaded = ctypes.CDLL(str(compiled("cc", sources, flags, "libtierfed.so")))
-    loaded.tf_hosted_open.restype, loaded.tf_status_text.restype = c_void_p, c_char_p
+    loaded.tf_hosted_open.restype = c_void_p
+    loaded.tf_status_text.restype = c_char_p
     return loaded
 
 
@@ -50,9 +52,12 @@ class HostedClient:
     ) -> None:
         """Its arena is the board's memory. `storage` is a `tf_storage`."""
         x, y = self._samples = np.ascontiguousarray(data.x, np.float32), np.ascontiguousarray(data.y, np.float32)
-        self._names, self._storage = (name.encode(), (tier or "").encode()), storage
+        self._names = (name.encode(), (tier or "").encode())
+        self._storage = storage
         self.world = World(x.ctypes.data, y.ctypes.data, b"", ctypes.pointer(_OUT()))
-        self.world.count, self.world.values, self.world.targets = len(x), prod(x.shape[1:]), prod(y.shape[1:])
+        self.world.count = len(x)
+        self.world.values = prod(x.shape[1:])
+        self.world.targets = prod(y.shape[1:])
         figures = board.speed, board.link, board.battery_wh, board.idle_watts, board.work_watts, board.radio_watts
         self._client = c_void_p(
             library().tf_hosted_open(
@@ -69,8 +74,12 @@ class HostedClient:
     def run(self, unread: bytes, milliseconds: int, readings: Readings) -> tuple[bytes, bytes]:
         """Step until a batch ends or it has nothing to do. Returns what it left unread, and what it wrote."""
         world = self.world
-        world.input, world.in_size, world.in_used = unread, len(unread), 0
-        world.out_size, world.out_used, world.milliseconds = ctypes.sizeof(_OUT), 0, milliseconds % 2**32
+        world.input = unread
+        world.in_size = len(unread)
+        world.in_used = 0
+        world.out_size = ctypes.sizeof(_OUT)
+        world.out_used = 0
+        world.milliseconds = milliseconds % 2**32
         levels = (-1 if level is None else level for level in (readings.battery, readings.harvest))
         world.power = _Power(*levels, bool(readings.charging), bool(readings.mains))
         library().tf_hosted_run(self._client)
@@ -84,7 +93,8 @@ class HostedClient:
 
     def predict(self, x: Floats) -> Floats:
         """For one unscaled sample."""
-        info, x = (c_uint32 * 3)(), np.ascontiguousarray(x, np.float32)
+        info = (c_uint32 * 3)()
+        x = np.ascontiguousarray(x, np.float32)
         self._check(library().tf_model(self._client, info))
         outputs = np.empty(info[1], np.float32)
         self._check(library().tf_predict(self._client, x.ctypes, c_size_t(x.size), outputs.ctypes, c_size_t(info[1])))

@@ -24,7 +24,8 @@ class NativeDevice(EmulatedDevice):
         self.client = HostedClient(self.id, self.entry.tier, self.hardware.board, self.data, self.storage)
         self._peer: Peer | None = None
         self._mail: list[Packet] = []
-        self._wake_at, self._deaf_until = inf, -inf
+        self._wake_at = inf
+        self._deaf_until = -inf
 
     @property
     def wake_at(self) -> float:
@@ -47,11 +48,14 @@ class NativeDevice(EmulatedDevice):
         return self._run(self._peer, now) if self._peer and now >= self._deaf_until else []
 
     def _run(self, peer: Peer, now: float) -> list[Action]:
-        world, hardware, milliseconds = self.client.world, self.hardware, int(1000 * now + 1e-3)
+        world = self.client.world
+        hardware = self.hardware
+        milliseconds = int(1000 * now + 1e-3)
         actions: list[Action] = []
         while True:
             if peer.subscribed:
-                peer.unread, self._mail = peer.unread + b"".join(map(published, self._mail)), []
+                peer.unread = peer.unread + b"".join(map(published, self._mail))
+                self._mail = []
             peer.unread, written = self.client.run(peer.unread, milliseconds, hardware.read())
             actions += peer.hear(written)
             if world.operations or not written:

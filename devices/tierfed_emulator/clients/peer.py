@@ -3,11 +3,15 @@
 from tierfed.protocol.events import Packet
 from tierfed.protocol.topics import Topics
 
-_CONNECT, _PUBLISH, _SUBSCRIBE, _PINGREQ = 1, 3, 8, 12
+_CONNECT = 1
+_PUBLISH = 3
+_SUBSCRIBE = 8
+_PINGREQ = 12
 
 
 def framed(first: int, body: bytes) -> bytes:
-    length, digits = len(body), [first]
+    length = len(body)
+    digits = [first]
     while length > 127:
         digits.append(length & 127 | 128)
         length >>= 7
@@ -46,7 +50,8 @@ class Peer:
         return packets
 
     def _next(self) -> tuple[int, bytes] | None:
-        heard, length = self._heard, 0
+        heard = self._heard
+        length = 0
         for place, digit in enumerate(heard[1:5]):
             length |= (digit & 127) << 7 * place
             if digit < 128:

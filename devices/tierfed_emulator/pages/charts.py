@@ -58,7 +58,8 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
     runs = [run for members in lines.values() for run, _ in members]
     accuracy = any(one is not None for run in runs for one in run.accuracy.values())
     size, unit = time_unit(max(run.history[-1].seconds if run.history else 0 for run in runs))
-    figure, colours = Figure((11, 3.6)), _colours(list(lines))
+    figure = Figure((11, 3.6))
+    colours = _colours(list(lines))
     panels = figure.subplots(1, 3, sharey=True)
     for name, members in lines.items():
         for run, tier in members:
@@ -74,7 +75,8 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
                 if score is not None
             ]
             for index, panel in enumerate(panels):
-                xs, ys = [point[index] for point in points], [point[3] for point in points]
+                xs = [point[index] for point in points]
+                ys = [point[3] for point in points]
                 panel.plot(
                     xs, ys, color=colours[name], marker="." * (len(xs) < 15), alpha=1 if len(members) == 1 else 0.7
                 )
@@ -90,11 +92,14 @@ def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | No
 
 @_chart
 def batteries(curves: Mapping[str, Curve], reserve: float, seconds: float) -> Figure:
-    figure, (size, unit) = Figure((11, 3.6)), time_unit(seconds)
+    figure = Figure((11, 3.6))
+    (size, unit) = time_unit(seconds)
     kinds = {name: name.rpartition("-")[0] for name in curves}
-    panel, colours = figure.subplots(), _colours(list(dict.fromkeys(kinds.values())))
+    panel = figure.subplots()
+    colours = _colours(list(dict.fromkeys(kinds.values())))
     for name, curve in curves.items():
-        times, charges = [time / size for time, _ in curve.points], [100 * charge for _, charge in curve.points]
+        times = [time / size for time, _ in curve.points]
+        charges = [100 * charge for _, charge in curve.points]
         panel.plot(times, charges, color=colours[kinds[name]], linewidth=1.2)
     panel.axhline(100 * reserve, color="#c8372a", linestyle=":")
     panel.annotate(
@@ -109,8 +114,10 @@ def batteries(curves: Mapping[str, Curve], reserve: float, seconds: float) -> Fi
 def participation(status: Status) -> Figure:
     names = sorted(status.devices, key=in_number_order)
     rows = {name: row for row, name in enumerate(names)}
-    figure, (size, unit) = Figure((11, 1.3 + 0.17 * min(len(names), MOST_ROWS))), time_unit(status.history[-1].seconds)
-    panel, colours = figure.subplots(), _colours(list(status.tiers))
+    figure = Figure((11, 1.3 + 0.17 * min(len(names), MOST_ROWS)))
+    (size, unit) = time_unit(status.history[-1].seconds)
+    panel = figure.subplots()
+    colours = _colours(list(status.tiers))
     marks = [
         (one.seconds / size, rows[name], colours[tier])
         for one in status.history
@@ -132,9 +139,11 @@ def participation(status: Status) -> Figure:
 def shares(bars: Mapping[str, Mapping[str, float]]) -> Figure:
     """Each bar is divided among the tiers."""
     figure = Figure((11, 1.1 + 0.4 * len(bars)))
-    panel, colours = figure.subplots(), _colours(list(next(iter(bars.values()))))
+    panel = figure.subplots()
+    colours = _colours(list(next(iter(bars.values()))))
     for name, parts in bars.items():
-        left, total = 0.0, sum(parts.values()) or 1
+        left = 0.0
+        total = sum(parts.values()) or 1
         for tier, part in parts.items():
             width = 100 * part / total
             bar = panel.barh(name, width, left=left, color=colours[tier])

@@ -20,7 +20,9 @@ MOST_WARNINGS = 10
 
 
 def write_report(run: Path, page: Path) -> None:
-    status, job, saved = read_status(run), Bundle.load(run / "bundle").job, read_saved(run)
+    status = read_status(run)
+    job = Bundle.load(run / "bundle").job
+    saved = read_saved(run)
     lowest = [one.battery_min for one in status.devices.values() if one.battery_min is not None]
     totals = {
         "rounds": f"{status.rounds} of {status.rounds_planned}",

@@ -17,7 +17,9 @@ CHARGING_SECONDS = 7200.0
 FULL = 0.99
 """From here a charger takes no more of the sunshine than it needs, and the rest is wasted."""
 WARMING_SECONDS = 60.0
-THROTTLE_FROM, THROTTLE_TO, SLOWEST = 80.0, 85.0, 0.4
+THROTTLE_FROM = 80.0
+THROTTLE_TO = 85.0
+SLOWEST = 0.4
 """A Raspberry Pi's limits. Between them speed, and the power of work, fall in a line."""
 
 
@@ -51,8 +53,10 @@ class EmulatedHardware:
     working: bool = False
 
     def read(self) -> Readings:
-        charge, clock = self.state.charge, self.start + self.state.seconds
-        plugged, harvest = self._plugged(clock), self._harvest(clock) if self.entry.solar else None
+        charge = self.state.charge
+        clock = self.start + self.state.seconds
+        plugged = self._plugged(clock)
+        harvest = self._harvest(clock) if self.entry.solar else None
         filling = plugged or (harvest or 0) > self.board.idle_watts
         return Readings(
             battery=charge,
@@ -83,7 +87,8 @@ class EmulatedHardware:
         self._note(training)
 
     def advance(self, to: float) -> None:
-        state, board = self.state, self.board
+        state = self.state
+        board = self.board
         while (left := to - state.seconds) > 0:
             step = min(left, LONGEST_STEP / 10 if self.working else LONGEST_STEP)
             middle = state.seconds + step / 2

@@ -48,7 +48,9 @@ class Wire:
     """Carries one message at a time in each direction. MQTT runs over TCP, so loss costs time and energy, not data."""
 
     def __init__(self, board: Board, loss: float, seed: list[int]) -> None:
-        self._board, self._loss, self._seed = board, loss, seed
+        self._board = board
+        self._loss = loss
+        self._seed = seed
         self._free = [0.0, 0.0]
         self._rate = board.link
 
@@ -58,7 +60,8 @@ class Wire:
 
     def send(self, size: int, up: bool, now: float) -> tuple[float, float]:
         """When the message arrives, and its seconds on the air."""
-        board, segments = self._board, max(1, ceil(size / SEGMENT))
+        board = self._board
+        segments = max(1, ceil(size / SEGMENT))
         lost = int(self._rng.negative_binomial(segments, 1 - self._loss)) if self._loss else 0
         airtime = size * (1 + lost / segments) / self._rate
         # Later segments reveal a loss within a round trip. That of a lone one waits for a timeout.

@@ -68,7 +68,8 @@ def sunshine_of(job: Job) -> Sunshine:
 
 def read_trace(path: Path) -> Trace:
     sheet = open_sheet(path, (*_TIME, *_IRRADIANCE))
-    time, irradiance = _column(sheet, _TIME), _column(sheet, _IRRADIANCE)
+    time = _column(sheet, _TIME)
+    irradiance = _column(sheet, _IRRADIANCE)
     rows = [(line, (cells[time], cells[irradiance])) for line, cells in islice(sheet.rows(), MOST_ROWS + 1)]
     if not 2 <= len(rows) <= MOST_ROWS:
         raise UsageError(f"{path} must have from 2 to {MOST_ROWS:,} rows")

@@ -34,7 +34,8 @@ class Curve(msgspec.Struct):
         if not self.points or seconds >= self.points[-1][0] + self.step or abs(charge - self.points[-1][1]) > 0.02:
             self.points.append((seconds, charge))
         if len(self.points) > MOST_POINTS:
-            self.points, self.step = self.points[::2], 2 * seconds / MOST_POINTS
+            self.points = self.points[::2]
+            self.step = 2 * seconds / MOST_POINTS
 
 
 class Saved(msgspec.Struct):
@@ -60,7 +61,8 @@ def read_saved(folder: Path) -> Saved | None:
 class Checkpoints:
     def __init__(self, folder: Path, devices: Sequence[EmulatedDevice], status: Status) -> None:
         """Puts the devices back as the folder has them, if it does."""
-        self._folder, self._devices = folder, devices
+        self._folder = folder
+        self._devices = devices
         self._saved_at = time.monotonic()
         self._written: dict[str, Residual] = {}
         self._own: dict[str, Residual] = {}
@@ -69,10 +71,8 @@ class Checkpoints:
         if saved := read_saved(folder):
             self._curves = saved.curves
             for device in devices:
-                device.hardware.state, device.state = (
-                    saved.conditions[device.id],
-                    AgentState(status.run, own=self._residual(device.id, "own")),
-                )
+                device.hardware.state = saved.conditions[device.id]
+                device.state = AgentState(status.run, own=self._residual(device.id, "own"))
                 device.recall = partial(self._residual, device.id)
 
     def watch(self, device: EmulatedDevice) -> None:
@@ -85,7 +85,8 @@ class Checkpoints:
 
     def rows(self, status: Status) -> Iterator[tuple[str, bytes]]:
         """Residuals that the last save wrote also leave memory, which would otherwise fill as devices take turns."""
-        written, self._written = self._written, {}
+        written = self._written
+        self._written = {}
         for device in self._devices:
             state = device.state
             if known := status.devices.get(device.id):

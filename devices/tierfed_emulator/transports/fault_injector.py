@@ -51,10 +51,11 @@ def can_recover(job: Job) -> bool:
     return bool(changing or hot or job.fault or rules)
 
 
-class Mishaps:
+class FaultInjector:
     def __init__(self, network: Network, devices: Sequence[EmulatedDevice], faults: Sequence[FaultTable], rounds: int):
         """A resumed run leaves out what has happened already: its devices' conditions hold what is left of that."""
-        self._network, self._clock = network, network.clock
+        self._network = network
+        self._clock = network.clock
         self._flat: set[str] = set()
         self._by_round: list[tuple[int, FaultTable, list[EmulatedDevice]]] = []
         for fault in faults:
@@ -118,7 +119,8 @@ class Mishaps:
 
 def _spells(means: tuple[float, float], seed: list[int]) -> Iterator[tuple[float, float]]:
     """When each begins, and how long it lasts."""
-    rng, time = np.random.default_rng(seed), 0.0
+    rng = np.random.default_rng(seed)
+    time = 0.0
     while True:
         gap, seconds = map(float, rng.exponential(means))
         yield time + gap, seconds

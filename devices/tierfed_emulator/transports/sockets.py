@@ -39,7 +39,9 @@ class _Client:
     """A device whose board is charged for real seconds, and for the work and messages that really happen."""
 
     def __init__(self, device: EmulatedDevice) -> None:
-        self.id, self._device, self._started = device.id, device, time.monotonic()
+        self.id = device.id
+        self._device = device
+        self._started = time.monotonic()
         if isinstance(device, NativeDevice):
             device.real_time = True
 
@@ -48,7 +50,8 @@ class _Client:
         return self._device.wake_at
 
     def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
-        device, hardware = self._device, self._device.hardware
+        device = self._device
+        hardware = self._device.hardware
         if isinstance(event, Finished):
             hardware.worked(event.usage.operations)
         hardware.advance(now - self._started)

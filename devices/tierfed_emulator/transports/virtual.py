@@ -15,8 +15,8 @@ from tierfed_agent.tasks.worker import Finished, Work
 from tierfed_broker.gateway.gateway import Gateway
 from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.transports.clock import Clock
-from tierfed_emulator.transports.fault_injector import Absence, Mishaps
-from tierfed_emulator.transports.worker_pool import Workshop, least_operations
+from tierfed_emulator.transports.fault_injector import Absence, FaultInjector
+from tierfed_emulator.transports.worker_pool import WorkerPool, least_operations
 
 GATEWAY = ""
 """The gateway's name among the alarms, which no device can have."""
@@ -39,19 +39,21 @@ class VirtualNetwork:
         gateway: Gateway,
         devices: Sequence[EmulatedDevice],
         faults: Sequence[FaultTable] = (),
-        workshop: Workshop | None = None,
+        pool: WorkerPool | None = None,
         watch: Callable[[EmulatedDevice], None] = lambda _: None,
     ) -> None:
         """`watch` sees a device whenever something happens to it."""
         self.clock = Clock(gateway.status.seconds)
-        self._gateway, self._workshop, self._watch = gateway, workshop or Workshop(), watch
+        self._gateway = gateway
+        self._workshop = pool or WorkerPool()
+        self._watch = watch
         self._devices = {device.id: device for device in devices}
         self._alarms: defaultdict[str, float] = defaultdict(lambda: inf)
         self._shifts: dict[str, _Shift] = {}
         self._connections = dict.fromkeys(self._devices, 0)
         """Counts each device's connections and disconnections, so that it is odd while the device is connected."""
         self.clock.at(self.now, self._feed_gateway, Connected())
-        self._mishaps = Mishaps(self, devices, faults, gateway.status.rounds)
+        self._mishaps = FaultInjector(self, devices, faults, gateway.status.rounds)
         for device in devices:
             state = device.hardware.state
             for until in {self.now, state.off_until, state.asleep_until, state.cut_until}:
@@ -83,14 +85,17 @@ class VirtualNetwork:
         device.hardware.carried(airtime, training=up and packet.kind == Chunk.KIND)
         self.clock.at(arrives, self._deliver, device, packet, up, self._connections[device.id])
         if cap := device.entry.data_cap:
-            state, (day, time) = device.hardware.state, divmod(device.hardware.start + self.now, DAY)
+            state = device.hardware.state
+            (day, time) = divmod(device.hardware.start + self.now, DAY)
             state.day, state.bytes_that_day = int(day), len(packet.payload) + state.bytes_that_day * (state.day == day)
             if state.bytes_that_day > 1e6 * cap:
                 self.interrupt(device, "cut", DAY - time)
 
     def interrupt(self, device: EmulatedDevice, absence: Absence, seconds: float) -> None:
         device.hardware.advance(self.now)
-        state, name, connected = device.hardware.state, device.id, self._connections[device.id] % 2
+        state = device.hardware.state
+        name = device.id
+        connected = self._connections[device.id] % 2
         if absence == "asleep":
             self._feed(device, Sleep(seconds))
         elif absence == "off":
@@ -107,7 +112,8 @@ class VirtualNetwork:
 
     def changed(self, device: EmulatedDevice) -> None:
         """Its battery or surroundings were set by hand: the agent notices at once."""
-        shift, charge = self._shifts.get(device.id), device.hardware.state.charge
+        shift = self._shifts.get(device.id)
+        charge = device.hardware.state.charge
         if shift and charge is not None and charge <= shift.meter.floor:
             shift.meter.stopped = AT_THE_RESERVE
         self._feed(device, Connected() if device.reachable(self.now) else Tick())
@@ -170,7 +176,9 @@ class VirtualNetwork:
 
     def _begin(self, device: EmulatedDevice, work: Work) -> None:
         """Nothing can depend on the outcome before the work could have ended, so others' work starts meanwhile."""
-        hardware, state, board = device.hardware, device.hardware.state, device.hardware.board
+        hardware = device.hardware
+        state = device.hardware.state
+        board = device.hardware.board
         soonest = min(
             least_operations(device.worker, work) * state.slowdown / board.speed, max(0, work.meter.ends - self.now) / 2
         )
@@ -192,5 +200,6 @@ class VirtualNetwork:
         if self._shifts.get(device.id) is shift:
             del self._shifts[device.id]
             device.hardware.advance(self.now)
-            device.hardware.working, finished = False, shift.outcome()
+            device.hardware.working = False
+            finished = shift.outcome()
             self._feed(device, Finished(shift.meter.stopped, finished.usage) if shift.meter.stopped else finished)

@@ -23,7 +23,8 @@ def cores() -> int:
 
 def least_operations(worker: Worker, work: Work) -> float:
     """What the task takes at the least, unless it is stopped."""
-    task, model = work.task, work.model
+    task = work.task
+    model = work.model
     if task.has_exchanges or task.kind == "keep":
         return 0
     samples = int(len(worker.data(work.card.data)) * (1 - task.holdout))
@@ -34,9 +35,10 @@ def least_operations(worker: Worker, work: Work) -> float:
     return steps * min(task.batch, samples) * narrowest / 2
 
 
-class Workshop:
+class WorkerPool:
     def __init__(self, workers: int = 1, dask: str | None = None) -> None:
-        self._workers, self._everything = workers, bool(dask)
+        self._workers = workers
+        self._everything = bool(dask)
         self._resources = ExitStack()
         self._executor = self._join(dask) if dask else None
 

@@ -32,10 +32,13 @@ class Bridge:
     def __init__(
         self, server: Server, *, ca: Path | None = None, overhear: Callable[[str], None] = lambda _: None
     ) -> None:
-        self._server, self._tls, self._overhear = server, _tls_context(server, ca), overhear
+        self._server = server
+        self._tls = _tls_context(server, ca)
+        self._overhear = overhear
         self._stopping = Event()
         self._relay: Relay | None = None
-        self._noise, self._told = b"", ""
+        self._noise = b""
+        self._told = ""
         self._hung_up_at = self._heard_at = -math.inf
         self._longest_silence = math.inf
 

@@ -76,7 +76,8 @@ class Framer:
         if self._at >= end:
             return self._connect(end) if connect else None
         if self._in_step:
-            kind, size = self._bytes[self._at], packet_size(self._bytes, self._at)
+            kind = self._bytes[self._at]
+            size = packet_size(self._bytes, self._at)
             sound = kind in _FROM_CLIENTS and (size is None or _SIZES.get(kind, size) == size <= MAX_PACKET)
             if sound and size and self._at + size <= end:
                 return Packet(self._take(self._at + size))
@@ -86,7 +87,8 @@ class Framer:
         return Noise(self._take(end))
 
     def _connect(self, start: int) -> Connect | None:
-        self._at, end = start, start + (packet_size(self._bytes, start) or 0)
+        self._at = start
+        end = start + (packet_size(self._bytes, start) or 0)
         if (again := _CONNECT.search(self._bytes, start + 1)) and again.start() < end:
             del self._bytes[: again.start()]
             return self._connect(0)
@@ -99,5 +101,6 @@ class Framer:
         return connect
 
     def _take(self, end: int) -> bytes:
-        start, self._at = self._at, end
+        start = self._at
+        self._at = end
         return bytes(self._bytes[start:end])

@@ -20,7 +20,9 @@ HANG_UP = b"\x36"
 
 _BOARD_WAITS = 9.0
 """The client gives up on a CONNECT after ten seconds."""
-_RETRY, _CONNECT_TIMEOUT, _SEND_TIMEOUT = 0.25, 3.0, 30.0
+_RETRY = 0.25
+_CONNECT_TIMEOUT = 3.0
+_SEND_TIMEOUT = 30.0
 _CONNACK = 0x20
 
 
@@ -30,7 +32,11 @@ class Relay:
     def __init__(
         self, connect: Connect, line: Line, server: Server, tls: ssl.SSLContext | None, tell: Callable[[int, str], None]
     ) -> None:
-        self._connect, self._line, self._server, self._tls, self._tell = connect, line, server, tls, tell
+        self._connect = connect
+        self._line = line
+        self._server = server
+        self._tls = tls
+        self._tell = tell
         self._name = printable(connect.client)
         self._inlet, self._outlet = socket.socketpair()
         self._closing = Event()
@@ -81,7 +87,8 @@ class Relay:
         return connection
 
     def _carry(self, connection: socket.socket) -> None:
-        received, answer = bytearray(), None
+        received = bytearray()
+        answer = None
         with selectors.DefaultSelector() as selector:
             selector.register(self._outlet, selectors.EVENT_READ)
             selector.register(connection, selectors.EVENT_READ)

@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 def bridge(parser: ArgumentParser) -> Command:
     """Carry a microcontroller's serial port to an MQTT server."""
-    add, url = parser.add_argument, os.environ.get("TIERFED_MQTT")
+    add = parser.add_argument
+    url = os.environ.get("TIERFED_MQTT")
     add("port", metavar="PORT", help="a device such as /dev/ttyUSB0 or COM3, or a pyserial URL")
     add("--mqtt", default=url, metavar="URL", help="the MQTT server; by default $TIERFED_MQTT, or this machine's")
     add("--baud", type=whole_number(300, 12_000_000), default=115_200, metavar="N", help="by default 115200")

@@ -11,7 +11,8 @@ from tierfed.cli import Command, add_json, whole_number
 from tierfed.errors import RunError, UsageError
 from tierfed.util.lazy import needs_extra
 
-WAIT, WAIT_FOR_FIRST_BOOT = 120, 600
+WAIT = 120
+WAIT_FOR_FIRST_BOOT = 600
 
 
 def flash(parser: ArgumentParser) -> Command:

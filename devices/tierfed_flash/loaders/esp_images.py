@@ -7,7 +7,8 @@ from tierfed.errors import UsageError
 from tierfed_flash.chips import Chip, Region
 from tierfed_flash.loaders.images import Part, read_file
 
-_BOOTLOADER, _TABLE = Region(0x1000, 0x7000), Region(0x8000, 0x1000)
+_BOOTLOADER = Region(0x1000, 0x7000)
+_TABLE = Region(0x8000, 0x1000)
 _ENTRY = struct.Struct("<2sBxII16s4x")
 _APPLICATION = 0
 
@@ -15,7 +16,8 @@ _APPLICATION = 0
 def esp_image(chip: Chip, path: Path) -> list[Part]:
     application = _program(path)
     chip.check_fit("image", application)
-    bootloader, table = _beside(path, "bootloader.bin"), _beside(path, "partitions.bin")
+    bootloader = _beside(path, "bootloader.bin")
+    table = _beside(path, "partitions.bin")
     _check_table(chip, table)
     parts = [
         Part("the bootloader", _BOOTLOADER.address, _program(bootloader)),

@@ -10,7 +10,8 @@ from tierfed_flash.chips import Chip
 from tierfed_flash.loaders import programs
 from tierfed_flash.loaders.images import Part
 
-_FAST, _SAFE = 460_800, 115_200
+_FAST = 460_800
+_SAFE = 115_200
 
 
 def prepare(chip: Chip, port: str | None) -> programs.Load:

@@ -10,7 +10,8 @@ from tierfed_flash.chips import Chip
 from tierfed_flash.loaders import uf2
 
 _LARGEST = 256 << 20
-_ARM, _LOAD = 40, 1
+_ARM = 40
+_LOAD = 1
 
 
 class Part(NamedTuple):
@@ -36,7 +37,8 @@ def read_file(path: Path) -> bytes:
 
 def arm_image(chip: Chip, path: Path) -> Part:
     """From an ELF file, a UF2 file or a raw binary."""
-    file, region = read_file(path), chip.image
+    file = read_file(path)
+    region = chip.image
     try:
         if file.startswith(b"\x7fELF"):
             pieces = list(_segments(file))

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 
 from tierfed_flash.loaders.images import Part
 
-_DATA, _END, _UPPER_ADDRESS = 0, 1, 4
+_DATA = 0
+_END = 1
+_UPPER_ADDRESS = 4
 _LINE = 32
 
 
 def encode(parts: Iterable[Part]) -> bytes:
     """Parts start at multiples of 32, and are padded to them: some flash takes only whole words."""
-    records, upper = [], None
+    records = []
+    upper = None
     for part in parts:
         for offset in range(0, len(part.contents), _LINE):
             high, low = divmod(part.address + offset, 1 << 16)

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator
 
 MAGIC = b"UF2\n"
 RP2040 = 0xE48B_FF56
-_SECOND_MAGIC, _LAST_MAGIC = 0x9E5D_5157, 0x0AB1_6F30
-_NOT_FLASH, _HAS_FAMILY = 0x1, 0x2000
+_SECOND_MAGIC = 0x9E5D_5157
+_LAST_MAGIC = 0x0AB1_6F30
+_NOT_FLASH = 0x1
+_HAS_FAMILY = 0x2000
 _BLOCK = struct.Struct("<4s7I476sI")
-_PAGE, _SECTOR = 256, 4096
+_PAGE = 256
+_SECTOR = 4096
 
 
 def encode(pieces: Iterable[tuple[int, bytes]]) -> bytes:

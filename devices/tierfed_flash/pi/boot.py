@@ -70,7 +70,8 @@ class Image:
             raise UsageError(f"mtools cannot open {path}, because of the @@ in its path; rename it")
         if not shutil.which("mcopy"):
             raise UsageError("writing to an image file takes mtools, which is not installed; install mtools")
-        self._path, self._place = path, f"{path.absolute()}@@{start * _SECTOR}"
+        self._path = path
+        self._place = f"{path.absolute()}@@{start * _SECTOR}"
 
     def names(self) -> set[str]:
         listed = self._run("mdir", "-a", "-b", "::").decode(errors="replace")

@@ -12,7 +12,8 @@ from tierfed_flash.pi.kit import SCRIPTS, Kit
 from tierfed_flash.pi.layouts import Layout, recognise
 from tierfed_flash.provisioning.request import Request
 
-KIT, LOG = "tierfed-kit.tar", "tierfed-setup.log"
+KIT = "tierfed-kit.tar"
+LOG = "tierfed-setup.log"
 _SPARE = 1 << 20
 
 

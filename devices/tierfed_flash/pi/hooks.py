@@ -73,7 +73,8 @@ def _with_command(text: str) -> str:
     found = next((value for key, value in pairs if key.value == "runcmd"), None)
     if found is None:
         return text.removesuffix("\n") + f"\nruncmd:\n- {_RUNCMD}\n"
-    start, end = found.start_mark, found.end_mark
+    start = found.start_mark
+    end = found.end_mark
     if not (isinstance(found, yaml.SequenceNode) and found.value):
         return f"{text[: start.index].rstrip(' ')} [{_RUNCMD}]{text[end.index :]}"
     if found.flow_style:

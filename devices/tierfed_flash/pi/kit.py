@@ -71,7 +71,8 @@ class Kit:
             for name, source in self._entries().items():
                 with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
                     entry = tarfile.TarInfo(name)
-                    entry.size, entry.mode = file.seek(0, io.SEEK_END), 0o600
+                    entry.size = file.seek(0, io.SEEK_END)
+                    entry.mode = 0o600
                     file.seek(0)
                     archive.addfile(entry, file)
 

@@ -11,8 +11,10 @@ from tierfed.errors import UsageError
 from tierfed_flash.pi.boot import Boot
 from tierfed_flash.pi.system import BOOKWORM, TRIXIE, System
 
-_FIRST_BOOKWORM, _FIRST_TRIXIE = "2023-10-10", "2025-10-01"
-_NEW_BOOKWORM, _NEW_TRIXIE = "init=/usr/lib/raspberrypi-sys-mods/firstboot", "resize"
+_FIRST_BOOKWORM = "2023-10-10"
+_FIRST_TRIXIE = "2025-10-01"
+_NEW_BOOKWORM = "init=/usr/lib/raspberrypi-sys-mods/firstboot"
+_NEW_TRIXIE = "resize"
 """Words of `cmdline.txt`, which the first boot takes out."""
 
 
@@ -32,7 +34,8 @@ def recognise(boot: Boot, path: Path) -> Layout:
             f"{path} is not a boot partition of Raspberry Pi OS, with its cmdline.txt, config.txt and issue.txt. "
             "Name the card's `bootfs`; for another system, boot it and use --ssh"
         )
-    date, words = issue[1].decode(), boot.read("cmdline.txt").decode(errors="replace").split()
+    date = issue[1].decode()
+    words = boot.read("cmdline.txt").decode(errors="replace").split()
     layout = None if "rpi-preseed.toml" in names else _layout(date, names, words)
     if layout is None:
         raise UsageError(

@@ -15,7 +15,8 @@ from tierfed_flash.provisioning.request import Request
 FORMAT = "1"
 """Of `/opt/tierfed`, as `install.sh` lays it out."""
 VENV_BYTES = 400 * 10**6
-_BRIEF, _INSTALLING = 120, 3600
+_BRIEF = 120
+_INSTALLING = 3600
 _QUICK = ("survey", "journal")
 
 

@@ -29,7 +29,8 @@ class Ssh:
         if config and not config.is_file():
             raise UsageError(f"the ssh settings {config} do not exist")
         user, name, address, port = parts.groups()
-        self.destination, self.passwords = destination, list(passwords)
+        self.destination = destination
+        self.passwords = list(passwords)
         self._command = ["ssh", "-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=15"]
         for flag, value in (("-F", config), ("-l", user), ("-p", port), ("-o", not may_prompt and "BatchMode=yes")):
             self._command += [flag, str(value)] if value else []

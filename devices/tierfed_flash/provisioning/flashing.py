@@ -42,7 +42,10 @@ def flash_all(requests: Sequence[Request | BadRow], manner: Manner) -> list[Resu
 class _Flashing:
     def __init__(self, request: Request | BadRow, manner: Manner, watches: Watches, probe: threading.Lock) -> None:
         self.result = Result(printable(request.id or "the Pi"))
-        self._request, self._manner, self._watches, self._probe = request, manner, watches, probe
+        self._request = request
+        self._manner = manner
+        self._watches = watches
+        self._probe = probe
         self._wait: Callable[[int], None] | None = None
         self._unsettled: Plan | None = None
         """The plan whose steps have begun, until the device either keeps what they did or goes back."""
@@ -86,16 +89,20 @@ class _Flashing:
             self.result.add(f"Its new credentials could not be revoked: {error}")
 
     def _flash(self) -> None:
-        request, manner, result = self._request, self._manner, self.result
+        request = self._request
+        manner = self._manner
+        result = self.result
         if isinstance(request, BadRow):
             raise request.error
         if manner.action == "uninstall":
             if self._run(plan_removal(request, manner)):
-                result.outcome, result.detail = "uninstalled", "its samples and models are still in /var/lib/tierfed"
+                result.outcome = "uninstalled"
+                result.detail = "its samples and models are still in /var/lib/tierfed"
             return
         if manner.action == "go back":
             if self._run(plan_going_back(request, manner)):
-                result.outcome, result.detail = "restored", "it runs its earlier client again"
+                result.outcome = "restored"
+                result.detail = "it runs its earlier client again"
             return
         if request.enroll:
             order, planned = plan_with_enrolment(request, request.enroll, manner)
@@ -121,7 +128,8 @@ class _Flashing:
             result.outcome = "written"
             result.detail = f"boot the Pi from it, then run `tierfed flash --wait-only {options}` with the same {way}"
         else:
-            result.outcome, result.detail = "flashed", "`tierfed status` on the gateway will show whether it joins"
+            result.outcome = "flashed"
+            result.detail = "`tierfed status` on the gateway will show whether it joins"
         result.add(planned.left_to_do())
 
     def _run(self, planned: Plan, then: Sequence[str] = ()) -> bool:
@@ -159,7 +167,8 @@ class _Flashing:
             raise RunError(f"the gateway has seen {order.id}, but it cannot train: {report.problem}")
         self._unsettled = None
         self._take(planned.once_joined)
-        self.result.outcome, self.result.detail = "joined", f"the gateway has seen it, with {report.samples:,} samples"
+        self.result.outcome = "joined"
+        self.result.detail = f"the gateway has seen it, with {report.samples:,} samples"
         self.result.add(planned.left_to_do())
 
     def _say(self, text: str) -> None:

@@ -106,7 +106,8 @@ def _refuse_repeats(path: Path, requests: dict[int, Request | BadRow]) -> None:
     first: dict[tuple[str, object], int] = {}
     for line, request in requests.items():
         if isinstance(request, Request):
-            card, board = request.card and request.card.resolve(), request.board and (request.board, request.port)
+            card = request.card and request.card.resolve()
+            board = request.board and (request.board, request.port)
             for what, value in (("id", request.id), ("ssh", request.ssh), ("card", card), ("board and port", board)):
                 if value and (earlier := first.setdefault((what, value), line)) != line:
                     raise UsageError(f"{path}: lines {earlier} and {line} have the same {what}")

@@ -126,7 +126,8 @@ class Request:
             raise UsageError(f"{self.ca} is for TLS, and {server} has none; write mqtts://")
         if self.ca:
             settings.certificates(self.ca)
-        user, password = self.mqtt_user or server.username, self.mqtt_password or server.password
+        user = self.mqtt_user or server.username
+        password = self.mqtt_password or server.password
         if password and not user:
             raise UsageError("the MQTT password needs a user name")
         return replace(server, username=user, password=password)

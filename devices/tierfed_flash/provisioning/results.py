@@ -21,7 +21,8 @@ class Result:
     def fail(self, error: TierfedError | OSError) -> None:
         kind = UsageError if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError) else RunError
         self.error = error if isinstance(error, TierfedError) else kind(str(error))
-        self.outcome, self.detail = "failed", str(error)
+        self.outcome = "failed"
+        self.detail = str(error)
 
     def add(self, sentence: str) -> None:
         """Add to the detail, and to the error if there is one."""

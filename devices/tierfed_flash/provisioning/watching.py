@@ -75,7 +75,9 @@ class Watch:
     def _take(self, event: Connected | Disconnected | Packet) -> None:
         with self._changed, suppress(ProtocolError):
             if isinstance(event, Packet):
-                report, now, last = Report.decode(event.payload), time.monotonic(), self._heard.get(event.device)
+                report = Report.decode(event.payload)
+                now = time.monotonic()
+                last = self._heard.get(event.device)
                 knocked_at = now if report.run is None else last.knocked_at if last else -inf
                 self._heard[event.device] = _Heard(report, knocked_at)
             else:
@@ -86,7 +88,8 @@ class Watch:
 class Watches:
     def __init__(self, url: str | None, credentials: Path | None) -> None:
         """With neither, each device is watched through its own server and account."""
-        self._url, self._credentials = url, Credentials.read(credentials) if credentials else None
+        self._url = url
+        self._credentials = Credentials.read(credentials) if credentials else None
         if url:
             Server.from_url(url)
         self._lock = threading.Lock()
@@ -114,7 +117,8 @@ class Watches:
         """A server, and whose reports its account may read."""
         if self._credentials:
             return Server.from_url(self._url, self._credentials), "+"
-        named, own = Server.from_url(self._url) if self._url else None, order.server.credentials
+        named = Server.from_url(self._url) if self._url else None
+        own = order.server.credentials
         if not own or (named and named.username):
             return named or order.server, "+"
         if state:

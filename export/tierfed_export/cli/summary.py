@@ -16,7 +16,8 @@ _MOST_NAMES = 40
 
 
 def print_summary(bundle: Bundle) -> None:
-    job, schema = bundle.job, bundle.card.data
+    job = bundle.job
+    schema = bundle.card.data
     table = _table("width", "parameters", "operations", "RAM", "down", "up")
     for tier in bundle.card.models[MAIN].tiers:
         up = coding_for(tier, job, job.compress.density).expected_size(tier.parameters)
@@ -39,7 +40,8 @@ def print_summary(bundle: Bundle) -> None:
 
 
 def _print_split(console: Console, model: Model, front: Model) -> None:
-    (tier,), layer = front.tiers, model.layers[len(front.layers)].name
+    (tier,) = front.tiers
+    layer = model.layers[len(front.layers)].name
     console.print(
         f"A device that is too small for any tier runs {tier.name} up to layer {layer!r}: {tier.parameters:,} "
         f"parameters, and {tier.cut:,} activations for each sample. At batch {SMALLEST_BATCH}, "
@@ -55,7 +57,8 @@ def _print_arenas(console: Console, model: Model, job: Job) -> None:
     if model.no_table:
         console.print(f"The C client cannot run this model: {model.no_table}.", soft_wrap=True)
         return
-    least, batch = min(SMALLEST_BATCH, job.train.batch), job.train.batch
+    least = min(SMALLEST_BATCH, job.train.batch)
+    batch = job.train.batch
     table = _table(f"batch {batch}", f"lean, batch {least}", "each further sample")
     for tier in model.tiers:
         assert tier.table

@@ -10,7 +10,9 @@ _SAME_RANGE = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Ident
 def with_ranges(infer: bytes) -> tuple[bytes, int]:
     """The graph with `ranges [2, activations]` as its second output, and the number of activations."""
     model = onnx.load_from_string(infer)
-    graph, nodes, watched = model.graph, [], _activations(model)
+    graph = model.graph
+    nodes = []
+    watched = _activations(model)
     extremes: dict[str, list[str]] = {"Min": [], "Max": []}
 
     def watch(name: str) -> None:
@@ -39,7 +41,8 @@ def _activations(model: onnx.ModelProto) -> set[str]:
     floats = {
         one.name for one in (*typed.value_info, *typed.output) if one.type.tensor_type.elem_type == TensorProto.FLOAT
     }
-    follows, found = {"x"}, set()
+    follows = {"x"}
+    found = set()
     for node in model.graph.node:
         if node.op_type != "Shape" and follows.intersection(node.input):
             follows.update(node.output)

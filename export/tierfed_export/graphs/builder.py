@@ -151,7 +151,8 @@ class Builder:
 
     def finish(self, name: str, outputs: Mapping[str, Value]) -> bytes:
         names = {name: name for name in ("", *self._inputs)} | {value.name: name for name, value in outputs.items()}
-        live, nodes = set(names), list[onnx.NodeProto]()
+        live = set(names)
+        nodes = list[onnx.NodeProto]()
         for node in reversed(self._nodes.values()):
             if live.intersection(node.output):
                 live.update(node.input)
@@ -166,7 +167,8 @@ class Builder:
         for node in nodes:
             while node.op_type in _OPTIONAL_OUTPUTS and len(node.output) > 1 and node.output[-1] not in live:
                 del node.output[-1]
-            node.input[:], node.output[:] = list(map(short, node.input)), list(map(short, node.output))
+            node.input[:] = list(map(short, node.input))
+            node.output[:] = list(map(short, node.output))
         graph = helper.make_graph(nodes, name, _declare(self._inputs), _declare(outputs), constants)
         model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)])
         return bytes(model.SerializeToString(deterministic=True))

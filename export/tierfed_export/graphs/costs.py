@@ -57,7 +57,9 @@ def activation_bytes(train: Trace) -> int:
     """What the backward pass reads from the forward pass, and the largest gradients in and out of a step."""
     nodes = train.nodes[:-1]
     turn = nodes.index(_storage(train.outputs["loss"])) + 1
-    forward, saved, largest_pair = set(nodes[:turn]), set(), 0
+    forward = set(nodes[:turn])
+    saved = set()
+    largest_pair = 0
     for node in nodes[turn:]:
         if operator_name(node.target) in {*_VIEWS, "getitem"}:
             continue

@@ -107,7 +107,8 @@ class _NameGradients(TorchFunctionMode):
 
     def __init__(self, stack: list[str]) -> None:
         super().__init__()
-        self._stack, self._current = stack, stack[0]
+        self._stack = stack
+        self._current = stack[0]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -132,7 +133,8 @@ class _CopyViews(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         in_place = kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
         if in_place and isinstance(args[0], torch.Tensor) and args[0]._is_view():
             args = (args[0].clone(), *args[1:])

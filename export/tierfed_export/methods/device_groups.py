@@ -10,8 +10,12 @@ from tierfed.submodels import slices
 
 
 def joined(main: Bundle, groups: Mapping[str, Bundle]) -> Bundle:
-    share, common = main.job.personal.share, main.card.models[MAIN]
-    models, weights, graphs, source = dict(main.card.models), dict(main.weights), dict(main.graphs), dict(main.source)
+    share = main.job.personal.share
+    common = main.card.models[MAIN]
+    models = dict(main.card.models)
+    weights = dict(main.weights)
+    graphs = dict(main.graphs)
+    source = dict(main.source)
     for name, bundle in groups.items():
         models[name] = model = bundle.card.models[MAIN]
         _check(name, model, common, share)

@@ -26,7 +26,7 @@ from tierfed_export.layer_table import NoTable, with_table
 from tierfed_export.model.functional import Network
 from tierfed_export.model.layer_hooks import WEIGHTED, watching
 from tierfed_export.model.modes import Measure, Survey
-from tierfed_export.model.split_halves import Back, Features, Front, Place, at_input
+from tierfed_export.model.split_halves import Features, Front, Place, ServerHalf, at_input
 from tierfed_export.verify.graphs import BATCHES, GRADIENT_TOLERANCE, close, on_every_draw, random_inputs
 
 
@@ -51,7 +51,8 @@ def with_split(
 ) -> tuple[Model, Model, dict[str, bytes]]:
     """The model with the back's graphs in that tier, the front as a model of its own, and their files."""
     option = _choose(job, list(_options(model, network, tier)), report)
-    front, back = option.front, Back.of(network, option.front.place)
+    front = option.front
+    back = ServerHalf.of(network, option.front.place)
     traces = {graph: trace(front, graph) for graph in front.graphs}
     held = costs.activation_bytes(traces["train"])
     graphs = {name: emit(_without_loss(one), name) for name, one in traces.items()}
@@ -85,14 +86,16 @@ def _without_loss(traced: Trace) -> Trace:
 
 def _choose(job: Job, options: list[Option], report: Callable[[str], None]) -> Option:
     """The quickest cut that leaves room for a useful batch, or else for any."""
-    names, rules = [one.front.place.layer for one in options], job.split
+    names = [one.front.place.layer for one in options]
+    rules = job.split
     if not options:
         raise UsageError("the model cannot be split: it has no layer, after its first, through which everything passes")
     if rules.cut is not None:
         if rules.cut not in names:
             raise UsageError(f"split.cut is {rules.cut!r}, where the model cannot be cut; {suggest(rules.cut, names)}")
         return options[names.index(rules.cut)]
-    board, useful = find_board(rules.board or "", job.folder), min(USEFUL_BATCH, job.train.batch)
+    board = find_board(rules.board or "", job.folder)
+    useful = min(USEFUL_BATCH, job.train.batch)
     least = min(SMALLEST_BATCH, useful)
     chosen = min(
         options,
@@ -121,7 +124,8 @@ def _options(model: Model, network: Network, tier: Tier) -> Iterator[Option]:
     for at, layer in enumerate(model.layers):
         learns = before - set(network.frozen) and isinstance(network.module.get_submodule(layer.name), WEIGHTED)
         if learns and (found := _survey(network, layer.name, before)):
-            front, (place, operations, values) = Front.of(network, found[0]), found
+            front = Front.of(network, found[0])
+            (place, operations, values) = found
             own = replace(tier, parameters=front.parameters, norm_channels=place.norm_channels, dropouts=front.dropouts)
             own = replace(
                 own, train_operations=3 * operations, infer_operations=operations, activation_bytes=4 * values
@@ -137,8 +141,12 @@ def _options(model: Model, network: Network, tier: Tier) -> Iterator[Option]:
 def _survey(network: Network, layer: str, before: set[str]) -> tuple[Place, int, int] | None:
     """The place, and one sample's operations and values before it. None unless all that follows depends on it alone."""
     tensors = {name: one.clone().requires_grad_() for name, one in network.unpack(network.first_weights()).items()}
-    x, counter = torch.ones(2, *network.schema.input, requires_grad=True), FlopCounterMode(display=False)
-    survey, measure, sizes, seen = Survey(), Measure(), [x.numel()], []
+    x = torch.ones(2, *network.schema.input, requires_grad=True)
+    counter = FlopCounterMode(display=False)
+    survey = Survey()
+    measure = Measure()
+    sizes = [x.numel()]
+    seen = []
 
     def note(given: Tensor) -> Tensor:
         channels = sum(map(len, measure.means))

@@ -20,7 +20,8 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Only a f
 
 def load_checkpoint(network: Network, path: Path, tier: str) -> None:
     """Fill the widest tier's parameters. Its Scaler is 1, so they are taken as they are."""
-    what, own = f"model.checkpoint ({path})", network.module.state_dict(keep_vars=True)
+    what = f"model.checkpoint ({path})"
+    own = network.module.state_dict(keep_vars=True)
     saved = _read(path, what)
     for prefix in _PREFIXES:
         if not saved.keys() & own.keys():
@@ -38,7 +39,8 @@ def load_checkpoint(network: Network, path: Path, tier: str) -> None:
         faults = [f"lacks {_some(missing)}"] * bool(missing) + [f"has {_some(extra)} beyond the model"] * bool(extra)
         raise UsageError(f"{what} {' and '.join(faults)}; save the state dict of the module that model.build returns")
     for name in filter(saved.__contains__, own):
-        tensor, wanted = saved[name], own[name]
+        tensor = saved[name]
+        wanted = own[name]
         if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
             raise UsageError(f"{what} has no plain values in {name!r}; save the trained model with dense float tensors")
         if tensor.shape != wanted.shape:

@@ -16,7 +16,9 @@ from tierfed_export.model.user_code import describe
 
 def survey(network: Network, tier: str) -> Network:
     """Fills in the network's dropouts, measured norm channels and frozen tensors."""
-    small, large, measure = Survey(), Survey(), Measure()
+    small = Survey()
+    large = Survey()
+    measure = Measure()
     for batch, kind in ((2, small), (3, large), (2, measure)):
         try_out(network, tier, batch, kind)
     if small.calls != large.calls:
@@ -42,7 +44,8 @@ def layers_in_order(network: Network) -> tuple[Layer, ...]:
     ran: dict[str, None] = {}
     with watching(network.module, lambda name, _: ran.setdefault(name)):
         _run(network, 2, Survey())
-    modules, layers = dict(network.module.named_modules()), []
+    modules = dict(network.module.named_modules())
+    layers = []
 
     def turn(name: str) -> int:
         if name in ran:

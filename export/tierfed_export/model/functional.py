@@ -108,7 +108,8 @@ class Network:
     ) -> Tensors:
         """The loss, its gradient, its gradient at each of `also`, and whatever else `loss_of` gives."""
         trained = {name: part.detach().requires_grad_() for name, part in tensors.items() if name not in self.frozen}
-        (loss, others), also = loss_of(tensors | trained), also or {}
+        (loss, others) = loss_of(tensors | trained)
+        also = also or {}
         if not loss.requires_grad:
             raise UsageError("gives an output with no gradient; return logits, with no argmax or detach")
         try:

@@ -40,7 +40,8 @@ _OPTIONS: tuple[tuple[Any, str, object], ...] = (
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed every global generator that `build` might draw from, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
@@ -109,7 +110,8 @@ def build_modules(source: Source, job: Job) -> dict[str, nn.Module]:
 
 
 def _build(source: Source, job: Job, tier: str) -> nn.Module:
-    module, width = construct(source, job, tier), job.tiers[tier]
+    module = construct(source, job, tier)
+    width = job.tiers[tier]
     for name, layer in module.named_modules():
         _check(layer, title(name, layer), f"tier {tier!r} (width {width:g})")
     return module.cpu()

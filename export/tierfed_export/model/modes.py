@@ -45,7 +45,8 @@ class Pass(TorchFunctionMode):
                 return self._frozen_norm(x, mean, variance, kwargs["weight"], kwargs["bias"], kwargs["eps"])
             return self.batch_norm(x, kwargs["weight"], kwargs["bias"], kwargs["eps"])
         if func in _DROPOUTS:
-            x, p = args[0], kwargs["p"]
+            x = args[0]
+            p = kwargs["p"]
             spanned = _DROPOUTS[func](x.ndim)
             shape = (*x.shape[:spanned], *[1] * (x.ndim - spanned))
             return self.dropout(x, shape, p) if kwargs["training"] and p else x
@@ -139,6 +140,8 @@ class Infer(Pass):
 
     def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
         assert self.norm is not None
-        start, self.used = self.used, self.used + x.shape[1]
-        mean, variance = self.norm[0][start : self.used], self.norm[1][start : self.used]
+        start = self.used
+        self.used = self.used + x.shape[1]
+        mean = self.norm[0][start : self.used]
+        variance = self.norm[1][start : self.used]
         return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)

@@ -41,7 +41,10 @@ def layer_by_layer(
     if isinstance(options[0], Sequence):
         raise UsageError("takes a packed sequence, which is not supported; give it the padded batch")
     biased, layers, p, training, both_ways, batch_first = options
-    lstm, ways, each, ends = func is torch.lstm, 1 + both_ways, len(tensors) // layers, []
+    lstm = func is torch.lstm
+    ways = 1 + both_ways
+    each = len(tensors) // layers
+    ends = []
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):
         x = drop(x, p) if layer and p and training else x
@@ -55,7 +58,9 @@ def layer_by_layer(
 def one_layer(kind: str, x: Tensor, starts: Any, tensors: Sequence[Tensor], *_: object) -> tuple[Tensor, ...]:
     """What a trace records for one of `layer_by_layer`'s calls."""
     state, cell = starts if kind == "lstm" else (starts, starts.detach())
-    each, outputs, ends = len(tensors) // len(state), [], []
+    each = len(tensors) // len(state)
+    outputs = []
+    ends = []
     for way in range(len(state)):
         own = [*tensors[way * each :][:each], *[torch.zeros(len(tensors[0]))] * (4 - each)]
         states, last = _Recur.apply(kind, x.flip(0) if way else x, state[way], cell[way], *own)  # type: ignore[no-untyped-call]
@@ -76,19 +81,23 @@ class _Recur(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         states, x, state, cell, of_input, of_state, input_bias, state_bias = ctx.saved_tensors
         before = torch.cat([state[None], states[:-1]])
-        fed, kept = functional.linear(x, of_input, input_bias), functional.linear(before, of_state, state_bias)
+        fed = functional.linear(x, of_input, input_bias)
+        kept = functional.linear(before, of_state, state_bias)
         # What reaches each state from outside, from the one before the first step on.
         arriving = (torch.zeros_like(state), *_steps(gradients[0]))
         if ctx.kind == "gru":
-            to_cell, (to_fed, to_kept, to_state) = None, _gru(arriving, of_state, fed, kept, before)
+            to_cell = None
+            (to_fed, to_kept, to_state) = _gru(arriving, of_state, fed, kept, before)
         elif ctx.kind == "lstm":
             to_fed, to_state, to_cell = _lstm(arriving, of_state, fed + kept, cell, gradients[1])
             to_kept = to_fed
         else:
             slopes = 1 - states * states if ctx.kind == "rnn_tanh" else (states > 0).float()
-            to_cell, (to_fed, to_state) = None, _plain(arriving, of_state, slopes)
+            to_cell = None
+            (to_fed, to_state) = _plain(arriving, of_state, slopes)
             to_kept = to_fed
-        to_fed, to_kept = to_fed.flatten(0, 1), to_kept.flatten(0, 1)
+        to_fed = to_fed.flatten(0, 1)
+        to_kept = to_kept.flatten(0, 1)
         to_weights = (to_fed.T @ x.flatten(0, 1), to_kept.T @ before.flatten(0, 1), to_fed.sum(0), to_kept.sum(0))
         return None, (to_fed @ of_input).view(x.shape), to_state, to_cell, *to_weights
 
@@ -102,7 +111,8 @@ def _in_time(backwards: list[Tensor]) -> Tensor:
 
 
 def _plain(arriving: Sequence[Tensor], weight: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    to_state, to_gates = arriving[-1], []
+    to_state = arriving[-1]
+    to_gates = []
     for earlier, slope in reversed(list(zip(arriving, _steps(slopes), strict=False))):
         to_gates.append(to_state * slope)
         to_state = torch.addmm(earlier, to_gates[-1], weight)
@@ -112,13 +122,16 @@ def _plain(arriving: Sequence[Tensor], weight: Tensor, slopes: Tensor) -> tuple[
 def _gru(
     arriving: Sequence[Tensor], weight: Tensor, fed: Tensor, kept: Tensor, before: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (fed_reset, fed_update, fed_new), (kept_reset, kept_update, kept_new) = fed.chunk(3, 2), kept.chunk(3, 2)
-    reset, update = (fed_reset + kept_reset).sigmoid(), (fed_update + kept_update).sigmoid()
+    (fed_reset, fed_update, fed_new) = fed.chunk(3, 2)
+    (kept_reset, kept_update, kept_new) = kept.chunk(3, 2)
+    reset = (fed_reset + kept_reset).sigmoid()
+    update = (fed_update + kept_update).sigmoid()
     new = (fed_new + reset * kept_new).tanh()
     by_new = (1 - update) * (1 - new * new)
     by_gates = [by_new * kept_new * reset * (1 - reset), (before - new) * update * (1 - update)]
     slopes = torch.cat([*by_gates, by_new * reset], 2)
-    to_state, to_states = arriving[-1], []
+    to_state = arriving[-1]
+    to_states = []
     for earlier, slope, carried in reversed(list(zip(arriving, _steps(slopes), _steps(update), strict=False))):
         to_states.append(torch.cat([to_state] * 3, 1))
         to_state = torch.addmm(earlier + to_state * carried, to_states[-1] * slope, weight)
@@ -131,18 +144,22 @@ def _lstm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     admit, forget, _, show = gates.sigmoid().chunk(4, 2)
     new = gates.chunk(4, 2)[2].tanh()
-    history, forgets = [cell], _steps(forget)
+    history = [cell]
+    forgets = _steps(forget)
     for share, added in zip(forgets, _steps(admit * new), strict=True):
         history.append(history[-1] * share + added)
     cells = _in_time(history[::-1])
     shown = cells[1:].tanh()
     by_cell = [new * admit * (1 - admit), cells[:-1] * forget * (1 - forget), admit * (1 - new * new)]
-    slopes, opened = torch.cat([*by_cell, shown * show * (1 - show)], 2), show * (1 - shown * shown)
-    to_state, to_gates = arriving[-1], []
+    slopes = torch.cat([*by_cell, shown * show * (1 - show)], 2)
+    opened = show * (1 - shown * shown)
+    to_state = arriving[-1]
+    to_gates = []
     for earlier, slope, through, share in reversed(
         list(zip(arriving, _steps(slopes), _steps(opened), forgets, strict=False))
     ):
         to_cell = to_cell + to_state * through
         to_gates.append(torch.cat([to_cell, to_cell, to_cell, to_state], 1) * slope)
-        to_state, to_cell = torch.addmm(earlier, to_gates[-1], weight), to_cell * share
+        to_state = torch.addmm(earlier, to_gates[-1], weight)
+        to_cell = to_cell * share
     return _in_time(to_gates), to_state, to_cell

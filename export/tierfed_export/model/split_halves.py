@@ -115,7 +115,7 @@ class Features(Front):
 
 
 @dataclass(frozen=True)
-class Back(Features):
+class ServerHalf(Features):
     """It takes all of the tier's weights, and its gradient is zero for the front's."""
 
     @property
@@ -128,7 +128,8 @@ class Back(Features):
         return inputs | {"activations": torch.zeros(()).expand(batch, self.place.size)}
 
     def run(self, graph: str, inputs: Tensors) -> Tensors:
-        tensors, given = self.unpack(inputs["weights"]), inputs["activations"].detach().requires_grad_(graph == "back")
+        tensors = self.unpack(inputs["weights"])
+        given = inputs["activations"].detach().requires_grad_(graph == "back")
 
         def output(all: Tensors, kind: Pass) -> Tensor:
             x = inputs.get("x", torch.zeros(len(given), *self.schema.input))

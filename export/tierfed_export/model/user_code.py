@@ -59,7 +59,8 @@ def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[st
         fix = suggest(name, offered) if offered else f"define {name}({arguments}), or correct model.{key}"
         raise UsageError(f"{place} has no function {name!r}; {fix}")
     if module.__file__ and (path or not _in_library(Path(module.__file__))):
-        file, contents = Path(module.__file__).name, Path(module.__file__).read_bytes()
+        file = Path(module.__file__).name
+        contents = Path(module.__file__).read_bytes()
         files[file if files.get(file, contents) == contents else f"{key}_{file}"] = contents
     return function
 
@@ -85,7 +86,8 @@ def _run(path: Path) -> ModuleType:
 @contextmanager
 def _importable(folder: Path, files: dict[str, bytes]) -> Iterator[None]:
     """Afterwards the folder's modules join `files` and are forgotten, since the next job may reuse their names."""
-    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    known = set(sys.modules)
+    no_bytecode = sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True  # A cached file would hide an edit made within the same second.
     importlib.invalidate_caches()

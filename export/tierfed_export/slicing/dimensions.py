@@ -45,9 +45,11 @@ def join(whole: Dimension, parts: Sequence[Run]) -> None:
     """Record that `whole` is these parts, end to end."""
     if any(whole.sizes != sum(run.units.sizes * run.inner for run in parts)):
         raise Conflict
-    left, right = [Run(whole)], [run for run in reversed(parts) if run.units.sizes.any()]
+    left = [Run(whole)]
+    right = [run for run in reversed(parts) if run.units.sizes.any()]
     while left:
-        a, b = _next(left), _next(right)
+        a = _next(left)
+        b = _next(right)
         if a == b:
             continue
         if a.units is b.units:
@@ -64,7 +66,8 @@ def _begin(long: Run, short: Run) -> list[Run]:
     rest = long.units.sizes - count * (step // long.inner)
     if odd.any() or rest[-1] < 0 or (np.diff(rest) > 0).any():
         raise Conflict
-    shared, left_over = short.units, [Dimension(rest)] * bool(rest.any())
+    shared = short.units
+    left_over = [Dimension(rest)] * bool(rest.any())
     if step != short.inner:
         shared = Dimension(count)
         short.units.parts = [Run(shared, step // short.inner)]

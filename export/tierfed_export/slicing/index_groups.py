@@ -70,14 +70,16 @@ def _pattern(dimension: Dimension, place: str, names: dict[Dimension, str]) -> P
 
 def _counts_units(nodes: Sequence[Node], axes: Mapping[Node, Any]) -> bool:
     """Whether a step, given in each tier, may depend on how many units there are."""
-    node, operator = nodes[0], operator_name(nodes[0].target)
+    node = nodes[0]
+    operator = operator_name(nodes[0].target)
     if node.op == "get_attr":
         first, *others = (getattr(each.graph.owning_module, str(each.target)) for each in nodes)
         return any(other.shape == first.shape and not other.equal(first) for other in others)
     if operator in ("mul", "div", "full", "scalar_tensor"):
         return len({each.args[-1] for each in nodes if not isinstance(each.args[-1], Node)}) > 1
     if operator in (*REDUCTIONS, "_softmax", "_log_softmax"):
-        x, reduced = axes[node.all_input_nodes[0]], tuple[Any, ...](node.args[1:2])
+        x = axes[node.all_input_nodes[0]]
+        reduced = tuple[Any, ...](node.args[1:2])
         return any(x[axis].varies for axis in reduced_axes(len(x), *reduced))
     return operator in ("native_layer_norm", "bmm")
 
@@ -88,7 +90,8 @@ def _check_nested(networks: Mapping[str, Network]) -> None:
             if ours != theirs:
                 place = owner(widest.module, theirs) if theirs else owner(network.module, ours)
                 raise UsageError(f"tiers {top!r} and {tier!r} have different layers at {place}; {_ONLY_SIZES}")
-            narrow, wide = network.shapes[ours], widest.shapes[ours]
+            narrow = network.shapes[ours]
+            wide = widest.shapes[ours]
             if len(narrow) != len(wide) or any(a > b for a, b in zip(narrow, wide, strict=True)):
                 raise UsageError(
                     f"{owner(widest.module, ours)} is {list(narrow)} in tier {tier!r}, which does not fit "

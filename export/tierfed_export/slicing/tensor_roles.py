@@ -26,7 +26,9 @@ def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
     unscaled = _before_frozen_norms(widest, groups)
 
     def scaled(use: str, name: str) -> bool:
-        layer, axes, key = holder(widest.module, use), groups.axes[name], use.rpartition(".")[2]
+        layer = holder(widest.module, use)
+        axes = groups.axes[name]
+        key = use.rpartition(".")[2]
         if not isinstance(layer, _SCALED):
             is_table = sum(size > 1 for size in widest.shapes[name]) > 1 and any(axes)
             return is_table and "add" in _readers(groups.forward.inputs[name])
@@ -58,7 +60,9 @@ def _readers(node: Node) -> Iterator[str]:
 
 def describe_tensors(widest: Network, groups: Groups, layers: tuple[Layer, ...]) -> tuple[Tensor, ...]:
     """The head is the last dense or convolution layer, with any layer that follows it."""
-    module, schema, names = widest.module, widest.schema, uses(widest.module)
+    module = widest.module
+    schema = widest.schema
+    names = uses(widest.module)
     weighted = [at for at, layer in enumerate(layers) if isinstance(module.get_submodule(layer.name), WEIGHTED)]
     last, *after = layers[weighted[-1] :] if weighted else [layer for layer in layers if layer.tensors][-1:]
     head = {*last.tensors, *(name for layer in after if layer.name for name in layer.tensors)}

@@ -26,7 +26,8 @@ def tie_axes(traces: Sequence[Trace]) -> dict[Node, Any]:
     """
     axes: dict[Node, Any] = {}
     for nodes in zip(*(trace.nodes[:-1] for trace in traces), strict=True):
-        node, operator = nodes[0], operator_name(nodes[0].target)
+        node = nodes[0]
+        operator = operator_name(nodes[0].target)
         args: Any = map_arg(node.args, axes.__getitem__)
         if node.op == "call_function" and operator == "getitem":
             axes[node] = args[0][args[1]]
@@ -126,7 +127,8 @@ def _end_to_end(whole: Axes, parts: Sequence[Axes], along: int = 0) -> None:
 
 def _cut(out: Axes, x: Axes, places: Sequence[Any]) -> None:
     """`places` has the arguments of a slice or a select in each tier."""
-    along, step = places[0][0] if places[0] else 0, places[0][3] if places[0][3:] else 1
+    along = places[0][0] if places[0] else 0
+    step = places[0][3] if places[0][3:] else 1
     _reduce(out, x, along)
     if x[along].varies:
         kept = out[along] if len(out) == len(x) else Dimension(np.ones(len(places), int))
@@ -165,11 +167,13 @@ def _recur(out: Axes, x: Axes, state: Axes, cell: Axes, of_input: Axes, of_state
 
 def _reshape(out: Axes, x: Axes) -> None:
     """Pair the varying axes in order. Each pair shares the stretch of memory that both of them span."""
-    before, after = _extents(x), _extents(out)
+    before = _extents(x)
+    after = _extents(out)
     if len(before) != len(after):
         raise Conflict
     for (a, step_a, span_a), (b, step_b, span_b) in zip(before, after, strict=True):
-        step, span = max(step_a, step_b), min(span_a, span_b)
+        step = max(step_a, step_b)
+        span = min(span_a, span_b)
         shared = Dimension(a.sizes // (span_a // span * (step // step_a)))
         tie(a, shared, span_a // span, step // step_a)
         tie(b, shared, span_b // span, step // step_b)

@@ -53,7 +53,8 @@ def check_slicing(wide: Network, network: Network, model: Model, tier: str, grou
     The order of a group's units must make no difference, which holds even where units are normalised together or
     counted. Where they are not, the tier must also equal the widest with every other weight at zero.
     """
-    wide, network = replace(wide, scaler={}), replace(network, scaler={})
+    wide = replace(wide, scaler={})
+    network = replace(network, scaler={})
 
     def compare(draw: int) -> str | None:
         units = {name: torch.randperm(model.groups[name])[:count].numpy() for name, count in groups.units[tier].items()}

@@ -42,7 +42,8 @@ def transformer(
 class _Embedding(nn.Module):
     def __init__(self, vocabulary: int, length: int, size: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, size), nn.Embedding(length, size)
+        self.tokens = nn.Embedding(vocabulary, size)
+        self.positions = nn.Embedding(length, size)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.tokens(x) + self.positions.weight
@@ -52,11 +53,13 @@ class _Embedding(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, size: int, heads: int, hidden: int, dropout: float, causal: bool) -> None:
         super().__init__()
-        self.heads, self.causal = heads, causal
+        self.heads = heads
+        self.causal = causal
         self.query, self.key, self.value, self.merge = (nn.Linear(size, size) for _ in range(4))
         self.dropout = nn.Dropout(dropout)
         self.norm1 = nn.LayerNorm(size)
-        widen, narrow = nn.Linear(size, hidden), nn.Linear(hidden, size)
+        widen = nn.Linear(size, hidden)
+        narrow = nn.Linear(hidden, size)
         for dense in (widen, narrow):
             nn.init.normal_(dense.weight, std=0.02)
         self.feed = nn.Sequential(widen, nn.GELU(), nn.Dropout(dropout), narrow)

@@ -25,7 +25,8 @@ def from_devices(contents: bytes, ranges: Floats, evaluate: Evaluate, probes: Fl
     A tensor with no twin may still be a multiple of one, as a sum is of a mean. Any other gets no range.
     """
     theirs = np.stack([_with_zero(evaluate(probe[None]).T) for probe in probes], axis=1).reshape(ranges.shape[1], -1)
-    lengths, found = np.square(theirs).sum(axis=1), {}
+    lengths = np.square(theirs).sum(axis=1)
+    found = {}
     for index, pairs in extremes(contents, probes).items():
         ours = _with_zero(pairs).ravel()
         with np.errstate(all="ignore"):
@@ -45,7 +46,8 @@ def _with_zero(pairs: Floats) -> Floats:
 
 def likely_inputs(ranges: Floats, evaluate: Evaluate, probes: Floats) -> Floats:
     """Stand-ins for data: of many random inputs, those whose activations stay best within the devices' ranges."""
-    centre, (low, high) = np.nanmedian(probes, axis=0), ranges[:, 0]
+    centre = np.nanmedian(probes, axis=0)
+    (low, high) = ranges[:, 0]
     candidates = [centre + (probes - centre) * share for share in (1.0, 0.5, 0.25)]
     if np.isfinite(high - low):  # Data that the job does not scale may lie far from the probes.
         candidates.append(np.random.default_rng(0).uniform(low, high, probes.shape).astype(np.float32))

@@ -13,7 +13,8 @@ def c_files(
 ) -> dict[str, bytes]:
     """`shapes` are those of one sample and of its output."""
     name = "tierfed_" + re.sub(r"\W", "_", tier)
-    macro, (given, made) = name.upper(), shapes
+    macro = name.upper()
+    (given, made) = shapes
     calls = ", \\\n    ".join(f"(resolver).Add{_METHODS.get(one, one.title().replace('_', ''))}()" for one in operators)
     arena_lines = f"""
 /* What the interpreter used on a 64-bit host with the reference kernels. Optimised kernels may need more. */

@@ -33,12 +33,14 @@ def convert(network: Network, trained: TierModel) -> Converted:
     sample = torch.zeros(1, *network.schema.input)
     made = litert_torch.convert(_Bounded(network, trained).eval(), (sample,))
     model = flatbuffer.parse(made.model_content())
-    graph, signature = model.subgraphs[0], model.signatureDefs[0]
+    graph = model.subgraphs[0]
+    signature = model.signatureDefs[0]
     signature.outputs.sort(key=lambda one: one.name)
     prediction, first, last = (one.tensorIndex for one in signature.outputs)
     graph.outputs = [prediction]
     del signature.outputs[1:]
-    signature.inputs[0].name, signature.outputs[0].name = b"x", b"output"
+    signature.inputs[0].name = b"x"
+    signature.outputs[0].name = b"output"
     steps = flatbuffer.operators(model)
     inner = flatbuffer.sources(steps, [last]) - flatbuffer.sources(steps, [first])
     return Converted(flatbuffer.serialize(model), inner)
@@ -49,7 +51,8 @@ class _Bounded(nn.Module):
 
     def __init__(self, network: Network, trained: TierModel) -> None:
         super().__init__()
-        self._infer, self._watch = partial(infer, network, trained), network.module.register_forward_hook
+        self._infer = partial(infer, network, trained)
+        self._watch = network.module.register_forward_hook
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         bounds: list[Tensor] = []
@@ -71,7 +74,8 @@ class _FoldNorms(TorchFunctionMode):
         if func is functional.batch_norm and self._last:
             output, version, (x, weight, bias, *rest) = self._last
             if args[0] is output and output._version == version:
-                gain, shift = kwargs["weight"], kwargs["bias"]
+                gain = kwargs["weight"]
+                shift = kwargs["bias"]
                 factor = (args[2] + kwargs["eps"]).rsqrt() * (1 if gain is None else gain)
                 bias = ((0 if bias is None else bias) - args[1]) * factor + (0 if shift is None else shift)
                 return torch.conv1d(x, weight * factor[:, None, None], bias, *rest)

@@ -16,12 +16,14 @@ from tierfed_release.tflite.calibration import Ranges
 from tierfed_release.tflite.convert import Converted
 from tierfed_release.tflite.flatbuffer import Operator
 
-GOOD, TOLERABLE = 0.05, 0.25
+GOOD = 0.05
+TOLERABLE = 0.25
 """Errors, as shares of the outputs' standard deviation."""
 
 _MOST_CHANGED = 0.005
 """The share of predicted labels that may change, which bounds the loss of accuracy."""
-_CLEARLY_LESS, _MOST_GROWTH = 0.7, 1.25
+_CLEARLY_LESS = 0.7
+_MOST_GROWTH = 1.25
 _LAYOUT = {"RESHAPE", "TRANSPOSE"}
 _KEEP_VALUES = _LAYOUT | {"MAX_POOL_2D"}
 _SCALING = {"ADD", "SUB", "MUL", "DIV"}
@@ -71,7 +73,9 @@ def _plans(steps: list[Operator]) -> Iterator[tuple[str | None, list[Operator]]]
 def _quantizable(model: Converted, ranges: Ranges) -> list[Operator]:
     """The module's operators whose ranges are known, but for any scaling of its own that it starts with."""
     parsed = flatbuffer.parse(model.contents)
-    floats, inner, steps = flatbuffer.floats(parsed), set(model.inner), []
+    floats = flatbuffer.floats(parsed)
+    inner = set(model.inner)
+    steps = []
     for step in flatbuffer.operators(parsed):
         if step.kind in _LAYOUT | _SCALING and not inner.intersection(step.inputs):
             inner.difference_update(step.outputs)

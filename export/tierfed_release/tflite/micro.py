@@ -30,7 +30,8 @@ def run_in_micro(contents: bytes, x: Floats, arena: int) -> tuple[Array, int]:
 def _main(folder: Path, arena: int) -> None:
     from tflite_micro import runtime
 
-    interpreter, outputs = runtime.Interpreter.from_file(str(folder / "model"), arena_size=arena), []
+    interpreter = runtime.Interpreter.from_file(str(folder / "model"), arena_size=arena)
+    outputs = []
     for sample in np.load(folder / "x.npy"):
         interpreter.set_input(sample[None], 0)
         interpreter.invoke()

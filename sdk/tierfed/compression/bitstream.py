@@ -38,7 +38,8 @@ def rice_list(numbers: Array) -> bytes:
     blocks.ravel()[:count] = numbers
     widths = np.arange(int(numbers.max()).bit_length() + 1)
     quotients = np.array([(blocks >> width).sum(axis=1) for width in widths])
-    together, apart = quotients.sum(axis=1) + widths * count, quotients + widths[:, None] * BLOCK
+    together = quotients.sum(axis=1) + widths * count
+    apart = quotients + widths[:, None] * BLOCK
     if together.min() <= apart.min(axis=0).sum() + _PARAMETER_BITS * len(blocks) + 8:
         shifts = together.argmin()
         head = bytes([shifts]) + planes(numbers, int(shifts))
@@ -89,7 +90,8 @@ class Reader:
 
     def take(self, size: int) -> Array:
         self._expect(8 * size)
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        taken = self._rest[:size]
+        self._rest = self._rest[size:]
         return taken
 
     def fields(self, layout: Struct) -> tuple[Any, ...]:
@@ -155,7 +157,8 @@ class Reader:
     def _blocks(self, count: int) -> tuple[Array, Array]:
         """Each number's parameter and remainder."""
         each = self.planes(-(-count // BLOCK), _PARAMETER_BITS).astype(np.int64)
-        bits, firsts = self._bits(BLOCK * int(each.sum())).reshape(-1, BLOCK), np.cumsum(each) - each
+        bits = self._bits(BLOCK * int(each.sum())).reshape(-1, BLOCK)
+        firsts = np.cumsum(each) - each
         remainders = np.zeros((len(each), BLOCK), np.uint8 if each.max() <= 8 else np.uint32)
         for place in range(each.max()):
             remainders += (

@@ -83,7 +83,8 @@ class Coding(NamedTuple):
 
     def largest_size(self, length: int, tensors: int = 1) -> int:
         if self.codec == "qsgd":
-            count, values = length, qsgd.values_size(length, length, min(self.bits, 8) + 1)
+            count = length
+            values = qsgd.values_size(length, length, min(self.bits, 8) + 1)
         else:
             count = min(length, topk.kept(length, self.density) + tensors * (self.codec == "ternary"))
             values = self._values_size(count, tensors)

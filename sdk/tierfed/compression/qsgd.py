@@ -16,7 +16,8 @@ def levels_of(bits: int) -> int:
 
 def encode(vector: Floats, bits: int, rng: np.random.Generator, shrink: bool) -> bytes:
     """It is unbiased, unless it shrinks by its variance bound, which keeps a residual from growing."""
-    levels, size = levels_of(bits), min(BUCKET, len(vector))
+    levels = levels_of(bits)
+    size = min(BUCKET, len(vector))
     buckets = np.pad(np.abs(vector), (0, -len(vector) % BUCKET)).reshape(-1, BUCKET)
     units: Array = np.sqrt(np.einsum("ij,ij->i", buckets, buckets, dtype=np.float64)) / levels
     shares = (buckets / np.where(units > 0, units, 1)[:, None]).ravel()[: len(vector)]
@@ -28,7 +29,8 @@ def encode(vector: Floats, bits: int, rng: np.random.Generator, shrink: bool) ->
 
 
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:
-    units, codes = reader.array(_buckets(length), "<f4"), reader.rice_list(count)
+    units = reader.array(_buckets(length), "<f4")
+    codes = reader.rice_list(count)
     places = np.arange(length) if isinstance(positions, slice) else positions
     values: Floats = ((codes >> 1) + 1).astype(np.float32) * units[places // BUCKET]
     return np.negative(values, out=values, where=codes & 1 == 1)

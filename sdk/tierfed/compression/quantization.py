@@ -25,11 +25,12 @@ def extra_bits(size: float) -> float:
     return max(0.0, log2(LARGE_TENSOR / max(size, 1)) / 2)
 
 
-def on_grid(weights: Floats, model: Model, bits: int) -> Floats:
+def quantize(weights: Floats, model: Model, bits: int) -> Floats:
     """The whole model, with a power of two as each tensor's step. Frozen tensors stay as they are."""
     if bits == FLOAT_BITS:
         return weights
-    rounded, start = weights.copy(), 0
+    rounded = weights.copy()
+    start = 0
     for tensor in model.tensors:
         values = rounded[start : (start := start + tensor.size)]
         if tensor.role != "frozen" and (energy := float(np.einsum("i,i", values, values, dtype=np.float64))):

@@ -28,7 +28,8 @@ def encode(vector: Floats, density: float, sizes: Sequence[int], ranks: Floats |
 
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:
     (runs,) = reader.fields(_RUNS)
-    counts, magnitudes = reader.array(runs, "<u4"), reader.array(runs, "<f4")
+    counts = reader.array(runs, "<u4")
+    magnitudes = reader.array(runs, "<f4")
     if counts.sum(dtype=np.uint64) != count:
         raise ProtocolError("the vector's runs do not add up to its count")
     signs = np.array([1, -1], np.float32).take(reader.planes(count, 1))

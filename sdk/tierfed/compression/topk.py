@@ -31,7 +31,8 @@ def top(ranks: Floats, count: int) -> Mask:
 def encode(vector: Floats, density: float, bits: int, ranks: Floats | None) -> bytes:
     count = kept(len(vector), density)
     if count == len(vector) and bits == FLOAT_BITS:
-        chosen, values = np.ones(count, bool), vector
+        chosen = np.ones(count, bool)
+        values = vector
     else:
         chosen = top(np.abs(vector) if ranks is None else ranks, count)
         values = vector[chosen]
@@ -61,7 +62,8 @@ def _quantize(magnitudes: Floats, bits: int) -> tuple[float, float, Array]:
     levels = np.zeros(len(magnitudes), np.uint8)
     if not len(magnitudes):
         return 0.0, 0.0, levels
-    highest, lowest = (1 << (bits - 1)) - 1, magnitudes.min()
+    highest = (1 << (bits - 1)) - 1
+    lowest = magnitudes.min()
     if bits <= _FEW_BITS:
         if (width := np.float32(_total(magnitudes) / len(magnitudes)) - lowest) > 0:
             with np.errstate(over="ignore"):
@@ -75,7 +77,9 @@ def _quantize(magnitudes: Floats, bits: int) -> tuple[float, float, Array]:
 
 def _fitted(magnitudes: Floats, levels: Array) -> tuple[float, float]:
     """The least-squares line from levels to magnitudes."""
-    numbers, count, total = levels.astype(np.float64), len(levels), _total(magnitudes)
+    numbers = levels.astype(np.float64)
+    count = len(levels)
+    total = _total(magnitudes)
     firsts = float(numbers.sum())
     spread = count * float((numbers**2).sum()) - firsts * firsts
     step = (count * _total(numbers * magnitudes) - firsts * total) / spread if spread > 0 else 0.0

@@ -18,7 +18,8 @@ from tierfed.util.arrays import Array, Floats
 
 ENCODING = 4
 MOST_RUNS = 65536
-LEAST_EXPONENT, GREATEST_EXPONENT = -126, 103
+LEAST_EXPONENT = -126
+GREATEST_EXPONENT = 103
 _INTEGER_BITS = 23
 _RUN = Struct("<IBb")  # length, form, exponent
 
@@ -32,7 +33,8 @@ class _Form(IntEnum):
 
 def encode(weights: Floats, sizes: Sequence[int], held: Floats | None = None) -> bytes:
     """The weights are finite, and are tensors of these sizes."""
-    parts, start = [HEADER.pack(ENCODING, len(weights))], 0
+    parts = [HEADER.pack(ENCODING, len(weights))]
+    start = 0
     for size in filter(None, sizes):
         run = slice(start, start := start + size)
         parts.append(_encode_run(weights[run], None if held is None else held[run]))
@@ -68,9 +70,11 @@ def _encode_run(values: Floats, held: Floats | None) -> bytes:
     if held is not None and floats == held.astype("<f4", copy=False).tobytes():
         return _RUN.pack(len(values), _Form.HELD, 0)
     if grid := _on_a_grid(values):
-        form, (integers, exponent) = _Form.INTEGERS, grid
+        form = _Form.INTEGERS
+        (integers, exponent) = grid
         if held is not None and np.abs(changes := integers - _nearest(held, exponent)).sum() < np.abs(integers).sum():
-            form, integers = _Form.CHANGES, changes.astype(np.int64)
+            form = _Form.CHANGES
+            integers = changes.astype(np.int64)
         sent = integers[chosen := integers != 0]
         body = bitstream.position_set(chosen) + bitstream.rice_list(2 * (np.abs(sent) - 1) + (sent < 0))
         if len(body) < len(floats) and np.abs(sent).max(initial=0) < 2 << _INTEGER_BITS:
@@ -98,7 +102,8 @@ def _on_a_grid(values: Floats) -> tuple[Array, int] | None:
     integers = _nearest(values, exponent).astype(np.int64)
     bits = int(np.bitwise_or.reduce(integers)) or 1
     spare = (bits & -bits).bit_length() - 1
-    integers, exponent = integers >> spare, exponent + spare
+    integers = integers >> spare
+    exponent = exponent + spare
     exact = exponent <= GREATEST_EXPONENT and _scaled(integers, exponent).tobytes() == values.tobytes()
     return (integers, exponent) if exact else None
 

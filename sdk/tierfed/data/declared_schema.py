@@ -30,7 +30,8 @@ _TASKS_OF_KEY = {
 
 def stated_schema(job: "Job") -> Schema:
     """A vocabulary that the job leaves to its data is 0 here."""
-    model, data = job.model, job.data
+    model = job.model
+    data = job.data
     outputs = (model.vocabulary or 0) if model.task in TOKEN_TASKS else model.classes or model.outputs
     shape = f"input = {list(model.input)}"
     if model.task == "classification" and data.target_mean is not None:
@@ -62,7 +63,8 @@ def _stated_keys(job: "Job") -> dict[str, Any]:
     """The schema's fields that the job sets. A key that its task would ignore is a mistake."""
     stated = {}
     for key, tasks in _TASKS_OF_KEY.items():
-        table, name = getattr(job, key.partition(".")[0]), key.partition(".")[2]
+        table = getattr(job, key.partition(".")[0])
+        name = key.partition(".")[2]
         if (value := getattr(table, name)) != type(table).model_fields[name].default:
             if job.model.task not in tasks:
                 raise UsageError(f'{key} is for {" or ".join(tasks)}, but task = "{job.model.task}"; remove it')

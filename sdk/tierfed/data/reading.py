@@ -29,7 +29,8 @@ def read_data(path: Path | str, schema: Schema) -> Dataset:
             part = read_file(file, schema).numbered(schema)
             if file != path:
                 part = replace(part, owners=np.broadcast_to(np.array(file.stem), len(part)))
-            rows, size = rows + len(part), size + part.x.nbytes + part.y.nbytes
+            rows = rows + len(part)
+            size = size + part.x.nbytes + part.y.nbytes
             check_size(path, rows, size)
             parts.append(part)
         return Dataset.join(parts)

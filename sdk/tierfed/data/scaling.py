@@ -43,7 +43,8 @@ class Moments:
         for start in range(0, len(samples), rows):
             block = samples[start : start + rows].swapaxes(0, 1).reshape(len(self._count), -1)
             values = block.astype(np.float64)
-            count, total = (~np.isnan(values)).sum(axis=1), np.nansum(values, axis=1)
+            count = (~np.isnan(values)).sum(axis=1)
+            total = np.nansum(values, axis=1)
             squares = np.nansum((values - (total / np.maximum(count, 1))[:, None]) ** 2, axis=1)
             self._merge(count, total, squares)
 

@@ -56,12 +56,15 @@ def check_token_shape(shape: tuple[int, ...], schema: Schema, place: str) -> Non
 def windows(tokens: Floats | Indices, schema: Schema, place: str) -> tuple[Floats, Indices]:
     """Inputs and targets. A stream loses the tail that does not fill a window."""
     _check_tokens(tokens, schema, place)
-    (length,), ahead = schema.input, _span(schema) - schema.input[0]
+    (length,) = schema.input
+    ahead = _span(schema) - schema.input[0]
     if tokens.ndim == 1:
         whole = max(len(tokens) - ahead, 0) // length * length
-        x, y = tokens[:whole].reshape(-1, length), tokens[ahead : whole + ahead].reshape(-1, length)
+        x = tokens[:whole].reshape(-1, length)
+        y = tokens[ahead : whole + ahead].reshape(-1, length)
     else:
-        x, y = tokens[:, :length], tokens[:, ahead:]
+        x = tokens[:, :length]
+        y = tokens[:, ahead:]
     return np.ascontiguousarray(x, np.float32), y.astype(np.int64)
 
 

@@ -116,7 +116,8 @@ def check_pairings(job: "Job") -> None:
 
 
 def _check_keys(job: "Job") -> None:
-    server, round = job.server, job.round
+    server = job.server
+    round = job.round
     if server.mode != "sync" and (round.close_at < 1 or round.over_select > 1):
         raise ValueError(
             f'round.close_at and round.over_select end a synchronous round early, and "{server.mode}" '
@@ -144,7 +145,9 @@ def _check_keys(job: "Job") -> None:
 
 
 def _check_robust_rule(job: "Job") -> None:
-    server, compress, rule = job.server, job.compress, f'server.rule = "{job.server.rule}"'
+    server = job.server
+    compress = job.compress
+    rule = f'server.rule = "{job.server.rule}"'
     if server.rule == "mean":
         return
     thinned = compress.cap != "none" or compress.schedule != "constant" or job.score.density
@@ -162,7 +165,8 @@ def _check_robust_rule(job: "Job") -> None:
 
 
 def _check_sharing(job: "Job") -> None:
-    privacy, round = job.privacy, job.round
+    privacy = job.privacy
+    round = job.round
     if privacy.secure_aggregation and not FEWEST_SURVIVORS <= round.devices <= MOST_MEMBERS:
         raise ValueError(f"secure aggregation takes round.devices from {FEWEST_SURVIVORS} to {MOST_MEMBERS}")
     if round.selection == "poisson":

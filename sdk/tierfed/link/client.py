@@ -101,7 +101,8 @@ class Link:
         self._subscription = subscription
         self._keepalive = keepalive
         self._tls = server.tls_context(ca) if server.tls else None
-        self._flight, self._sending = _Flight(), threading.Lock()
+        self._flight = _Flight()
+        self._sending = threading.Lock()
         self._last_sent: MQTTMessageInfo | None = None
         self._answered = self._closing = False
         self._client = client = Client(CallbackAPIVersion.VERSION2, client_id=f"{topics.site}/{name}".removeprefix("/"))
@@ -175,7 +176,8 @@ class Link:
         )
 
     def _on_disconnect(self, *_: Any) -> None:
-        explained, self._answered = self._answered or self._closing, False
+        explained = self._answered or self._closing
+        self._answered = False
         self._deliver(Disconnected(None if explained else diagnosis.of_hang_up(self.server, self._tls)))
 
     def _on_message(self, _: Client, __: Any, message: MQTTMessage) -> None:

@@ -61,7 +61,8 @@ class Credentials(Record, frozen=True, kw_only=True, omit_defaults=True):
             path /= device + SUFFIX
         try:
             with path.open("rb") as file:
-                text, mode = file.read(_LARGEST).decode("utf-8-sig", "replace"), path.stat().st_mode
+                text = file.read(_LARGEST).decode("utf-8-sig", "replace")
+                mode = path.stat().st_mode
         except OSError as error:
             remedy = "give it to this user" if isinstance(error, PermissionError) else "`tierfed enroll` writes them"
             raise UsageError(f"cannot read the credentials {path} ({error.strerror}); {remedy}") from error

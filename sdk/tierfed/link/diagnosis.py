@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from tierfed.link.address import Server
 
-_NOT_YET_VALID, _EXPIRED = 9, 10
+_NOT_YET_VALID = 9
+_EXPIRED = 10
 _WRONG_NAME = (62, 64)
 """OpenSSL's codes for a certificate that fails its checks."""
-_BAD_PASSWORD, _NOT_AUTHORIZED = "Bad user name or password", "Not authorized"
+_BAD_PASSWORD = "Bad user name or password"
+_NOT_AUTHORIZED = "Not authorized"
 _UNAVAILABLE = "Server unavailable"
 _ALERT_WAIT = 2.0
 _AGAIN = "enroll it again with `tierfed enroll --replace`"

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 FEWEST_SURVIVORS = 3
 MOST_MEMBERS = 255
-KEY_BYTES, SHARE_BYTES, TAG_BYTES = 32, 32, 16
+KEY_BYTES = 32
+SHARE_BYTES = 32
+TAG_BYTES = 16
 
 
 @dataclass(frozen=True)

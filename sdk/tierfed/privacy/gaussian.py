@@ -18,7 +18,8 @@ def uniform(count: int) -> Array:
 
 def noise(count: int) -> Array:
     """Standard normal, by Box and Muller."""
-    radii, angles = np.sqrt(-2 * np.log(uniform(half := -(-count // 2)))), 2 * np.pi * uniform(half)
+    radii = np.sqrt(-2 * np.log(uniform(half := -(-count // 2))))
+    angles = 2 * np.pi * uniform(half)
     return np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[:count]
 
 

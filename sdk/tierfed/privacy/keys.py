@@ -42,7 +42,8 @@ class Channel:
     """From one device to another, through the gateway."""
 
     def __init__(self, agreed: bytes, sender: bytes, receiver: bytes) -> None:
-        self._agreed, self._ends = agreed, sender + receiver
+        self._agreed = agreed
+        self._ends = sender + receiver
 
     def drawn_shares(self, band: int) -> list[int]:
         """Two shares that both ends can work out, so that neither has to be sent."""

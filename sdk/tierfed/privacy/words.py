@@ -58,7 +58,8 @@ class Layout:
         """Values round toward zero, so that a clipped update stays within its bound."""
         wide: list[Array] = [np.zeros(0)]
         for tier in self._norms:
-            samples, (mean, variance) = norms[tier.name].samples, norms[tier.name].moments.astype(np.float64)
+            samples = norms[tier.name].samples
+            (mean, variance) = norms[tier.name].moments.astype(np.float64)
             wide.append(samples * np.concatenate([[1], mean, variance + mean**2]))
         rest = np.concatenate([*wide, [within] * self._votes]).clip(-(2.0**44), 2.0**44)
         parts = [np.trunc(values.astype(np.float64) / STEP).clip(-_LEVELS, _LEVELS)]
@@ -77,7 +78,8 @@ class Layout:
             raise ProtocolError("the masks did not cancel; a device sent wrong shares or words")
         ends = [len(self.coordinates), self.length - 1 - self._counts]
         values, limbs, counts = np.split(words[:-1].view(np.int32), ends)
-        wide, norms = _LIMBS @ limbs.reshape(len(_LIMBS), -1), {}
+        wide = _LIMBS @ limbs.reshape(len(_LIMBS), -1)
+        norms = {}
         for tier in self._norms:
             (samples,), sums, wide = np.split(wide, [1, 1 + 2 * tier.norm_channels])
             if samples < 1:

@@ -9,7 +9,7 @@ from tierfed.card import Blob
 from tierfed.digests import digest
 from tierfed.errors import ProtocolError
 from tierfed.protocol.messages import MAX_CHUNK, Chunk, Message, Note, Pull
-from tierfed.protocol.transfer import FIRST_PATIENCE, Download, serve
+from tierfed.protocol.transfer import FIRST_PATIENCE, BlobReceiver, serve
 
 LONGEST_PATIENCE = 20.0
 
@@ -23,12 +23,17 @@ class Conversation:
         """The last step whose blob has arrived."""
         self.bytes = 0
         """Of its messages, both ways."""
-        self._task, self._chunk, self._transmit, self._pushes = task, chunk, send, pushes
+        self._task = task
+        self._chunk = chunk
+        self._transmit = send
+        self._pushes = pushes
         self._said: Note | None = None
         self._contents = b""
-        self._download: Download | None = None
+        self._download: BlobReceiver | None = None
         self._coming = 0
-        self._patience, self._repeat_at, self._asks = FIRST_PATIENCE, inf, False
+        self._patience = FIRST_PATIENCE
+        self._repeat_at = inf
+        self._asks = False
 
     @property
     def wake_at(self) -> float:
@@ -36,7 +41,9 @@ class Conversation:
 
     def ask(self, contents: bytes, now: float) -> None:
         self._say(self.heard + 1, contents)
-        self._patience, self._repeat_at, self._asks = FIRST_PATIENCE, now + FIRST_PATIENCE, True
+        self._patience = FIRST_PATIENCE
+        self._repeat_at = now + FIRST_PATIENCE
+        self._asks = True
 
     def answer(self, contents: bytes) -> None:
         self._say(self.heard, contents)
@@ -50,7 +57,8 @@ class Conversation:
             return
         if note.size > most:
             raise ProtocolError(f"a note of {note.size:,} bytes, where this step's can be up to {most:,}")
-        self._download, self._coming = Download(Blob(digest=note.blob, size=note.size), self._chunk, now), note.step
+        self._download = BlobReceiver(Blob(digest=note.blob, size=note.size), self._chunk, now)
+        self._coming = note.step
         if note.pushed:
             self._download.expect(note.pushed, now)
         else:
@@ -73,7 +81,9 @@ class Conversation:
             self._send(pull)
         if not download.complete:
             return None
-        self._download, self.heard, self._repeat_at = None, self._coming, inf
+        self._download = None
+        self.heard = self._coming
+        self._repeat_at = inf
         return download.contents()
 
     def tick(self, now: float) -> None:
@@ -90,10 +100,8 @@ class Conversation:
             self._send(self._said)
 
     def _say(self, step: int, contents: bytes) -> None:
-        self._said, self._contents = (
-            Note(task=self._task, step=step, blob=digest(contents), size=len(contents)),
-            contents,
-        )
+        self._said = Note(task=self._task, step=step, blob=digest(contents), size=len(contents))
+        self._contents = contents
         pushed = min(len(contents), MAX_CHUNK) * self._pushes
         self._send(replace(self._said, pushed=pushed))
         if pushed:

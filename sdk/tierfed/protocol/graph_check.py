@@ -22,7 +22,8 @@ _ATTRIBUTE = {
 _NODE = {5: _ATTRIBUTE, 7: "a custom operator"}
 _GRAPH = {1: _NODE, 5: _TENSOR, 15: "sparse data"}
 _MODEL = {7: _GRAPH, 20: "a training script", 25: "a function"}
-_VARINT, _BYTES = 0, 2
+_VARINT = 0
+_BYTES = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _ORT_FORMAT = b"ORTM"  # At offset 4, this makes onnxruntime read the file as a flatbuffer instead.
 

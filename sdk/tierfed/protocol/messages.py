@@ -12,7 +12,7 @@ from tierfed.card import FRONT, Shared
 from tierfed.compression.codec import Coding
 from tierfed.digests import DIGEST_BYTES
 from tierfed.errors import ProtocolError
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.names import MAX_TIER_NAME, name_pattern, printable
 
 PROTOCOL = 2
@@ -302,8 +302,8 @@ class Task(Control, frozen=True, kw_only=True):
         return Coding(self.density, self.bits, self.codec)
 
     @property
-    def cut(self) -> Cut:
-        return Cut(self.tier, self.slice, self.key)
+    def submodel(self) -> Submodel:
+        return Submodel(self.tier, self.slice, self.key)
 
 
 class Result(Control, frozen=True, kw_only=True):

@@ -40,7 +40,8 @@ class Batch:
         start, end = _places(schema, rows)
         if not 0 < rows <= most_rows or len(blob) < end:
             raise ProtocolError("a batch is empty, cut short, or larger than its task's")
-        y, labels = np.frombuffer(blob[start:end], "<f4"), None
+        y = np.frombuffer(blob[start:end], "<f4")
+        labels = None
         if not np.isfinite(y).all() or (schema.has_classes and not np.isin(y, np.arange(schema.outputs)).all()):
             raise ProtocolError("a batch has a target that is not one of the classes, or not finite")
         if schema.has_classes:

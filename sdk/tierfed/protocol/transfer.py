@@ -25,7 +25,7 @@ def serve(contents: bytes, pull: Pull, largest_chunk: int) -> Iterator[Chunk]:
         yield Chunk(pull.blob, offset, contents[offset : min(offset + size, end)])
 
 
-class Download:
+class BlobReceiver:
     """The receiving end of one blob."""
 
     def __init__(self, blob: Blob, chunk: int, now: float, received: bytes = b"") -> None:
@@ -52,7 +52,8 @@ class Download:
 
     def expect(self, size: int, now: float) -> None:
         """So many bytes are on their way without a pull."""
-        self._asked_to, self.retry_at = size, now + self._patience
+        self._asked_to = size
+        self.retry_at = now + self._patience
 
     def retry(self, now: float) -> Pull:
         """Ask again after silence, and wait longer: the link may be slow, and a repeat only adds to its queue."""

@@ -76,7 +76,8 @@ def unpack(blob: bytes) -> dict[str, bytes]:
             raise ProtocolError("the upload has a broken section header, or too many sections")
         name_length, size = _FRAME.unpack_from(blob, at)
         start = at + _FRAME.size + name_length
-        name, at = blob[at + _FRAME.size : start].decode("latin-1"), start + size
+        name = blob[at + _FRAME.size : start].decode("latin-1")
+        at = start + size
         if at > len(blob) or name in sections:
             raise ProtocolError("the upload has a section that is cut short or repeated")
         sections[name] = blob[start:at]

@@ -43,7 +43,8 @@ class Histogram(Record, frozen=True, kw_only=True):
     def __add__(self, other: "Histogram") -> "Histogram":
         """As fine as both allow. Neighbouring bins merge until there are few enough."""
         for detail in range(min(self.detail, other.detail), -1, -1):
-            normal, anomalous = Counter[int](), Counter[int]()
+            normal = Counter[int]()
+            anomalous = Counter[int]()
             for part in (self, other):
                 for total, counts in ((normal, part.normal), (anomalous, part.anomalous)):
                     for index, count in counts.items():

@@ -72,7 +72,8 @@ class Account(Record, frozen=True, kw_only=True, omit_defaults=True):
         if self.role == "watcher":
             return {self.user: reports, self.spare_user: reports}
         name = "+" if self.role == "gateway" else self.id
-        up, down = topics.name("up", name, "+"), topics.name("down", name, "+")
+        up = topics.name("up", name, "+")
+        down = topics.name("down", name, "+")
         if self.role == "gateway":
             return {self.user: Rights((up, down), (down,)), self.spare_user: reports}
         echo = topics.name("down", echo_name(self.id), "+")
@@ -88,7 +89,7 @@ class _Format(Record, frozen=True):
     format: int
 
 
-class Roll(Record, frozen=True, kw_only=True):
+class Accounts(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     settings: Settings
     accounts: tuple[Account, ...] = ()
@@ -120,18 +121,20 @@ class LiveRoll:
     """Follows the file, for a running gateway. Any thread may ask. If the file goes bad, the last good one holds."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._looked_at, self._stamp = path, -inf, _stamp(path)
+        self._path = path
+        self._looked_at = -inf
+        self._stamp = _stamp(path)
         self.state = path.parent.parent
         """The gateway's state folder."""
-        self._take(Roll.read(path))
+        self._take(Accounts.read(path))
 
-    def current(self, fresh: bool = False) -> Roll:
+    def current(self, fresh: bool = False) -> Accounts:
         """The same object until the file changes. Unless `fresh`, it may be a moment behind."""
         if fresh or time.monotonic() > self._looked_at + _LOOK_EVERY:
             self._looked_at = time.monotonic()
             if (stamp := _stamp(self._path)) != self._stamp:
                 try:
-                    self._take(Roll.read(self._path))
+                    self._take(Accounts.read(self._path))
                 except UsageError as error:
                     log.error("Keeping to the devices that were enrolled before: %s", error)
                 self._stamp = stamp
@@ -142,7 +145,7 @@ class LiveRoll:
         self.current(fresh=device in self._revoked)
         return device not in self._revoked
 
-    def _take(self, roll: Roll) -> None:
+    def _take(self, roll: Accounts) -> None:
         self._revoked = {one.id for one in roll.accounts} - {one.id for one in roll.accounts if one.valid}
         self._roll = roll
 

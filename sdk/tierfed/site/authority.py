@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 Key = ec.EllipticCurvePrivateKey
-START, END = datetime(1970, 1, 1, tzinfo=UTC), datetime(2099, 12, 31, tzinfo=UTC)
+START = datetime(1970, 1, 1, tzinfo=UTC)
+END = datetime(2099, 12, 31, tzinfo=UTC)
 _NO_USAGE = dict.fromkeys(
     (
         *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
@@ -34,7 +35,8 @@ def new_key() -> Key:
 
 def pem(item: Key | x509.Certificate | x509.CertificateRevocationList) -> str:
     if isinstance(item, Key):
-        form, lock = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        form = serialization.PrivateFormat.PKCS8
+        lock = serialization.NoEncryption()
         return item.private_bytes(serialization.Encoding.PEM, form, lock).decode()
     return item.public_bytes(serialization.Encoding.PEM).decode()
 
@@ -46,7 +48,8 @@ class Authority:
 
     @classmethod
     def create(cls) -> Self:
-        key, name = new_key(), f"tierfed site {secrets.token_hex(4)}"
+        key = new_key()
+        name = f"tierfed site {secrets.token_hex(4)}"
         draft = (
             _draft(name, key, _name(name), key, END)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
@@ -57,7 +60,8 @@ class Authority:
     @classmethod
     def load(cls, key: bytes, certificate: bytes) -> Self:
         """Raises ValueError or TypeError."""
-        private, public = serialization.load_pem_private_key(key, None), x509.load_pem_x509_certificate(certificate)
+        private = serialization.load_pem_private_key(key, None)
+        public = x509.load_pem_x509_certificate(certificate)
         if not isinstance(private, Key) or private.public_key() != public.public_key():
             raise ValueError("the key is not the certificate's")
         return cls(private, public)

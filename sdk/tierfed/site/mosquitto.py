@@ -6,11 +6,13 @@ import signal
 from pathlib import Path
 
 from tierfed.protocol.topics import Topics
-from tierfed.site.accounts import MAX_PACKET, Roll
+from tierfed.site.accounts import MAX_PACKET, Accounts
 from tierfed.site.authority import Authority, pem
 from tierfed.util.atomic_write import write_atomically
 
-FOLDER, CONFIG, PID = "mosquitto", "mosquitto.conf", "pid"
+FOLDER = "mosquitto"
+CONFIG = "mosquitto.conf"
+PID = "pid"
 _NOTICE = "# tierfed replaces this file whenever the site changes.\n"
 _GENERAL = f"""\
 allow_anonymous false
@@ -26,7 +28,7 @@ max_queued_bytes {128 << 20}
 """
 
 
-def write(site: Path, roll: Roll, authority: Authority) -> None:
+def write(site: Path, roll: Accounts, authority: Authority) -> None:
     """The ACL goes first: it alone shuts out a certificate that is still connected."""
     serials = (int(serial, 16) for one in roll.accounts if not one.valid for serial in one.serials)
     files = {
@@ -53,8 +55,9 @@ def reload(site: Path) -> bool:
     return True
 
 
-def _config(site: Path, roll: Roll) -> str:
-    own, settings = site / FOLDER, roll.settings
+def _config(site: Path, roll: Accounts) -> str:
+    own = site / FOLDER
+    settings = roll.settings
     lines = [f"user {owner(site)}", f"pid_file {own / PID}", f"acl_file {own / 'acl'}"]
     lines += [f"password_file {own / 'passwords'}", _GENERAL]
     for sign_in, port in settings.ports.items():
@@ -76,9 +79,10 @@ def owner(folder: Path) -> str:
         return str(number)
 
 
-def _acl(roll: Roll) -> str:
+def _acl(roll: Accounts) -> str:
     """It names each user. A pattern would go on serving one that was revoked."""
-    topics, lines = Topics(roll.settings.site), []
+    topics = Topics(roll.settings.site)
+    lines = []
     for account in (one for one in roll.accounts if one.valid):
         for user, rights in account.rights(topics).items():
             lines.append(f"user {user}\n")
@@ -87,6 +91,6 @@ def _acl(roll: Roll) -> str:
     return "".join(lines)
 
 
-def _passwords(roll: Roll) -> str:
+def _passwords(roll: Accounts) -> str:
     accounts = (one for one in roll.accounts if one.valid and one.password_hash)
     return "".join(f"{user}:{one.password_hash}\n" for one in accounts for user in (one.user, one.spare_user))

@@ -18,7 +18,7 @@ from tierfed.link import credentials
 from tierfed.link.address import Server
 from tierfed.link.credentials import Credentials, SignIn
 from tierfed.site import mosquitto, passwords
-from tierfed.site.accounts import GATEWAY, Account, Role, Roll
+from tierfed.site.accounts import GATEWAY, Account, Accounts, Role
 from tierfed.site.authority import Authority, new_key, pem
 from tierfed.site.settings import changed
 from tierfed.util.atomic_write import write_atomically
@@ -33,8 +33,10 @@ class Site:
 
     def __init__(self, state: Path | str) -> None:
         self.folder = Path(state).resolve() / FOLDER
-        self.roll_file, self.ca = self.folder / "site.json", self.folder / "ca.pem"
-        self.server_file, self.gateway_file = self.folder / "server.pem", self.folder / "gateway.pem"
+        self.roll_file = self.folder / "site.json"
+        self.ca = self.folder / "ca.pem"
+        self.server_file = self.folder / "server.pem"
+        self.gateway_file = self.folder / "gateway.pem"
         self.reloaded = False
         """Whether a running Mosquitto was told of the last change."""
         self._key_file = self.folder / "ca.key"
@@ -51,14 +53,17 @@ class Site:
         site.folder.mkdir(mode=0o700, exist_ok=True)
         with site._locked():
             old = site.roll() if site.roll_file.exists() else None
-            roll = Roll(settings=changed(old.settings if old else None, settings), accounts=old.accounts if old else ())
+            roll = Accounts(
+                settings=changed(old.settings if old else None, settings), accounts=old.accounts if old else ()
+            )
             if old and old.settings.site != roll.settings.site and any(one.valid for one in old.latest().values()):
                 raise UsageError(f"devices are enrolled for the site {old.settings.site!r}; revoke them to change it")
             if not old and not (site.ca.exists() and site._key_file.exists()):
                 made = Authority.create()
                 write_atomically(site._key_file, pem(made.key).encode(), private=True)
                 write_atomically(site.ca, pem(made.certificate).encode())
-            key, hosts = new_key(), list(dict.fromkeys([*roll.settings.hosts, roll.settings.bind, *LOOPBACK]))
+            key = new_key()
+            hosts = list(dict.fromkeys([*roll.settings.hosts, roll.settings.bind, *LOOPBACK]))
             certificate = site._authority.for_server([host for host in hosts if host not in ("0.0.0.0", "::")], key)
             write_atomically(site.server_file, (pem(certificate) + pem(key)).encode(), private=True)
             site._save(site._with_gateway(roll))
@@ -69,11 +74,11 @@ class Site:
         """Even a damaged site counts, so that losing a file never opens the door."""
         return self.folder.exists()
 
-    def roll(self) -> Roll:
+    def roll(self) -> Accounts:
         if not self.exists:
             state = self.folder.parent
             raise UsageError(f"{state} has no site; make one with `tierfed broker init --state {state} --host NAME`")
-        return Roll.read(self.roll_file)
+        return Accounts.read(self.roll_file)
 
     def gateway(self) -> Server:
         """How this machine signs in as the gateway. Its `spare` may read reports, and nothing else."""
@@ -159,7 +164,7 @@ class Site:
             )
             self._save(replace(roll, accounts=tuple(kept)))
 
-    def _with_gateway(self, roll: Roll) -> Roll:
+    def _with_gateway(self, roll: Accounts) -> Accounts:
         """Its own credentials stay while they serve, since it may be running."""
         with suppress(UsageError):
             own = Credentials.read(self.gateway_file)
@@ -170,7 +175,7 @@ class Site:
         return _with(_without(roll, {GATEWAY}), [account])
 
     def _issue(
-        self, roll: Roll, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
+        self, roll: Accounts, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
     ) -> tuple[Account, Credentials]:
         if sign_in not in roll.settings.ports:
             raise UsageError(
@@ -228,7 +233,7 @@ class Site:
         finally:
             os.close(folder)
 
-    def _save(self, roll: Roll) -> None:
+    def _save(self, roll: Accounts) -> None:
         write_atomically(self.roll_file, roll.encode(), private=True)
         if roll.settings.mosquitto:
             mosquitto.write(self.folder, roll, self._authority)
@@ -244,11 +249,11 @@ def _checked(name: str) -> str:
         raise UsageError(f"the id {name!r} will not do; {error}") from None
 
 
-def _with(roll: Roll, accounts: Sequence[Account]) -> Roll:
+def _with(roll: Accounts, accounts: Sequence[Account]) -> Accounts:
     return replace(roll, accounts=(*roll.accounts, *accounts))
 
 
-def _without(roll: Roll, ids: Collection[str], keep: Account | None = None) -> Roll:
+def _without(roll: Accounts, ids: Collection[str], keep: Account | None = None) -> Accounts:
     now = int(time.time())
     accounts = (
         replace(one, revoked=now) if one.id in ids and one.valid and one != keep else one for one in roll.accounts

@@ -27,7 +27,7 @@ RULES: dict[str, Callable[[Indices, int, int], Array]] = {
 """From a group's units, a key and the group's place in the card to ranks. A tier keeps the lowest."""
 
 
-class Cut(NamedTuple):
+class Submodel(NamedTuple):
     tier: str
     rule: str = "prefix"
     key: int = 0

@@ -17,12 +17,18 @@ from tierfed.util.arrays import Floats
 MAGIC = b"TFL1"
 MOST_FLOATS = 1 << 24
 """Of a model's weights, and of one sample at any stage."""
-MOST_STAGES, MOST_CLASSES, LONGEST_AXIS, LONGEST_STRIDE = 255, 256, 65535, 4096
+MOST_STAGES = 255
+MOST_CLASSES = 256
+LONGEST_AXIS = 65535
+LONGEST_STRIDE = 4096
 ROLES = ("weight", "bias", "gain", "shift")
 _HEADER = struct.Struct("<4sI3f8H3Bx")
-_LANES, _NOTE_ROOM = 4, 64
+_LANES = 4
+_NOTE_ROOM = 64
 _STAGE = struct.Struct("<4I4f27H5Bx")
-_ABSENT, _DROPS_CHANNELS, _LABEL_ROWS = 0xFFFFFFFF, 0x10, 0x20
+_ABSENT = 0xFFFFFFFF
+_DROPS_CHANNELS = 0x10
+_LABEL_ROWS = 0x20
 
 Norm = IntEnum("Norm", "NONE BATCH GROUP FROZEN_BATCH", start=0)
 Activation = IntEnum("Activation", "NONE IDENTITY RELU RELU6 SIGMOID TANH SILU HARDSWISH", start=0)
@@ -132,7 +138,8 @@ def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema
     else:
         fixed += prod(schema.input)
     if tier.cut:  # Room for a batch's note, and then for the answer.
-        fixed, each = fixed + _NOTE_ROOM, each + tier.cut + tier.cut // 16 + targets
+        fixed = fixed + _NOTE_ROOM
+        each = each + tier.cut + tier.cut // 16 + targets
     slack = 256 + tier.parameters // 128 + tier.parameters // 32 + 8 * len(stages) + 2 * tier.norm_channels
     return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack)
 

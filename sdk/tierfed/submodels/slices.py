@@ -16,7 +16,8 @@ def prefix(model: Model, tier: Tier) -> Indices:
 
 def coordinates(model: Model, units: Mapping[str, Indices]) -> Indices:
     """The coordinates of the slice that keeps these units of each group."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     for tensor in model.tensors:
         flat = np.zeros(1, np.int64)
         for length, axis in zip(tensor.shape, tensor.axes, strict=True):
@@ -36,7 +37,8 @@ def _length(part: Axis | int, sizes: Mapping[str, int]) -> int:
 
 
 def _positions(parts: Sequence[Axis | int], sizes: Mapping[str, int], units: Mapping[str, Indices]) -> Indices:
-    kept, start = [], 0
+    kept = []
+    start = 0
     for part in parts:
         positions = np.arange(start, start := start + _length(part, sizes))
         if isinstance(part, Axis):
@@ -80,7 +82,8 @@ def layer_of_each(model: Model, tier: Tier) -> Indices:
 
 def held(model: Model, tier: Tier, labels: Mask) -> Mask:
     """For each weight of the tier: false if it lies in a label row that is not one of the device's labels."""
-    mask, start = np.ones(tier.parameters, bool), 0
+    mask = np.ones(tier.parameters, bool)
+    start = 0
     for tensor in model.tensors:
         shape = shape_in(tensor, tier)
         if tensor.label_axis is not None:

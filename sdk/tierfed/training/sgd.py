@@ -6,12 +6,14 @@ from tierfed.protocol.messages import Task
 from tierfed.util.arrays import Floats, Mask
 
 
-class Descent:
+class SGD:
     """A step has two halves, so that in split learning both sides can clip by their joint length."""
 
     def __init__(self, task: Task, start: Floats, fixed: Mask | None) -> None:
         self.weights = start.copy()
-        self._task, self._start, self._velocity = task, start, np.zeros_like(start)
+        self._task = task
+        self._start = start
+        self._velocity = np.zeros_like(start)
         self._decay = task.decay if fixed is None else np.float32(task.decay) * ~fixed
 
     def weigh(self, gradient: Floats) -> float:
@@ -24,7 +26,8 @@ class Descent:
 
     def step(self, gradient: Floats, squares: float) -> None:
         """It overwrites the gradient."""
-        task, velocity = self._task, self._velocity
+        task = self._task
+        velocity = self._velocity
         if task.clip and (size := squares**0.5) > task.clip:
             gradient *= task.clip / size
         velocity *= task.momentum

@@ -7,7 +7,8 @@ from tierfed.util.lazy import needs_extra
 
 Sampled = tuple[tuple[float, float, int], ...]
 """Rounds under Poisson sampling: a rate, a noise, and how many had those."""
-LEAST_NOISE, MOST_NOISE = 0.3, 1e4
+LEAST_NOISE = 0.3
+MOST_NOISE = 1e4
 
 
 @lru_cache(maxsize=4096)
@@ -28,7 +29,8 @@ def epsilon(sampled: Sampled, exposure: float, delta: float, accountant: str) ->
 
 def least_noise(fits: Callable[[float], bool]) -> float:
     """To three digits."""
-    low, high = LEAST_NOISE, MOST_NOISE
+    low = LEAST_NOISE
+    high = MOST_NOISE
     while high > 1.01 * low:
         middle = float(f"{(low * high) ** 0.5:.3g}")
         if not low < middle < high:

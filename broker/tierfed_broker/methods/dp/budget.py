@@ -18,7 +18,7 @@ from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.privacy.gaussian import VOTE
 from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_exposure, least_noise
 from tierfed_broker.selection.eligibility import Candidate
-from tierfed_broker.state.privacy_ledger import Spending
+from tierfed_broker.state.privacy_ledger import PrivacyLedger
 from tierfed_broker.status import Status
 
 FIRST_CLIP = 0.1
@@ -39,7 +39,7 @@ def check_privacy(bundle: Bundle, status: Status) -> None:
 
 
 @dataclass(frozen=True)
-class Terms:
+class DPRoundParams:
     """The noise, the clipping bound and the divisors of one round."""
 
     rate: float | None
@@ -57,8 +57,10 @@ class Budget:
     def __init__(self, status: Status, job: Job) -> None:
         rules = self._rules = job.privacy
         assert rules.epsilon
-        self._status, self._job, self._poisson = status, job, job.round.selection == "poisson"
-        spent = self.spent = status.privacy or Spending(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
+        self._status = status
+        self._job = job
+        self._poisson = job.round.selection == "poisson"
+        spent = self.spent = status.privacy or PrivacyLedger(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
         if (spent.budget, spent.delta) != (rules.epsilon, rules.delta):
             spent.budget = rules.epsilon
             spent.delta = rules.delta
@@ -85,7 +87,8 @@ class Budget:
 
     def solvent(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those whose budget has room for another round. The job is exhausted when too few devices' has."""
-        spent, devices = self.spent, self._status.devices
+        spent = self.spent
+        devices = self._status.devices
         noise = spent.noise = spent.noise or self._calibrated(len(candidates))
         if self._poisson:
             after = self._sampled((self._rate(len(candidates)), noise, 1))
@@ -103,8 +106,9 @@ class Budget:
         spent.exhausted = len(able) < len(candidates) and left < fewest
         return able
 
-    def terms(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> Terms:
-        rules, noise = self._rules, self.spent.noise
+    def terms(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> DPRoundParams:
+        rules = self._rules
+        noise = self.spent.noise
         assert noise
         rate = self._rate(len(candidates)) if self._poisson else None
         # A short cohort takes a shorter step, and not one with more noise in it.
@@ -112,15 +116,15 @@ class Budget:
         tiers = Counter(one.plan.tier.name for one in (candidates if rate else cohort))
         holders = {tier: share * count for tier, count in tiers.items()}
         if rules.clip:
-            return Terms(rate, noise, noise, 0.0, rules.clip, holders)
+            return DPRoundParams(rate, noise, noise, 0.0, rules.clip, holders)
         count_noise = max(VOTE * noise / VOTES_SHARE**0.5, sum(holders.values()) / 20 * (rules.noise_on == "gateway"))
         update_noise = (noise**-2 - (count_noise / VOTE) ** -2) ** -0.5
-        return Terms(rate, noise, update_noise, count_noise, self.spent.clip, holders)
+        return DPRoundParams(rate, noise, update_noise, count_noise, self.spent.clip, holders)
 
     def rate(self, eligible: int) -> float | None:
         return self._rate(eligible) if self._poisson else None
 
-    def charge(self, terms: Terms, devices: Collection[str]) -> None:
+    def charge(self, terms: DPRoundParams, devices: Collection[str]) -> None:
         if terms.rate:
             self.spent.sampled = list(self._sampled((terms.rate, terms.noise, 1)))
         for name in () if terms.rate else devices:
@@ -152,11 +156,9 @@ class Budget:
 
     def _calibrated(self, eligible: int) -> float:
         """For the rounds that are left, if the fleet stays as it is and its devices take turns."""
-        rounds, rate, exposure = (
-            max(1, self._status.rounds_planned - self._status.rounds),
-            self._rate(eligible),
-            self._most_exposure,
-        )
+        rounds = max(1, self._status.rounds_planned - self._status.rounds)
+        rate = self._rate(eligible)
+        exposure = self._most_exposure
         turns = ceil(rounds * min(1.0, self._job.round.devices / eligible)) * (1 + 1e-9)
 
         def fits(noise: float) -> bool:

@@ -13,19 +13,21 @@ from tierfed.card import Model
 from tierfed.job import Job
 from tierfed.privacy import gaussian
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.arrays import Array, Floats
 from tierfed_broker.aggregation import Partial, Update
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
-from tierfed_broker.methods.dp.budget import Terms
+from tierfed_broker.methods.dp.budget import DPRoundParams
 
 CLIP_RATE = 0.2
 
 
-class NoisyMean(PartitionedAverage):
-    def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, terms: Terms) -> None:
+class DPFedAvg(PartitionedAverage):
+    def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, terms: DPRoundParams) -> None:
         super().__init__(model, weights, sent=sent)
-        self._job, self._terms, self._adds_noise = job, terms, job.privacy.noise_on == "gateway"
+        self._job = job
+        self._terms = terms
+        self._adds_noise = job.privacy.noise_on == "gateway"
         self._votes = 0.0
 
     def add(self, update: Update) -> None:
@@ -40,9 +42,10 @@ class NoisyMean(PartitionedAverage):
         super().add_partial(partial, weight, scale)
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        terms, holders = self._terms, np.zeros(len(self._weights))
+        terms = self._terms
+        holders = np.zeros(len(self._weights))
         for tier, count in terms.holders.items():
-            holders[self._coordinates(Cut(tier))] += count
+            holders[self._coordinates(Submodel(tier))] += count
         holders *= slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
         total = self._groups[""].changes.astype(np.float64)
         if self._adds_noise:

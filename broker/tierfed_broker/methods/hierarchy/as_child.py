@@ -84,7 +84,8 @@ class ChildAgenda(Agenda):
 
     def lead(self, errand: Errand | None) -> None:
         """In place of any earlier one. A round that is open for that runs on, and its change is owed."""
-        self._errand, self._stage = errand, None
+        self._errand = errand
+        self._stage = None
         self.parent.done = self.parent.done and not errand
 
     def rounds_are_over(self, status: Status) -> bool:
@@ -117,7 +118,8 @@ class ChildAgenda(Agenda):
                 self.state.owed[group] = (self.state.owed.get(group, 0) + mean).astype(np.float32)
         if errand and merged and closed.accepted:
             results = [one.result for one in closed.accepted.values() if one.result]
-            samples, losses = sum(one.samples for one in results), [one for one in results if one.loss is not None]
+            samples = sum(one.samples for one in results)
+            losses = [one for one in results if one.loss is not None]
             loss = sum((one.loss or 0) / samples * one.samples for one in losses) if losses else None
             self._answer(Answer(errand.task.id, upload.pack(self._sections(closed, errand.task)), samples, loss))
         elif errand:
@@ -136,7 +138,9 @@ class ChildAgenda(Agenda):
         self._errand = self._stage = None
 
     def _take_up(self, errand: Errand) -> Stage:
-        state, task, tier = self.state, errand.task, self.model.tier(errand.task.tier)
+        state = self.state
+        task = errand.task
+        tier = self.model.tier(errand.task.tier)
         self._settle(errand)
         if task.in_use:
             self._parents_model = TierModel(errand.weights, errand.norm)
@@ -157,16 +161,21 @@ class ChildAgenda(Agenda):
             state.weights += combined({key: (one, one != 0) for key, one in state.owed.items()}, self.job.round.shares)[
                 0
             ]
-        self.parent.version, self.parent.alone = task.version, 0
+        self.parent.version = task.version
+        self.parent.alone = 0
         return Stage("train")
 
     def _settle(self, errand: Errand) -> None:
-        state, parent = self.state, self.parent
+        state = self.state
+        parent = self.parent
         if parent.token not in (None, errand.token):  # The parent has rolled back, or runs another job.
             state.owed = {}
         elif parent.awaited and parent.awaited == errand.task.used:
             state.owed |= {group: state.owed[group] - sent for group, sent in state.sent.items()}
-        state.sent, parent.awaited, parent.token, parent.holdout = {}, None, errand.token, errand.task.holdout
+        state.sent = {}
+        parent.awaited = None
+        parent.token = errand.token
+        parent.holdout = errand.task.holdout
 
     def _sections(self, closed: Round, task: Task) -> dict[str, bytes]:
         state = self.state
@@ -181,9 +190,11 @@ class ChildAgenda(Agenda):
         own = slices.prefix(self.model, self.model.tier(task.tier))
         for group, (mean, divisors) in closed.aggregator.partials().items() if task.kind == "train" else ():
             change = np.where(divisors > 0, mean if task.alone else state.owed[group], 0)[own].astype(np.float32)
-            names, coded = upload.sum_sections(group), task.coding.encode(change)
+            names = upload.sum_sections(group)
+            coded = task.coding.encode(change)
             sections |= {names[0]: coded, names[1]: upload.encode_divisors(divisors[own])}
             if not task.alone:
                 sent = codec.decode(coded, len(change)).dense() * (divisors > 0)
-                state.sent[group], self.parent.awaited = sent, task.id
+                state.sent[group] = sent
+                self.parent.awaited = task.id
         return sections

@@ -20,11 +20,14 @@ class FedGH(PartitionedAverage):
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         """One step of SGD on the cross-entropy for each device in turn."""
-        weights, classes = self._weights.copy(), slices.shared_tensors(self._model, "head")[0].shape[0]
+        weights = self._weights.copy()
+        classes = slices.shared_tensors(self._model, "head")[0].shape[0]
         for _, update in sorted(self._updates.items()):
             assert update.means
             labels, means = update.means
-            head = self._coordinates(update.cut)[slices.shared(self._model, self._model.tier(update.cut.tier), "head")]
+            head = self._coordinates(update.submodel)[
+                slices.shared(self._model, self._model.tier(update.submodel.tier), "head")
+            ]
             matrix, bias = np.split(head, [classes * means.shape[1]])
             logits = means @ weights[matrix].reshape(classes, -1).T + (weights[bias] if len(bias) else 0)
             errors = np.exp(logits - logits.max(axis=1, keepdims=True))

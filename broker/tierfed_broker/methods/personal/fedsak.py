@@ -11,13 +11,13 @@ from math import prod
 import numpy as np
 
 from tierfed.card import Model, Tier
-from tierfed.compression.quantization import on_grid
+from tierfed.compression.quantization import quantize
 from tierfed.job import Job
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed.util.arrays import Array, Floats
 from tierfed_broker.aggregation import Optimizer, Update
-from tierfed_broker.aggregation.broadcast import Start
+from tierfed_broker.aggregation.broadcast import BroadcastWeights
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 from tierfed_broker.selection.schedules import share_of_lr
 from tierfed_broker.status import Status
@@ -41,20 +41,24 @@ class FedSAK(PartitionedAverage):
     def __init__(self, model: Model, weights: Floats, job: Job, kept: dict[str, Floats], status: Status) -> None:
         """`merge` updates `kept`, which has each device's shared layers at the widest tier's size."""
         super().__init__(model, weights)
-        self._job, self._kept, self._devices = job, kept, status.devices
+        self._job = job
+        self._kept = kept
+        self._devices = status.devices
         self._size = job.personal.coupling * share_of_lr(job, status.rounds)
         self._shared = slices.shared(model, model.tiers[0], job.personal.share)
         self._trained: dict[str, tuple[Floats, str]] = {}
 
-    def start(self, device: str, cut: Cut) -> Start:
-        sent = on_grid(self._whole(device), self._model, self._job.compress.weight_bits)
-        return Start(sent[self._coordinates(cut)], slices.sizes(self._model, self._model.tier(cut.tier)))
+    def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
+        sent = quantize(self._whole(device), self._model, self._job.compress.weight_bits)
+        return BroadcastWeights(
+            sent[self._coordinates(submodel)], slices.sizes(self._model, self._model.tier(submodel.tier))
+        )
 
     def add(self, update: Update) -> None:
         super().add(update)
         weights = self._whole(update.device)
-        weights[self._coordinates(update.cut)] += update.change.dense()
-        self._trained[update.device] = weights, update.cut.tier
+        weights[self._coordinates(update.submodel)] += update.change.dense()
+        self._trained[update.device] = weights, update.submodel.tier
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         for name in {tier for _, tier in self._trained.values()}:
@@ -67,11 +71,10 @@ class FedSAK(PartitionedAverage):
 
     def _couple(self, tier: Tier, present: list[Floats], absent: list[str]) -> None:
         """In place. As in the paper, biases and gains are not coupled."""
-        coordinates, start = self._coordinates(Cut(tier.name)), 0
-        copies, shared = (
-            [*present, *map(self._whole, absent)],
-            slices.shared_tensors(self._model, self._job.personal.share),
-        )
+        coordinates = self._coordinates(Submodel(tier.name))
+        start = 0
+        copies = [*present, *map(self._whole, absent)]
+        shared = slices.shared_tensors(self._model, self._job.personal.share)
         for tensor in self._model.tensors:
             places = coordinates[start : (start := start + prod(shape := slices.shape_in(tensor, tier)))]
             if tensor in shared and len(shape) > 1 and len(copies) > 1:

@@ -14,7 +14,7 @@ from tierfed.privacy.words import Layout
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Result
 from tierfed.scoring import Tally
-from tierfed.submodels.extraction import Cut
+from tierfed.submodels.extraction import Submodel
 from tierfed_broker.aggregation import Partial
 from tierfed_broker.methods.secure_aggregation.unmasking import Unmasking, keys_size
 from tierfed_broker.rounds.assignment import Assignment
@@ -62,10 +62,8 @@ class SecureRound(Round):
         for name, one in self.open.items():
             assert one.conversation
             one.conversation.answer(self._answer(self._members[name]))
-            one.waiting, one.ends = (
-                False,
-                now + self.job.round.deadline * (1 if self._phase == Phase.SHARES else SHORT_PHASE),
-            )
+            one.waiting = False
+            one.ends = now + self.job.round.deadline * (1 if self._phase == Phase.SHARES else SHORT_PHASE)
             self.alarms.watch(name)
         self._phase = Phase(self._phase + 1)
 
@@ -86,12 +84,14 @@ class SecureRound(Round):
             reason = str(error)
         for name in self._survivors:
             one = self.assignments[name]
-            one.accepted, one.failure = not reason, reason and (one.failure or reason)
+            one.accepted = not reason
+            one.failure = reason and (one.failure or reason)
             self.accepted |= {} if reason else {name: one}
         for name, one in self.assignments.items():
             words = 4 * sum(self._lengths(name)) if name in self._survivors else 0
             size = (one.conversation.bytes if one.conversation else 0) - words + (one.result.size if one.result else 0)
-            self.status.devices[name].key_bytes, self.status.traffic.keys = size, self.status.traffic.keys + size
+            self.status.devices[name].key_bytes = size
+            self.status.traffic.keys = self.status.traffic.keys + size
 
     def _answer(self, member: int) -> bytes:
         if self._phase == Phase.SHARES:
@@ -126,15 +126,18 @@ class SecureRound(Round):
             raise ProtocolError(f"its {self._phase.name.lower()} have the wrong size")
         assignment.waiting = True
         if self._phase == Phase.KEYS:
-            self._keys[device], assignment.seconds = note, now - assignment.started
+            self._keys[device] = note
+            assignment.seconds = now - assignment.started
         elif self._phase == Phase.SHARES:
             self._unmasking.take_shares(self._members[device], note)
         else:
             self._unmasking.take_words(self._members[device], note, self._lengths(device))
             self._survivors.append(device)
-            traffic, tier = self.status.traffic, self.model.tier(assignment.task.tier)
+            traffic = self.status.traffic
+            tier = self.model.tier(assignment.task.tier)
             if self.stage.kind == "train":
-                traffic.updates, traffic.values = traffic.updates + len(note), traffic.values + len(note) // 4
+                traffic.updates = traffic.updates + len(note)
+                traffic.values = traffic.values + len(note) // 4
                 traffic.updates_float32 += 4 * tier.parameters
 
     def _check(self, device: str, result: Result) -> None:
@@ -144,7 +147,8 @@ class SecureRound(Round):
     def _accept(self, device: str, assignment: Assignment, blob: bytes) -> None:
         self._unmasking.take_revealed(self._members[device], upload.unpack(blob).get(upload.SHARES, b""))
         self._revealed.append(device)
-        assignment.accepted, assignment.download = True, None
+        assignment.accepted = True
+        assignment.download = None
         del self.open[device]
 
     def _add_sums(self) -> None:
@@ -158,7 +162,7 @@ class SecureRound(Round):
             if classes := sums[band].classes:
                 confusion = classes.confusion
                 self.tally = Tally(count=int(confusion.sum()), correct=int(confusion.trace()), classes=classes)
-        own = (cut := Cut(layout.tier.name)).coordinates(self.model)
+        own = (cut := Submodel(layout.tier.name)).coordinates(self.model)
         mean = codec.Sparse(len(own), slice(None), total[own] / divisors[own])
         within = sum(one.within for one in sums.values())
         self.aggregator.add_partial(Partial(cut, "", mean, divisors[own], within), 1.0, 1.0)

@@ -45,7 +45,8 @@ class Unmasking:
         return 1 + sum(sealed_size(self.bands, member, other) for other in range(len(self._keys)))
 
     def take_shares(self, member: int, blob: bytes) -> None:
-        sealed, others = BytesIO(blob[1:]), range(len(self._keys))
+        sealed = BytesIO(blob[1:])
+        others = range(len(self._keys))
         self._sealed[member] = {other: sealed.read(sealed_size(self.bands, member, other)) for other in others}
 
     def inbox(self, member: int, sharers: Collection[int]) -> bytes:
@@ -72,7 +73,8 @@ class Unmasking:
 
     def unmasked(self, band: Band) -> Array:
         """The sum of the survivors' words."""
-        total, helpers = self._sums[band].copy(), band.among(self._revealed)[: band.threshold]
+        total = self._sums[band].copy()
+        helpers = band.among(self._revealed)[: band.threshold]
         for member in band.among(self._sealed):
             secret = shamir.value_at({helper + 1: self._revealed[helper][band, member] for helper in helpers}, 0)
             if member in self._survivors:

@@ -16,36 +16,46 @@ from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.norm_statistics import NormStatistics
-from tierfed.training.sgd import Descent
+from tierfed.training.sgd import SGD
 from tierfed.util.arrays import Floats, Mask
 from tierfed.util.onnx_session import Session
 
 
 def front_part(card: Card) -> Mask:
     """For each weight of the tier that is split, whether it lies before the cut."""
-    model, front = card.models[MAIN], card.models[FRONT]
+    model = card.models[MAIN]
+    front = card.models[FRONT]
     return slices.of_tensors(model, model.tier(front.tiers[0].name), front.tensors)
 
 
-class Back:
+class ServerHalf:
     def __init__(self, card: Card, task: Task, weights: Floats, steps: int, session: Callable[[str], Session]) -> None:
         """`weights` are the whole tier's, and `session` loads a graph by its digest."""
-        model, self._schema, self._task, self._start = card.models[MAIN], card.data, task, weights
-        self._tier, self._cut, self._front = model.tier(task.tier), card.models[FRONT].tiers[0].cut, front_part(card)
+        model = card.models[MAIN]
+        self._schema = card.data
+        self._task = task
+        self._start = weights
+        self._tier = model.tier(task.tier)
+        self._cut = card.models[FRONT].tiers[0].cut
+        self._front = front_part(card)
         self.largest_note = largest_batch(self._schema, self._cut, task.batch + 1)
         self.losses: list[float] = []
         fixed = frozen(model, self._tier)
-        self._descent = Descent(task, weights, self._front if fixed is None else self._front | fixed)
-        self._session, self._left, self._noise = session, steps, np.random.default_rng([task.seed, 5])
+        self._descent = SGD(task, weights, self._front if fixed is None else self._front | fixed)
+        self._session = session
+        self._left = steps
+        self._noise = np.random.default_rng([task.seed, 5])
         self._gradient: Floats | None = None
         self._squares = 0.0
         self._norm: NormStatistics | None = None
 
     def answer(self, note: bytes) -> bytes:
-        batch, task = Batch.decode(note, self._schema, self._cut, self._task.batch + 1), self._task
+        batch = Batch.decode(note, self._schema, self._cut, self._task.batch + 1)
+        task = self._task
         if (left := self._left - 1) < 0:
             raise ProtocolError("more batches than its task has")
-        self._left, rows = left, len(batch.y)
+        self._left = left
+        rows = len(batch.y)
         self._step(batch.squares)
         inputs = {"weights": self._descent.weights, "activations": batch.activations}
         if task.kind == "measure":

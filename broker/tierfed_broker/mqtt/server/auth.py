@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tierfed.protocol.topics import Topics
 from tierfed.site import passwords
-from tierfed.site.accounts import Account, LiveRoll, Rights, Roll
+from tierfed.site.accounts import Account, Accounts, LiveRoll, Rights
 from tierfed.site.sign_ins import SignIns
 from tierfed_broker.mqtt.server.packets import Answer, Connect
 from tierfed_broker.mqtt.server.subscriptions import covers
@@ -61,7 +61,7 @@ class SiteGate:
 
     def __init__(self, roll: LiveRoll) -> None:
         self._live = roll
-        self._roll: Roll | None = None
+        self._roll: Accounts | None = None
         self._accounts: dict[str, Account] = {}
         self._valid_accounts = Counter[str]()
         self._sign_ins = SignIns(roll.state)

@@ -21,7 +21,9 @@ _WAIT = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 class Connection:
     def __init__(self, link: socket.socket, address: str, gate: Gate, now: float) -> None:
-        self.socket, self.address, self.gate = link, address, gate
+        self.socket = link
+        self.address = address
+        self.gate = gate
         self.permit: Permit | None = None
         self.will: packets.Message | None = None
         self.keepalive = 0
@@ -66,7 +68,9 @@ class Connection:
             return
         if not data:
             raise ConnectionResetError
-        self.heard_at, waiting, at = now, self._in, 0
+        self.heard_at = now
+        waiting = self._in
+        at = 0
         waiting += data
         while at < len(waiting) and not self.closed:
             if not self.permit and waiting[at] != packets.CONNECT:
@@ -92,7 +96,8 @@ class Connection:
         """Small packets go out together. TLS must be offered the same bytes again until it has taken them."""
         while self._sending or self._out:
             if not self._sending:
-                batch, size = [], 0
+                batch = []
+                size = 0
                 while self._out and size < 1 << 14:
                     batch.append(self._out.popleft())
                     size += len(batch[-1])
@@ -103,4 +108,5 @@ class Connection:
             except _WAIT:
                 return
             self._sending = self._sending[sent:] or memoryview(b"")
-            self.backlog, self.moved_at = self.backlog - sent, now
+            self.backlog = self.backlog - sent
+            self.moved_at = now

@@ -16,7 +16,8 @@ class EmbeddedServer:
     def __init__(self, doors: socket.socket | Sequence[Door], limits: Limits | None = None) -> None:
         """A bare listener lets in anyone. Closing the server closes its listeners."""
         doors = [Door(doors, OpenGate())] if isinstance(doors, socket.socket) else doors
-        own, gate = socket.create_server(("127.0.0.1", 0)), GatewayGate()
+        own = socket.create_server(("127.0.0.1", 0))
+        gate = GatewayGate()
         self.server = Server(*local_address(own), username=GATEWAY, password=gate.password)
         """The gateway's way in: a port of its own, which no crowd at the others can block."""
         self._loop = Loop([*doors, Door(own, gate)], limits or Limits())

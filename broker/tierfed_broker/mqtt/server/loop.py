@@ -23,7 +23,9 @@ from tierfed_broker.mqtt.server.router import Exchange
 
 SELECTABLE = 1024
 """paho's `select` fails on descriptors from here up, so clients are moved there, and leave it the low ones."""
-_SWEEP_EVERY, _ACCEPT_AT_ONCE, _KEPT_FREE = 0.25, 64, 128
+_SWEEP_EVERY = 0.25
+_ACCEPT_AT_ONCE = 64
+_KEPT_FREE = 128
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +44,8 @@ class Loop:
         strangers = min(limits.strangers, files // 16)
         room = files - _KEPT_FREE - len(doors) * strangers
         self._limits = replace(limits, clients=min(limits.clients, room), strangers=strangers)
-        self._doors, self._exchange = doors, Exchange(self._limits)
+        self._doors = doors
+        self._exchange = Exchange(self._limits)
         self._selector = selectors.DefaultSelector()
         self._resting = set(doors)
         self._held: dict[Connection, None] = {}
@@ -56,7 +59,8 @@ class Loop:
         self._stop.close()
 
     def run(self) -> None:
-        exchange, sweep_at = self._exchange, 0.0
+        exchange = self._exchange
+        sweep_at = 0.0
         try:
             while True:
                 ready = self._selector.select(max(0.0, sweep_at - time.monotonic()))
@@ -69,7 +73,8 @@ class Loop:
                     else:
                         return
                 if (now := time.monotonic()) >= sweep_at:
-                    exchange.now, sweep_at = now, now + _SWEEP_EVERY
+                    exchange.now = now
+                    sweep_at = now + _SWEEP_EVERY
                     self._sweep(now)
                 self._settle()
         finally:
@@ -132,7 +137,8 @@ class Loop:
         exchange = self._exchange
         exchange.touched.add(client)
         if exchange.congested and client.permit and not client.permit.is_gateway:
-            client.held, self._held[client] = True, None
+            client.held = True
+            self._held[client] = None
             return
         try:
             if not client.closed and client.shake_hands() and events & selectors.EVENT_READ:
@@ -178,7 +184,8 @@ class Loop:
         """In the order in which they were held, so that each has its turn."""
         self._exchange.congested = False
         for client in (client for client in self._held if not client.closed):
-            client.held, client.heard_at = False, self._exchange.now
+            client.held = False
+            client.heard_at = self._exchange.now
             self._watch(client, client.events)
         self._held.clear()
 
@@ -191,7 +198,8 @@ class Loop:
             client.watched = events
 
     def _sweep(self, now: float) -> None:
-        exchange, limits = self._exchange, self._limits
+        exchange = self._exchange
+        limits = self._limits
         for door in self._doors:
             self._wake(door)
         for client in self._strangers():

@@ -5,10 +5,23 @@ from typing import NamedTuple
 
 from tierfed.errors import ProtocolError
 
-CONNECT, CONNACK, PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = 0x10, 0x20, 0x30, 0x40, 0x50, 0x62, 0x70
-SUBSCRIBE, SUBACK, UNSUBSCRIBE, UNSUBACK, PINGREQ, PINGRESP, DISCONNECT = 0x82, 0x90, 0xA2, 0xB0, 0xC0, 0xD0, 0xE0
+CONNECT = 0x10
+CONNACK = 0x20
+PUBLISH = 0x30
+PUBACK = 0x40
+PUBREC = 0x50
+PUBREL = 0x62
+PUBCOMP = 0x70
+SUBSCRIBE = 0x82
+SUBACK = 0x90
+UNSUBSCRIBE = 0xA2
+UNSUBACK = 0xB0
+PINGREQ = 0xC0
+PINGRESP = 0xD0
+DISCONNECT = 0xE0
 DENIED = 0x80
-MAX_TOPIC, MAX_LEVELS = 256, 40
+MAX_TOPIC = 256
+MAX_LEVELS = 40
 
 
 class Answer(IntEnum):
@@ -34,7 +47,8 @@ class Connect(NamedTuple):
 
 
 def frame(first: int, *parts: bytes) -> bytes:
-    header, length = bytearray([first]), sum(map(len, parts))
+    header = bytearray([first])
+    length = sum(map(len, parts))
     while length > 127:
         header.append(length & 127 | 128)
         length >>= 7
@@ -58,7 +72,8 @@ def bounds(data: bytearray, at: int, largest: int) -> tuple[int, int] | None:
 
 class Fields:
     def __init__(self, body: bytes) -> None:
-        self._body, self._at = body, 0
+        self._body = body
+        self._at = 0
 
     def __bool__(self) -> bool:
         return self._at < len(self._body)
@@ -102,7 +117,9 @@ def read_connect(body: bytes) -> Connect | None:
     fields = Fields(body)
     if (fields.binary(), fields.take(1)) != (b"MQTT", b"\4"):
         return None
-    flags, keepalive, client = fields.take(1)[0], int.from_bytes(fields.take(2)), fields.text()
+    flags = fields.take(1)[0]
+    keepalive = int.from_bytes(fields.take(2))
+    client = fields.text()
     will = Message(fields.topic(), fields.binary(), flags >> 3 & 3) if flags & 4 else None
     user = fields.text() if flags & 0x80 else None
     password = fields.binary() if flags & 0x40 else None
@@ -116,11 +133,13 @@ def read_publish(first: int, body: bytes) -> tuple[Message, bytes]:
     if (qos := first >> 1 & 3) == 3:
         raise ProtocolError("it published at QoS 3")
     fields = Fields(body)
-    topic, number = fields.topic(), fields.take(2 if qos else 0)
+    topic = fields.topic()
+    number = fields.take(2 if qos else 0)
     return Message(topic, fields.rest(), qos), number
 
 
 def publish(message: Message, number: int | None) -> bytes:
     """At QoS 1 if it has a number."""
-    topic, numbered = message.topic.encode(), b"" if number is None else number.to_bytes(2)
+    topic = message.topic.encode()
+    numbered = b"" if number is None else number.to_bytes(2)
     return frame(PUBLISH | len(numbered), len(topic).to_bytes(2), topic, numbered, message.payload)

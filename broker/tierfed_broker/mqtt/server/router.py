@@ -13,7 +13,8 @@ from tierfed_broker.mqtt.server.limits import Limits
 from tierfed_broker.mqtt.server.packets import Answer, Fields, Message, frame
 from tierfed_broker.mqtt.server.subscriptions import Subscriptions
 
-_COMPLAINTS, _EVERY = 20, 60.0
+_COMPLAINTS = 20
+_EVERY = 60.0
 log = logging.getLogger(__name__)
 
 
@@ -24,10 +25,12 @@ class Exchange:
         """Those that have bytes to send, or must be closed."""
         self.congested = False
         """The gateway is behind, and nobody else is read until it has caught up."""
-        self.backlog, self.now = 0, 0.0
+        self.backlog = 0
+        self.now = 0.0
         self._limits = limits
         self._subscriptions = Subscriptions[Connection]()
-        self._complaints, self._counted_from = 0, -inf
+        self._complaints = 0
+        self._counted_from = -inf
 
     def handle(self, client: Connection, first: int, body: bytes) -> None:
         fields = Fields(body)
@@ -40,7 +43,8 @@ class Exchange:
         elif first == packets.PINGREQ:
             self._answer(client, packets.PINGRESP)
         elif first == packets.SUBSCRIBE:
-            number, codes = fields.take(2), [self._subscribe(client, client.permit, fields)]
+            number = fields.take(2)
+            codes = [self._subscribe(client, client.permit, fields)]
             while fields:
                 codes.append(self._subscribe(client, client.permit, fields))
             self._answer(client, packets.SUBACK, number, bytes(codes))
@@ -75,7 +79,8 @@ class Exchange:
     def complain(self, text: str) -> None:
         """A stranger must not be able to fill the log."""
         if self.now > self._counted_from + _EVERY:
-            self._complaints, self._counted_from = 0, self.now
+            self._complaints = 0
+            self._counted_from = self.now
         self._complaints += 1
         if self._complaints <= _COMPLAINTS:
             log.warning("%s%s", printable(text), "; no more of these for a minute" * (self._complaints == _COMPLAINTS))
@@ -93,7 +98,9 @@ class Exchange:
             self.end(earlier)
         elif len(self.seats) >= self._limits.clients and not permit.is_gateway:
             return self._deny(client, Denial(Answer.UNAVAILABLE, f"{len(self.seats):,} clients are connected"))
-        client.permit, client.will, client.keepalive = permit, connect.will, connect.keepalive
+        client.permit = permit
+        client.will = connect.will
+        client.keepalive = connect.keepalive
         self.seats[permit.seat] = client
         self._answer(client, packets.CONNACK, bytes([0, Answer.WELCOME]))
 
@@ -116,7 +123,8 @@ class Exchange:
             self._answer(client, packets.PUBACK if message.qos == 1 else packets.PUBREC, number)
 
     def _subscribe(self, client: Connection, permit: Permit, fields: Fields) -> int:
-        wanted, qos = fields.filter(), min(1, fields.take(1)[0])
+        wanted = fields.filter()
+        qos = min(1, fields.take(1)[0])
         if not permit.may_read(wanted) or len(client.filters | {wanted}) > self._limits.filters:
             self.complain(f"Did not let {client} read {wanted}")
             return packets.DENIED

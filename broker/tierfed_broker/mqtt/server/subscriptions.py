@@ -8,7 +8,8 @@ Who = TypeVar("Who", bound=Hashable)
 
 def covers(allowed: str, wanted: str) -> bool:
     """Whether a filter of plain levels and `+` takes in all that a topic or another filter names."""
-    ours, theirs = allowed.split("/"), wanted.split("/")
+    ours = allowed.split("/")
+    theirs = wanted.split("/")
     if len(ours) != len(theirs):
         return False
     return all(one == other or (one == "+" and other != "#") for one, other in zip(ours, theirs, strict=True))
@@ -42,7 +43,8 @@ class Subscriptions(Generic[Who]):
 
     def match(self, topic: str) -> dict[Who, int]:
         """Each subscriber once, with its highest QoS."""
-        nodes, ends = [self], []
+        nodes = [self]
+        ends = []
         for depth, level in enumerate(topic.split("/")):
             wild = depth > 0 or not level.startswith("$")
             ends += [node._below["#"] for node in nodes if wild and "#" in node._below]

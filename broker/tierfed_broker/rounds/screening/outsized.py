@@ -10,7 +10,7 @@ from statistics import median
 from tierfed.screening.guesses import can_guess
 from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
-from tierfed_broker.rounds.uploads import Contribution
+from tierfed_broker.rounds.uploads import DecodedUpload
 
 ABOVE_CHANCE = 0.25
 """The model tells something once its accuracy has come this share of the way from chance to perfect."""
@@ -18,7 +18,7 @@ AS_GOOD = 0.75
 """The least share of the others' accuracy that the model must have on the device."""
 
 
-def restrained(update: Update, assignment: Assignment, found: Mapping[str, Contribution], share: float) -> Update:
+def restrained(update: Update, assignment: Assignment, found: Mapping[str, DecodedUpload], share: float) -> Update:
     """Return the update, or if the device is outsized and unproven, one with the length and weight of another's."""
     others = [contribution for name, contribution in found.items() if name != update.device]
     if not (assignment.is_outsized and can_guess(assignment.schema) and others):
@@ -32,7 +32,7 @@ def restrained(update: Update, assignment: Assignment, found: Mapping[str, Contr
     return replace(update, change=replace(update.change, values=update.change.values / excess))
 
 
-def _is_proven(own: Contribution, others: list[Contribution], chance: float) -> bool:
+def _is_proven(own: DecodedUpload, others: list[DecodedUpload], chance: float) -> bool:
     accuracies = [other.accuracy for other in others if other.accuracy is not None]
     if own.accuracy is None:
         return False

@@ -18,7 +18,7 @@ from tierfed.screening.findings import (
 from tierfed.screening.guesses import Comparison, swap_cause
 from tierfed.util.arrays import Array
 from tierfed_broker.rounds.assignment import Assignment
-from tierfed_broker.rounds.uploads import Contribution
+from tierfed_broker.rounds.uploads import DecodedUpload
 from tierfed_broker.status import Doubt, Status
 
 MOST_SURVEYS = 32
@@ -58,7 +58,7 @@ class Suspects:
         device = self._status.devices[name]
         return device.doubt.severity if device.doubt and not device.trusted else 0
 
-    def must_wait(self, name: str, found: Contribution, assignment: Assignment) -> bool:
+    def must_wait(self, name: str, found: DecodedUpload, assignment: Assignment) -> bool:
         """Say whether an update must wait for the round's end, when all the evidence is in, before it is added."""
         if not assignment.task.asks_for_survey:
             return False
@@ -68,7 +68,7 @@ class Suspects:
             return False
         return not self._usual or is_odd(examine(found.survey, self._usual, self._schema))
 
-    def review(self, assignments: Mapping[str, Assignment], found: Mapping[str, Contribution]) -> None:
+    def review(self, assignments: Mapping[str, Assignment], found: Mapping[str, DecodedUpload]) -> None:
         """Weigh the evidence of a round that is closing."""
         for name, contribution in found.items():
             has_figures = contribution.norms or contribution.tally.count
@@ -107,7 +107,7 @@ class Suspects:
         for name, finding in findings.items():
             self._note(name, finding)
 
-    def _compare_surveys(self, assignments: Mapping[str, Assignment], found: Mapping[str, Contribution]) -> None:
+    def _compare_surveys(self, assignments: Mapping[str, Assignment], found: Mapping[str, DecodedUpload]) -> None:
         status = self._status
         fresh = {name: contribution.survey for name, contribution in sorted(found.items()) if contribution.survey}
         if not fresh:

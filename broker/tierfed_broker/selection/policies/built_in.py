@@ -7,7 +7,7 @@ from operator import mul
 from statistics import median
 
 from tierfed.privacy.gaussian import uniform
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.selection.policies import hetero_select
 from tierfed_broker.selection.policies.fedcg import fedcg
@@ -18,18 +18,18 @@ UNKNOWN_ODDS = 0.5
 FAIR_WAITS = 4
 
 
-def random(draw: Draw) -> list[Candidate]:
+def random(draw: SelectionContext) -> list[Candidate]:
     """HeteroFL's uniform draw."""
     return [draw.candidates[index] for index in draw.rng.permutation(len(draw.candidates))]
 
 
-def stratified(draw: Draw) -> list[Candidate]:
+def stratified(draw: SelectionContext) -> list[Candidate]:
     """A place for every tier, and the rest in proportion to the tiers' sizes."""
     sizes = Counter(candidate.plan.tier.name for candidate in draw.candidates)
     return _by_place_in_tier(random(draw), lambda tier, place: place and (place + 0.5) / sizes[tier])
 
 
-def battery(draw: Draw, merits: Sequence[float] = ()) -> list[Candidate]:
+def battery(draw: SelectionContext, merits: Sequence[float] = ()) -> list[Candidate]:
     """A place for every tier, drawn like the rest at odds that favour free energy, spare charge and cheap tasks.
 
     Whoever has waited too long goes first in its tier, and then ahead of the rest.
@@ -45,19 +45,20 @@ def battery(draw: Draw, merits: Sequence[float] = ()) -> list[Candidate]:
     return _by_place_in_tier(drawn, lambda tier, place: place > 0)
 
 
-def poisson(draw: Draw) -> list[Candidate]:
+def poisson(draw: SelectionContext) -> list[Candidate]:
     """Each device by a secret coin of its own, so the cohort's size varies."""
     assert draw.rate
     return [one for one, coin in zip(draw.candidates, uniform(len(draw.candidates)), strict=True) if coin < draw.rate]
 
 
-def by_score(draw: Draw) -> list[Candidate]:
+def by_score(draw: SelectionContext) -> list[Candidate]:
     odds = hetero_select.odds(draw)
     return battery(draw, odds) if draw.job.score.energy else draw.at_odds(draw.candidates, odds)
 
 
-def _odds(candidate: Candidate, usual_joules: float, draw: Draw) -> float:
-    power, charge = candidate.power, candidate.report.battery
+def _odds(candidate: Candidate, usual_joules: float, draw: SelectionContext) -> float:
+    power = candidate.power
+    charge = candidate.report.battery
     spare = UNKNOWN_ODDS if charge is None else (charge - power.floor) / (1 - draw.job.round.reserve)
     thrift = min(max(usual_joules / candidate.joules, 0.5), 2) if candidate.joules and usual_joules else 1.0
     return power.free * draw.job.energy.favour + (1 - power.free) * spare * thrift
@@ -73,7 +74,7 @@ def _by_place_in_tier(drawn: list[Candidate], key: Callable[[str, int], float]) 
     return sorted(drawn, key=lambda candidate: keys[candidate.device])
 
 
-SELECTIONS: dict[str, Callable[[Draw], list[Candidate]]] = {
+SELECTIONS: dict[str, Callable[[SelectionContext], list[Candidate]]] = {
     "battery": battery,
     "random": random,
     "stratified": stratified,

@@ -43,7 +43,8 @@ class OwnPolicy:
             raise self._error(f"raised {summary(error)} in round {round}", last_line(error, self.file)) from error
         if ranked is None:
             raise self._error(f"returned {reprlib.repr(answer)}; return a list of pool.devices, best first")
-        known, wanted = {one.device: one for one in candidates}, dict[str, Candidate]()
+        known = {one.device: one for one in candidates}
+        wanted = dict[str, Candidate]()
         for one in ranked:
             if not (isinstance(one, EligibleDevice) and one.id in known):
                 what = f"the device {one.id!r}" if isinstance(one, EligibleDevice) else reprlib.repr(one)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tierfed.util.arrays import Array
 from tierfed.workload import sparser, time_allowed
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.eligibility import Candidate
 
 POOL = 256
@@ -18,12 +18,15 @@ POOL = 256
 MOST_PASSES = 32
 
 
-def fedcg(draw: Draw) -> list[Candidate]:
+def fedcg(draw: SelectionContext) -> list[Candidate]:
     """Each pass covers the fleet greedily, and then bars its member with the lowest density. The densest pass wins."""
     shuffled = [draw.candidates[index] for index in draw.rng.permutation(len(draw.candidates))]
-    pool, places = shuffled[: max(POOL, 2 * draw.places)], min(draw.places, len(shuffled))
-    distances, ratios = _distances(pool, draw), np.array(densities(pool, draw))
-    allowed, passes = np.ones(len(pool), bool), []
+    pool = shuffled[: max(POOL, 2 * draw.places)]
+    places = min(draw.places, len(shuffled))
+    distances = _distances(pool, draw)
+    ratios = np.array(densities(pool, draw))
+    allowed = np.ones(len(pool), bool)
+    passes = []
     for _ in range(min(places, MOST_PASSES, len(pool) - places + 1)):
         passes.append(members := cover(distances, allowed, places))
         allowed[members[int(ratios[members].argmin())]] = False
@@ -33,16 +36,20 @@ def fedcg(draw: Draw) -> list[Candidate]:
 
 def cover(distances: Array, allowed: Array, places: int) -> list[int]:
     """Facility location: each pick most lowers the sum of everyone's distance to their nearest member."""
-    nearest, members, barred = np.full(len(distances), distances.max()), [], np.where(allowed, 0, np.inf)
+    nearest = np.full(len(distances), distances.max())
+    members = []
+    barred = np.where(allowed, 0, np.inf)
     for _ in range(places):
         members.append(pick := int((np.minimum(distances, nearest).sum(axis=1) + barred).argmin()))
-        nearest, barred[pick] = np.minimum(nearest, distances[pick]), np.inf
+        nearest = np.minimum(nearest, distances[pick])
+        barred[pick] = np.inf
     return members
 
 
-def densities(members: Sequence[Candidate], draw: Draw) -> list[float]:
+def densities(members: Sequence[Candidate], draw: SelectionContext) -> list[float]:
     """What each can upload in the time that its download and its steps leave."""
-    job, found = draw.job, []
+    job = draw.job
+    found = []
     seconds = job.compress.seconds or median(one.seconds for one in draw.candidates)
     for one in members:
         time = time_allowed(one.believed, job)._replace(amount=seconds)
@@ -51,7 +58,7 @@ def densities(members: Sequence[Candidate], draw: Draw) -> list[float]:
     return found
 
 
-def _distances(pool: Sequence[Candidate], draw: Draw) -> Array:
+def _distances(pool: Sequence[Candidate], draw: SelectionContext) -> Array:
     sketches = {
         index: found for index, one in enumerate(pool) if (found := draw.traces.sketch_of(one.device)) is not None
     }

@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from tierfed.util.arrays import Array
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.eligibility import Candidate
 
 _FLAT = 1e-8
 
 
-def scored(draw: Draw) -> list[Candidate]:
+def scored(draw: SelectionContext) -> list[Candidate]:
     """The candidates, each with a score from 0 to 1."""
-    rules, known = draw.job.score, [one.known for one in draw.candidates]
+    rules = draw.job.score
+    known = [one.known for one in draw.candidates]
     chosen = np.array([device.chosen for device in known], float)
     waited = 0.5 * np.log(2 + draw.rounds - np.array([device.last_chosen for device in known], float))
     diversity = np.array([draw.traces.diversity(one.device, one.plan.tier.name) for one in draw.candidates])
@@ -28,19 +29,20 @@ def scored(draw: Draw) -> list[Candidate]:
     return [replace(one, score=float(score)) for one, score in zip(draw.candidates, _spread(total), strict=True)]
 
 
-def odds(draw: Draw) -> list[float]:
+def odds(draw: SelectionContext) -> list[float]:
     rules = draw.job.score
     temperature = rules.temperature * (1 - rules.cooling * min(1, (draw.rounds + 1) / draw.job.rounds))
     return [float(np.exp((one.score - 1) / temperature)) for one in draw.candidates]
 
 
-def _by_tier(draw: Draw, figures: list[float | None], medians: float = 0) -> Array:
+def _by_tier(draw: SelectionContext, figures: list[float | None], medians: float = 0) -> Array:
     """Losses and times differ by width, so each counts within its tier, up to so many times the median there.
 
     An unknown one counts as the highest.
     """
     values = np.array(figures, float)
-    tiers, found = np.array([one.plan.tier.name for one in draw.candidates]), np.ones(len(values))
+    tiers = np.array([one.plan.tier.name for one in draw.candidates])
+    found = np.ones(len(values))
     for tier in np.unique(tiers):
         if (rows := (tiers == tier) & ~np.isnan(values)).any():
             cap = medians * np.median(values[rows])

@@ -10,16 +10,18 @@ from math import log, sqrt
 
 import numpy as np
 
-from tierfed_broker.selection.context import Draw
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.status import RoundStatus
 
-EXPLORATION, EXPLORATION_DECAY, LEAST_EXPLORATION = 0.9, 0.95, 0.2
+EXPLORATION = 0.9
+EXPLORATION_DECAY = 0.95
+LEAST_EXPLORATION = 0.2
 CUT = 0.7
 PACER_ROUNDS = 20
 
 
-def oort(draw: Draw) -> list[Candidate]:
+def oort(draw: SelectionContext) -> list[Candidate]:
     preferred = float(np.percentile([one.seconds for one in draw.candidates], pacer(draw.history)))
     tried = [one for one in draw.candidates if one.known.trained]
     untried = [one for one in draw.candidates if not one.known.trained]

@@ -92,10 +92,13 @@ def _convolution_backward(
 def _input_gradient(g: Builder, gradient: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
     reach = np.multiply(geometry.dilation, np.subtract(geometry.kernel, 1))
     margins = reach - geometry.padding
-    groups, taps = geometry.groups, prod(geometry.kernel)
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    groups = geometry.groups
+    taps = prod(geometry.kernel)
+    outputs = weight.shape[0] // groups
+    inputs = weight.shape[1]
     # With no stride, it is also a convolution with the kernel mirrored.
-    mirrors, backward = set(geometry.stride) == {1} and margins.min() >= 0, replace(geometry, padding=margins.tolist())
+    mirrors = set(geometry.stride) == {1} and margins.min() >= 0
+    backward = replace(geometry, padding=margins.tolist())
     if mirrors and prod(x.shape[2:]) <= _FEW:  # onnxruntime would make a tiny product for each sample.
         rows = g.transpose(g.reshape(weight, [groups, outputs, inputs, taps]), [0, 2, 1, 3])
         patches = _patches(g, gradient, x.shape[2:], backward, order=-1)
@@ -132,7 +135,8 @@ def _samples_last(g: Builder, x: Value) -> Value:
 
 def _patches(g: Builder, x: Value, output: Sizes, geometry: _Geometry, order: int = 1) -> Value:
     """For each group, a row for each channel and tap, and a column for each output position and sample."""
-    (batch, channels), margins = x.shape[:2], [0, *geometry.padding, 0]
+    (batch, channels) = x.shape[:2]
+    margins = [0, *geometry.padding, 0]
     padded = g.pad(g.reshape(_samples_last(g, x), [*x.shape[1:], batch]), margins, margins)
     starts, taps = _places(g, padded.shape[1:-1], output, geometry)
     places = g.op("Add", g.constant([[tap] for tap in taps[::order]], "int32"), starts)
@@ -141,9 +145,12 @@ def _patches(g: Builder, x: Value, output: Sizes, geometry: _Geometry, order: in
 
 
 def _with_channels_last(g: Builder, gradient: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
-    batch, groups = x.shape[0], geometry.groups
-    positions, taps = prod(gradient.shape[2:]), prod(geometry.kernel)
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    batch = x.shape[0]
+    groups = geometry.groups
+    positions = prod(gradient.shape[2:])
+    taps = prod(geometry.kernel)
+    outputs = weight.shape[0] // groups
+    inputs = weight.shape[1]
     margins = [0, *geometry.padding, 0]
     padded = g.pad(g.transpose(x, [0, *range(2, x.rank), 1]), margins, margins)
     starts, offsets = _places(g, padded.shape[1:-1], gradient.shape[2:], geometry)

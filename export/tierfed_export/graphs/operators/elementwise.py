@@ -83,7 +83,8 @@ def _fmod(g: Builder, out: Value, a: Operand, b: Operand) -> Value:
 
 @rule("remainder")
 def _remainder(g: Builder, out: Value, a: Operand, b: Operand) -> Value:
-    a, b = _typed(g, a, out.dtype), _typed(g, b, out.dtype)
+    a = _typed(g, a, out.dtype)
+    b = _typed(g, b, out.dtype)
     return g.op("Mod", g.op("Add", g.op("Mod", a, b, fmod=1), b), b, fmod=1)
 
 

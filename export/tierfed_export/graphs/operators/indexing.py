@@ -46,7 +46,8 @@ def _index_add(g: Builder, out: Value, x: Value, axis: int, indices: Value, sour
 def _on_one_axis(g: Builder, x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value]:
     """The tensor with its indexed axes merged, that axis, and the places along it."""
     given = [index for index in indices if index]
-    axis, end = len(indices) - len(given), len(indices)
+    axis = len(indices) - len(given)
+    end = len(indices)
     if any(indices[:axis]) or any(index.dtype == "bool" for index in given):
         raise Unsupported("indexing by a mask or on axes that lie apart", "use torch.where or gather")
     if len(given) == 1:

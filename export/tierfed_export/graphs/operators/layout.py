@@ -76,7 +76,8 @@ def _slice_backward(
 ) -> Value:
     if gradient.shape == out.shape:
         return gradient
-    length, kept = _length(out.shape, axis), gradient.shape[axis]
+    length = _length(out.shape, axis)
+    kept = gradient.shape[axis]
     sources = np.full(length, kept)  # Positions outside the slice read a zero that is appended.
     sources[start:end:step] = np.arange(kept)
     along = np.eye(out.rank, dtype=int)[axis]
@@ -93,7 +94,8 @@ def _select(g: Builder, out: Value, x: Value, axis: int, index: int) -> Value:
 
 @rule("select_backward")
 def _select_backward(g: Builder, out: Value, gradient: Value, sizes: Sizes, axis: int, index: int) -> Value:
-    shape, index = list(out.shape), index % out.shape[axis]
+    shape = list(out.shape)
+    index = index % out.shape[axis]
     shape[axis] = 1
     return _slice_backward(g, out, g.reshape(gradient, shape), sizes, axis, index, index + 1, 1)
 

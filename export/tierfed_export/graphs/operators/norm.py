@@ -30,7 +30,8 @@ def _batch_norm(
 ) -> list[Value]:
     """The third result is the variance where torch has its inverse root. Only the rule below reads it."""
     zeros = g.full(x.shape[1:2], 0)
-    gain, shift = gain or g.full(x.shape[1:2], 1), shift or zeros
+    gain = gain or g.full(x.shape[1:2], 1)
+    shift = shift or zeros
     if mean and variance:
         return [g.op("BatchNormalization", x, gain, shift, mean, variance, epsilon=eps), mean, variance]
     mean = g.reduce("Mean", x, _other_axes(x)).shaped(x.shape[1:2])
@@ -54,7 +55,8 @@ def _batch_norm_backward(
     eps: float,
     _wanted: Sequence[bool],
 ) -> list[Value]:
-    count, channels = prod(x.shape) // x.shape[1], x.shape[1:2]
+    count = prod(x.shape) // x.shape[1]
+    channels = x.shape[1:2]
     centred = g.op("Sub", x, _per_channel(g, mean, x))  # The forward node again, so `x` need not be kept.
     total = g.reduce("Sum", gradient, _other_axes(x))
     moment = g.reduce("Sum", g.op("Mul", gradient, centred), _other_axes(x))
@@ -63,7 +65,8 @@ def _batch_norm_backward(
     rest = g.op("Sub", gradient, g.op("Mul", centred, _per_channel(g, slope, x)))
     # What remains, gain * (rest - mean gradient) / sqrt(variance + eps), has the form of a batch norm.
     statistics = (g.op("Div", total, count), variance)
-    gain, zeros = gain or g.full(channels, 1), g.full(channels, 0)
+    gain = gain or g.full(channels, 1)
+    zeros = g.full(channels, 0)
     of_input = g.op("BatchNormalization", rest, gain, zeros, *statistics, epsilon=eps)
     return [of_input, g.op("Div", moment, g.op("Sqrt", spread)), total]
 

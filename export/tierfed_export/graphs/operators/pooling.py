@@ -17,7 +17,8 @@ def _pair(sizes: Sizes) -> list[int]:
 
 def _pool(g: Builder, kind: str, x: Value, out: Value, windows: list[Windows], **extra: int) -> list[Value]:
     if x.shape[-2] == 1 and x.rank == 4:
-        x, windows = g.reshape(x, [*x.shape[:2], x.shape[3]]), windows[1:]
+        x = g.reshape(x, [*x.shape[:2], x.shape[3]])
+        windows = windows[1:]
     elif x.rank == 3:
         x = g.reshape(x, [x.shape[0], 1, *x.shape[1:]])
     shape = [*x.shape[:2], *(along.count for along in windows)]
@@ -38,7 +39,8 @@ def _pool(g: Builder, kind: str, x: Value, out: Value, windows: list[Windows], *
 
 def _first_maxima(g: Builder, x: Value, windows: list[Windows]) -> Value:
     """MaxPool's indices, which onnxruntime finds four times as slowly. The planes come last, to make long runs."""
-    planes, area = prod(x.shape[:2]), prod(x.shape[2:])
+    planes = prod(x.shape[:2])
+    area = prod(x.shape[2:])
     starts, taps = window_places(g, windows)
     columns = g.transpose(g.reshape(x, [planes, area]), [1, 0])
     seen = (g.op("Gather", columns, g.op("Add", starts, g.number(tap, "int32"))) for tap in taps)
@@ -81,10 +83,12 @@ def _max_pool(
 
 def _unpool(g: Builder, gradient: Value, indices: Value, shape: Sizes, overlap: bool) -> Value:
     if not overlap:  # The indices say where each value goes, so the kernel only has to give a plane its size.
-        windows, area = prod(gradient.shape[-2:]), prod(shape[-2:])
+        windows = prod(gradient.shape[-2:])
+        area = prod(shape[-2:])
         gradient, indices = (g.reshape(value, [1, prod(shape[:-2]), windows]) for value in (gradient, indices))
         return g.reshape(g.op("MaxUnpool", gradient, indices, kernel_shape=[area - windows + 1], strides=[1]), shape)
-    pooled, whole = prod(gradient.shape), prod(shape)
+    pooled = prod(gradient.shape)
+    whole = prod(shape)
     gradient, indices = (g.reshape(value, [pooled]) for value in (gradient, indices))
     return g.reshape(g.op("ScatterElements", g.full([whole], 0), indices, gradient, reduction="add"), shape)
 

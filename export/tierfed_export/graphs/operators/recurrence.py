@@ -14,7 +14,8 @@ _KINDS: dict[str, tuple[str, list[int], dict[str, object]]] = {
 
 @rule("recur")
 def _recur(g: Builder, out: Value, kind: str, x: Value, state: Value, cell: Value, *tensors: Value) -> list[Value]:
-    (operator, order, attributes), units = _KINDS[kind], out.shape[-1]
+    (operator, order, attributes) = _KINDS[kind]
+    units = out.shape[-1]
 
     def reordered(tensor: Value) -> Value:
         gates = g.op("Gather", g.reshape(tensor, [len(order), units, *tensor.shape[1:]]), g.ints(order))

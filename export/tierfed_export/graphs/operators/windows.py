@@ -33,7 +33,8 @@ class Windows:
 
 def window_places(g: Builder, windows: Sequence[Windows]) -> tuple[Value, list[int]]:
     """In a flattened plane, where each window starts, which is worked out on loading, and each tap's offset."""
-    starts, taps = g.number(0, "int32"), [0]
+    starts = g.number(0, "int32")
+    taps = [0]
     for axis, along in enumerate(windows):
         pitch = prod(later.length for later in windows[axis + 1 :])
         step = pitch * along.stride
@@ -64,7 +65,8 @@ def average(g: Builder, x: Value, axis: int, spans: Spans) -> Value:
 
 def spread(g: Builder, gradient: Value, axis: int, spans: Spans, length: int) -> Value:
     """The gradient of `average`."""
-    size, shape = length // len(spans), list(gradient.shape)
+    size = length // len(spans)
+    shape = list(gradient.shape)
     if list(spans) == [(range(start, start + size), size) for start in range(0, length, size or 1)]:
         if size == 1:
             return gradient
@@ -82,7 +84,8 @@ def _mix(g: Builder, x: Value, axis: int, terms: Sequence[Sequence[tuple[int, fl
     """Make each position of a negative axis the weighted sum of the positions that its terms name."""
     if list(terms) == [[(position, 1)] for position in range(x.shape[axis])]:
         return x
-    longest, shape = max(map(len, terms)), list(x.shape)
+    longest = max(map(len, terms))
+    shape = list(x.shape)
     table = np.array([[*row, *[(0, 0)] * (longest - len(row))] for row in terms])
     gathered = g.op("Gather", x, g.constant(table[..., 0], "int32"), axis=axis)
     weights = g.constant(table[..., 1].reshape(len(terms), longest, *[1] * (-1 - axis)))

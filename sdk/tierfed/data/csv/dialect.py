@@ -45,9 +45,11 @@ class Sheet:
 
     def _ragged(self, cells: list[str]) -> str:
         if len(cells) < len(self.names):
-            count, fix = len(cells), "complete the row or remove it (was the file cut short?)"
+            count = len(cells)
+            fix = "complete the row or remove it (was the file cut short?)"
         else:
-            count, fix = len(_names(cells)), f"name every column, and quote values with {self.delimiter!r}"
+            count = len(_names(cells))
+            fix = f"name every column, and quote values with {self.delimiter!r}"
         return f"the header has {len(self.names)} columns, but {quote(self.delimiter.join(cells))} has {count}; {fix}"
 
 
@@ -71,7 +73,8 @@ def open_sheet(path: Path, expected: Iterable[str]) -> Sheet:
 
 def _likeliest_header(path: Path, wanted: set[str]) -> Sheet:
     """The row that shows the most of the wanted names, and among those the first of the widest."""
-    best, best_rank = None, (0, 0)
+    best = None
+    best_rank = (0, 0)
     for delimiter in _DELIMITERS:
         for line, cells in _first_rows(path, delimiter):
             names = _names(cells)
@@ -79,7 +82,8 @@ def _likeliest_header(path: Path, wanted: set[str]) -> Sheet:
             if matches == len(wanted) > 1:
                 return Sheet(path, delimiter, line, names)
             if (matches, len(names)) > best_rank:
-                best, best_rank = Sheet(path, delimiter, line, names), (matches, len(names))
+                best = Sheet(path, delimiter, line, names)
+                best_rank = (matches, len(names))
     if best is None:
         raise UsageError(f"{path} is empty; start it with a line that names the columns")
     return best

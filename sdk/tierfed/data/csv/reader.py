@@ -22,7 +22,10 @@ _TOTALS = frozenset({"total", "totals", "subtotal", "grand total"})
 
 class _NumberColumns:
     def __init__(self, sheet: Sheet, columns: Sequence[int], numbers: Numbers, required: bool) -> None:
-        self._sheet, self._columns, self._numbers, self._required = sheet, columns, numbers, required
+        self._sheet = sheet
+        self._columns = columns
+        self._numbers = numbers
+        self._required = required
         self._values = array("f")
 
     def add(self, line: int, cells: Sequence[str]) -> None:
@@ -46,7 +49,8 @@ class _NumberColumns:
 
 class _WordColumn:
     def __init__(self, sheet: Sheet, column: int) -> None:
-        self._sheet, self._column = sheet, column
+        self._sheet = sheet
+        self._column = column
         self._known: dict[str, int] = {}
         self._first_lines: list[int] = []
         self._codes = array("i")
@@ -88,7 +92,8 @@ def read_csv(sheet: Sheet, schema: Schema) -> Samples:
     label = label_columns(sheet, schema)
     names = (*label, *input_columns(sheet, label, schema))
     columns = positions(sheet, names)
-    targets, inputs = columns[: len(label)], columns[len(label) :]
+    targets = columns[: len(label)]
+    inputs = columns[len(label) :]
     regression = schema.task == "regression"
     numbers = Numbers(_decimal_mark(sheet, columns if regression else inputs), schema.missing)
 
