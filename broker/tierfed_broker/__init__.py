@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
-    from tierfed_broker.admin.server import control
+    from tierfed_broker.admin.execute import control
     from tierfed_broker.broker import Broker
     from tierfed_broker.coordinator.options import Options
     from tierfed_broker.gateway.parent import Parent
@@ -24,9 +24,9 @@ __getattr__ = exports(
         "Parent": "gateway.parent",
         "Pool": "selection.policies.pool",
         "Status": "status",
-        "control": "admin.server",
+        "control": "admin.execute",
         "publish": "models.folders",
-        "read_status": "state.database",
+        "read_status": "admin.client",
     },
     "broker",
 )

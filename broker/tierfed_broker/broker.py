@@ -5,6 +5,7 @@ import logging
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Self
 
 from tierfed.bundle import Bundle
@@ -13,11 +14,12 @@ from tierfed.link.client import Inbox
 from tierfed.protocol.events import Tick
 from tierfed.util.atomic_write import write_atomically
 from tierfed_broker.admin.handle import GatewayHandle
-from tierfed_broker.admin.server import ControlPort
+from tierfed_broker.admin.server import AdminServer
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway, Progress
 from tierfed_broker.gateway.job_changes import describe
-from tierfed_broker.gateway.mqtt_driver import drive
+from tierfed_broker.gateway.mqtt_driver import MqttDriver
+from tierfed_broker.methods.method import MethodAction
 from tierfed_broker.gateway.parent import Parent
 from tierfed_broker.mqtt.packet_size import largest_chunk, wait_for_server
 from tierfed_broker.mqtt.setup import open_service
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Broker:
-    """It listens from the moment it is made. Use it in a `with` block, and call `run` there."""
+    """A gateway with its MQTT broker, which listens from the moment it is made. Call `run` inside a `with` block."""
 
     def __init__(
         self,
@@ -67,47 +69,44 @@ class Broker:
             options = replace(options, parent=str(parent.server))
         if selection:
             options = replace(options, policy=load_policy(selection))
-        self._inbox = Inbox[None]()
+        replies = SimpleQueue[MethodAction]()
         with ExitStack() as stack:
-            self._service = service = open_service(stack, folder, listen, mqtt, insecure, site)
+            service = open_service(stack, folder, listen, mqtt, insecure, site)
             self.endpoints = service.endpoints
             """The URLs, as `endpoints.json` in the state folder has them."""
             if (folder / DATABASE).exists():  # After a power cut, another MQTT server may be slower to start.
                 wait_for_server(service.server, service.topics)
             chunk = largest_chunk(service.server, service.topics)
-            self.gateway = stack.enter_context(closing(Gateway(bundle, folder, options, progress, chunk)))
+            self.gateway = stack.enter_context(closing(Gateway(bundle, folder, options, progress, chunk, outbox=replies.put)))
+            self._driver = MqttDriver(self.gateway, service.server, service.topics, service.admits)
             if selection and not (rules := self.gateway.bundle.job.round).has_own_policy:
                 unused = "The policy is not used while round.selection is %r; add --set round.selection=%s"
                 log.warning(unused, rules.selection, selection)
-            self.desk = GatewayHandle(self.gateway, self._wake)
-            """For other threads: the live status, and orders."""
-            stack.enter_context(closing(ControlPort(self.desk)))
+            self.handle = GatewayHandle(self.gateway, self._driver)
+            """Through this, other threads read the live status and give orders."""
+            stack.enter_context(closing(AdminServer(self.handle)))
             if parent:
                 from tierfed_broker.gateway.uplink import Uplink
 
-                stack.enter_context(closing(Uplink(self.gateway, self._wake, *parent)))
+                stack.enter_context(closing(Uplink(self.gateway, self._driver.tell, replies, parent)))
             if http:
-                self.endpoints["http"] = stack.enter_context(closing(open_web(http, self.desk))).url
+                self.endpoints["http"] = stack.enter_context(closing(open_web(http, self.handle))).url
             write_atomically(folder / ENDPOINTS, json.dumps(self.endpoints).encode())
             self._resources = stack.pop_all()
 
     def run(self, exit_when_done: bool = False) -> Status:
         """Coordinate until `stop` is called. A round that is open then is run again after a restart."""
-        for line in describe(self.gateway.changes_at_start, self.gateway.status.settings.in_force):
+        for line in describe(self.gateway.run.changes_at_start, self.gateway.record.settings.in_force):
             log.info("%s", line)
-        service = self._service
-        drive(self.gateway, service.server, service.topics, self._inbox, exit_when_done, admits=service.admits)
+        self._driver.run(exit_when_done)
         return self.gateway.status
 
     def stop(self) -> None:
         """Make `run` return, from any thread."""
-        self._inbox.put(None)
+        self._driver.stop()
 
     def close(self) -> None:
         self._resources.close()
-
-    def _wake(self) -> None:
-        self._inbox.put(Tick())
 
     def __enter__(self) -> Self:
         return self

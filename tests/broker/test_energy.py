@@ -1,7 +1,7 @@
 import pytest
 
 from tierfed.protocol.messages import Report
-from tierfed_broker.state.estimates import Estimate
+from tierfed_broker.status.estimates import Estimate
 
 HOUR = 3600
 PROFILE = {

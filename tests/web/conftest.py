@@ -16,7 +16,7 @@ from tierfed.scoring import Score
 from tierfed_agent import Device
 from tierfed_broker import Broker
 from tierfed_broker import status as parts
-from tierfed_broker.state.estimates import Estimate
+from tierfed_broker.status.estimates import Estimate
 from tierfed_broker.web import open_web, server
 
 TIERS = {"large": 1.0, "medium": 0.5, "small": 0.125}

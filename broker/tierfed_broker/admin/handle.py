@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.gateway.operations import obey
+from tierfed_broker.gateway.mqtt_driver import MqttDriver
 from tierfed_broker.orders import Order
 from tierfed_broker.status import Status
 
@@ -14,25 +14,24 @@ T = TypeVar("T")
 
 
 class GatewayHandle:
-    def __init__(self, gateway: Gateway, wake: Callable[[], None]) -> None:
+    """Lets any thread read a gateway's status and give it orders."""
+
+    def __init__(self, gateway: Gateway, driver: MqttDriver) -> None:
         self._gateway = gateway
-        self._wake = wake
+        self._driver = driver
 
     @property
     def folder(self) -> Path:
         return self._gateway.folder
 
     def look(self, read: Callable[[Status], T]) -> T:
-        """The gateway waits meanwhile, so `read` must be quick, and must keep no part of the status."""
+        """Apply `read` to the status. The gateway waits meanwhile, so it must be quick, and keep no part of that."""
         with self._gateway.lock:
-            return read(self._gateway.live_status())
+            return read(self._gateway.status)
 
     def status(self) -> Status:
         return self.look(deepcopy)
 
     def order(self, order: Order) -> str:
-        """Carry it out durably, and say what was done. One that cannot be carried out raises `UsageError`."""
-        with self._gateway.lock:
-            said = obey(self._gateway, order)
-        self._wake()
-        return said
+        """Carry out an order durably, and say what was done. One that cannot be carried out raises `UsageError`."""
+        return self._driver.order(order)

@@ -1,6 +1,6 @@
 """Merging updates. An aggregator lives for one round, and also says which weights each device starts from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -56,6 +56,9 @@ class Aggregator(Protocol):
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
         """For each group of devices that is averaged alone, the mean change and the divisors."""
+
+    def close(self) -> Mapping[str, str]:
+        """End the round's intake, and return each device whose update is rejected, with the reason."""
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         """The new model. The old one is untouched, so a round that fails costs nothing."""

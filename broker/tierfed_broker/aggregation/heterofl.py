@@ -75,6 +75,9 @@ class PartitionedAverage:
     def partials(self) -> dict[str, tuple[Array, Array]]:
         return {name: sums.mean(self._coordinates) for name, sums in sorted(self._groups.items())}
 
+    def close(self) -> Mapping[str, str]:
+        return {}
+
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         change, active = combined(self.partials(), self._shares)
         if (fixed := frozen(self._model, self._model.tiers[0])) is not None:

@@ -18,6 +18,11 @@ from tierfed_broker.status import DeviceStatus, Forecast, Status, TierStatus
 
 MOST_DEVICES = 200
 MOST_CHANGES = 10
+_CONSEQUENCES = {
+    "not pooled": ". It trains, but does not count in norm statistics or thresholds",
+    "kept out": ". It is kept out until that is mended",
+    "overruled": ". It counts in full, by an order",
+}
 log = logging.getLogger(__name__)
 
 
@@ -227,13 +232,7 @@ def suspicions(status: Status) -> list[str]:
 
 def consequence(device: DeviceStatus) -> str:
     """Return what follows from the doubt about a device, as the end of a sentence."""
-    if not device.doubt or device.doubt.severity == Severity.GLITCH:
-        return ""
-    if device.trusted:
-        return ". It counts in full, by an order"
-    if device.doubt.severity == Severity.ODD:
-        return ". It trains, but does not count in norm statistics or thresholds"
-    return ". It is kept out until that is mended"
+    return _CONSEQUENCES.get(device.suspicion_effect or "", "")
 
 
 def in_number_order(name: str) -> tuple[str, int, str]:

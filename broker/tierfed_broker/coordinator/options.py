@@ -1,4 +1,4 @@
-"""What a driver tells a coordinator about its surroundings."""
+"""What a driver tells a gateway about its surroundings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,24 +12,24 @@ from tierfed_broker.selection.policies.custom import OwnPolicy
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of a gateway that are no part of its job."""
+
     wait_for: int | None = None
     """Round 1 waits for this many devices to join, in place of a full cohort."""
-    patience: float = inf
-    """Seconds without enough eligible devices after which the job fails. If finite, so do repeated failed rounds."""
+    timeout: float = inf
+    """The seconds without enough eligible devices after which the job fails. If finite, repeated failures end it too."""
     evaluate: Evaluate | None = None
     test: Dataset | Path | str | None = None
     """In place of `evaluate`: data on which the tiers of whichever bundle runs are scored."""
     parent: str | None = None
-    """The server of its parent, if it is a child gateway."""
+    """The MQTT broker of its parent, if it is a child gateway."""
     energy: Callable[[], tuple[float | None, float | None]] = lambda: (None, None)
-    """The fleet's joules so far, and those from batteries, which only an emulator knows."""
+    """This gives the fleet's joules so far, and those from batteries, which only an emulator knows."""
     clock: Callable[[float], float] | None = None
-    """From a driver's `now` to local seconds since some midnight. By default the machine's own time of day."""
+    """This turns a driver's `now` into local seconds since some midnight. By default it is the machine's own time."""
     run: str | None = None
     """A new run's name, in place of a random one."""
     policy: OwnPolicy | None = None
-    """The one policy of the user's that `round.selection` may name."""
+    """The user's own policy, which `round.selection` may name."""
     settings: tuple[str, ...] = ()
     """The command's `--set`, each as `key=value`. They lie over whichever bundle runs."""
-    orders_only: bool = False
-    """It is opened for an order, and will give out no tasks."""

@@ -4,18 +4,21 @@ from dataclasses import replace
 
 from tierfed.compression.codec import Coding
 from tierfed.workload import MESSAGE_BYTES, full_plan, load_of
-from tierfed_broker.selection.eligibility import Candidate
-from tierfed_broker.stages.plan import Agenda, Stage
-from tierfed_broker.status import Savings
+from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.stage import Stage
 
 
-def count_task(savings: Savings, member: Candidate, joules: float | None, stage: Stage, agenda: Agenda) -> None:
-    savings.joules += joules or 0.0
-    if not stage.shared:  # With one tier there would be nothing to finish.
+def count_task(context: RunContext, assignment: Assignment, stage: Stage) -> None:
+    """Add a training task to the run's savings."""
+    savings = context.record.savings
+    savings.joules += assignment.joules or 0.0
+    if not stage.is_numbered:  # With one tier there would be nothing to fine-tune.
         return
-    widest = agenda.model.tiers[0]
+    member = assignment.member
+    widest = context.model.tiers[0]
     size = 2 * 4 * widest.parameters + MESSAGE_BYTES
     savings.plain_bytes += size
-    if joules is not None:
-        load = load_of(replace(full_plan(widest, (), agenda.job), coding=Coding()), member.report, agenda.job)
+    if assignment.joules is not None:
+        load = load_of(replace(full_plan(widest, (), context.job), coding=Coding()), member.report, context.job)
         savings.plain_joules += member.power.joules(load._replace(bytes=size))

@@ -13,18 +13,18 @@ from tierfed.util.sqlite import cannot_save
 from tierfed_broker.models.folders import MODELS, PUBLISHED
 from tierfed_broker.state.database import DATABASE, VERSIONS, write_copy
 from tierfed_broker.state.gateway_state import GatewayState
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 
 BUNDLE = "bundle"
 EARLIER = "earlier"
 _IN_A_BACKUP = (BUNDLE, MODELS, PUBLISHED, VERSIONS, "site", "http-proxied")
 
 
-def stage_bundle(folder: Path, bundle: Bundle, status: Status) -> None:
+def stage_bundle(folder: Path, bundle: Bundle, record: RunRecord) -> None:
     """Write it beside the stored one. The save of the status that counts it decides which of the two holds."""
     if not bundle.is_in(folder / BUNDLE):
-        bundle.save(folder / f".{BUNDLE}-{status.bundles + 1}")
-        status.bundles += 1
+        bundle.save(folder / f".{BUNDLE}-{record.bundles + 1}")
+        record.bundles += 1
 
 
 def install_bundle(folder: Path, count: int) -> None:
@@ -45,7 +45,7 @@ def back_up(folder: Path, state: GatewayState, to: Path) -> None:
     partial = to.with_name(f".{to.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
-        write_copy(partial / DATABASE, state, state.status.devices)
+        write_copy(partial / DATABASE, state, state.record.devices)
         for name in _IN_A_BACKUP:
             if (folder / name).is_dir():
                 shutil.copytree(folder / name, partial / name)

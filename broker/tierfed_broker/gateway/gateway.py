@@ -1,6 +1,5 @@
 """A coordinator joined to its state folder. Any transport can drive this: events in, packets out."""
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,28 +7,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from tierfed.bundle import Bundle, check_destination
-from tierfed.catalog import CATALOG, Catalog
+from tierfed.bundle import Bundle
+from tierfed.catalog import Catalog
 from tierfed.compression.codec import FLOAT_BITS
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Connected, Event, Packet
-from tierfed.protocol.messages import MAX_CHUNK, Report
-from tierfed.util.sqlite import cannot_save
-from tierfed_broker.coordinator.machine import Coordinator, Release, Save
+from tierfed.protocol.messages import MAX_CHUNK
+from tierfed_broker.coordinator.machine import Action, Coordinator, KeepVersion, Reply
 from tierfed_broker.coordinator.options import Options
-from tierfed_broker.gateway.backups import BUNDLE, install_bundle, replacing_models, stage_bundle
-from tierfed_broker.gateway.resuming import remember_command, resume
-from tierfed_broker.methods.dp.budget import check_privacy
-from tierfed_broker.methods.hierarchy.as_child import Answer, as_child, check_child
+from tierfed_broker.coordinator.orders import RecordOrder
+from tierfed_broker.gateway.operations import log_order, operate
+from tierfed_broker.gateway.run_folder import RunFolder
+from tierfed_broker.methods.assembly import assemble, check_methods
+from tierfed_broker.methods.method import MethodAction, MethodEvent, Save
 from tierfed_broker.models.evaluation import evaluator_for
-from tierfed_broker.models.folders import MODELS, ModelFolders
-from tierfed_broker.models.onnx_writer import for_tables, in_parts, write_models
+from tierfed_broker.models.folders import ModelFolders
+from tierfed_broker.models.onnx_writer import for_tables, in_parts
+from tierfed_broker.orders import Order
 from tierfed_broker.selection.policies.custom_loader import check_policy
-from tierfed_broker.state.database import DATABASE, GatewayStore, remedy, version_file, write_copy
-from tierfed_broker.state.gateway_state import GatewayState, first_state
+from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import how_to_recover
-from tierfed_broker.state.settings import Change
-from tierfed_broker.status import Parent, Status
+from tierfed_broker.state.records import ParentRecord, RunRecord
+from tierfed_broker.state.snapshot import running_status
+from tierfed_broker.status import Status
 
 Progress = Callable[[Status], None]
 
@@ -37,10 +37,13 @@ Progress = Callable[[Status], None]
 class Checkpoints(Protocol):
     """An emulator's part in saving. Its devices stop when the gateway does, so it need not save every round."""
 
-    def due(self, status: Status) -> bool: ...
+    def restore(self, record: RunRecord) -> None:
+        """Put its devices back as they were when this record was saved."""
 
-    def rows(self, status: Status) -> Iterable[tuple[str, bytes]]:
-        """Its own state, which is written in the same transaction."""
+    def due(self, record: RunRecord) -> bool: ...
+
+    def rows(self, record: RunRecord) -> Iterable[tuple[str, bytes]]:
+        """Return its own state, which is written in the same transaction."""
 
 
 def _local_clock(_: float) -> float:
@@ -48,7 +51,7 @@ def _local_clock(_: float) -> float:
 
 
 class Gateway:
-    """Whoever shares it between threads holds its `lock`."""
+    """Carries out a coordinator's actions. One thread drives it, and holds `lock` meanwhile so that others can read."""
 
     def __init__(
         self,
@@ -57,179 +60,143 @@ class Gateway:
         options: Options,
         progress: Progress | None = None,
         chunk: int = MAX_CHUNK,
+        checkpoints: Checkpoints | None = None,
+        outbox: Callable[[MethodAction], None] = lambda _: None,
     ) -> None:
-        """Resume the run in `folder`, or start one. With no `bundle`, the one that is stored there runs."""
+        """Resume the run in `folder`, or start one. `outbox` takes what is to go to a parent gateway."""
         self.folder = folder
         self.lock = threading.RLock()
-        self.checkpoints: Checkpoints | None = None
-        self.answer: Callable[[Answer], None] = lambda _: None
-        """Takes what is to go to a parent."""
-        self.now: Callable[[], float] = lambda: self._handled_at
+        self.connected = True
         self._options = replace(options, clock=options.clock or _local_clock)
         self._progress = progress
         self._chunk = chunk
-        self._handled_at = 0.0
-        self._unsent: list[Packet] = []
-        self._released = False
-        self.changes_at_start: list[Change] = []
-        """The keys of the job that this start has changed."""
-        self._store = GatewayStore(folder)
+        self._checkpoints = checkpoints
+        self._outbox = outbox
+        self._now = 0.0
+        self.run = RunFolder(folder, bundle, options.settings, options.run)
         try:
-            bundle, state = self._open(bundle)
-            self._kept = _version_files(folder, state.status)
-            self._start(bundle, state)
+            self._start()
+            if checkpoints:
+                checkpoints.restore(self.record)
         except BaseException:
-            self._store.close()
+            self.run.close()
             raise
 
     @property
+    def bundle(self) -> Bundle:
+        return self.run.bundle
+
+    @property
+    def state(self) -> GatewayState:
+        return self.run.state
+
+    @property
+    def record(self) -> RunRecord:
+        return self.run.state.record
+
+    @property
     def status(self) -> Status:
-        return self.coordinator.state.status
+        """The public status, as of the last event."""
+        return running_status(self.record, self.coordinator.describe_round(self._now), self.connected)
 
-    def handle(self, event: Event, now: float) -> Iterator[Packet]:
-        """The packets to send. Each comes only once what it speaks of is on disk."""
-        self._handled_at = now
-        unsent = self._unsent
-        self._unsent = []
-        yield from unsent
-        if isinstance(event, Packet) and event.kind == Report.KIND:
-            yield from self._restock(now)
-        for action in self.coordinator.handle(event, now):
-            match action:
-                case Save():
-                    self.save(thorough=self.coordinator.ended)
-                    if self._released:  # Before any `done`, on which a device may exit.
-                        self._released = False
-                        yield from self._restock(now)
-                case Release():
-                    self._release(action.new)
-                case Answer():
-                    self.answer(action)
-                case Packet():
-                    yield action
+    def handle(self, event: Event | MethodEvent, now: float) -> Iterator[Packet]:
+        """Yield the packets to send. Each comes only once what it speaks of is on disk."""
+        self._now = now
+        if isinstance(event, Connected):
+            yield from self.offer_new_models(now)
+        yield from self._carry_out(self.coordinator.handle(event, now))
 
-    def restart(self, bundle: Bundle, state: GatewayState) -> None:
-        """Go on with this bundle and state, as after a start. An open round is run again."""
-        self._start(bundle, state)
-        self._unsent = list(self.handle(Connected(), self.now()))
+    def execute(self, order: Order, now: float) -> tuple[str, list[Packet]]:
+        """Carry out an order durably. Return what was done, and the packets to send."""
+        self._now = now
+        if isinstance(order, RecordOrder):
+            actions = self.coordinator.handle(order, now)
+            packets = list(self._carry_out(actions))
+            said = next(action.text for action in actions if isinstance(action, Reply))
+        else:
+            said, has_changed = operate(order, self.run, self._check, self._start)
+            packets = list(self.handle(Connected(), now)) if has_changed else []
+        log_order(order, said)
+        return said, packets
 
-    def first_state(self, bundle: Bundle) -> GatewayState:
-        run = self._options.run or secrets.token_hex(4)
-        return first_state(bundle.job, bundle.card, bundle.weights, run)
-
-    def check(self, bundle: Bundle, status: Status) -> None:
-        """Refuse a bundle that cannot go on from that status here."""
-        evaluator_for(bundle, self._options.test)
-        self._check_job(bundle, status)
-
-    def live_status(self) -> Status:
-        self.status.current = self.coordinator.describe_round(self.now())
-        return self.status
+    def offer_new_models(self, now: float) -> Iterator[Packet]:
+        """Yield the offers of any models that have been written or published since the last call."""
+        models = self._model_folders.news()
+        if not models:
+            return
+        state = self.state.promoted() if self.state.served or self.record.versions else self.state
+        if self._written_models and self.bundle.job.compress.weight_bits < FLOAT_BITS:
+            models = in_parts(models, self._written_models, self.bundle, state)
+        models = replace(models, for_tables=for_tables(self.bundle, state))
+        yield from self._carry_out(self.coordinator.handle(models, now))
 
     def show_progress(self) -> None:
         if self._progress:
             self._progress(self.status)
 
     def save(self, thorough: bool = True) -> None:
-        status = self.status
-        status.joules, status.battery_joules = self._options.energy()
-        if not self.checkpoints:
-            self._store.save(self.coordinator.state, thorough)
-        elif self.checkpoints.due(status):
-            self._store.save(self.coordinator.state, True, self.checkpoints.rows(status))
-        kept = self._kept
-        self._kept = _version_files(self.folder, status)
-        for path in kept - self._kept:
-            path.unlink(missing_ok=True)
+        record = self.record
+        record.joules, record.battery_joules = self._options.energy()
+        if not self._checkpoints:
+            self.run.save(thorough)
+        elif self._checkpoints.due(record):
+            self.run.save(emulation=self._checkpoints.rows(record))
         self.show_progress()
 
     def close(self) -> None:
-        self._store.close()
+        self.run.close()
 
-    def _open(self, given: Bundle | None) -> tuple[Bundle, GatewayState]:
-        folder = self.folder
-        settings = self._options.settings
-        if state := self._store.load():
-            install_bundle(folder, state.status.bundles)
-            bundle, self.changes_at_start = resume(folder, state.status, given, settings)
-            return bundle, state
-        if (folder / MODELS / CATALOG).exists():
-            raise UsageError(f"{folder / DATABASE} is missing or empty; {remedy(folder / DATABASE)}")
-        if not given:
-            raise UsageError(f"{folder} holds no run yet; name the bundle to start it with")
-        check_destination(folder / BUNDLE)
-        bundle = given.with_settings(settings) if settings else given
-        state = self.first_state(bundle)
-        remember_command(state.status, given, settings)
-        self._store.ledger.charge_to(state.status)
-        return bundle, state
+    def _carry_out(self, actions: list[Action]) -> Iterator[Packet]:
+        for action in actions:
+            match action:
+                case Packet():
+                    yield action
+                case Save():
+                    self.save(thorough=action.thorough or self.coordinator.ended)
+                case KeepVersion():
+                    self._keep_version()
+                    yield from self.offer_new_models(self._now)  # Before any `done`, on which a device may exit.
+                case MethodAction():
+                    self._outbox(action)
 
-    def _check_job(self, bundle: Bundle, status: Status) -> None:
-        check_privacy(bundle, status)
-        if self._options.parent:
-            check_child(bundle.job)
-        if not self._options.orders_only:
-            if status.privacy and status.privacy.lost:
-                raise UsageError(how_to_recover(self.folder))
-            check_policy(bundle.job, self._options.policy)
+    def _keep_version(self) -> None:
+        if self.record.privacy and self._checkpoints:  # No model may be on disk before its cost is.
+            self.run.save(emulation=self._checkpoints.rows(self.record))
+        self.run.write_version()
+        self._written_models = self.run.write_models()
+        self.save(thorough=self.coordinator.ended)
 
-    def _start(self, bundle: Bundle, state: GatewayState) -> None:
-        status = state.status
+    def _check(self, bundle: Bundle, record: RunRecord) -> None:
+        """Refuse a bundle that cannot go on from that record on this gateway."""
+        evaluator_for(bundle, self._options.test)
+        self._check_job(bundle, record)
+
+    def _check_job(self, bundle: Bundle, record: RunRecord) -> None:
+        check_methods(bundle, record, is_child=bool(self._options.parent))
+        if record.privacy and record.privacy.lost:
+            raise UsageError(how_to_recover(self.folder))
+        check_policy(bundle.job, self._options.policy)
+
+    def _start(self) -> None:
+        """Build a coordinator for the folder's bundle and state. A round that was open is run again."""
         options = self._options
-        self._check_job(bundle, status)
-        if options.test is not None:
-            options = replace(options, evaluate=evaluator_for(bundle, options.test))
-        try:
-            stage_bundle(self.folder, bundle, status)
-        except OSError as error:
-            raise cannot_save(self.folder, error) from error
+        record = self.record
+        self._check_job(self.bundle, record)
+        evaluate = evaluator_for(self.bundle, options.test) or options.evaluate
+        if evaluate:
+            record.test = evaluate.path
         if options.parent:
-            status.parent = status.parent or Parent(server="")
-            status.parent.server = options.parent
-            status.parent.online = False
+            record.parent = record.parent or ParentRecord(server=options.parent)
+            record.parent.server = options.parent
+            record.parent.online = False
         else:
-            status.parent = None
-            state.owed = {}
-            state.sent = {}
-        self.bundle = bundle
-        status.name = bundle.job.name
-        job = as_child(bundle.job) if options.parent else bundle.job
-        status.settings.in_force = bundle.settings
-        failure = status.note if status.phase == "failed" else None
-        self.coordinator = Coordinator(job, bundle.card, bundle.graphs, state, options, self._chunk)
-        if failure and options.orders_only:  # Only a start tries a failed job again.
-            status.phase = "failed"
-            status.note = failure
-        self._shelf = ModelFolders(self.folder, status.run)
-        self._own: Catalog | None = None
-        """The promoted models, as it wrote them."""
-        self.save()  # Task ids hold the count of starts, and must never repeat.
-        install_bundle(self.folder, status.bundles)
-
-    def _release(self, new: bool) -> None:
-        state = self.coordinator.state
-        status = self.status
-        if status.privacy and self.checkpoints:  # No model may be on disk before its cost is.
-            self._store.save(state, True, self.checkpoints.rows(status))
-        try:
-            if new:
-                barred = [name for name, one in status.devices.items() if one.excluded or one.quarantine]
-                write_copy(version_file(self.folder, status.run, status.rounds), state, barred)
-            with replacing_models(self.folder / MODELS):
-                self._own = write_models(self.bundle, state.as_written(), self.folder / MODELS)
-            self._released = True
-        except OSError as error:
-            raise cannot_save(self.folder, error) from error
-
-    def _restock(self, now: float) -> list[Packet]:
-        if not (stock := self._shelf.news()):
-            return []
-        state = self.coordinator.state
-        state = state.promoted() if state.served or state.status.versions else state
-        if self._own and self.bundle.job.compress.weight_bits < FLOAT_BITS:
-            stock = in_parts(stock, self._own, self.bundle, state)
-        return self.coordinator.restock(replace(stock, for_tables=for_tables(self.bundle, state)), now)
-
-
-def _version_files(folder: Path, status: Status) -> set[Path]:
-    return {version_file(folder, status.run, one.round) for one in status.versions}
+            record.parent = None
+            self.state.owed = {}
+            self.state.sent = {}
+        setup = assemble(self.bundle, self.state, evaluate)
+        self.coordinator: Coordinator = Coordinator(setup, self.bundle.graphs, options, self._chunk)
+        record.joules, record.battery_joules = options.energy()
+        self.run.install()  # Task ids hold the count of starts, and must never repeat.
+        self._written_models: Catalog | None = self.run.write_models()
+        self._model_folders = ModelFolders(self.folder, record.run)
+        self.show_progress()

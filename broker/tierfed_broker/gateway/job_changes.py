@@ -8,8 +8,8 @@ from tierfed.bundle import OPEN_TO_CHANGE, Bundle
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.job.loader import covers, key_of, latest
-from tierfed_broker.state.settings import Change
-from tierfed_broker.status import Status
+from tierfed_broker.status.settings import Change
+from tierfed_broker.state.records import RunRecord
 
 MOST_CHANGES = 100
 _EMULATOR_ONLY = {"emulation", "fleet", "fault"}
@@ -57,15 +57,15 @@ def settings_between(exported: Job, running: Job) -> list[str]:
     ]
 
 
-def record_changes(status: Status, old: Job, new: Job, by: str) -> list[Change]:
+def record_changes(record: RunRecord, old: Job, new: Job, by: str) -> list[Change]:
     """Enter in the status each key that differs between the jobs, and return those entries."""
     changes = [
-        Change(key=key, old=before, new=after, round=status.rounds, by=by)
+        Change(key=key, old=before, new=after, round=record.rounds, by=by)
         for key, before, after in _differences(old, new)
     ]
-    status.settings.changes = [*status.settings.changes, *changes][-MOST_CHANGES:]
-    if status.privacy and any(covers(key, change.key) for key in _SPENDING_KEYS for change in changes):
-        status.privacy.exhausted = False
+    record.settings.changes = [*record.settings.changes, *changes][-MOST_CHANGES:]
+    if record.privacy and any(covers(key, change.key) for key in _SPENDING_KEYS for change in changes):
+        record.privacy.exhausted = False
     return changes
 
 

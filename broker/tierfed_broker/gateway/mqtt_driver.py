@@ -1,74 +1,150 @@
-"""Running a gateway over MQTT."""
+"""Running a gateway over MQTT. Packets, orders and a parent's tasks all reach it through one queue."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from math import inf
 
+from tierfed.errors import TierfedError
 from tierfed.link.client import Disconnected, Inbox, Link, Server
-from tierfed.protocol.events import Connected, Packet
+from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.topics import Topics
 from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.methods.method import MethodEvent
 from tierfed_broker.mqtt.rate_limit import RateLimiter
+from tierfed_broker.orders import Order
 
 GLANCE_EVERY = 1.0
-"""Seconds between looks at what has changed outside the rounds."""
+"""The seconds between looks at what has changed outside the rounds."""
 SAVE_EVERY = 600.0
-"""Seconds between saves of the devices that have only reported. An SD card would not last at every report."""
+"""The seconds between saves of the devices that have only reported. An SD card would not last at every report."""
 FAREWELL = 3.0
-"""Seconds for which a gateway that is about to exit waits for its devices to leave."""
+"""The seconds for which a gateway that is about to exit waits for its devices to leave."""
 
 
-def drive(
-    gateway: Gateway,
-    server: Server,
-    topics: Topics,
-    inbox: Inbox[None],
-    exit_when_done: bool,
-    admits: Callable[[str], bool],
-) -> None:
-    gate = RateLimiter(admits, lambda: gateway.bundle.job.limits.rate)
+@dataclass(frozen=True, eq=False)
+class _QueuedOrder:
+    """An order from another thread, which waits for the answer."""
 
-    def deliver(event: Connected | Disconnected | Packet) -> None:
-        if not isinstance(event, Packet):
-            gateway.status.connected = isinstance(event, Connected)
-        if not isinstance(event, Packet) or gate.passes(event, time.monotonic()):
-            inbox.put(event)
+    order: Order
+    answer: Future[str] = field(default_factory=Future)
 
-    link = Link(server, topics, deliver, name="_gateway", subscription=topics.name("up", "+", "+"), waits=True)
-    link.open()
-    gateway.now = time.monotonic
-    glance_at = 0.0
-    save_at = time.monotonic() + SAVE_EVERY
-    wake_at = inf
-    farewell_ends = inf
-    counted = 0
-    try:
-        while event := inbox.next(link, wake_at):
+
+class MqttDriver:
+    """Feeds a gateway its events on the thread that calls `run`, and publishes the packets that come out."""
+
+    def __init__(self, gateway: Gateway, server: Server, topics: Topics, admits: Callable[[str], bool]) -> None:
+        """`admits` says whether a device's credentials still stand."""
+        self._gateway = gateway
+        self._server = server
+        self._topics = topics
+        self._admits = admits
+        self._inbox = Inbox[_QueuedOrder | MethodEvent]()
+        self._limiter = RateLimiter(admits, lambda: gateway.bundle.job.limits.rate)
+        self._waiting: set[_QueuedOrder] = set()
+        self._is_running = False
+        self._dropped = 0
+
+    def tell(self, event: MethodEvent) -> None:
+        """Queue an event for the job's methods, from any thread."""
+        self._inbox.put(event)
+
+    def order(self, order: Order) -> str:
+        """Have an order carried out, from any thread, and say what was done."""
+        queued = _QueuedOrder(order)
+        with self._gateway.lock:
+            if self._is_running:
+                self._waiting.add(queued)
+                self._inbox.put(queued)
+            else:
+                self._execute(queued)  # Its packets are not missed: `run` begins by greeting every device.
+        return queued.answer.result()
+
+    def stop(self) -> None:
+        """Make `run` return, from any thread."""
+        self._inbox.put(None)
+
+    def run(self, exit_when_done: bool) -> None:
+        gateway = self._gateway
+        subscription = self._topics.name("up", "+", "+")
+        link = Link(self._server, self._topics, self._deliver, name="_gateway", subscription=subscription, waits=True)
+        link.open()
+        with gateway.lock:
+            self._is_running = True
+        try:
+            self._drive(link, exit_when_done)
             with gateway.lock:
-                for packet in gateway.handle(event, time.monotonic()):
-                    if admits(packet.device):
-                        link.send("down", packet)
-                if isinstance(event, Packet):
-                    gate.handled(event)
-                coordinator = gateway.coordinator
-                status = gateway.status
+                gateway.save()
+        finally:
+            with gateway.lock:
+                self._is_running = False
+                for queued in list(self._waiting):
+                    self._execute(queued)
+            link.close()
+
+    def _drive(self, link: Link, exit_when_done: bool) -> None:
+        gateway = self._gateway
+        glance_at = 0.0
+        save_at = time.monotonic() + SAVE_EVERY
+        wake_at = inf
+        farewell_ends = inf
+        while event := self._inbox.next(link, wake_at):
+            with gateway.lock:
+                self._publish(link, self._handle(event))
                 now = time.monotonic()
                 if now >= glance_at:
                     glance_at = now + GLANCE_EVERY
-                    before = counted
-                    counted = gate.dropped
-                    status.dropped += counted - before
-                    gateway.show_progress()
-                    if now >= save_at or coordinator.state.touched:
-                        gateway.save(thorough=now >= save_at)
-                        save_at = now + SAVE_EVERY if now >= save_at else save_at
-                wake_at = min(coordinator.wake_at, glance_at)
-                if exit_when_done and coordinator.ended:
+                    self._glance(link, now, is_save_due=now >= save_at)
+                    if now >= save_at:
+                        save_at = now + SAVE_EVERY
+                wake_at = min(gateway.coordinator.wake_at, glance_at)
+                if exit_when_done and gateway.coordinator.ended:
                     farewell_ends = min(farewell_ends, now + FAREWELL)
-                    gone = not any(device.online for device in status.devices.values())
-                    if gone or now >= max(farewell_ends, coordinator.handout.busy_until):
-                        break
-        with gateway.lock:
-            gateway.save()
-    finally:
-        link.close()
+                    all_have_left = not any(device.online for device in gateway.record.devices.values())
+                    if all_have_left or now >= max(farewell_ends, gateway.coordinator.messaging.distributor.busy_until):
+                        return
+
+    def _deliver(self, event: Connected | Disconnected | Packet) -> None:
+        """Take an event on the link's own thread."""
+        if not isinstance(event, Packet):
+            self._gateway.connected = isinstance(event, Connected)
+        if not isinstance(event, Packet) or self._limiter.passes(event, time.monotonic()):
+            self._inbox.put(event)
+
+    def _handle(self, event: Event | _QueuedOrder | MethodEvent) -> Iterable[Packet]:
+        if isinstance(event, _QueuedOrder):
+            return self._execute(event)
+        if isinstance(event, Packet):
+            self._limiter.handled(event)
+        return self._gateway.handle(event, time.monotonic())
+
+    def _execute(self, queued: _QueuedOrder) -> list[Packet]:
+        """Carry out an order unless that is done already. Its failure goes to whoever gave it, and not to the job."""
+        self._waiting.discard(queued)
+        if queued.answer.done():
+            return []
+        try:
+            said, packets = self._gateway.execute(queued.order, time.monotonic())
+        except Exception as error:
+            queued.answer.set_exception(error)
+            if isinstance(error, TierfedError | OSError):
+                return []
+            raise
+        queued.answer.set_result(said)
+        return packets
+
+    def _publish(self, link: Link, packets: Iterable[Packet]) -> None:
+        for packet in packets:
+            if self._admits(packet.device):
+                link.send("down", packet)
+
+    def _glance(self, link: Link, now: float, is_save_due: bool) -> None:
+        gateway = self._gateway
+        dropped = self._limiter.dropped
+        gateway.record.dropped += dropped - self._dropped
+        self._dropped = dropped
+        self._publish(link, gateway.offer_new_models(now))
+        gateway.show_progress()
+        if is_save_due or gateway.state.changed_devices:
+            gateway.save(thorough=is_save_due)

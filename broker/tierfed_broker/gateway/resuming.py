@@ -10,47 +10,47 @@ from tierfed.job.loader import latest
 from tierfed_broker.gateway.backups import BUNDLE
 from tierfed_broker.gateway.job_changes import carry_over, new_in_command, record_changes, settings_between
 from tierfed_broker.state.gateway_state import first_state
-from tierfed_broker.state.settings import Change
-from tierfed_broker.status import Status
+from tierfed_broker.status.settings import Change
+from tierfed_broker.state.records import RunRecord
 
 
 def model_of(bundle: Bundle) -> str:
     """The digest that `Status.bundle` holds. Bundles that share it can go on with one another's runs."""
-    return first_state(bundle.job, bundle.card, bundle.weights, run="").status.bundle
+    return first_state(bundle.job, bundle.card, bundle.weights, run="").record.bundle
 
 
-def remember_command(status: Status, given: Bundle | None, settings: Sequence[str]) -> None:
+def remember_command(record: RunRecord, given: Bundle | None, settings: Sequence[str]) -> None:
     """Note what the broker was started with, so that its next start can tell what is new."""
     if given:
-        status.launched = _fingerprint(given.without_settings())
-        status.settings.at_start = latest((*given.settings, *settings))
+        record.launched = _fingerprint(given.without_settings())
+        record.settings.at_start = latest((*given.settings, *settings))
     elif settings:
-        status.settings.at_start = latest(settings)
+        record.settings.at_start = latest(settings)
 
 
-def resume(folder: Path, status: Status, given: Bundle | None, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
+def resume(folder: Path, record: RunRecord, given: Bundle | None, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
     """Change only what differs from the broker's last command. All else stays as that, or an order, has left it."""
     if given is None:
         stored = Bundle.load(folder / BUNDLE)
-        new = new_in_command(settings, status.settings.at_start or ())
+        new = new_in_command(settings, record.settings.at_start or ())
         bundle = carry_over(stored, stored.settings, new) if new else stored
-        changes = record_changes(status, stored.job, bundle.job, "a restart")
+        changes = record_changes(record, stored.job, bundle.job, "a restart")
     else:
-        bundle, changes = _resume_with(folder, status, given, (*given.settings, *settings))
-    remember_command(status, given, settings)
+        bundle, changes = _resume_with(folder, record, given, (*given.settings, *settings))
+    remember_command(record, given, settings)
     return bundle, changes
 
 
-def _resume_with(folder: Path, status: Status, given: Bundle, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
+def _resume_with(folder: Path, record: RunRecord, given: Bundle, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
     exported = given.without_settings()
-    is_same_model = model_of(given) == status.bundle
-    is_same_bundle = status.launched == _fingerprint(exported)
-    last_time = status.settings.at_start
+    is_same_model = model_of(given) == record.bundle
+    is_same_bundle = record.launched == _fingerprint(exported)
+    last_time = record.settings.at_start
     is_format_1 = last_time is None
-    if is_format_1 and status.launched == _fingerprint(exported.with_settings(settings)):
+    if is_format_1 and record.launched == _fingerprint(exported.with_settings(settings)):
         is_same_bundle = True  # In format 1, the fingerprint covers the command's settings too.
         last_time = tuple(settings)
-    keeps_stored = is_same_bundle and status.switched
+    keeps_stored = is_same_bundle and record.switched
     if not (keeps_stored or is_same_model):
         raise UsageError(
             f"{folder} holds a run of another model, seed or data layout. Leave the bundle out to resume "
@@ -62,15 +62,15 @@ def _resume_with(folder: Path, status: Status, given: Bundle, settings: Sequence
     except UsageError:
         if keeps_stored:
             raise
-        return carry_over(exported, status.settings.in_force, new), []  # This replaces the damaged copy.
+        return carry_over(exported, record.settings.in_force, new), []  # This replaces the damaged copy.
     kept = stored.settings
     if is_format_1:
-        was_ordered = status.switched and is_same_model
+        was_ordered = record.switched and is_same_model
         kept = (*settings_between(exported.job, stored.job), *kept) if was_ordered else kept
-        new = new if status.switched else list(settings)
+        new = new if record.switched else list(settings)
     bundle = carry_over(stored if keeps_stored else exported, kept, new)
-    status.switched = keeps_stored
-    return bundle, record_changes(status, stored.job, bundle.job, "a restart")
+    record.switched = keeps_stored
+    return bundle, record_changes(record, stored.job, bundle.job, "a restart")
 
 
 def _fingerprint(bundle: Bundle) -> str:

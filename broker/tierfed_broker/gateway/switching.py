@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 
@@ -11,19 +12,22 @@ from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
 from tierfed.util.sqlite import is_claimed
 from tierfed_broker.gateway.backups import BUNDLE, EARLIER, back_up, bring_back_files, earlier_runs
-from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.gateway.job_changes import carry_over, describe, record_changes, without
 from tierfed_broker.gateway.resuming import model_of
 from tierfed_broker.orders import Switch
 from tierfed_broker.state.database import read_state
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import Costs
-from tierfed_broker.status import DeviceStatus, Status
+from tierfed_broker.state.records import DeviceRecord, RunRecord
 
 log = logging.getLogger(__name__)
 
+Check = Callable[[Bundle, RunRecord], None]
+"""This refuses a bundle that cannot go on from a record."""
 
-def switch(gateway: Gateway, order: Switch) -> str:
+
+def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], None]) -> str:
     """Carry out the order, and say what it changed.
 
     The same model goes on with its run. Another model has a run of its own, with the same devices: the one that it
@@ -31,13 +35,13 @@ def switch(gateway: Gateway, order: Switch) -> str:
     """
     if not (order.bundle or order.settings or order.unset):
         raise UsageError("name a bundle to switch to, or settings to change")
-    present = gateway.coordinator.state
-    named = Bundle.load(order.bundle) if order.bundle else gateway.bundle
+    present = run.state
+    named = Bundle.load(order.bundle) if order.bundle else run.bundle
     model = model_of(named)
-    is_same_run = model == present.status.bundle
-    earlier = None if is_same_run else _find_earlier_run(gateway.folder, model)
+    is_same_run = model == present.record.bundle
+    earlier = None if is_same_run else _find_earlier_run(run.path, model)
 
-    kept = Bundle.load(earlier / BUNDLE).settings if earlier else gateway.bundle.settings
+    kept = Bundle.load(earlier / BUNDLE).settings if earlier else run.bundle.settings
     brought = named.settings if order.bundle and not earlier else ()
     bundle = carry_over(named, without((*kept, *brought), order.unset), order.settings)
 
@@ -45,25 +49,27 @@ def switch(gateway: Gateway, order: Switch) -> str:
         state = present
     elif earlier:
         state = _take_up(earlier)
-        _hand_over(present.status, state.status)
+        _hand_over(present.record, state.record)
     else:
-        state = gateway.first_state(bundle)
-        state.status.privacy = present.status.privacy and replace(present.status.privacy, exhausted=False)
-        _hand_over(present.status, state.status)
-    gateway.check(bundle, state.status)
+        state = run.first_state(bundle)
+        state.record.privacy = present.record.privacy and replace(present.record.privacy, exhausted=False)
+        _hand_over(present.record, state.record)
+    check(bundle, state.record)
 
     name = bundle.job.name
     if is_same_run:
-        said = f"{name} goes on from round {state.status.rounds} with the new settings"
+        said = f"{name} goes on from round {state.record.rounds} with the new settings"
     else:
         start = "goes on" if earlier else "starts"
-        aside = _set_aside(gateway.folder, present)
-        said = f"{name} {start} from round {state.status.rounds}. The earlier run is in {aside}"
+        aside = _set_aside(run.path, present)
+        said = f"{name} {start} from round {state.record.rounds}. The earlier run is in {aside}"
     if earlier:
-        bring_back_files(earlier, gateway.folder)
-    changes = record_changes(state.status, gateway.bundle.job, bundle.job, "an order")
-    state.status.switched = True
-    gateway.restart(bundle, state)
+        bring_back_files(earlier, run.path)
+    changes = record_changes(state.record, run.bundle.job, bundle.job, "an order")
+    state.record.switched = True
+    run.bundle = bundle
+    run.state = state
+    restart()
     if earlier:
         shutil.rmtree(earlier)
     return "\n".join([said, *describe(changes, bundle.settings)])
@@ -74,12 +80,12 @@ def _find_earlier_run(folder: Path, model: str) -> Path | None:
     found = []
     for run in earlier_runs(folder):
         try:
-            status = read_state(run, model=False).status
+            record = read_state(run, model=False).record
         except UsageError as error:
             log.warning("An earlier run cannot be taken up again: %s", error)
             continue
-        if status.bundle == model:
-            found.append((status.bundles, status.starts, run))
+        if record.bundle == model:
+            found.append((record.bundles, record.starts, run))
     return max(found)[-1] if found else None
 
 
@@ -87,21 +93,21 @@ def _take_up(earlier: Path) -> GatewayState:
     if is_claimed(earlier):
         raise UsageError(f"a broker is running on {earlier}, that model's earlier run; stop it first")
     state = read_state(earlier)
-    if state.status.privacy:
-        state.status.privacy.lost = False  # It comes back under the ledger of the folder that set it aside.
+    if state.record.privacy:
+        state.record.privacy.lost = False  # It comes back under the ledger of the folder that set it aside.
     return state
 
 
 def _set_aside(folder: Path, state: GatewayState) -> Path:
     """Back the run up into `earlier/`. A copy that an interrupted switch left there is out of date."""
-    aside = folder / EARLIER / f"{state.status.run}-{state.status.rounds}"
+    aside = folder / EARLIER / f"{state.record.run}-{state.record.rounds}"
     if aside.exists():
         shutil.rmtree(aside)
     back_up(folder, state, aside)
     return aside
 
 
-def _hand_over(old: Status, new: Status) -> None:
+def _hand_over(old: RunRecord, new: RunRecord) -> None:
     """Give the next run what belongs to the gateway and its fleet, and not to a model."""
     new.launched = old.launched
     new.bundles = old.bundles
@@ -109,7 +115,7 @@ def _hand_over(old: Status, new: Status) -> None:
     new.settings = deepcopy(old.settings)
     for name, device in old.devices.items():
         if name not in new.devices:
-            new.devices[name] = DeviceStatus(estimate=deepcopy(device.estimate))
+            new.devices[name] = DeviceRecord(estimate=deepcopy(device.estimate))
             new.devices[name].estimate.graphs = ()
         known = new.devices[name]
         known.excluded = device.excluded

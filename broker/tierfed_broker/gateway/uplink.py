@@ -30,7 +30,9 @@ from tierfed_agent.mqtt_driver import AgentDriver
 from tierfed_agent.storage.state import AgentState, Pending
 from tierfed_agent.tasks.worker import Finished, Work
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.methods.hierarchy.as_child import Answer, ChildAgenda, Errand
+from tierfed_broker.gateway.parent import Parent
+from tierfed_broker.methods.hierarchy.events import ParentNews, ParentReply, ParentTask, ParentTaskDropped
+from tierfed_broker.methods.method import MethodAction, MethodEvent
 
 CAN = "train,measure,evaluate,relay"
 RETRY = 3.0
@@ -40,20 +42,23 @@ log = logging.getLogger(__name__)
 
 
 class Uplink:
-    def __init__(self, gateway: Gateway, wake: Callable[[], None], server: Server, name: str, topics: Topics) -> None:
-        """`wake` makes the gateway's driver look again. A parent that cannot be reached is tried until `close`."""
+    """Keeps a child gateway signed in to its parent, and turns the parent's tasks into events for its coordinator."""
+
+    def __init__(
+        self, gateway: Gateway, tell: Callable[[MethodEvent], None], replies: SimpleQueue[MethodAction], parent: Parent
+    ) -> None:
+        """`tell` queues an event for the gateway, whose answers come in `replies`. The parent is tried until `close`."""
         try:
-            self._connect = partial(AgentDriver, check_id(name), server, topics)
+            self._connect = partial(AgentDriver, check_id(parent.id), parent.server, parent.topics)
             self._driver = self._connect()
         except ValueError as error:
-            raise UsageError(f"the id {name!r} cannot be part of a topic; {error}") from error
+            raise UsageError(f"the id {parent.id!r} cannot be part of a topic; {error}") from error
         self._gateway = gateway
-        self._wake = wake
-        self._answers = SimpleQueue[Answer]()
+        self._tell = tell
+        self._replies = replies
         self._closing = threading.Event()
-        self._site = _Site(name, gateway)
-        gateway.answer = self._answers.put
-        self._threads = [threading.Thread(target=one, name="uplink", daemon=True) for one in (self._run, self._watch)]
+        self._agent = _FleetAgent(parent.id, gateway)
+        self._threads = [threading.Thread(target=loop, name="uplink", daemon=True) for loop in (self._run, self._watch)]
         for thread in self._threads:
             thread.start()
 
@@ -69,61 +74,62 @@ class Uplink:
         tier = work.model.tier(work.task.tier)
         norm = codec.decode(work.blobs[task.norm], 2 * tier.norm_channels).dense().reshape(2, -1) if task.norm else None
         ends = time.monotonic() + SHARE_FOR_THE_FLEET * (work.meter.ends - time.monotonic())
-        errand = Errand(self._site.state.run or "", task, np.frombuffer(work.blobs[task.weights], "<f4"), norm, ends)
-        self._tell(lambda child: child.lead(errand))
+        weights = np.frombuffer(work.blobs[task.weights], "<f4")
+        self._tell(ParentTask(self._agent.state.run or "", task, weights, norm, ends))
         while not (work.meter.stopped or self._closing.is_set()) and time.monotonic() < work.meter.ends:
             with suppress(Empty):
-                if (answer := self._answers.get(timeout=0.1)).task == task.id:
-                    return Finished(answer.failure or _pending(answer, work), work.meter.usage)
-        self._tell(lambda child: child.lead(None))
+                reply = self._replies.get(timeout=0.1)
+                if isinstance(reply, ParentReply) and reply.task == task.id:
+                    return Finished(reply.failure or _pending(reply, work), work.meter.usage)
+        self._tell(ParentTaskDropped())
         return Finished("its fleet did not answer in time", work.meter.usage)
-
-    def _tell(self, change: Callable[[ChildAgenda], None]) -> None:
-        with self._gateway.lock:
-            coordinator = self._gateway.coordinator
-            assert coordinator.child
-            change(coordinator.child)
-            coordinator.reconsider(time.monotonic())
-        self._wake()
 
     def _run(self) -> None:
         complaint = None
         while not self._closing.is_set():
             try:
-                self._driver.run(self._site, self, None, exit_when_done=False)
+                self._driver.run(self._agent, self, None, exit_when_done=False)
             except UsageError as error:
-                if complaint != (complaint := str(error)):
+                if complaint != str(error):
                     log.warning("No link to the parent: %s", error)
+                complaint = str(error)
                 self._closing.wait(RETRY)
                 self._driver = self._connect()
 
     def _watch(self) -> None:
         """The parent is cut off after a deadline of silence, whether the link, its server or its broker is down."""
         started = time.monotonic()
+        agent = self._agent
+        was_cut_off = False
+        told: object = None
         while not self._closing.wait(0.2):
-            site = self._site
-            child = self._gateway.coordinator.child
-            cut_off = time.monotonic() - (site.heard_at or started) > self._gateway.bundle.job.round.deadline
-            news = cut_off, bool(site.heard_at) and not cut_off, site.done
-            if child and news != (child.cut_off, child.parent.online, None):
-                if cut_off != child.cut_off:
-                    log.warning("The parent is silent; training goes on here" if cut_off else "The parent is back")
-                self._tell(site.pass_on(cut_off))
+            cut_off = time.monotonic() - (agent.heard_at or started) > self._gateway.bundle.job.round.deadline
+            if cut_off != was_cut_off:
+                log.warning("The parent is silent; training goes on here" if cut_off else "The parent is back")
+            was_cut_off = cut_off
+            news = ParentNews(online=bool(agent.heard_at) and not cut_off, cut_off=cut_off, done=agent.done)
+            coordinator = self._gateway.coordinator  # An order may have replaced it, and the new one must hear too.
+            if news.done or told != (coordinator, news):
+                agent.done = False
+                told = (coordinator, news)
+                self._tell(news)
 
 
-def _pending(answer: Answer, work: Work) -> Pending:
+def _pending(reply: ParentReply, work: Work) -> Pending:
     result = Result(
-        task=answer.task,
-        upload=digest(answer.upload),
-        size=len(answer.upload),
-        samples=min(answer.samples, MAX_SAMPLES),
+        task=reply.task,
+        upload=digest(reply.upload),
+        size=len(reply.upload),
+        samples=min(reply.samples, MAX_SAMPLES),
         steps=1,
-        loss=rounded(answer.loss),
+        loss=rounded(reply.loss),
     )
-    return Pending(result, answer.upload, work.state.residual)
+    return Pending(result, reply.upload, work.state.residual)
 
 
 class _Mains:
+    """The hardware that a child gateway reports: always powered, and doing no work itself."""
+
     def read(self) -> Readings:
         return Readings(mains=True)
 
@@ -137,7 +143,7 @@ class _Mains:
         """The work is its devices'."""
 
 
-class _Site(Agent):
+class _FleetAgent(Agent):
     """Reports the whole fleet as one device, and pings the parent to know that it is there."""
 
     def __init__(self, name: str, gateway: Gateway) -> None:
@@ -145,8 +151,8 @@ class _Site(Agent):
         consent = Consent.stated(allow="none")
         super().__init__(name, _Mains(), self._samples, AgentState(), formats=(), consent=consent)
         self.heard_at: float | None = None
-        self.done: bool | None = None
-        """The parent has said so, and the coordinator has yet to hear."""
+        self.done = False
+        """The parent has said that its job is done, and the coordinator has yet to hear."""
         self._gateway = gateway
         self._ping_at = 0.0
         self._counted = 0
@@ -157,7 +163,7 @@ class _Site(Agent):
 
     @property
     def same_bundle(self) -> bool:
-        return bool(self._hello and self._hello.card == self._gateway.coordinator.hello.card)
+        return bool(self._hello and self._hello.card == self._gateway.coordinator.messaging.hello.card)
 
     def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
         self.heard_at = now if isinstance(event, Packet) else self.heard_at
@@ -165,23 +171,14 @@ class _Site(Agent):
         if now >= self._ping_at:  # The parent's hello, which follows, brings a fresh report.
             self._ping_at = now + min(self._gateway.bundle.job.round.deadline / 3, 30 if self._counted else 1)
             actions.append(Packet.of(self.id, Ping()))
-        self.done = self.done or any(isinstance(action, Done) for action in actions) or None
+        self.done = self.done or any(isinstance(action, Done) for action in actions)
         return actions
-
-    def pass_on(self, cut_off: bool) -> Callable[[ChildAgenda], None]:
-        def change(child: ChildAgenda) -> None:
-            child.cut_off = cut_off
-            child.parent.online = bool(self.heard_at) and not cut_off
-            child.parent.done = child.parent.done or bool(self.done)
-            self.done = None
-
-        return change
 
     def _samples(self, _: object) -> range:
         with self._gateway.lock:
-            devices = () if self._gateway.status.paused else self._gateway.status.devices.values()
+            devices = () if self._gateway.record.paused else self._gateway.record.devices.values()
             self._counted = sum(
-                one.report.samples for one in devices if one.online and not (one.excluded or one.quarantine)
+                device.report.samples for device in devices if device.online and not (device.excluded or device.quarantine)
             )
         return range(self._counted)
 

@@ -1,108 +1,105 @@
-"""Making the kind of round that a job calls for, and the weights that each of its devices starts from."""
+"""Putting a job together from the plain round and its methods. No other part of the core reads their job keys."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from dataclasses import dataclass
 
+from tierfed.bundle import Bundle
 from tierfed.card import FRONT
-from tierfed.compression.quantization import quantize
-from tierfed.protocol.messages import Message, Task
-from tierfed.submodels import slices
-from tierfed.submodels.extraction import Submodel
-from tierfed.training.batches import batches_per_epoch, count_steps
-from tierfed.util.arrays import Floats
-from tierfed.util.onnx_session import Session
-from tierfed_broker.aggregation import Aggregator
-from tierfed_broker.aggregation.broadcast import BroadcastWeights
-from tierfed_broker.aggregation.heterofl import PartitionedAverage
-from tierfed_broker.aggregation.tier_heads import TierHeads
-from tierfed_broker.aggregation.trimmed_mean import TrimmedMean
-from tierfed_broker.coordinator.commit import Ledger
-from tierfed_broker.methods.dp.budget import DPRoundParams
-from tierfed_broker.methods.dp.dp_fedavg import DPFedAvg
-from tierfed_broker.methods.personal.fedgh import FedGH
-from tierfed_broker.methods.personal.fedsak import FedSAK
-from tierfed_broker.methods.secure_aggregation.round import SecureRound
-from tierfed_broker.methods.split.server_half import ServerHalf, front_part
-from tierfed_broker.rounds.round import Round
-from tierfed_broker.rounds.screening.suspects import Suspects
-from tierfed_broker.rounds.weighting import MOST_GROWTH
-from tierfed_broker.stages.plan import Stage
+from tierfed.job import Job
+from tierfed_broker.methods.asynchronous import Asynchronous
+from tierfed_broker.methods.dp.budget import check_privacy
+from tierfed_broker.methods.dp.method import DifferentialPrivacy
+from tierfed_broker.methods.hierarchy.child import ChildGateway, ChildPlan, as_child, check_child
+from tierfed_broker.methods.hierarchy.parent import ParentGateway
+from tierfed_broker.methods.merging import PerTierHeads, RobustRule
+from tierfed_broker.methods.method import Method
+from tierfed_broker.methods.personal.method import PersonalModels, with_bare_graph
+from tierfed_broker.methods.personal.stage import PersonalPlan
+from tierfed_broker.methods.screening import Disclosure, Screening
+from tierfed_broker.methods.secure_aggregation.method import SecureAggregation
+from tierfed_broker.methods.split.method import SplitLearning
+from tierfed_broker.models.promotion import Evaluate
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.stage import Scoring
+from tierfed_broker.stages.plan import StagePlan
+from tierfed_broker.state.gateway_state import GatewayState
+from tierfed_broker.state.records import RunRecord
+
+HOLDOUT = 0.1
+
+Graphs = dict[str, bytes]
 
 
-class Rounds:
-    def __init__(self, ledger: Ledger, graphs: Mapping[str, bytes], send: Callable[[str, Message], None]) -> None:
-        self._ledger = ledger
-        self._send = send
-        self._job = ledger.agenda.job
-        self._model = ledger.agenda.model
-        self._card = ledger.card
-        self._state = ledger.state
-        self.suspects = Suspects(self._state.status, self._job, self._card)
-        self._session = lru_cache(2)(lambda name: Session(graphs[name]))
-        self._first = cache(self._first_slice)
+@dataclass(frozen=True)
+class Setup:
+    """All that the coordinator needs to run one job."""
 
-    def new(self, stage: Stage, terms: DPRoundParams | None = None, masked: bool = False) -> Round:
-        ledger = self._ledger
-        status = self._state.status
-        sent = ledger.as_sent(weights := ledger.weights_for(stage), stage)
-        kind = SecureRound if masked else Round
-        aggregator = self._aggregator(stage, weights, sent, terms)
-        return kind(
-            stage,
-            status.rounds,
-            weights,
-            sent,
-            self._job,
-            self._model,
-            aggregator,
-            status,
-            ledger.traces,
-            self._send,
-            self.suspects,
-            terms,
-        )
+    context: RunContext
+    plan: StagePlan
+    methods: tuple[Method, ...]
+    """The coordinator calls each hook on these, in this order."""
+    device_graphs: Callable[[Graphs], Graphs]
+    """This turns a tier's graphs into those that devices may pull."""
 
-    def start(self, round: Round, device: str, model: str, cut: Submodel) -> BroadcastWeights:
-        """The weights of that model's tier, as the device is sent them."""
-        common = round.aggregator.start(device, cut)
-        tier = self._card.models[model].tier(cut.tier)
-        if model == FRONT:
-            return BroadcastWeights(common.values[front_part(self._card)], slices.sizes(self._card.models[FRONT], tier))
-        if not self._job.is_personal:
-            return common
-        own = self._card.models[model]
-        share = self._job.personal.share
-        values = self._first(model, cut).copy()
-        values[slices.shared(own, tier, share)] = common.values[
-            slices.shared(self._model, self._model.tier(cut.tier), share)
-        ]
-        return BroadcastWeights(values, slices.sizes(own, tier))
 
-    def back(self, round: Round, device: str, task: Task, samples: int) -> ServerHalf:
-        samples = min(MOST_GROWTH * samples, task.samples) if task.kind == "measure" else MOST_GROWTH * samples
-        steps = count_steps(samples, task.batch, task.epochs, task.steps) or batches_per_epoch(samples, task.batch)
-        return ServerHalf(
-            self._card, task, round.aggregator.start(device, task.submodel).values, steps + 1, self._session
-        )
+def check_methods(bundle: Bundle, record: RunRecord, is_child: bool) -> None:
+    """Refuse a job whose methods cannot go on from that record."""
+    check_privacy(bundle, record)
+    if is_child:
+        check_child(bundle.job)
 
-    def _first_slice(self, group: str, cut: Submodel) -> Floats:
-        model = self._card.models[group]
-        return quantize(self._state.personal[f"first/{group}"], model, self._job.compress.weight_bits)[
-            cut.coordinates(model)
-        ]
 
-    def _aggregator(self, stage: Stage, weights: Floats, sent: Floats, terms: DPRoundParams | None) -> Aggregator:
-        job = self._job
-        model = self._model
-        state = self._state
-        if terms:
-            return DPFedAvg(model, weights, sent, job, terms)
-        if job.personal.merge == "fedsak":
-            return FedSAK(model, weights, job, state.personal, state.status)
-        if job.personal.merge == "fedgh":
-            return FedGH(model, weights, sent, job.personal.head_lr)
-        if job.server.rule != "mean":
-            return TrimmedMean(model, weights, sent, job.server)
-        if job.slicing.heads == "per-tier" and not stage.tier:
-            return TierHeads(model, weights, job.round.shares, sent, state.personal)
-        return PartitionedAverage(model, weights, None if stage.tier else job.round.shares, sent)
+def assemble(bundle: Bundle, state: GatewayState, evaluate: Evaluate | None) -> Setup:
+    """Choose the stage plan and the methods that a job needs."""
+    parent = state.record.parent
+    job = as_child(bundle.job) if parent else bundle.job
+    context = RunContext(job, bundle.card, state, evaluate)
+    scoring = _scoring(job, has_test_data=evaluate is not None)
+    methods = _methods(context, bundle.graphs)
+    plan: StagePlan
+    if parent:
+        plan = ChildPlan(context, scoring, parent)
+        methods.append(ChildGateway(plan))
+    elif job.is_personal:
+        plan = PersonalPlan(context, scoring)
+    else:
+        plan = StagePlan(context, scoring)
+    return Setup(context, plan, tuple(methods), with_bare_graph if job.is_personal else dict)
+
+
+def _methods(context: RunContext, graphs: Mapping[str, bytes]) -> list[Method]:
+    """List the methods. A later one sees the tasks as the earlier ones have left them."""
+    job = context.job
+    methods: list[Method] = [Screening(context, _disclosure(job))]
+    if job.server.mode != "sync":
+        methods.append(Asynchronous())
+    if FRONT in context.card.models:
+        methods.append(SplitLearning(context, graphs))
+    if job.privacy.secure_aggregation:
+        methods.append(SecureAggregation(context))
+    if job.privacy.epsilon:
+        methods.append(DifferentialPrivacy(context))
+    if job.is_personal:
+        methods.append(PersonalModels(context))
+    if job.server.rule != "mean":
+        methods.append(RobustRule(context))
+    if job.slicing.heads == "per-tier":
+        methods.append(PerTierHeads(context))
+    methods.append(ParentGateway(context))  # Even a job with no children must turn away a gateway that tries to join.
+    return methods
+
+
+def _scoring(job: Job, has_test_data: bool) -> Scoring:
+    privacy = job.privacy
+    holdout = job.data.holdout
+    if holdout is None:
+        holdout = 0.0 if has_test_data or privacy.epsilon else HOLDOUT
+    # Ranges are one device's extremes, so they can be neither masked nor covered by noise.
+    return Scoring(holdout, wants_ranges=not (privacy.epsilon or privacy.secure_aggregation))
+
+
+def _disclosure(job: Job) -> Disclosure:
+    is_masked = job.privacy.secure_aggregation
+    # Personal models differ on purpose, and what a device said of its data would be outside a privacy budget.
+    is_silent = job.is_personal or bool(job.privacy.epsilon)
+    return Disclosure(hides_updates=is_masked, hides_findings=is_silent, shares_inputs=not job.is_personal)

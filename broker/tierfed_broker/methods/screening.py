@@ -1,20 +1,19 @@
-"""What each task asks a device to check and to tell, and how far the device's samples count."""
+"""Screening for faulty data: what each task asks a device to check and to tell, and how far its samples count."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from heapq import nlargest
 from math import inf
 
 from msgspec.structs import replace
 
-from tierfed.job import Job
 from tierfed.protocol.messages import Task, rounded
-from tierfed.schema import Schema
 from tierfed.screening.guesses import EVIDENCE_IN_ALL, can_guess
 from tierfed.training.batches import count_steps
-from tierfed_broker.rounds.screening.suspects import Suspects
-from tierfed_broker.selection.eligibility import Candidate
-from tierfed_broker.stages.plan import Stage
-from tierfed_broker.status import Status
+from tierfed_broker.methods.method import Method
+from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.round import Round
 
 FEWEST_TO_COMPARE = 3
 FIRST_GUESS = 1
@@ -24,54 +23,89 @@ EARLY_ROUNDS = 6
 ROUNDS_BETWEEN_GUESSES = 4
 
 
-class Checks:
-    """The checks on one cohort."""
+@dataclass(frozen=True)
+class Disclosure:
+    """What the job's other methods keep from the gateway."""
 
-    def __init__(self, status: Status, job: Job, stage: Stage, cohort: Sequence[Candidate], suspects: Suspects) -> None:
-        self._job = job
-        self._suspects = suspects
-        devices = [member for member in cohort if not member.report.relays]
-        reports = [member.report for member in devices]
-        if len(reports) < FEWEST_TO_COMPARE:
-            reports = [device.report for device in status.devices.values() if not device.report.relays]
-        largest = nlargest(2, (report.samples for report in reports if report.samples))
-        self._next_largest = largest[1] if len(largest) == 2 else inf
-        self._cap = job.limits.share * self._next_largest if job.limits.share else inf
+    hides_updates: bool
+    """The gateway sees only sums, so each device must check itself."""
+    hides_findings: bool
+    """Devices leave out their glitches, and tell nothing about their data."""
+    shares_inputs: bool
+    """All devices have the same kind of input, so one limit serves them all."""
 
-        is_due = status.rounds <= EARLY_ROUNDS or status.rounds % ROUNDS_BETWEEN_GUESSES == 0
-        is_urgent = any(member.known.doubt or member.report.samples > self._cap for member in devices)
-        has_lead = any(lead.evidence >= EVIDENCE_IN_ALL / 2 for member in devices for lead in member.known.leads)
-        first = FIRST_MASKED_GUESS if job.privacy.secure_aggregation else FIRST_GUESS
-        self._guessing_tier = None
-        if stage.kind == "train" and devices and status.rounds >= first and (is_due or is_urgent or has_lead):
-            # Every device trains the narrowest tier, so no one device has taught it alone.
-            self._guessing_tier = min((member.plan.tier for member in devices), key=lambda tier: tier.width).name
 
-    def counted_samples(self, member: Candidate) -> float:
-        """Return the most samples for which a device counts in averages and scores."""
-        if member.report.relays:
-            return inf
-        if self._job.privacy.secure_aggregation and member.report.samples > self._cap:
-            return self._next_largest  # Nobody can look at a masked update, so it gets no more say than another.
-        return self._cap
+class Screening(Method):
+    """Asks for the evidence that `rounds/screening/` weighs when the round closes."""
 
-    def added_to(self, task: Task, member: Candidate, schema: Schema) -> Task:
-        job = self._job
-        counted = self.counted_samples(member)
-        if task.masked and task.kind == "train" and member.report.samples > counted:
-            task = replace(task, steps=count_steps(int(counted), task.batch, task.epochs, task.steps))
-        if not job.limits.screen or schema.has_tokens or member.report.relays:
-            return task
-        if member.known.trusted:
-            return task
-        if member.report.runs_tables or not (schema.usual or job.is_personal):  # Others have the limit in their card.
-            task = replace(task, limit=rounded(self._suspects.limit) or 0.0)
-        # Personal models differ on purpose, and what a device said of its data would be outside a privacy budget.
-        if job.is_personal or job.privacy.epsilon or task.kind == "poll":
+    def __init__(self, context: RunContext, disclosure: Disclosure) -> None:
+        self._job = context.job
+        self._record = context.record
+        self._disclosure = disclosure
+
+    def configure(self, round: Round, assignments: Sequence[Assignment]) -> None:
+        devices = [assignment for assignment in assignments if not assignment.member.report.relays]
+        self._cap_samples(round, devices)
+        if not self._job.limits.screen:
+            return
+        guessing_tier = self._guessing_tier(round, devices)
+        for assignment in devices:
+            member = assignment.member
+            if assignment.reader.schema.has_tokens or member.known.trusted:
+                continue
+            guess = guessing_tier if can_guess(assignment.reader.schema) else None
+            task = self._with_checks(round, assignment, guess)
+            runs_only_own_tier = member.report.runs_tables or task.slice != "prefix"
+            assignment.task = task
+            assignment.guessing_tier = task.tier if runs_only_own_tier else task.guess
+
+    def _cap_samples(self, round: Round, devices: Sequence[Assignment]) -> None:
+        """Let no device count for more than `limits.share` times the next largest."""
+        samples = [assignment.samples for assignment in devices]
+        if len(samples) < FEWEST_TO_COMPARE:
+            reports = (device.report for device in self._record.devices.values())
+            samples = [report.samples for report in reports if not report.relays]
+        largest = nlargest(2, filter(None, samples))
+        share = self._job.limits.share
+        cap = share * largest[1] if share and len(largest) == 2 else inf
+        for assignment in devices:
+            assignment.counted = cap
+            if self._disclosure.hides_updates and assignment.samples > cap:
+                # Nobody can look at a masked update, so it gets no more say, and no more steps, than another.
+                assignment.counted = largest[1]
+                task = assignment.task
+                if round.stage.trains:
+                    assignment.task = replace(task, steps=count_steps(largest[1], task.batch, task.epochs, task.steps))
+
+    def _guessing_tier(self, round: Round, devices: Sequence[Assignment]) -> str | None:
+        """Name the tier whose guesses show swapped labels, if they are wanted in this round."""
+        rounds = self._record.rounds
+        first = FIRST_MASKED_GUESS if self._disclosure.hides_updates else FIRST_GUESS
+        if not (round.stage.trains and devices and rounds >= first):
+            return None
+        is_due = rounds <= EARLY_ROUNDS or rounds % ROUNDS_BETWEEN_GUESSES == 0
+        if not (is_due or any(map(_is_in_doubt, devices))):
+            return None
+        # Every device trains the narrowest tier, so no one device has taught it alone.
+        return min((assignment.member.plan.tier for assignment in devices), key=lambda tier: tier.width).name
+
+    def _with_checks(self, round: Round, assignment: Assignment, guess: str | None) -> Task:
+        task = assignment.task
+        disclosure = self._disclosure
+        runs_tables = assignment.member.report.runs_tables
+        has_limit_in_card = assignment.reader.schema.usual and not runs_tables
+        if disclosure.shares_inputs and not has_limit_in_card:
+            task = replace(task, limit=rounded(round.suspects.limit) or 0.0)
+        if disclosure.hides_findings or round.stage.precedes_round:
             return replace(task, screen="samples")
-        guess = self._guessing_tier if can_guess(schema) else None
-        if not job.privacy.secure_aggregation:
-            return replace(task, survey=member.report.runs_tables or not guess, guess=guess)
-        if self._suspects.trusts_card:
+        if not disclosure.hides_updates:
+            return replace(task, survey=runs_tables or not guess, guess=guess)
+        if round.suspects.trusts_card:
             return replace(task, screen="device", guess=guess)
         return replace(task, screen="samples")
+
+
+def _is_in_doubt(assignment: Assignment) -> bool:
+    device = assignment.member.known
+    has_lead = any(lead.evidence >= EVIDENCE_IN_ALL / 2 for lead in device.leads)
+    return bool(device.doubt) or assignment.is_outsized or has_lead

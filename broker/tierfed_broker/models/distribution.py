@@ -13,7 +13,7 @@ from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Decline, Offer
 from tierfed.workload import make_plan
 from tierfed_broker.selection.operator_rules import bytes_left
-from tierfed_broker.status import DeviceStatus
+from tierfed_broker.state.records import DeviceRecord
 
 TIME_TO_ANSWER = 3.0
 """Seconds for which a gateway that is about to exit waits for a device to take up an offer."""
@@ -76,7 +76,7 @@ class ModelDistributor:
         self._sizes[blob.digest] = blob.size + further_bytes
         return Offer(catalog=blob.digest, size=blob.size)
 
-    def offer(self, name: str, device: DeviceStatus, now: float) -> Offer | None:
+    def offer(self, name: str, device: DeviceRecord, now: float) -> Offer | None:
         """What the device lacks, unless fetching it would eat into its battery's reserve or pass its data cap."""
         report = device.report
         job = self._job
@@ -92,11 +92,11 @@ class ModelDistributor:
         self._awaited.setdefault(name, now + TIME_TO_ANSWER)
         return offer
 
-    def reported(self, name: str, device: DeviceStatus) -> None:
+    def reported(self, name: str, device: DeviceRecord) -> None:
         if device.report.models and (name, device.report.models) not in self._declined:
             device.model = self._tiers.get(device.report.models, device.model)
 
-    def declined(self, name: str, device: DeviceStatus, decline: Decline) -> None:
+    def declined(self, name: str, device: DeviceRecord, decline: Decline) -> None:
         self._declined.add((name, decline.task))
         device.error = f"declined its model: {decline.reason}"
 
@@ -106,7 +106,7 @@ class ModelDistributor:
     def forget(self, name: str) -> None:
         self._awaited.pop(name, None)
 
-    def _tier(self, device: DeviceStatus) -> str:
+    def _tier(self, device: DeviceRecord) -> str:
         """The tier that it trained, or else the one that it would be given."""
         if known := device.report.tier or device.tier:
             return known

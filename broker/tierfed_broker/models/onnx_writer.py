@@ -23,7 +23,7 @@ from tierfed_broker.state.gateway_state import GatewayState, TierModel
 def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     """A tier with batch norm and no statistics is left out: its outputs would mean nothing."""
     files = []
-    for name, tier in state.status.tiers.items():
+    for name, tier in state.record.tiers.items():
         if tier.version:
             contents = standalone(bundle, state, name)
             file = f"{name}.onnx"
@@ -38,10 +38,10 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
                     digest=digest(contents),
                     size=len(contents),
                     score=tier.score,
-                    held_back=state.status.held_back(name) if tier.promoted is None else None,
+                    held_back=state.record.held_back(name) if tier.promoted is None else None,
                 )
             )
-    catalog = Catalog(run=state.status.run, data=bundle.card.data, files=tuple(files))
+    catalog = Catalog(run=state.record.run, data=bundle.card.data, files=tuple(files))
     if files:
         catalog.save(folder)
     return catalog
@@ -76,22 +76,22 @@ def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
     blobs = {}
     for tier in bundle.card.models[MAIN].tiers:
         if tier.table and (usable := state.usable.get(tier.name)):
-            rounds = state.status.tiers[tier.name].version or 0
+            rounds = state.record.tiers[tier.name].version or 0
             contents = bundle.graphs[tier.table.blob.digest]
             blobs[tier.name] = layer_table.model_blob(contents, rounds, usable.norm, usable.weights)
     return blobs
 
 
 def standalone(bundle: Bundle, state: GatewayState, tier: str, folded: bool = True) -> bytes:
-    status = state.status.tiers[tier]
+    record = state.record.tiers[tier]
     model = _with_constants(bundle.graph(bundle.card.models[MAIN].tier(tier), "infer"), state.usable[tier])
     model = _folded(model) if folded else model
     schema = bundle.card.data
     facts = {
         "columns": schema.columns,
         "labels": schema.labels,
-        "round": status.version,
-        "threshold": status.score.threshold,
+        "round": record.version,
+        "threshold": record.score.threshold,
     }
     onnx.helper.set_model_props(model, {name: json.dumps(fact) for name, fact in facts.items() if fact is not None})
     return bytes(model.SerializeToString(deterministic=True))

@@ -42,7 +42,7 @@ class Promotion:
     def consider_all(self) -> dict[str, Candidacy]:
         """Promote each tier whose newest model deserves it, and say how each has fared."""
         tiers = self.card.models[MAIN].tiers
-        return {tier.name: self._consider(tier) for tier in tiers if self.state.status.tiers[tier.name].version}
+        return {tier.name: self._consider(tier) for tier in tiers if self.state.record.tiers[tier.name].version}
 
     def foreseen_objection(self, tier: Tier) -> str | None:
         """Return why the test data will keep a tier's newest model back, for child gateways to follow."""
@@ -50,12 +50,12 @@ class Promotion:
 
     def note_rescoring(self, name: str, score: Score) -> None:
         """Take the promoted model's score on the present data. Its file keeps the threshold that it has."""
-        known = self.state.status.tiers[name]
+        known = self.state.record.tiers[name]
         if score != Score():
             known.promoted_score = replace(score, threshold=known.promoted_score.threshold)
 
     def _consider(self, tier: Tier) -> Candidacy:
-        known = self.state.status.tiers[tier.name]
+        known = self.state.record.tiers[tier.name]
         score, objection, decline = self._judge(tier)
         objection = known.withheld or objection
         if not objection:
@@ -68,7 +68,7 @@ class Promotion:
 
         Declines add up, or a slow one would pass step by step.
         """
-        known = self.state.status.tiers[tier.name]
+        known = self.state.record.tiers[tier.name]
         if known.promoted == known.version:
             return known.promoted_score, None, known.decline
         if self.evaluate and known.promoted is not None:
@@ -103,7 +103,7 @@ class Promotion:
 
 def promote(state: GatewayState, name: str, model: TierModel, round: int | None, score: Score) -> None:
     """Make a model the one that devices are offered."""
-    known = state.status.tiers[name]
+    known = state.record.tiers[name]
     state.served[name] = model
     known.promoted = round
     known.promoted_score = score

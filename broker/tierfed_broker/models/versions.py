@@ -3,24 +3,25 @@
 from tierfed.errors import UsageError
 from tierfed.job.tables.operations import VersionsTable
 from tierfed_broker.state.gateway_state import GatewayState
-from tierfed_broker.status import Candidacy, Status, Version
+from tierfed_broker.state.records import RunRecord
+from tierfed_broker.status import Candidacy, Version
 
 
 def add_version(state: GatewayState, rules: VersionsTable, tiers: dict[str, Candidacy]) -> None:
-    status = state.status
-    status.versions = [one for one in status.versions if one.round != status.rounds]
-    version = Version(round=status.rounds, seconds=status.seconds, tiers=tiers)
-    while len(status.versions) >= rules.keep:
-        status.versions.remove(next((one for one in status.versions if not _promoted(one)), status.versions[0]))
-    status.versions.append(version)
+    record = state.record
+    record.versions = [one for one in record.versions if one.round != record.rounds]
+    version = Version(round=record.rounds, seconds=record.seconds, tiers=tiers)
+    while len(record.versions) >= rules.keep:
+        record.versions.remove(next((one for one in record.versions if not _promoted(one)), record.versions[0]))
+    record.versions.append(version)
 
 
 def _promoted(version: Version) -> bool:
     return any(not one.held_back for one in version.tiers.values())
 
 
-def to_roll_back_to(status: Status, round: int | None) -> Version:
-    promoted = [one for one in status.versions if _promoted(one)]
+def to_roll_back_to(record: RunRecord, round: int | None) -> Version:
+    promoted = [one for one in record.versions if _promoted(one)]
     found = promoted[-2:-1] if round is None else [one for one in promoted if one.round == round]
     if found:
         return found[0]
@@ -32,8 +33,8 @@ def to_roll_back_to(status: Status, round: int | None) -> Version:
 
 def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
     """The count of rounds goes on, and whatever was learnt since that version is forgotten."""
-    status = state.status
-    round = earlier.status.rounds
+    record = state.record
+    round = earlier.record.rounds
     state.weights = earlier.weights
     state.served = earlier.served
     state.usable = earlier.usable | earlier.served
@@ -41,20 +42,20 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
     state.traces = earlier.traces
     state.finishing = earlier.finishing
     state.personal = earlier.personal
-    status.era = era
-    status.reached = None
-    for name, tier in status.tiers.items():
-        then = earlier.status.tiers[name]
-        written = earlier.as_written().status.tiers[name]
+    record.era = era
+    record.reached = None
+    for name, tier in record.tiers.items():
+        then = earlier.record.tiers[name]
+        written = earlier.as_written().record.tiers[name]
         tier.version = written.version
         tier.scored = written.scored
         tier.score = written.score
         tier.promoted = then.promoted
         tier.promoted_score = then.promoted_score
         tier.decline = 0.0
-        status.accuracy[name] = tier.score.accuracy
-        status.rmse[name] = tier.score.rmse
-    for version in status.versions:
+        record.accuracy[name] = tier.score.accuracy
+        record.rmse[name] = tier.score.rmse
+    for version in record.versions:
         for one in version.tiers.values():
             if version.round > round and not one.held_back:
                 one.held_back = f"withdrawn by a rollback to round {round}"

@@ -8,7 +8,7 @@ from statistics import median
 from tierfed.job import Job
 from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 
 FEWEST_VOICES = 3
 FIRST_VOICES = 9
@@ -26,12 +26,12 @@ Ready = tuple[Update, Assignment]
 class Clipping:
     """One round's. While the gateway knows too few lengths, the first updates wait to be compared with each other."""
 
-    def __init__(self, status: Status, job: Job) -> None:
+    def __init__(self, record: RunRecord, job: Job) -> None:
         self.excess: dict[str, float] = {}
         """For each update that was shortened, its length over the bound."""
-        self._status = status
+        self._record = record
         self._job = job
-        self._bound = self._bound_from(status.lengths) if job.limits.clip else inf
+        self._bound = self._bound_from(record.lengths) if job.limits.clip else inf
         self._lengths: dict[str, float] = {}
         self._waiting: list[Ready] = []
 
@@ -42,7 +42,7 @@ class Clipping:
             yield from self.release()
 
     def release(self) -> Iterator[Ready]:
-        self._bound = bound = self._bound or self._bound_from(self._status.lengths | self._lengths) or inf
+        self._bound = bound = self._bound or self._bound_from(self._record.lengths | self._lengths) or inf
         while self._waiting:
             update, assignment = self._waiting.pop(0)
             if (excess := self._lengths[update.device] / bound) > 1:
@@ -53,16 +53,16 @@ class Clipping:
 
     def remember(self) -> None:
         """Once the round is merged. Each device has one voice in what is usual."""
-        status = self._status
-        earlier = {name: length for name, length in status.lengths.items() if name not in self._lengths}
-        status.lengths = dict([*earlier.items(), *sorted(self._lengths.items())][-MOST_VOICES:])
-        if len(status.lengths) >= FEWEST_VOICES:
-            status.longest_usual = max(status.longest_usual, median(status.lengths.values()))
+        record = self._record
+        earlier = {name: length for name, length in record.lengths.items() if name not in self._lengths}
+        record.lengths = dict([*earlier.items(), *sorted(self._lengths.items())][-MOST_VOICES:])
+        if len(record.lengths) >= FEWEST_VOICES:
+            record.longest_usual = max(record.longest_usual, median(record.lengths.values()))
 
     def _bound_from(self, lengths: Mapping[str, float]) -> float | None:
         if len(lengths) < FEWEST_VOICES:
             return None
-        return self._job.limits.clip * max(median(lengths.values()), FLOOR * self._status.longest_usual) or None
+        return self._job.limits.clip * max(median(lengths.values()), FLOOR * self._record.longest_usual) or None
 
     def _length(self, update: Update, assignment: Assignment) -> float:
         """For a unit of planned work. A falling rate is left in, since residuals come from before it fell."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tierfed.job import Job
 from tierfed.protocol.messages import Task
 from tierfed.training.batches import count_steps
 from tierfed_broker.aggregation import Update
@@ -13,8 +14,9 @@ MOST_MAGNIFIED = 10
 """FedNova would otherwise blow up the noise of a device that took one step."""
 
 
-def weighed(update: Update, assignment: Assignment, rule: str, longest: float) -> Update:
+def weighed(update: Update, assignment: Assignment, job: Job, longest: float) -> Update:
     """`longest` is the greatest `reach` that was planned in the round."""
+    rule = job.round.weighting
     task = assignment.task
     result = assignment.result
     assert result
@@ -24,7 +26,7 @@ def weighed(update: Update, assignment: Assignment, rule: str, longest: float) -
     if rule == "equal":
         return replace(update, weight=1.0)
     if rule == "score":  # Never quite zero, so that a cohort of the lowest scorers counts equally.
-        return replace(update, weight=max(assignment.score, 1e-9))
+        return replace(update, weight=max(assignment.member.score, job.score.floor, 1e-9))
     if rule == "work":  # HeteroFA. Under fixed epochs steps grow with the samples, so it takes their share.
         return replace(update, weight=counted * assignment.work * min(1.0, steps / assignment.steps))
     if rule == "fednova" and longest > 0:
@@ -32,11 +34,6 @@ def weighed(update: Update, assignment: Assignment, rule: str, longest: float) -
         effective = max(task.lr * steps, own) if task.proximal and not task.momentum else own
         return replace(update, weight=counted, scale=longest / own, stretch=effective / longest)
     return replace(update, weight=counted)
-
-
-def planned_weight(samples: float, work: float, rule: str) -> float:
-    """Under secure aggregation a device weighs its own update, by what its plan foresaw."""
-    return {"equal": 1.0, "work": samples * work}.get(rule, samples)
 
 
 def reach(task: Task, steps: int) -> float:

@@ -1,4 +1,4 @@
-"""Drawing a stage's cohort from the candidates, and settling each member's tier, density and steps."""
+"""Drawing a cohort from the candidates, and settling each member's tier, density and steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,60 +6,53 @@ from math import ceil
 
 from tierfed.card import Model
 from tierfed.job import Job
-from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.workload import affordable, stretched, time_allowed
+from tierfed_broker.selection.candidate import Candidate
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.densities import allot
-from tierfed_broker.selection.eligibility import Candidate
 from tierfed_broker.selection.policies import hetero_select
 from tierfed_broker.selection.policies.built_in import SELECTIONS, stratified
-from tierfed_broker.stages.plan import Stage
 
 MEASURING_COHORT = 32
-"""Devices asked for norm statistics or a score, unless a round's cohort is larger."""
+"""So many devices are asked for batch-norm statistics or a score, unless a round's cohort is larger."""
 
 
-def draw_cohort(stage: Stage, draw: SelectionContext, model: Model) -> list[Candidate]:
-    if stage.kind in ("poll", "keep"):
-        return list(draw.candidates)
-    if stage.kind != "train":
-        return stratified(draw)[: max(MEASURING_COHORT, draw.places)]
-    if draw.job.scored:
-        draw = replace(draw, candidates=hetero_select.scored(draw))
-    rules = draw.job.round  # A user's own policy has put the candidates in order already.
-    cohort = list(draw.candidates) if rules.has_own_policy else SELECTIONS[rules.selection](draw)
-    if draw.job.privacy.secure_aggregation:
-        cohort = _with_a_widest_band(cohort)
-    cohort = cohort if draw.rate else cohort[: draw.places]
-    if stage.shared and draw.job.slicing.assignment == "per-round":
-        cohort = [
-            one if one.report.relays or one.plan.tier.cut else _at_a_drawn_tier(one, draw, model) for one in cohort
-        ]
-    return _keeping_up(allot(cohort, draw), draw.job)
+def measuring_cohort(context: SelectionContext) -> list[Candidate]:
+    """Draw the devices for a stage that changes no weights."""
+    return stratified(context)[: max(MEASURING_COHORT, context.cohort_size)]
 
 
-def _with_a_widest_band(ranked: list[Candidate]) -> list[Candidate]:
-    """Weights that fewer than three devices hold cannot be summed in secret, and would never learn."""
-    width = sorted((one.plan.tier.width for one in ranked), reverse=True)[FEWEST_SURVIVORS - 1]
-    first = [one.device for one in ranked if one.plan.tier.width >= width][:FEWEST_SURVIVORS]
-    return sorted(ranked, key=lambda one: one.device not in first)
+def training_cohort(context: SelectionContext, redraw_tiers_of: Model | None = None) -> list[Candidate]:
+    """Draw the devices that train, by the job's policy. Given a model, each member also draws one of its tiers."""
+    job = context.job
+    if job.scored:
+        context = replace(context, candidates=hetero_select.scored(context))
+    # A user's own policy has put the candidates in order already.
+    ranked = list(context.candidates) if job.round.has_own_policy else SELECTIONS[job.round.selection](context)
+    ranked = context.reorder(ranked)
+    cohort = ranked if context.rate else ranked[: context.cohort_size]
+    if redraw_tiers_of:
+        cohort = [_at_a_drawn_tier(member, context, redraw_tiers_of) for member in cohort]
+    return _keeping_up(allot(cohort, context), job)
 
 
-def _at_a_drawn_tier(member: Candidate, draw: SelectionContext, model: Model) -> Candidate:
-    tier = model.tiers[draw.rng.integers(model.tiers.index(member.plan.tier), len(model.tiers))]
-    nested = tuple(one for one in member.plan.nested if one.width < tier.width)
-    return member.replanned(replace(member.plan, tier=tier, nested=nested), draw.job)
+def _at_a_drawn_tier(member: Candidate, context: SelectionContext, model: Model) -> Candidate:
+    if member.report.relays or member.plan.tier.cut:
+        return member
+    tier = model.tiers[context.rng.integers(model.tiers.index(member.plan.tier), len(model.tiers))]
+    nested = tuple(narrower for narrower in member.plan.nested if narrower.width < tier.width)
+    return member.replanned(replace(member.plan, tier=tier, nested=nested), context.job)
 
 
 def _keeping_up(cohort: Sequence[Candidate], job: Job) -> list[Candidate]:
-    """Nobody is cut below `train.min_work`, so a round may still have to wait."""
-    seconds = sorted(one.seconds for one in cohort if one.believed.speed)
+    """Give slow members fewer steps. Nobody is cut below `train.min_work`, so a round may still have to wait."""
+    seconds = sorted(member.seconds for member in cohort if member.believed.speed)
     if job.round.keep_up == 1 or not seconds:
         return list(cohort)
     pace = seconds[ceil(round(job.round.keep_up * len(seconds), 6)) - 1]
     kept = []
-    for one in cohort:
-        timely = affordable(one.load, [time_allowed(one.believed, job)._replace(amount=pace)])
-        plan = stretched(one.plan, one.load, min(1.0, max(timely, job.train.min_work / one.plan.work)))
-        kept.append(one.replanned(plan, job))
+    for member in cohort:
+        timely = affordable(member.load, [time_allowed(member.believed, job)._replace(amount=pace)])
+        share = min(1.0, max(timely, job.train.min_work / member.plan.work))
+        kept.append(member.replanned(stretched(member.plan, member.load, share), job))
     return kept

@@ -1,26 +1,28 @@
 """All that a rule for choosing devices may look at."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tierfed.job import Job
 from tierfed_broker.aggregation.update_sketches import UpdateSketches
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.selection.candidate import Candidate
 from tierfed_broker.status import RoundStatus
 
 
 @dataclass(frozen=True)
 class SelectionContext:
     candidates: Sequence[Candidate]
-    places: int
+    cohort_size: int
     job: Job
     history: Sequence[RoundStatus]
     rng: np.random.Generator
-    traces: UpdateSketches
+    sketches: UpdateSketches
     rate: float | None = None
-    """Of Poisson sampling."""
+    """The chance of each device under Poisson sampling, which gives a cohort of no fixed size."""
+    reorder: Callable[[list[Candidate]], list[Candidate]] = list
+    """This lets the job's methods change the policy's ranking, before the first so many are chosen."""
 
     @property
     def rounds(self) -> int:

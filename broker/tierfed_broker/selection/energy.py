@@ -6,7 +6,7 @@ from math import inf
 from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Report
 from tierfed.workload import Allowance, Load
-from tierfed_broker.state.estimates import Estimate
+from tierfed_broker.status.estimates import Estimate
 
 CAUTION = 1.5
 """A task must fit above the reserve even at this many times its price."""

@@ -5,12 +5,12 @@ from math import inf
 from tierfed.job import Job
 from tierfed.util import time_of_day
 from tierfed_broker.selection.energy import Power
-from tierfed_broker.status import DeviceStatus
+from tierfed_broker.state.records import DeviceRecord
 
 REPORT_BYTES = 300
 
 
-def forbids(device: DeviceStatus, power: Power, job: Job, clock: float) -> str | None:
+def forbids(device: DeviceRecord, power: Power, job: Job, clock: float) -> str | None:
     rules = job.energy
     report = device.report
     if time_of_day.within(rules.quiet_hours, clock):
@@ -22,7 +22,7 @@ def forbids(device: DeviceStatus, power: Power, job: Job, clock: float) -> str |
     return None
 
 
-def bytes_left(device: DeviceStatus, job: Job, clock: float) -> float:
+def bytes_left(device: DeviceRecord, job: Job, clock: float) -> float:
     """Under the daily cap, once the rest of the day's routine reports are set aside."""
     if not job.energy.data_cap:
         return inf

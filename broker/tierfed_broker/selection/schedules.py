@@ -5,7 +5,6 @@ from math import cos, pi
 
 from tierfed.job import Job
 from tierfed.workload import Plan
-from tierfed_broker.stages.plan import Stage
 
 MOST_ELASTIC = 4.0
 DENSITY_SWING = 0.4
@@ -25,9 +24,9 @@ def share_of_lr(job: Job, rounds_done: int) -> float:
     return warm * (floor + (1 - floor) * falling) * 0.1**passed
 
 
-def round_density(job: Job, stage: Stage, rounds_done: int) -> float:
-    """HeteRo-Select's cosine budget, if the job has it."""
-    if job.compress.schedule == "constant" or not stage.shared:
+def round_density(job: Job, rounds_done: int) -> float:
+    """Return the density of one of the job's rounds, which may follow HeteRo-Select's cosine budget."""
+    if job.compress.schedule == "constant":
         return job.compress.density
     swing = DENSITY_SWING * cos(pi * (job.into_cycle(rounds_done) - 1) / max(1, job.rounds - 2))
     return min(1.0, job.compress.density * (1 + swing)) if rounds_done else 1.0

@@ -1,47 +1,58 @@
 """The rounds, time and energy that a job still needs, from its recent rounds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil, exp, log
 from statistics import fmean, linear_regression
 
-from tierfed_broker.stages.plan import Agenda
-from tierfed_broker.status import Forecast, RoundStatus, Status
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.stage import Stage
+from tierfed_broker.status import Forecast, RoundStatus
 
 RECENT = 20
 FEWEST_SCORES = 4
 
 
-def forecast(status: Status, agenda: Agenda) -> Forecast | None:
-    """A closing stage takes as long as its tier's tasks, and costs a round's energy, scaled by its operations."""
-    if not (recent := status.history[-RECENT:]) or status.parent:
+def forecast(context: RunContext, closing: Callable[[int], list[Stage]], rounds_are_over: bool) -> Forecast | None:
+    """Estimate what is still to go. `closing` gives the stages that follow so many rounds.
+
+    Such a stage takes as long as its tier's tasks and costs a round's energy, both scaled by its operations.
+    """
+    record = context.record
+    model = context.model
+    recent = record.history[-RECENT:]
+    if not recent:
         return None
-    job = agenda.job
-    model = agenda.model
-    before = status.history[-RECENT - 1].seconds if status.rounds > RECENT else 0.0
-    seconds = (recent[-1].seconds - before) / len(recent)
-    rounds = 0 if agenda.rounds_are_over(status) else status.rounds_planned - status.rounds
-    if job.target and rounds:
-        rounds = min(rounds, rounds_to(job.target, status.history, model.tiers[0].name) or rounds)
-    stages = agenda.closing(status.rounds + rounds)[0 if rounds else status.closing :]
-    usual = fmean([model.tier(name).train_operations for one in recent for name in one.tiers] or [0]) or 1.0
-    closing_rounds = closing_seconds = 0.0
+    before = record.history[-RECENT - 1].seconds if record.rounds > RECENT else 0.0
+    round_seconds = (recent[-1].seconds - before) / len(recent)
+    rounds = 0 if rounds_are_over else record.rounds_planned - record.rounds
+    if context.job.target and rounds:
+        rounds = min(rounds, rounds_to(context.job.target, record.history, model.tiers[0].name) or rounds)
+
+    stages = closing(record.rounds + rounds)
+    if not rounds:
+        stages = stages[record.closing :]
+    recent_operations = [model.tier(name).train_operations for entry in recent for name in entry.tiers]
+    usual_operations = fmean(recent_operations or [0]) or 1.0
+    closing_rounds = 0.0
+    closing_seconds = 0.0
     for stage in stages:
-        assert stage.tier
-        operations = stage.tier.train_operations if stage.kind == "train" else stage.tier.infer_operations
-        closing_rounds += operations / usual
-        closing_seconds += (status.tiers[stage.tier.name].seconds or seconds) * operations / stage.tier.train_operations
-    prices = [one.priced for one in recent if one.priced is not None]
+        tier = stage.tier or model.tiers[0]
+        operations = tier.train_operations if stage.trains else tier.infer_operations
+        closing_rounds += operations / usual_operations
+        closing_seconds += (record.tiers[tier.name].seconds or round_seconds) * operations / tier.train_operations
+
+    prices = [entry.priced for entry in recent if entry.priced is not None]
     return Forecast(
         rounds=rounds,
-        seconds=seconds * rounds + closing_seconds,
+        seconds=round_seconds * rounds + closing_seconds,
         joules=fmean(prices) * (rounds + closing_rounds) if prices else None,
     )
 
 
 def rounds_to(target: float, history: Sequence[RoundStatus], tier: str) -> int | None:
-    """Fits a power law to the error of the later scores. None while that does not lead to the target."""
-    scored = [(one.round, accuracy) for one in history if (accuracy := one.merit(tier)) is not None]
-    points = [(log(round), log(max(1 - accuracy, 1e-6))) for round, accuracy in scored[len(scored) // 4 :]]
+    """Fit a power law to the error of the later scores. Return None while that does not lead to the target."""
+    scored = [(entry.round, merit) for entry in history if (merit := entry.merit(tier)) is not None]
+    points = [(log(round), log(max(1 - merit, 1e-6))) for round, merit in scored[len(scored) // 4 :]]
     if len(points) < FEWEST_SCORES or target >= 1:
         return None
     slope, intercept = linear_regression([x for x, _ in points], [y for _, y in points])

@@ -1,201 +1,183 @@
-"""What the gateway does next. All of it follows from the saved status, so a restart picks up at the same stage.
+"""Which stage comes next. All of that follows from the saved record, so a restart picks up at the same stage.
 
-A checkpoint is scored first, and then come the shared rounds.
-Then each tier in turn is finished alone, measured for norm statistics, and evaluated.
+    score a checkpoint -> the job's rounds -> for each tier: fine-tune, calibrate, evaluate
 """
 
 from dataclasses import dataclass, replace
-from math import ceil, cos, pi
+from math import ceil
 
-from tierfed.card import Model, Tier
-from tierfed.job import Job
-from tierfed_broker.state.gateway_state import GatewayState, TierModel
-from tierfed_broker.status import Status
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.stage import Scoring, Stage
+from tierfed_broker.stages.calibrate import Calibrate
+from tierfed_broker.stages.evaluate import Evaluate, Rescore
+from tierfed_broker.stages.forecast import forecast
+from tierfed_broker.stages.poll_loss import PollLoss
+from tierfed_broker.stages.training import FineTune, Train
+from tierfed_broker.status import Forecast
 
-HOLDOUT = 0.1
+CLOSING_STAGES: list[type[Stage]] = [FineTune, Calibrate, Evaluate]
+"""The kinds of stage that each tier goes through, in this order, after the job's last round."""
 ROUNDS_BETWEEN_DEVICE_SCORES = 10
 
 
 @dataclass(frozen=True)
-class Stage:
-    kind: str
-    """The kind of its tasks."""
-    tier: Tier | None = None
-    """None for a round of the shared model."""
-    rate: float = 0.0
-    """The share of `train.lr` at which a tier is finished."""
-    closing: int = 0
-    """Its number among the stages after the last shared round, from 1."""
-    opening: int = 0
-    """Its number among the stages before round 1, from 1."""
-    in_use: bool = False
-    """The model to evaluate is the tier's promoted one, and not its newest."""
+class Idle:
+    """There is nothing to do until something changes."""
 
-    @property
-    def shared(self) -> bool:
-        """Whether it is one of the job's rounds."""
-        return self.kind == "train" and not self.tier
-
-    def __str__(self) -> str:
-        if not self.tier:
-            return {"train": "a round", "poll": "asking for losses"}.get(self.kind, "putting personal models together")
-        verb = {"train": "finishing", "measure": "gathering norm statistics for", "evaluate": "scoring"}[self.kind]
-        return f"{verb} {'the promoted ' if self.in_use else ''}{self.tier.name}"
+    reason: str
 
 
-IDLE = Stage("idle")
-"""There is nothing to do until something changes."""
+class StagePlan:
+    """The order of a plain job's stages."""
 
-
-@dataclass
-class Agenda:
-    job: Job
-    model: Model
-    has_test: bool
+    def __init__(self, context: RunContext, scoring: Scoring) -> None:
+        self.context = context
+        self.job = context.job
+        self.record = context.record
+        self.scoring = scoring
 
     @property
     def holdout(self) -> float:
-        return (
-            HOLDOUT * (not self.has_test and not self.job.privacy.epsilon)
-            if self.job.data.holdout is None
-            else self.job.data.holdout
-        )
+        """The share of its samples that each device keeps out of training."""
+        return self.scoring.holdout
 
     @property
-    def wants_ranges(self) -> bool:
-        """They are one device's extremes, and cannot be summed."""
-        return not (self.job.privacy.epsilon or self.job.privacy.secure_aggregation)
-
-    def wants_model(self, version: int) -> bool:
-        """Whether each tier's model is put together after so many rounds, which costs the devices a pass."""
-        job = self.job
-        last = version % job.rounds == 0 if job.forever else version >= job.rounds
-        return version % (job.round.evaluate_every or 1) == 0 or last
-
-    def rounds_are_over(self, status: Status) -> bool:
-        exhausted = status.privacy is not None and status.privacy.exhausted
-        return status.rounds >= status.rounds_planned or status.reached is not None or exhausted
-
-    def plan(self, status: Status) -> None:
-        """Settle the round after which the job, or its present cycle, ends."""
-        job = self.job
-        rounds = status.rounds
-        status.forever = job.forever
-        status.rounds_planned = max(job.rounds, rounds)
-        if job.forever:
-            closed = not rounds or any(one.round == rounds for one in status.versions)
-            status.rounds_planned = ceil((rounds + closed) / job.rounds) * job.rounds
-        if not self.rounds_are_over(status):
-            status.closing = 0
-
-    def position(self, status: Status) -> int:
+    def position(self) -> int:
         """The rounds done, as the schedules and the tasks' seeds count them."""
-        return status.rounds
+        return self.record.rounds
 
-    def in_use(self, state: GatewayState, tier: Tier) -> TierModel:
-        """Return the model that a candidate must be as good as."""
-        return state.served[tier.name]
-
-    def seconds(self, now: float) -> float:
-        """For a task that is given now."""
+    @property
+    def gathering_seconds(self) -> float:
+        """How long the first round waits for a full cohort."""
         return self.job.round.deadline
 
-    def next(self, status: Status) -> Stage | None:
-        if self.rounds_are_over(status):
-            ahead = self.closing(status.rounds)[status.closing :]
-            stage = next((stage for stage in ahead if self._is_needed(stage, status)), None)
-            return replace(stage, in_use=True) if stage and self._must_rescore(stage, status) else stage
-        for stage in self.opening()[status.opening :] if not status.rounds else ():
-            if stage.kind == "measure" or (stage.tier and stage.tier.name in self._usable_tiers(status)):
-                return stage
-        if self.holdout and not self.has_test:
-            every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
-            for tier in self.model.tiers:
-                if _version(status, tier) >= status.tiers[tier.name].evaluated + every:
-                    return Stage("evaluate", tier)
-        return Stage("poll" if self.job.score.poll and status.polled <= status.rounds else "train")
-
-    def _usable_tiers(self, status: Status) -> set[str]:
-        return {name for name, tier in status.tiers.items() if tier.version is not None}
-
-    def _must_rescore(self, stage: Stage, status: Status) -> bool:
-        """The devices that are about to score a candidate first score the model in use, on the same samples."""
-        if stage.kind != "evaluate" or not stage.tier or self.has_test or not self.holdout:
-            return False
-        tier = status.tiers[stage.tier.name]
-        return tier.promoted not in (None, tier.version) and tier.rescored != status.rounds
-
-    def _is_needed(self, stage: Stage, status: Status) -> bool:
-        """The model that met the target keeps the norm statistics that it was scored with."""
-        if stage.kind == "measure" and stage.tier == self.model.tiers[0]:
-            return status.reached != status.rounds
-        return stage.kind != "evaluate" or bool(_version(status, stage.tier))
-
-    def tick_off(self, status: Status, stage: Stage, whole_tier: bool = False) -> None:
-        """All but the shared rounds get one attempt each, so that absent devices cannot hold up the job."""
-        if not stage.tier:
-            status.polled = status.rounds + 1
-            return
-        if stage.in_use:
-            status.tiers[stage.tier.name].rescored = status.rounds
-            return
-        if stage.opening:
-            status.opening = stage.opening
-            return
-        if stage.kind == "evaluate":
-            status.tiers[stage.tier.name].evaluated = _version(status, stage.tier)
-        status.closing = stage.closing
-        if stage.closing and whole_tier:
-            status.closing = max(one.closing for one in self.closing(status.rounds) if one.tier == stage.tier)
+    @property
+    def rounds_are_over(self) -> bool:
+        record = self.record
+        return record.rounds >= record.rounds_planned or record.reached is not None or self.reason_to_stop is not None
 
     @property
-    def scores_checkpoint(self) -> bool:
-        return bool(self.job.model.checkpoint and (self.has_test or self.holdout) and not self.job.is_personal)
+    def reason_to_stop(self) -> str | None:
+        """Why the job must end before its rounds are done, if it must."""
+        ledger = self.record.privacy
+        return "the privacy budget is spent" if ledger and ledger.exhausted else None
+
+    @property
+    def starts_again(self) -> bool:
+        """Whether another cycle follows the last stage."""
+        return self.job.forever and not self.reason_to_stop
+
+    def task_seconds(self, now: float) -> float:
+        """Return the time allowed for a task that is given now."""
+        return self.job.round.deadline
+
+    def forecast(self) -> Forecast | None:
+        return forecast(self.context, self.closing, self.rounds_are_over)
+
+    def resume(self) -> None:
+        """Bring the record in line with the job, whose rounds or target may have changed since it was saved."""
+        record = self.record
+        if self._target_has_changed():
+            record.reached = None
+        if self._scores_checkpoint and not (record.rounds or self.context.state.usable):
+            self.context.tier_models.make_from_shared()
+        self.plan_cycle()
+        if record.phase != "done" or not self.rounds_are_over:
+            record.phase = "waiting"
+            record.note = "waiting for devices"
+
+    def plan_cycle(self) -> None:
+        """Settle the round after which the job, or its present cycle, ends."""
+        job = self.job
+        record = self.record
+        record.forever = job.forever
+        record.rounds_planned = max(job.rounds, record.rounds)
+        if job.forever:
+            is_between_cycles = not record.rounds or any(kept.round == record.rounds for kept in record.versions)
+            round_in_cycle = record.rounds + 1 if is_between_cycles else record.rounds
+            record.rounds_planned = ceil(round_in_cycle / job.rounds) * job.rounds
+        if not self.rounds_are_over:
+            record.closing = 0
+
+    def next(self) -> Stage | Idle | None:
+        """Return the stage to run now, or None if the job or its cycle is over."""
+        record = self.record
+        if self.rounds_are_over:
+            stage = self._first_needed(self.closing(record.rounds)[record.closing :])
+            return self._rescoring_before(stage) or stage
+        if not record.rounds and (stage := self._first_needed(self.opening()[record.opening :])):
+            return stage
+        if self._devices_score:
+            every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
+            for tier in self.context.model.tiers:
+                known = record.tiers[tier.name]
+                if (known.version or 0) >= known.evaluated + every:
+                    return Evaluate(tier=tier)
+        return PollLoss() if self.job.score.poll and record.polled <= record.rounds else Train()
+
+    def complete(self, stage: Stage) -> None:
+        """Note that a stage has had its one attempt, so that absent devices cannot hold up the job."""
+        stage.complete(self.record)
+
+    def give_up(self, stage: Stage) -> None:
+        """Note that no device came for a stage. At the job's end, the rest of that tier's stages go with it."""
+        self.complete(stage)
+        if stage.closing and self.record.closing == stage.closing:
+            stages = self.closing(self.record.rounds)
+            self.record.closing = max(later.closing for later in stages if later.tier == stage.tier)
+
+    def ends_version(self, stage: Stage) -> bool:
+        """Say whether a version is kept after this stage, although `next` may have more."""
+        return False
 
     def opening(self) -> list[Stage]:
         """Return the stages that score a checkpoint before it is trained."""
-        stages = []
-        for tier in self.model.tiers if self.scores_checkpoint else ():
+        if not self._scores_checkpoint:
+            return []
+        stages: list[Stage] = []
+        for tier in self.context.model.tiers:
             if tier.norm_channels:
-                stages.append(Stage("measure", tier))
-            if not self.has_test:
-                stages.append(Stage("evaluate", tier))
+                stages.append(Calibrate(tier=tier))
+            if self._devices_score:
+                stages.append(Evaluate(tier=tier))
         return [replace(stage, opening=number) for number, stage in enumerate(stages, 1)]
 
     def closing(self, rounds: int) -> list[Stage]:
-        steps = []
-        slicing = self.job.slicing
-        rounds = self.job.rounds if self.job.forever else rounds
-        for tier in self.model.tiers:
-            alone = ceil(round(slicing.finish * rounds, 6)) * (tier != self.model.tiers[0])
-            steps += [("train", tier, slicing.finish_lr * (1 + cos(pi * step / alone)) / 2) for step in range(alone)]
-            steps += [("measure", tier, 0.0)] * bool(tier.norm_channels)
-            steps += [("evaluate", tier, 0.0)] * bool(self.holdout or self.wants_ranges)
-        return [Stage(*step, closing=number) for number, step in enumerate(steps, 1)]
+        """Return the stages that follow so many rounds."""
+        length = self.job.rounds if self.job.forever else rounds
+        stages = [
+            stage
+            for tier in self.context.model.tiers
+            for kind in CLOSING_STAGES
+            for stage in kind.at_end(tier, self.context, self.scoring, length)
+        ]
+        return [replace(stage, closing=number) for number, stage in enumerate(stages, 1)]
 
+    @property
+    def _devices_score(self) -> bool:
+        return bool(self.holdout) and not self.context.evaluate
 
-class PersonalAgenda(Agenda):
-    """Now and then, and at the end, every device puts its own model together, keeps it and scores it."""
+    @property
+    def _scores_checkpoint(self) -> bool:
+        return bool(self.job.model.checkpoint and (self.context.evaluate or self.holdout))
 
-    def wants_model(self, version: int) -> bool:
-        return False
+    def _first_needed(self, stages: list[Stage]) -> Stage | None:
+        return next((stage for stage in stages if stage.is_needed(self.record)), None)
 
-    def next(self, status: Status) -> Stage | None:
-        over = self.rounds_are_over(status)
-        every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
-        if status.rounds >= status.kept + (1 if over else every):
-            return Stage("keep", closing=over)
-        return super().next(status)
+    def _rescoring_before(self, stage: Stage | None) -> Stage | None:
+        """The devices that are about to score a candidate first score the model in use, on the same samples."""
+        if not (isinstance(stage, Evaluate) and self._devices_score):
+            return None
+        known = self.record.tiers[stage.tier.name]
+        if known.promoted in (None, known.version) or known.rescored == self.record.rounds:
+            return None
+        return Rescore(tier=stage.tier, closing=stage.closing, in_use=self.context.state.served[stage.tier.name])
 
-    def tick_off(self, status: Status, stage: Stage, whole_tier: bool = False) -> None:
-        if stage.kind == "keep":
-            status.kept = status.rounds
-        else:
-            super().tick_off(status, stage)
-
-    def closing(self, rounds: int) -> list[Stage]:
-        return []
-
-
-def _version(status: Status, tier: Tier | None) -> int:
-    return status.tiers[tier.name].version or 0 if tier else 0
+    def _target_has_changed(self) -> bool:
+        job = self.job
+        reached = self.record.entry(self.record.reached or 0)
+        if not reached:
+            return False
+        if not job.target or job.metric not in (None, self.record.metric):
+            return True
+        return (reached.merit(self.context.model.tiers[0].name) or 0) < job.target

@@ -1,191 +1,70 @@
-"""Turning a cohort's plans into tasks."""
+"""The stages that change weights: the job's rounds, and fine-tuning each narrow tier by itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from math import ceil
-from zlib import crc32
+from math import ceil, cos, pi
+from typing import Self
 
 import numpy as np
 from msgspec.structs import replace
 
-from tierfed.card import Card
+from tierfed.card import Tier
 from tierfed.job import Job
-from tierfed.privacy.bands import FEWEST_SURVIVORS
-from tierfed.protocol.messages import MAX_SAMPLES, PROTOCOL, Task, rounded
-from tierfed.schema import Schema
-from tierfed.scoring.classes import is_scored_by_class
+from tierfed.protocol.messages import Task, rounded
+from tierfed.submodels import slices
 from tierfed.submodels.extraction import Submodel
-from tierfed.workload import download_bytes
-from tierfed_broker.aggregation.broadcast import WeightPayload
-from tierfed_broker.aggregation.update_sketches import UpdateSketches
-from tierfed_broker.methods.dp.budget import DPRoundParams
-from tierfed_broker.methods.screening import Checks
-from tierfed_broker.rounds.weighting import planned_weight
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed.util.arrays import Array, Mask
+from tierfed_broker.aggregation.fedopt import ServerOptimizer
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.round import Round
+from tierfed_broker.rounds.stage import Scoring, Stage
+from tierfed_broker.rounds.uploads import UpdateReader
+from tierfed_broker.selection.candidate import Candidate, Demand
+from tierfed_broker.selection.cohort import training_cohort
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.schedules import device_factor, retained, round_density, share_of_lr
-from tierfed_broker.stages.plan import Agenda, Stage
+from tierfed_broker.stages.history import add_to_history
+from tierfed_broker.state.device_registry import DeviceRegistry
+from tierfed_broker.state.records import RunRecord
 
 
-def is_masked(job: Job, schema: Schema, stage: Stage, cohort: Sequence[Candidate]) -> bool:
-    """Say whether a stage runs under secure aggregation. Scores by class do where they can, and else are not sent."""
-    if not job.privacy.secure_aggregation:
-        return False
-    if stage.kind != "evaluate":
-        return stage.kind in ("train", "measure")
-    can_mask_scores = all(member.report.protocol >= PROTOCOL for member in cohort)
-    return is_scored_by_class(schema) and can_mask_scores and len(cohort) >= FEWEST_SURVIVORS
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainingStage(Stage):
+    """A stage in which devices run SGD and send their updates."""
 
+    task_kind = "train"
+    reader = UpdateReader
+    trains = True
 
-@dataclass(frozen=True)
-class Tasks:
-    """The tasks of one round."""
+    def lr_share(self, round: Round) -> float:
+        """Return the share of `train.lr` at which the round trains."""
+        raise NotImplementedError
 
-    agenda: Agenda
-    stage: Stage
-    version: int
-    cohort: Sequence[Candidate]
-    traces: UpdateSketches
-    card: Card
-    checks: Checks
-    terms: DPRoundParams | None = None
+    def density(self, round: Round) -> float:
+        """Return the share of their updates that the round's devices send, before each gets its own."""
+        return round.context.job.compress.density
 
-    def cut(self, member: Candidate) -> Submodel:
-        tier = member.plan.tier
-        slicing = self.agenda.job.slicing
-        whole = tier == self.agenda.model.tiers[0]
-        if self.stage.tier or slicing.units == "prefix" or whole or member.report.runs_tables or tier.cut:
-            return Submodel(tier.name)
-        key = self.version * slicing.stride if slicing.units == "rolling" else self._seed(member)
-        return Submodel(tier.name, slicing.units, key % 2**32)
+    def draw(self, selection: SelectionContext, context: RunContext) -> list[Candidate]:
+        return training_cohort(selection)
 
-    def duties(self) -> dict[str, list[str]]:
-        """Who measures which tiers. Norm statistics belong to one width, and need a device that holds its prefix.
+    def quorum(self, job: Job, chosen: int) -> int:
+        return ceil(min(chosen, job.round.devices) / 2)
 
-        In a shared round each device covers its own tier, and the narrowest that can also cover a tier with
-        nobody in the cohort. Asynchronous tasks come a few at a time, and cover only their own, as the C client does.
-        A child gateway covers whichever its own devices do. Under secure aggregation each covers all that it can, since
-        a sum must have several in it. A split device covers none, which would double its exchanges.
-        """
-        duties: dict[str, list[str]] = {member.device: [] for member in self.cohort}
-        if self.stage.tier and self.stage.kind == "measure":
-            return {name: [self.stage.tier.name] for name in duties}
-        if self.stage.kind == "keep":
-            return {one.device: [one.plan.tier.name] * bool(one.plan.tier.norm_channels) for one in self.cohort}
-        if self.stage.shared and self.version and self.agenda.wants_model(self.version):
-            able = [one for one in self.cohort if self.cut(one).rule == "prefix" and not one.plan.tier.cut]
-            secure = self.agenda.job.privacy.secure_aggregation
-            sites = {one.device for one in able if one.report.relays or secure}
-            together = self.agenda.job.server.mode == "sync"
-            for tier in self.agenda.model.tiers:
-                widths = {
-                    one.device: one.plan.tier.width
-                    for one in able
-                    if not one.report.runs_tables or one.plan.tier.name == tier.name
-                }
-                narrowest = min((width for width in widths.values() if width >= tier.width), default=None)
-                for name, width in widths.items():
-                    covers = name in sites or width == (narrowest if together else tier.width)
-                    if tier.norm_channels and covers and width >= tier.width:
-                        duties[name].append(tier.name)
-        return duties
-
-    def make(self, id: str, member: Candidate, parcel: WeightPayload, measure: list[str], used: str | None) -> Task:
-        job = self.agenda.job
-        stage = self.stage
-        cut = self.cut(member)
-        wants_ranges = stage.kind == "evaluate" and stage.closing and not stage.in_use and self.agenda.wants_ranges
-        upload = member.load.bytes - download_bytes(member.plan.tier, job)
-        task = Task(
-            id=id,
-            kind=stage.kind,
-            model=member.model,
-            version=self.version,
-            tier=cut.tier,
-            slice=cut.rule,
-            key=cut.key,
-            weights=parcel.whole[0].digest,
-            size=parcel.whole[0].size,
-            check=parcel.check,
-            patch=parcel.patch[0].digest if parcel.patch else None,
-            patch_size=parcel.patch[0].size if parcel.patch else 0,
-            seconds=job.round.deadline,
-            seed=self._seed(member),
-            batch=member.plan.batch,
-            reserve=ceil(round(1e4 * member.power.stop_at(upload), 6)) / 1e4,
-            holdout=0.0 if member.plan.tier.cut else self.agenda.holdout,
-            measure=",".join(measure),
-            samples=job.train.norm_samples if measure or wants_ranges else 0,
-            share=job.personal.share if job.is_personal else None,
-            cut_bits=job.split.bits if member.plan.tier.cut else 32,
-            used=used,
-        )
-        schema = self.card.schema(member.model)
-        if self._is_masked:
-            task = replace(task, masked=rounded(self._weight(member) / self._greatest_weight), key=stage.closing)
-        if stage.kind in ("evaluate", "keep"):
-            may_tell_classes = self._is_masked or not (job.privacy.secure_aggregation or job.privacy.epsilon)
-            task = replace(task, classes=may_tell_classes and is_scored_by_class(schema), in_use=stage.in_use)
-        if member.report.runs_tables and (table := member.plan.tier.table):
-            task = replace(task, table=table.blob.digest, table_size=table.blob.size)
-        if stage.kind == "poll":
-            samples = min(job.score.poll * task.batch, MAX_SAMPLES)
-            task = replace(task, samples=samples, mask_loss=job.train.masked_loss)
-        elif stage.kind == "train":
-            task = self._guarded(self._training(task, member))
-        return self.checks.added_to(task, member, schema)
-
-    @cached_property
-    def _is_masked(self) -> bool:
-        return is_masked(self.agenda.job, self.card.data, self.stage, self.cohort)
-
-    def _weight(self, member: Candidate) -> float:
-        samples = min(member.report.samples, self.checks.counted_samples(member))
-        return planned_weight(samples, member.plan.work, self.agenda.job.round.weighting)
-
-    @cached_property
-    def _greatest_weight(self) -> float:
-        return max(map(self._weight, self.cohort))
-
-    def _guarded(self, task: Task) -> Task:
-        """With what the job keeps from the gateway."""
-        job = self.agenda.job
-        terms = self.terms
-        if job.personal.merge == "fedgh":
-            return replace(task, means=True, samples=job.train.norm_samples)
-        if task.masked:
-            density = rounded(round_density(job, self.stage, self.version)) or 1.0
-            task = replace(task, density=density, least=job.compress.min_values, feedback=task.feedback * (density < 1))
-        if not terms:
-            return task
-        if job.privacy.noise_on == "device":
-            task = replace(task, bound=terms.clip, noise=terms.update_noise, count_noise=terms.count_noise)
-        return replace(task, quiet=True, bound=terms.clip if task.masked else task.bound)
-
-    def _seed(self, member: Candidate) -> int:
-        number = self.version + self.stage.closing * (self.stage.kind == "train")
-        entropy = [self.agenda.job.seed, number, crc32(member.device.encode())]
-        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
-
-    def _training(self, task: Task, member: Candidate) -> Task:
-        job = self.agenda.job
-        stage = self.stage
+    def configure(self, round: Round, member: Candidate, task: Task) -> Task:
+        job = round.context.job
         plan = member.plan
-        rate = stage.rate if stage.tier else share_of_lr(job, self.version)
-        if member.report.relays:  # A tier's own rounds leave no remainder to send later, so they are dense.
-            density = 1.0 if stage.tier else job.sites.density
-            return replace(task, alone=bool(stage.tier), lr=job.train.lr * rate, density=density, bits=job.sites.bits)
+        lr_share = self.lr_share(round)
         if job.score.lr:
-            rate *= 1 + max(member.score, job.score.floor)
+            lr_share *= 1 + max(member.score, job.score.floor)
         curved = []
-        if job.compress.curvature and self.version and plan.coding.density < 1 and not task.table:
-            curved = self.traces.layers_to_curve(member.device, np.random.default_rng(task.seed))
+        if job.compress.curvature and round.position and plan.coding.density < 1 and not task.table:
+            curved = round.context.sketches.layers_to_curve(member.device, np.random.default_rng(task.seed))
         return replace(
             task,
-            alone=stage.tier is not None,
+            alone=self.tier is not None,
             epochs=plan.epochs,
             steps=plan.steps,
-            lr=rounded(plan.lr * rate * device_factor(job, member.device, plan)),
+            lr=rounded(plan.lr * lr_share * device_factor(job, member.device, plan)),
             momentum=job.train.momentum if plan.copies else 0.0,
             decay=job.train.weight_decay,
             clip=job.train.clip,
@@ -197,6 +76,129 @@ class Tasks:
             density=rounded(plan.coding.density),
             bits=plan.coding.bits,
             codec="top-k" if task.table else plan.coding.codec,
-            feedback=rounded(retained(job, round_density(job, stage, self.version))),
+            feedback=rounded(retained(job, self.density(round))),
             curved=",".join(map(str, curved)),
         )
+
+    def commit(self, round: Round, registry: DeviceRegistry) -> None:
+        round.sums.clipping.remember()
+        for name in round.sums.clipping.excess:
+            registry.clipped(name)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Train(TrainingStage):
+    """One of the job's rounds, in which devices of all tiers train the shared model."""
+
+    phase = "training"
+    is_numbered = True
+
+    def __str__(self) -> str:
+        return "a round"
+
+    def lr_share(self, round: Round) -> float:
+        return share_of_lr(round.context.job, round.position)
+
+    def density(self, round: Round) -> float:
+        return round_density(round.context.job, round.position)
+
+    def demand(self, context: RunContext) -> Demand:
+        return Demand(self.task_kind, round_density(context.job, context.record.rounds))
+
+    def devices_needed(self, job: Job) -> int:
+        return job.round.quorum or 1
+
+    def draw(self, selection: SelectionContext, context: RunContext) -> list[Candidate]:
+        draws_tiers = context.job.slicing.assignment == "per-round"
+        return training_cohort(selection, context.model if draws_tiers else None)
+
+    def quorum(self, job: Job, chosen: int) -> int:
+        return job.round.quorum or super().quorum(job, chosen)
+
+    def submodel(self, round: Round, member: Candidate) -> Submodel:
+        tier = member.plan.tier
+        slicing = round.context.job.slicing
+        is_whole = tier == round.context.model.tiers[0]
+        if slicing.units == "prefix" or is_whole or member.report.runs_tables or tier.cut:
+            return Submodel(tier.name)
+        key = round.position * slicing.stride if slicing.units == "rolling" else round.seed_for(member.device)
+        return Submodel(tier.name, slicing.units, key % 2**32)
+
+    def calibrations(self, round: Round, cohort: Sequence[Candidate]) -> dict[str, list[str]]:
+        """Have each member calibrate its own tier, and the next wider members a tier that has nobody in the cohort.
+
+        Batch-norm statistics belong to one width, and need a device that holds its prefix. The C client can cover only
+        its own tier. A device that runs only the first layers covers none, since that would double its exchanges.
+        """
+        if not (round.position and round.context.wants_model(round.position)):
+            return {}
+        able = [
+            member for member in cohort if self.submodel(round, member).rule == "prefix" and not member.plan.tier.cut
+        ]
+        duties: dict[str, list[str]] = {member.device: [] for member in able}
+        for tier in round.context.model.tiers:
+            holders = [member for member in able if tier.norm_channels and _can_calibrate(member, tier)]
+            narrowest = min((member.plan.tier.width for member in holders), default=None)
+            for member in holders:
+                if member.plan.tier.width == narrowest:
+                    duties[member.device].append(tier.name)
+        return duties
+
+    def takes_effect(self, record: RunRecord) -> bool:
+        """Leave the updates out if the weights that were sent have met the target, so that the job ends with those."""
+        return not record.reached
+
+    def commit(self, round: Round, registry: DeviceRegistry) -> None:
+        context = round.context
+        state = context.state
+
+        def server_step(change: Array, active: Mask) -> Array:
+            context.sketches.follow(change, active)
+            return ServerOptimizer(context.job.server, state.moments)(change, active)
+
+        state.weights = round.aggregator.merge(server_step)
+        state.traces |= round.sums.sketched
+        state.finishing = {}
+        state.record.closing = 0
+        add_to_history(round, registry)
+        if context.wants_model(state.record.rounds):
+            context.tier_models.make_from_shared()
+        super().commit(round, registry)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FineTune(TrainingStage):
+    """A round in which one narrow tier trains by itself, on its own copy of its weights."""
+
+    phase = "finishing"
+    tier: Tier
+    rate: float
+    """The share of `train.lr` at which it trains."""
+
+    def __str__(self) -> str:
+        return f"finishing {self.tier.name}"
+
+    @classmethod
+    def at_end(cls, tier: Tier, context: RunContext, scoring: Scoring, rounds: int) -> list[Self]:
+        if tier == context.model.tiers[0]:
+            return []
+        slicing = context.job.slicing
+        count = ceil(round(slicing.finish * rounds, 6))
+        return [cls(tier=tier, rate=slicing.finish_lr * (1 + cos(pi * step / count)) / 2) for step in range(count)]
+
+    def lr_share(self, round: Round) -> float:
+        return self.rate
+
+    def commit(self, round: Round, registry: DeviceRegistry) -> None:
+        context = round.context
+        merged = round.aggregator.merge()
+        context.state.finishing[self.tier.name] = merged[slices.prefix(context.model, self.tier)]
+        if not self.tier.norm_channels:
+            models = context.tier_models
+            models.make_usable(self.tier, models.at_final_precision(merged), context.record.rounds, None)
+        super().commit(round, registry)
+
+
+def _can_calibrate(member: Candidate, tier: Tier) -> bool:
+    own = member.plan.tier
+    return own.name == tier.name if member.report.runs_tables else own.width >= tier.width

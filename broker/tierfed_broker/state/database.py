@@ -14,10 +14,9 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import sync
 from tierfed.util.sqlite import cannot_save, check_whole, claim, is_claimed, open_database
-from tierfed_broker.admin import client
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import LEDGER, LedgerFile
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 
 FORMAT = 2
 DATABASE = "gateway.db"
@@ -46,20 +45,20 @@ class GatewayStore:
         state = _read(self._database, self.folder / DATABASE, model=True, thorough=True)
         self._digests = dict(self._database.execute("SELECT name, digest FROM parts"))
         if state and _COPY in self._digests:
-            state.status.era = new_era()
+            state.record.era = new_era()
         if state:
-            self.ledger.charge_to(state.status, _is_only_record(self._database))
+            self.ledger.charge_to(state.record, _is_only_record(self._database))
         return state
 
     def save(self, state: GatewayState, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
         """Unless `thorough`, it leaves out the devices that have only reported or been passed over."""
-        status = state.status
+        record = state.record
         written = {}
-        devices = status.devices if thorough else state.touched
-        rounds = [one.round for one in status.history if thorough or one.round in state.unsaved]
-        kept = {f"round/{one.round}" for one in status.history} | {f"device/{name}" for name in status.devices}
+        devices = record.devices if thorough else state.changed_devices
+        rounds = [one.round for one in record.history if thorough or one.round in state.changed_rounds]
+        kept = {f"round/{one.round}" for one in record.history} | {f"device/{name}" for name in record.devices}
         try:
-            self.ledger.write(status)  # It goes first, so that a crash never leaves it behind the model.
+            self.ledger.write(record)  # It goes first, so that a crash never leaves it behind the model.
             with self._database as database:
                 for name, contents in _parts(state, devices, rounds):
                     kept.add(name)
@@ -76,8 +75,8 @@ class GatewayStore:
         self._digests |= written
         for name in gone:
             del self._digests[name]
-        state.unsaved.clear()
-        state.touched.clear()
+        state.changed_rounds.clear()
+        state.changed_devices.clear()
 
     def close(self) -> None:
         self._database.close()
@@ -95,7 +94,7 @@ def version_file(folder: Path, run: str, round: int) -> Path:
 def write_copy(path: Path, state: GatewayState, devices: Iterable[str]) -> None:
     """A whole database, which can stand in for `gateway.db`."""
     partial = path.with_name(".partial")
-    parts = (*_parts(state, devices, [one.round for one in state.status.history]), (_COPY, b""))
+    parts = (*_parts(state, devices, [one.round for one in state.record.history]), (_COPY, b""))
     try:
         partial.unlink(missing_ok=True)
         with closing(_open(partial)) as database:
@@ -119,28 +118,14 @@ def read_copy(path: Path) -> GatewayState:
     raise UsageError(f"{path} is missing or empty; choose another version, or restore a backup")
 
 
-def read_status(folder: Path | str) -> Status:
-    """The status in a broker's state folder or an emulator's run, whether or not that is still running."""
-    folder = Path(folder)
-    if live := client.ask(folder, b""):
-        return msgspec.json.decode(live, type=Status)
-    status = read_state(folder, model=False).status
-    if status.phase not in ("done", "failed") and not is_claimed(folder):
-        status.phase = "stopped"
-        status.note = "no broker is running on this folder"
-        for device in status.devices.values():
-            device.online = False
-    return status
-
-
 def read_state(folder: Path, model: bool = True) -> GatewayState:
     """The last saved state, even of a gateway that is running. Without `model` it has no weights."""
     state = None
     if (folder / DATABASE).is_file():
         with closing(_open(folder / DATABASE)) as database:
             state = _read(database, folder / DATABASE, model)
-            if state and state.status.privacy:
-                LedgerFile(folder).charge_to(state.status, _is_only_record(database))
+            if state and state.record.privacy:
+                LedgerFile(folder).charge_to(state.record, _is_only_record(database))
     if state is None:
         raise UsageError(f"{folder} holds no run; name the broker's --state or the emulator's --out")
     return state
@@ -182,10 +167,10 @@ def _is_only_record(database: sqlite3.Connection) -> bool:
 
 
 def _parts(state: GatewayState, devices: Iterable[str], rounds: Iterable[int]) -> Iterator[tuple[str, bytes]]:
-    status = state.status
-    yield "summary", msgspec.json.encode(msgspec.structs.replace(status, devices={}, history=[], current=None))
-    yield from ((f"device/{name}", msgspec.json.encode(status.devices[name])) for name in devices)
-    yield from ((f"round/{round}", msgspec.json.encode(status.entry(round))) for round in rounds)
+    record = state.record
+    yield "summary", msgspec.json.encode(msgspec.structs.replace(record, devices={}, history=[]))
+    yield from ((f"device/{name}", msgspec.json.encode(record.devices[name])) for name in devices)
+    yield from ((f"round/{round}", msgspec.json.encode(record.entry(round))) for round in rounds)
     yield from ((f"array/{name}", one.astype("<f4", copy=False).tobytes()) for name, one in state.arrays().items())
 
 
@@ -206,9 +191,9 @@ def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool 
             "devices": {name: json.loads(text) for name, text in kinds["device"].items()},
             "history": [json.loads(kinds["round"][round]) for round in sorted(kinds["round"], key=int)],
         }
-        status = msgspec.convert(json.loads(kinds["summary"][""]) | lists, Status)
+        record = msgspec.convert(json.loads(kinds["summary"][""]) | lists, RunRecord)
         return GatewayState.from_arrays(
-            status, {name: np.frombuffer(one, "<f4") for name, one in kinds["array"].items()}
+            record, {name: np.frombuffer(one, "<f4") for name, one in kinds["array"].items()}
         )
     except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({str(error).splitlines()[0]}); {remedy(path)}") from error

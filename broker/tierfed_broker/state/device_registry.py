@@ -1,65 +1,70 @@
-"""The devices that a gateway knows: who is there, and what has gone wrong with whom."""
+"""The device registry: which devices a gateway knows, who is online, and what has gone wrong with whom."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 
 from msgspec.structs import replace
 
-from tierfed.card import MAIN
 from tierfed.errors import ProtocolError
 from tierfed.job import Job
-from tierfed.protocol.messages import Report
+from tierfed.protocol.messages import Report, Task
+from tierfed.scoring import Score
 from tierfed.util.names import check_id, printable
 from tierfed.util.time_of_day import DAY
 from tierfed_broker.state.gateway_state import GatewayState
-from tierfed_broker.status import DeviceStatus
+from tierfed_broker.state.records import DeviceRecord
 
 MISSED_REPORTS = 2
-"""After this many beyond the longest silence that is allowed, a device is offline, last will or no."""
+"""After this many reports beyond the longest silence that is allowed, a device is offline, last will or no."""
 SLACK = 5.0
+LARGEST_LOSS = 1e30
+"""A device's word for its loss is kept within this, so that sums of them stay finite."""
 log = logging.getLogger(__name__)
 
 
 class DeviceRegistry:
+    """Keeps the devices' records, and marks those that the next save must write."""
+
     def __init__(self, state: GatewayState, job: Job, clock: Callable[[float], float]) -> None:
-        status = state.status
+        """`clock` turns the coordinator's time into local seconds since some midnight."""
         rules = job.round
         self.clock = clock
+        self.devices = state.record.devices
         self.called_off: dict[str, str] = {}
         """Each device's last task that a round did not wait for."""
-        self.devices = status.devices
-        self._status = status
-        self._touched = state.touched
+        self._state = state
+        self._record = state.record
         self._limits = job.limits
-        self._silence = (rules.report_slowdown + MISSED_REPORTS) * rules.report_every + SLACK
-        self._group_of = job.group_of
-        self._heard: dict[str, float] = {}
+        self._longest_silence = (rules.report_slowdown + MISSED_REPORTS) * rules.report_every + SLACK
+        self._heard_at: dict[str, float] = {}
         for device in self.devices.values():
             device.online = False
 
     def is_new(self, name: str) -> bool:
-        """True until the device has reported to this start of the gateway."""
-        return name not in self._heard
+        """Say whether the device has yet to report to this start of the gateway."""
+        return name not in self._heard_at
 
-    def reported(self, name: str, report: Report, now: float) -> DeviceStatus:
+    def count_joined(self) -> int:
+        """Count the devices that have loaded this run's card."""
+        return sum(self.devices[name].report.run == self._record.token for name in self._heard_at)
+
+    def mark_for_saving(self, names: Iterable[str]) -> None:
+        """Have the next save write these devices. A device that has only reported waits for a thorough save."""
+        self._state.changed_devices.update(names)
+
+    def reported(self, name: str, report: Report, group: str | None, now: float) -> DeviceRecord:
+        """Take in a report, and register the device if it is new."""
         if name not in self.devices:
-            try:
-                check_id(name)
-            except ValueError as error:
-                raise ProtocolError(f"a device id must {error}") from error
-            if len(self.devices) >= self._limits.devices:
-                raise ProtocolError(f"the gateway already knows limits.devices = {self._limits.devices:,} devices")
-            self.devices[name] = DeviceStatus()
-            self._touched.add(name)
+            self._register(name)
         device = self.devices[name]
-        device.group = None if (group := self._group_of(name)) == MAIN else group
         if device.doubt and not device.online:
             device.doubt.recheck = 0  # It may have been mended while it was away.
+        self._heard_at[name] = now
+        device.group = group
         device.report = report
         device.online = True
-        self._heard[name] = now
-        device.wakes = self._status.seconds + report.wakes if report.wakes else None
+        device.wakes = self._record.seconds + report.wakes if report.wakes else None
         device.estimate.learn(report, self.clock(now))
         if report.battery is not None:
             device.battery_min = min(report.battery, 1.0 if device.battery_min is None else device.battery_min)
@@ -67,60 +72,120 @@ class DeviceRegistry:
             device.error = report.problem
         return device
 
-    def carried(self, name: str, size: int, now: float) -> None:
+    def count_bytes(self, name: str, size: int, now: float) -> None:
+        """Count a message toward the device's daily data cap."""
         if device := self.devices.get(name):
             day = int(self.clock(now) // DAY)
-            device.day, device.bytes_that_day = day, size + device.bytes_that_day * (device.day == day)
+            if device.day != day:
+                device.day = day
+                device.bytes_that_day = 0
+            device.bytes_that_day += size
 
-    def call_off(self, name: str, task: str, reason: str) -> None:
-        """Through no fault of its own. The device drops the task when it hears, and can take the next."""
-        self.called_off[name] = task
-        self.rest(name)
-        self.pass_over(name, reason)
-
-    def rest(self, name: str) -> None:
-        """Its task has ended, though the report that says so may still be on its way."""
-        self.devices[name].report = replace(self.devices[name].report, busy=False)
+    def went_offline(self, name: str) -> None:
+        self.devices[name].online = False
 
     def expire(self, now: float) -> None:
+        """Take silent devices for offline, and end the quarantines whose time is up."""
         for name, device in self.devices.items():
-            if device.wakes is not None or now > self._heard.get(name, -inf) + self._silence:
+            if device.wakes is not None or now > self._heard_at.get(name, -inf) + self._longest_silence:
                 device.online = False
-            if device.quarantine_ends is not None and self._status.seconds >= device.quarantine_ends:
-                device.quarantine = device.quarantine_ends = None  # Its strikes stand: one more sends it back.
+            if device.quarantine_ends is not None and self._record.seconds >= device.quarantine_ends:
+                device.quarantine = None  # Its strikes stand: one more sends it back.
+                device.quarantine_ends = None
 
-    def judge(self, name: str, bad: str | None) -> None:
-        """Count a device's update toward quarantine, or else clear its record."""
+    def chosen(self, name: str, score: float | None) -> None:
+        """Note that a device was drawn for one of the job's rounds."""
         device = self.devices[name]
-        limits = self._limits
-        device.strikes = device.strikes + 1 if bad else 0
-        if not device.doubt:
-            device.suspect = f"its last update was bad ({printable(bad)})" if bad else None
-        if bad and device.strikes >= limits.strikes:
-            device.quarantine = f"{device.strikes} bad updates in a row (the last: {printable(bad)})"
-            device.quarantine_ends = self._status.seconds + limits.quarantine
-            self.pass_over(name, f"in quarantine: {device.quarantine}")
-            log.warning("%s is in quarantine: %s", name, device.quarantine, extra={"facts": {"device": name}})
+        device.chosen += 1
+        device.last_chosen = self._record.rounds + 1
+        device.score = score
+        device.waited = 0
 
-    def joined(self) -> int:
-        return sum(name in self._heard and one.report.run == self._status.token for name, one in self.devices.items())
+    def not_chosen(self, name: str) -> None:
+        """Note that a device was eligible for one of the job's rounds, and was not drawn."""
+        self.devices[name].waited += 1
+        self.pass_over(name, "eligible, but not drawn")
 
     def pass_over(self, name: str, reason: str) -> None:
+        """Note why a device has no part in the next round."""
         self.devices[name].reason = reason
-        self.devices[name].reason_round = self._round()
+        self.devices[name].reason_round = min(self._record.rounds + 1, self._record.rounds_planned)
+
+    def trains(self, name: str, task: Task) -> None:
+        """Note that a device has been given a training task, for which it will fetch that tier's graphs."""
+        device = self.devices[name]
+        device.density = task.density
+        device.bits = task.bits
+        if task.tier not in device.estimate.graphs:
+            device.estimate.graphs += (task.tier,)
+
+    def used(self, name: str, task: str) -> None:
+        """Note that a task's result has become part of the saved state."""
+        self.devices[name].last_used = task
+
+    def told_loss(self, name: str, loss: float | None) -> None:
+        self.devices[name].loss = None if loss is None else min(max(loss, -LARGEST_LOSS), LARGEST_LOSS)
+
+    def merged(self, name: str) -> None:
+        """Note that the round which has just been counted has an update from this device."""
+        self.devices[name].updates += 1
+        self.devices[name].trained = self._record.rounds
+
+    def keeps_own_model(self, name: str, tier: str, score: Score) -> None:
+        self.devices[name].model = tier
+        self.devices[name].own = score
+
+    def planned(self, name: str, tier: str, is_split: bool) -> None:
+        """Note the widest tier that a device can run, and whether it runs only the first layers of it."""
+        self.devices[name].tier = tier
+        self.devices[name].split = is_split
+
+    def clipped(self, name: str) -> None:
+        self._record.clipped += 1
+        self.devices[name].clipped += 1
+
+    def finished_task(self, name: str) -> None:
+        """Note that a device is free again, though the report that says so may still be on its way."""
+        self.devices[name].report = replace(self.devices[name].report, busy=False)
+
+    def call_off(self, name: str, task: str, reason: str) -> None:
+        """End a task through no fault of the device's. It drops the task when it hears, and can take the next."""
+        self.called_off[name] = task
+        self.finished_task(name)
+        self.pass_over(name, reason)
 
     def blame(self, name: str, reason: str) -> None:
-        """A device was chosen, and gave nothing usable."""
+        """Note that a device was chosen, and gave nothing usable."""
         log.warning("%s: %s", name, reason, extra={"facts": {"device": name}})
         self.pass_over(name, reason)
         self.devices[name].error = reason
 
+    def judge(self, name: str, bad: str | None) -> None:
+        """Count a bad update toward quarantine, or clear the count after a good one."""
+        device = self.devices[name]
+        device.strikes = device.strikes + 1 if bad else 0
+        if not device.doubt:
+            device.suspect = f"its last update was bad ({printable(bad)})" if bad else None
+        if bad and device.strikes >= self._limits.strikes:
+            device.quarantine = f"{device.strikes} bad updates in a row (the last: {printable(bad)})"
+            device.quarantine_ends = self._record.seconds + self._limits.quarantine
+            self.pass_over(name, f"in quarantine: {device.quarantine}")
+            log.warning("%s is in quarantine: %s", name, device.quarantine, extra={"facts": {"device": name}})
+
     def refuse(self, name: str, error: ProtocolError) -> None:
-        self._status.refused += 1
+        """Count a message that broke the protocol."""
+        self._record.refused += 1
         if device := self.devices.get(name):
             device.refused += 1
             device.error = f"refused: {printable(str(error))}"
         log.debug("Refused a message from %r: %s", name[:80], error)
 
-    def _round(self) -> int:
-        return min(self._status.rounds + 1, self._status.rounds_planned)
+    def _register(self, name: str) -> None:
+        try:
+            check_id(name)
+        except ValueError as error:
+            raise ProtocolError(f"a device id must {error}") from error
+        if len(self.devices) >= self._limits.devices:
+            raise ProtocolError(f"the gateway already knows limits.devices = {self._limits.devices:,} devices")
+        self.devices[name] = DeviceRecord()
+        self.mark_for_saving([name])

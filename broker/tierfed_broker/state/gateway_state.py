@@ -13,7 +13,7 @@ from tierfed.digests import digest
 from tierfed.job import Job
 from tierfed.scoring import Score
 from tierfed.util.arrays import Floats
-from tierfed_broker.status import Status, TierStatus
+from tierfed_broker.state.records import RunRecord, TierRecord
 
 _VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal")
 _MODELS = ("usable", "served")
@@ -35,7 +35,7 @@ class TierModel:
 
 @dataclass
 class GatewayState:
-    status: Status
+    record: RunRecord
     weights: Floats
     usable: dict[str, TierModel] = field(default_factory=dict)
     finishing: dict[str, Floats] = field(default_factory=dict)
@@ -51,24 +51,24 @@ class GatewayState:
     sent: dict[str, Floats] = field(default_factory=dict)
     personal: dict[str, Floats] = field(default_factory=dict)
     """Weights apart from the shared model: `first/<group>`, FedSAK's `device/<id>`, and `head/<tier>`."""
-    unsaved: set[int] = field(default_factory=set)
+    changed_rounds: set[int] = field(default_factory=set)
     """The rounds whose history has changed since the last save."""
-    touched: set[str] = field(default_factory=set)
+    changed_devices: set[str] = field(default_factory=set)
     """The devices of which the next save must not leave out what has changed."""
 
     def promoted(self) -> "GatewayState":
         """The state as it is handed out: with each tier's promoted model as its usable one."""
         tiers = {
             name: structs.replace(tier, version=tier.promoted, scored=tier.promoted, score=tier.promoted_score)
-            for name, tier in self.status.tiers.items()
+            for name, tier in self.record.tiers.items()
         }
-        return replace(self, status=structs.replace(self.status, tiers=tiers), usable=self.served)
+        return replace(self, record=structs.replace(self.record, tiers=tiers), usable=self.served)
 
     def as_written(self) -> "GatewayState":
         """Return the state as `models/` has it: a tier that was never promoted has its newest model there."""
         promoted = self.promoted()
-        unpromoted = {name: self.status.tiers[name] for name in self.usable if name not in self.served}
-        promoted.status.tiers |= {
+        unpromoted = {name: self.record.tiers[name] for name in self.usable if name not in self.served}
+        promoted.record.tiers |= {
             name: structs.replace(tier, score=tier.score if tier.scored == tier.version else Score())
             for name, tier in unpromoted.items()
         }
@@ -84,8 +84,8 @@ class GatewayState:
         return arrays
 
     @classmethod
-    def from_arrays(cls, status: Status, arrays: Mapping[str, Floats]) -> Self:
-        state = cls(status, arrays.get("weights", np.zeros(0, np.float32)))
+    def from_arrays(cls, record: RunRecord, arrays: Mapping[str, Floats]) -> Self:
+        state = cls(record, arrays.get("weights", np.zeros(0, np.float32)))
         for path, array in arrays.items():
             kind, _, name = path.partition("/")
             if kind in _VECTORS:
@@ -103,7 +103,7 @@ def first_state(job: Job, card: Card, first: Mapping[str, Floats], run: str) -> 
     weights = first[MAIN]
     graphs = [tier.graphs["train"].digest for name in (MAIN, *job.groups) for tier in card.models[name].tiers]
     identity = json.dumps([card.data.columns, card.data.labels, graphs, *[job.personal.share] * job.is_personal])
-    status = Status(
+    record = RunRecord(
         name=job.name,
         run=run,
         bundle=digest(identity.encode() + weights.tobytes()),
@@ -111,6 +111,6 @@ def first_state(job: Job, card: Card, first: Mapping[str, Floats], run: str) -> 
         personal=job.is_personal,
         accuracy={tier.name: None for tier in tiers},
         rmse={tier.name: None for tier in tiers},
-        tiers={tier.name: TierStatus(width=tier.width, parameters=tier.parameters) for tier in tiers},
+        tiers={tier.name: TierRecord(width=tier.width, parameters=tier.parameters) for tier in tiers},
     )
-    return GatewayState(status, weights, personal={f"first/{name}": first[name] for name in first if job.is_personal})
+    return GatewayState(record, weights, personal={f"first/{name}": first[name] for name in first if job.is_personal})

@@ -10,8 +10,8 @@ from msgspec import Struct
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import write_atomically
-from tierfed_broker.state.privacy_ledger import PrivacyLedger
-from tierfed_broker.status import DeviceStatus, Status
+from tierfed_broker.status.privacy_ledger import PrivacyLedger
+from tierfed_broker.state.records import DeviceRecord, RunRecord
 
 FORMAT = 1
 LEDGER = "privacy-ledger.json"
@@ -25,28 +25,28 @@ class Costs(Struct, kw_only=True):
     """The exposure of each device that has any."""
 
     @classmethod
-    def of(cls, spending: PrivacyLedger, devices: Mapping[str, DeviceStatus]) -> Self:
+    def of(cls, spending: PrivacyLedger, devices: Mapping[str, DeviceRecord]) -> Self:
         exposures = {name: device.exposure for name, device in devices.items() if device.exposure}
         return cls(spending=spending, exposures=exposures)
 
-    def charge_to(self, status: Status) -> None:
+    def charge_to(self, record: RunRecord) -> None:
         """Raise each figure in the status to what is recorded here. None ever falls.
 
         A run that has trained with no noise can have no epsilon, and is refused.
         """
         recorded = self.spending
-        if status.privacy is None:
+        if record.privacy is None:
             if not (self.exposures or recorded.sampled or recorded.least_exposure or recorded.lost):
                 return
-            if status.rounds:
+            if record.rounds:
                 raise UsageError(
                     "that run has trained with no noise, and this state has a privacy ledger; "
                     "start a broker on a backup of that run, in a folder of its own"
                 )
-            status.privacy = PrivacyLedger(budget=recorded.budget, delta=recorded.delta, clip=recorded.clip)
-        status.privacy.raise_to(recorded)
+            record.privacy = PrivacyLedger(budget=recorded.budget, delta=recorded.delta, clip=recorded.clip)
+        record.privacy.raise_to(recorded)
         for name, exposure in self.exposures.items():
-            device = status.devices.setdefault(name, DeviceStatus(online=False))
+            device = record.devices.setdefault(name, DeviceRecord(online=False))
             device.exposure = max(device.exposure, exposure)
 
 
@@ -75,25 +75,25 @@ class LedgerFile:
         except (FileNotFoundError, ValueError, msgspec.DecodeError):
             return None
 
-    def write(self, status: Status) -> None:
+    def write(self, record: RunRecord) -> None:
         """Record what the status has spent, unless that is unknown or has not changed."""
-        if status.privacy is None or status.privacy.lost:
+        if record.privacy is None or record.privacy.lost:
             return
-        costs = msgspec.json.encode(Costs.of(status.privacy, status.devices))
+        costs = msgspec.json.encode(Costs.of(record.privacy, record.devices))
         if costs != self._written:
             write_atomically(self.path, msgspec.json.encode(_Stored(FORMAT, digest(costs), msgspec.Raw(costs))))
             self._written = costs
 
-    def charge_to(self, status: Status, is_only_record: bool = False) -> None:
+    def charge_to(self, record: RunRecord, is_only_record: bool = False) -> None:
         """Bring a status that may be old up to the ledger, or mark its spending as lost if there is no ledger.
 
         A status that `is_only_record` comes from a gateway that kept no ledger file, and needs none.
         """
         if costs := self.read():
-            costs.charge_to(status)
-        elif status.privacy and not is_only_record:
-            status.privacy.lost = True
-        elif self.path.exists() and not status.privacy:
+            costs.charge_to(record)
+        elif record.privacy and not is_only_record:
+            record.privacy.lost = True
+        elif self.path.exists() and not record.privacy:
             raise UsageError(
                 f"{self.path} is damaged, and nothing else says what was spent. Delete it, start the broker with no "
                 f"devices, and run `tierfed control {self.path.parent} spent EPSILON`"

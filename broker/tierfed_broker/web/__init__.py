@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from tierfed_broker.web.server import WebServer
 
 
-def open_web(address: str, desk: GatewayHandle) -> "WebServer":
+def open_web(address: str, handle: GatewayHandle) -> "WebServer":
     """Serve at `HOST:PORT` until it is closed. The web libraries load only now."""
     with needs_extra("broker"):
         from tierfed_broker.web.server import WebServer
 
-    return WebServer(address, desk)
+    return WebServer(address, handle)

@@ -16,21 +16,21 @@ T = TypeVar("T")
 
 
 class AsyncGatewayHandle:
-    def __init__(self, desk: GatewayHandle) -> None:
-        self.folder = desk.folder
-        self._desk = desk
+    def __init__(self, handle: GatewayHandle) -> None:
+        self.folder = handle.folder
+        self._handle = handle
         self._reader = ThreadPoolExecutor(1, "http-reader")
 
     async def look(self, read: Callable[[Status], T]) -> T:
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._reader.submit(self._desk.look, read)), PATIENCE)
+            return await asyncio.wait_for(asyncio.wrap_future(self._reader.submit(self._handle.look, read)), PATIENCE)
         except TimeoutError:
             raise HTTPException(503, f"the gateway has not answered for {PATIENCE:g} s") from None
 
     async def order(self, order: Order) -> str:
         """A gateway that does not answer is not given the order, which it might carry out long afterwards."""
         await self.look(lambda _: None)
-        return await asyncio.to_thread(self._desk.order, order)
+        return await asyncio.to_thread(self._handle.order, order)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)

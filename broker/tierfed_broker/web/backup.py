@@ -19,10 +19,10 @@ No backup holds the privacy ledger. Under differential privacy, the broker says 
 """
 
 
-async def back_up(clerk: AsyncGatewayHandle) -> IO[bytes]:
+async def back_up(gateway: AsyncGatewayHandle) -> IO[bytes]:
     """A gzipped tar in a file with no name, so nothing stays behind however the download ends."""
     with tempfile.TemporaryDirectory(prefix="tierfed-backup-") as scratch:
-        await clerk.order(Backup(str(Path(scratch, TOP))))
+        await gateway.order(Backup(str(Path(scratch, TOP))))
         return await asyncio.to_thread(_pack, Path(scratch, TOP))
 
 

@@ -79,7 +79,7 @@ def rows_of(status: Status) -> list[Row]:
             one.quarantine,
             None if one.quarantine_ends is None else max(0.0, one.quarantine_ends - now),
             f"{one.suspect}{consequence(one)}" if one.suspect else None,
-            bool(one.doubt and one.doubt.severity >= Severity.ODD and not one.trusted),
+            one.suspicion_effect in ("not pooled", "kept out"),
         )
         for name, one in status.devices.items()
     ]

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def overview(status: Status) -> dict[str, Any]:
-    left_out = ("devices", "history", "lengths", "surveys", "current", "versions")
+    left_out = ("devices", "history", "current", "versions")
     found: dict[str, Any] = to_builtins({key: value for key, value in asdict(status).items() if key not in left_out})
     tiers = Counter([device.tier for device in status.devices.values()])
     return found | {

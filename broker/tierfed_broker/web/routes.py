@@ -31,8 +31,8 @@ PAGES = {"/": _STATIC / "index.html"} | {
 }
 
 
-def application(clerk: AsyncGatewayHandle) -> Starlette:
-    api = _Api(clerk)
+def application(gateway: AsyncGatewayHandle) -> Starlette:
+    api = _Api(gateway)
     routes = [
         Route("/api/status", api.status),
         Route("/api/overview", api.overview),
@@ -60,24 +60,24 @@ async def refusal(_: Request, error: Exception) -> Response:
 
 
 class _Api:
-    def __init__(self, clerk: AsyncGatewayHandle) -> None:
-        self._clerk = clerk
-        self._state = clerk.folder
+    def __init__(self, gateway: AsyncGatewayHandle) -> None:
+        self._gateway = gateway
+        self._state = gateway.folder
         self._backing_up = asyncio.Lock()
 
     async def status(self, _: Request) -> Response:
-        return Response(await self._clerk.look(Status.to_json), media_type=_JSON)
+        return Response(await self._gateway.look(Status.to_json), media_type=_JSON)
 
     async def overview(self, _: Request) -> Response:
-        return _json(await self._clerk.look(overview))
+        return _json(await self._gateway.look(overview))
 
     async def devices(self, request: Request) -> Response:
         query = msgspec.convert(dict(request.query_params), devices.Query, strict=False)
-        return _json(devices.page_of(await self._clerk.look(devices.rows_of), query))
+        return _json(devices.page_of(await self._gateway.look(devices.rows_of), query))
 
     async def device(self, request: Request) -> Response:
         name = request.path_params["id"]
-        if (found := await self._clerk.look(lambda status: msgspec.to_builtins(status.devices.get(name)))) is None:
+        if (found := await self._gateway.look(lambda status: msgspec.to_builtins(status.devices.get(name)))) is None:
             raise HTTPException(404, f"the gateway knows no device {name!r:.80}")
         return _json(found)
 
@@ -102,23 +102,23 @@ class _Api:
             raise UsageError("a backup's folder cannot be named over the network; POST /api/backup gives an archive")
         if isinstance(order, Switch) and order.bundle is not None:
             order = msgspec.structs.replace(order, bundle=str(files.find_bundle(self._state, order.bundle)))
-        return _json({"said": await self._clerk.order(order)})
+        return _json({"said": await self._gateway.order(order)})
 
     async def backup(self, request: Request) -> Response:
         await _body(request)
         if self._backing_up.locked():
             raise HTTPException(409, "another backup is being made; try again when it is done")
         async with self._backing_up:
-            made = await backup.back_up(self._clerk)
+            made = await backup.back_up(self._gateway)
         headers = _saved_as(time.strftime("tierfed-backup-%Y%m%d-%H%M%S.tar.gz"))
         headers |= {"Content-Length": str(made.tell()), "Tierfed-Left-Out": backup.LEFT_OUT}
         return StreamingResponse(backup.chunks(made), headers=headers, media_type="application/gzip")
 
     async def metrics(self, _: Request) -> Response:
-        return Response(generate_latest(await self._clerk.look(Metrics)), media_type="text/plain; version=0.0.4")
+        return Response(generate_latest(await self._gateway.look(Metrics)), media_type="text/plain; version=0.0.4")
 
     async def health(self, _: Request) -> Response:
-        phase, note, connected = await self._clerk.look(lambda status: (status.phase, status.note, status.connected))
+        phase, note, connected = await self._gateway.look(lambda status: (status.phase, status.note, status.connected))
         if not connected:
             raise HTTPException(503, "the gateway has lost its MQTT server")
         if phase in ("failed", "stopped"):
@@ -126,7 +126,7 @@ class _Api:
         return _json({"phase": phase, "note": note})
 
     async def _run(self) -> str:
-        return await self._clerk.look(lambda status: status.run)
+        return await self._gateway.look(lambda status: status.run)
 
 
 async def _page(request: Request) -> Response:

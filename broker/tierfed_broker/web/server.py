@@ -25,17 +25,17 @@ log = logging.getLogger(__name__)
 
 
 class WebServer:
-    def __init__(self, address: str, desk: GatewayHandle) -> None:
+    def __init__(self, address: str, handle: GatewayHandle) -> None:
         with ExitStack() as stack:
             listener = stack.enter_context(listen(address, "--http", True))
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             host, port = local_address(listener)
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            access = Access(desk.folder, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+            access = Access(handle.folder, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
             if not access.loopback:
                 log.warning("The dashboard needs the token in %s. It has no TLS of its own", access.file)
             config = uvicorn.Config(
-                Guard(application(stack.enter_context(closing(AsyncGatewayHandle(desk)))), access),
+                Guard(application(stack.enter_context(closing(AsyncGatewayHandle(handle)))), access),
                 http=_Connection,
                 ws="none",
                 loop="asyncio",

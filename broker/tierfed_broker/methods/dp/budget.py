@@ -17,21 +17,21 @@ from tierfed.job.tables.privacy import NO_STATISTICS
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.privacy.gaussian import VOTE
 from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_exposure, least_noise
-from tierfed_broker.selection.eligibility import Candidate
-from tierfed_broker.state.privacy_ledger import PrivacyLedger
-from tierfed_broker.status import Status
+from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.status.privacy_ledger import PrivacyLedger
+from tierfed_broker.state.records import RunRecord
 
 FIRST_CLIP = 0.1
 VOTES_SHARE = 0.1
 """The most of a round's cost, in `1 / noise**2`, that the votes on an adaptive bound take."""
 
 
-def check_privacy(bundle: Bundle, status: Status) -> None:
+def check_privacy(bundle: Bundle, record: RunRecord) -> None:
     if bundle.job.privacy.epsilon is None:
-        if status.privacy:
+        if record.privacy:
             raise UsageError("this state has a privacy ledger; keep privacy.epsilon, or use a new state folder")
         return
-    if status.rounds and not status.privacy:
+    if record.rounds and not record.privacy:
         raise UsageError("this run has trained with no noise, so no epsilon could hold; use a new state folder")
     if bundle.card.models[MAIN].tiers[0].norm_channels and not bundle.job.is_personal:
         raise UsageError(NO_STATISTICS)
@@ -54,19 +54,19 @@ class DPRoundParams:
 
 
 class Budget:
-    def __init__(self, status: Status, job: Job) -> None:
+    def __init__(self, record: RunRecord, job: Job) -> None:
         rules = self._rules = job.privacy
         assert rules.epsilon
-        self._status = status
+        self._record = record
         self._job = job
         self._poisson = job.round.selection == "poisson"
-        spent = self.spent = status.privacy or PrivacyLedger(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
+        spent = self.spent = record.privacy or PrivacyLedger(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
         if (spent.budget, spent.delta) != (rules.epsilon, rules.delta):
             spent.budget = rules.epsilon
             spent.delta = rules.delta
             spent.noise = None
             spent.exhausted = False
-        status.privacy = spent
+        record.privacy = spent
         spent.noise = rules.noise or spent.noise
         spent.clip = rules.clip or spent.clip
         if not spent.lost:  # A restored version has the total, and lacks the devices' exposures behind it.
@@ -85,10 +85,10 @@ class Budget:
         spent.epsilon = self._epsilon(sampled, self._most_exposure)
         spent.lost = False
 
-    def solvent(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+    def within_budget(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those whose budget has room for another round. The job is exhausted when too few devices' has."""
         spent = self.spent
-        devices = self._status.devices
+        devices = self._record.devices
         noise = spent.noise = spent.noise or self._calibrated(len(candidates))
         if self._poisson:
             after = self._sampled((self._rate(len(candidates)), noise, 1))
@@ -106,7 +106,7 @@ class Budget:
         spent.exhausted = len(able) < len(candidates) and left < fewest
         return able
 
-    def terms(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> DPRoundParams:
+    def round_params(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> DPRoundParams:
         rules = self._rules
         noise = self.spent.noise
         assert noise
@@ -124,21 +124,21 @@ class Budget:
     def rate(self, eligible: int) -> float | None:
         return self._rate(eligible) if self._poisson else None
 
-    def charge(self, terms: DPRoundParams, devices: Collection[str]) -> None:
-        if terms.rate:
-            self.spent.sampled = list(self._sampled((terms.rate, terms.noise, 1)))
-        for name in () if terms.rate else devices:
-            device = self._status.devices[name]
-            device.exposure = max(device.exposure, self.spent.least_exposure) + terms.noise**-2
+    def charge(self, params: DPRoundParams, devices: Collection[str]) -> None:
+        if params.rate:
+            self.spent.sampled = list(self._sampled((params.rate, params.noise, 1)))
+        for name in () if params.rate else devices:
+            device = self._record.devices[name]
+            device.exposure = max(device.exposure, self.spent.least_exposure) + params.noise**-2
         self.spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
 
     @property
     def _full_cohort(self) -> int:
-        return min(self._job.round.devices, sum(bool(one.report.samples) for one in self._status.devices.values()))
+        return min(self._job.round.devices, sum(bool(one.report.samples) for one in self._record.devices.values()))
 
     @property
     def _most_exposure(self) -> float:
-        return max([self.spent.least_exposure, *(device.exposure for device in self._status.devices.values())])
+        return max([self.spent.least_exposure, *(device.exposure for device in self._record.devices.values())])
 
     def _rate(self, eligible: int) -> float:
         """Rounded down to two digits, so that the ledger has few different ones."""
@@ -156,7 +156,7 @@ class Budget:
 
     def _calibrated(self, eligible: int) -> float:
         """For the rounds that are left, if the fleet stays as it is and its devices take turns."""
-        rounds = max(1, self._status.rounds_planned - self._status.rounds)
+        rounds = max(1, self._record.rounds_planned - self._record.rounds)
         rate = self._rate(eligible)
         exposure = self._most_exposure
         turns = ceil(rounds * min(1.0, self._job.round.devices / eligible)) * (1 + 1e-9)

@@ -23,16 +23,16 @@ CLIP_RATE = 0.2
 
 
 class DPFedAvg(PartitionedAverage):
-    def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, terms: DPRoundParams) -> None:
+    def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, params: DPRoundParams) -> None:
         super().__init__(model, weights, sent=sent)
         self._job = job
-        self._terms = terms
+        self._params = params
         self._adds_noise = job.privacy.noise_on == "gateway"
         self._votes = 0.0
 
     def add(self, update: Update) -> None:
         if self._adds_noise:  # After decoding, since compression can lengthen an update.
-            values, within = gaussian.clipped(update.change.values, self._terms.clip)
+            values, within = gaussian.clipped(update.change.values, self._params.clip)
             update = replace(update, change=replace(update.change, values=values), within=within)
         self._votes += update.within
         super().add(update)
@@ -42,14 +42,14 @@ class DPFedAvg(PartitionedAverage):
         super().add_partial(partial, weight, scale)
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        terms = self._terms
+        params = self._params
         holders = np.zeros(len(self._weights))
-        for tier, count in terms.holders.items():
+        for tier, count in params.holders.items():
             holders[self._coordinates(Submodel(tier))] += count
         holders *= slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
         total = self._groups[""].changes.astype(np.float64)
         if self._adds_noise:
-            total += terms.update_noise * terms.clip * gaussian.noise(len(total))
+            total += params.update_noise * params.clip * gaussian.noise(len(total))
         return {"": ((total / np.maximum(holders, 1)).astype(np.float32), holders)}
 
     def influence(self) -> dict[str, float]:
@@ -57,9 +57,9 @@ class DPFedAvg(PartitionedAverage):
         return {}
 
     def next_clip(self) -> float:
-        terms = self._terms
-        if not terms.count_noise:
-            return terms.clip
-        votes = self._votes + terms.count_noise * float(gaussian.noise(1)[0]) * self._adds_noise
-        unclipped = min(max(0.5 + votes / max(1.0, sum(terms.holders.values())), 0.0), 1.0)
-        return float(f"{terms.clip * exp(CLIP_RATE * (self._job.privacy.quantile - unclipped)):.4g}")
+        params = self._params
+        if not params.count_noise:
+            return params.clip
+        votes = self._votes + params.count_noise * float(gaussian.noise(1)[0]) * self._adds_noise
+        unclipped = min(max(0.5 + votes / max(1.0, sum(params.holders.values())), 0.0), 1.0)
+        return float(f"{params.clip * exp(CLIP_RATE * (self._job.privacy.quantile - unclipped)):.4g}")

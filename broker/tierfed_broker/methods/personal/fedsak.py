@@ -20,7 +20,7 @@ from tierfed_broker.aggregation import Optimizer, Update
 from tierfed_broker.aggregation.broadcast import BroadcastWeights
 from tierfed_broker.aggregation.heterofl import PartitionedAverage
 from tierfed_broker.selection.schedules import share_of_lr
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 
 
 def trace_norm_step(stack: Array, sizes: Sequence[float]) -> Array:
@@ -38,13 +38,13 @@ def trace_norm_step(stack: Array, sizes: Sequence[float]) -> Array:
 
 
 class FedSAK(PartitionedAverage):
-    def __init__(self, model: Model, weights: Floats, job: Job, kept: dict[str, Floats], status: Status) -> None:
+    def __init__(self, model: Model, weights: Floats, job: Job, kept: dict[str, Floats], record: RunRecord) -> None:
         """`merge` updates `kept`, which has each device's shared layers at the widest tier's size."""
         super().__init__(model, weights)
         self._job = job
         self._kept = kept
-        self._devices = status.devices
-        self._size = job.personal.coupling * share_of_lr(job, status.rounds)
+        self._devices = record.devices
+        self._size = job.personal.coupling * share_of_lr(job, record.rounds)
         self._shared = slices.shared(model, model.tiers[0], job.personal.share)
         self._trained: dict[str, tuple[Floats, str]] = {}
 

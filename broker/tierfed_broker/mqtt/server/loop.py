@@ -80,7 +80,7 @@ class Loop:
         finally:
             for door in self._doors:
                 door.listener.close()
-            for client in (*exchange.seats.values(), *exchange.touched, *self._strangers()):
+            for client in (*exchange.seats.values(), *exchange.changed_devices, *self._strangers()):
                 client.socket.close()
             self._stopped.close()
             self._selector.close()
@@ -111,7 +111,7 @@ class Loop:
                 continue
             client = Connection(link, address[0], door.gate, self._exchange.now)
             door.strangers[client] = None
-            self._exchange.touched.add(client)
+            self._exchange.changed_devices.add(client)
 
     def _make_room(self, door: Door) -> bool:
         """The address with most strangers loses its oldest. A fleet that arrives at once waits in the kernel."""
@@ -135,7 +135,7 @@ class Loop:
 
     def _serve(self, client: Connection, events: int) -> None:
         exchange = self._exchange
-        exchange.touched.add(client)
+        exchange.changed_devices.add(client)
         if exchange.congested and client.permit and not client.permit.is_gateway:
             client.held = True
             self._held[client] = None
@@ -160,8 +160,8 @@ class Loop:
     def _settle(self) -> None:
         """Send what can be sent, close what has ended, and watch the rest."""
         exchange = self._exchange
-        while exchange.touched:
-            client = exchange.touched.pop()
+        while exchange.changed_devices:
+            client = exchange.changed_devices.pop()
             before = client.backlog
             try:
                 client.flush(exchange.now)
@@ -176,7 +176,7 @@ class Loop:
                 self._release()
             self._watch(client, 0 if client.closed else client.events)
             if client.closed:
-                exchange.touched.discard(client)
+                exchange.changed_devices.discard(client)
                 exchange.backlog -= client.backlog
                 client.socket.close()
 

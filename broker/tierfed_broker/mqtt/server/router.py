@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Exchange:
     def __init__(self, limits: Limits) -> None:
         self.seats: dict[Hashable, Connection] = {}
-        self.touched: set[Connection] = set()
+        self.changed_devices: set[Connection] = set()
         """Those that have bytes to send, or must be closed."""
         self.congested = False
         """The gateway is behind, and nobody else is read until it has caught up."""
@@ -66,7 +66,7 @@ class Exchange:
         if client.closed:
             return
         client.closed = True
-        self.touched.add(client)
+        self.changed_devices.add(client)
         if why:
             self.complain(f"Hung up on {client}: {why}")
         for wanted in list(client.filters):
@@ -158,4 +158,4 @@ class Exchange:
     def _send(self, client: Connection, packet: bytes) -> None:
         client.queue(packet, self.now)
         self.backlog += len(packet) + KEEPING
-        self.touched.add(client)
+        self.changed_devices.add(client)

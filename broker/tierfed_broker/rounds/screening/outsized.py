@@ -21,12 +21,12 @@ AS_GOOD = 0.75
 def restrained(update: Update, assignment: Assignment, found: Mapping[str, DecodedUpload], share: float) -> Update:
     """Return the update, or if the device is outsized and unproven, one with the length and weight of another's."""
     others = [contribution for name, contribution in found.items() if name != update.device]
-    if not (assignment.is_outsized and can_guess(assignment.schema) and others):
+    if not (assignment.is_outsized and can_guess(assignment.reader.schema) and others):
         return update
-    if _is_proven(found[update.device], others, chance=1 / assignment.schema.outputs):
+    if _is_proven(found[update.device], others, chance=1 / assignment.reader.schema.outputs):
         return update
     assignment.counted /= share
-    excess = update.change.magnitude / (max(other.length for other in others) or 1.0)
+    excess = update.change.magnitude / (max(other.update_norm for other in others) or 1.0)
     if excess <= 1:
         return update
     return replace(update, change=replace(update.change, values=update.change.values / excess))

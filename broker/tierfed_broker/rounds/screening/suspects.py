@@ -19,7 +19,7 @@ from tierfed.screening.guesses import Comparison, swap_cause
 from tierfed.util.arrays import Array
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.rounds.uploads import DecodedUpload
-from tierfed_broker.status import Doubt, Status
+from tierfed_broker.state.records import Doubt, RunRecord
 
 MOST_SURVEYS = 32
 ROUNDS_TO_RECHECK = 10
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 class Suspects:
     """Keeps each device's `suspect` and `doubt` in the status up to date."""
 
-    def __init__(self, status: Status, job: Job, card: Card) -> None:
-        self._status = status
+    def __init__(self, record: RunRecord, job: Job, card: Card) -> None:
+        self._record = record
         self._schema = card.data
         self._has_batch_norm = bool(card.models[MAIN].tiers[0].norm_channels)
         self._enabled = job.limits.screen
@@ -39,7 +39,7 @@ class Suspects:
         self._usual = card.data.usual
         self._learn_usual()
         if not self._enabled:
-            for name in status.devices:
+            for name in record.devices:
                 self._note(name, None)
 
     @property
@@ -51,11 +51,11 @@ class Suspects:
     @property
     def trusts_card(self) -> bool:
         """Whether devices should check themselves against the card. They should not if most of them differ from it."""
-        return self._status.rounds >= self._card_distrusted_until
+        return self._record.rounds >= self._card_distrusted_until
 
     def severity(self, name: str) -> int:
         """Return how grave the doubt about a device is, or 0 if there is none or the operator has overruled it."""
-        device = self._status.devices[name]
+        device = self._record.devices[name]
         return device.doubt.severity if device.doubt and not device.trusted else 0
 
     def must_wait(self, name: str, found: DecodedUpload, assignment: Assignment) -> bool:
@@ -86,7 +86,7 @@ class Suspects:
 
     def name(self, name: str, cause: str) -> None:
         """Name a device whose statistics or scores had to be left out, unless a cause is known already."""
-        if not self._status.devices[name].doubt:
+        if not self._record.devices[name].doubt:
             self._note(name, Finding(Severity.GLITCH, cause))
 
     def _hear_self_checks(self, assignments: Mapping[str, Assignment]) -> None:
@@ -102,28 +102,28 @@ class Suspects:
             elif result:
                 findings[name] = None
         if 2 * sum(map(is_odd, findings.values())) > len(assignments):
-            self._card_distrusted_until = self._status.rounds + ROUNDS_TO_RECHECK
+            self._card_distrusted_until = self._record.rounds + ROUNDS_TO_RECHECK
             findings = dict.fromkeys(findings)
         for name, finding in findings.items():
             self._note(name, finding)
 
     def _compare_surveys(self, assignments: Mapping[str, Assignment], found: Mapping[str, DecodedUpload]) -> None:
-        status = self._status
+        record = self._record
         fresh = {name: contribution.survey for name, contribution in sorted(found.items()) if contribution.survey}
         if not fresh:
             return
-        surveys = {name: survey for name, survey in status.surveys.items() if name not in fresh} | fresh
+        surveys = {name: survey for name, survey in record.surveys.items() if name not in fresh} | fresh
         for name, finding in examine_each(surveys, self._schema.usual, self._schema).items():
-            doubt = status.devices[name].doubt
+            doubt = record.devices[name].doubt
             if doubt and doubt.swapped:
                 continue
             # An old survey can clear a device, once the fleet has come to read as it does. It cannot accuse one.
             if name in fresh or (doubt and doubt.severity >= Severity.ODD and not is_odd(finding)):
                 self._note(name, finding)
-        status.surveys = dict(list(surveys.items())[-MOST_SURVEYS:])
+        record.surveys = dict(list(surveys.items())[-MOST_SURVEYS:])
         self._learn_usual()
         for name in fresh:
-            doubt = status.devices[name].doubt
+            doubt = record.devices[name].doubt
             if doubt and self.limit and not (self._schema.usual or assignments[name].task.limit):
                 doubt.recheck = 0  # A few glitches may explain it, which the limit will now leave out.
 
@@ -132,7 +132,7 @@ class Suspects:
             return
         comparison = Comparison(guesses, self._schema.outputs)
         for name in guesses:
-            device = self._status.devices[name]
+            device = self._record.devices[name]
             doubt = device.doubt
             device.leads = comparison.leads(name, device.leads)
             cycle = comparison.swapped(name, device.leads)
@@ -143,11 +143,11 @@ class Suspects:
                 self._note(name, None)
 
     def _learn_usual(self) -> None:
-        if len(self._status.surveys) > FEWEST_PEERS:
-            self._usual = usual_of(list(self._status.surveys.values()))
+        if len(self._record.surveys) > FEWEST_PEERS:
+            self._usual = usual_of(list(self._record.surveys.values()))
 
     def _note(self, name: str, finding: Finding | None, cycle: tuple[int, ...] = ()) -> None:
-        device = self._status.devices[name]
+        device = self._record.devices[name]
         facts = {"facts": {"device": name}}
         if finding is None:
             if device.doubt:
@@ -158,4 +158,4 @@ class Suspects:
         if not device.doubt or device.doubt.severity != finding.severity:
             log.warning("%s is suspect: %s", name, finding.cause, extra=facts)
         device.suspect = finding.cause
-        device.doubt = Doubt(severity=finding.severity, recheck=self._status.rounds + ROUNDS_TO_RECHECK, swapped=cycle)
+        device.doubt = Doubt(severity=finding.severity, recheck=self._record.rounds + ROUNDS_TO_RECHECK, swapped=cycle)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tierfed.errors import UsageError
 from tierfed.util.time_of_day import DAY
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.selection.candidate import Candidate
 from tierfed_broker.selection.policies.pool import EligibleDevice, Pool
 
 

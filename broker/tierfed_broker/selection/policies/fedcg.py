@@ -11,46 +11,46 @@ import numpy as np
 from tierfed.util.arrays import Array
 from tierfed.workload import sparser, time_allowed
 from tierfed_broker.selection.context import SelectionContext
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.selection.candidate import Candidate
 
 POOL = 256
 """The search costs the square of its pool, so a larger fleet is sampled, down to this or twice the cohort."""
 MOST_PASSES = 32
 
 
-def fedcg(draw: SelectionContext) -> list[Candidate]:
+def fedcg(context: SelectionContext) -> list[Candidate]:
     """Each pass covers the fleet greedily, and then bars its member with the lowest density. The densest pass wins."""
-    shuffled = [draw.candidates[index] for index in draw.rng.permutation(len(draw.candidates))]
-    pool = shuffled[: max(POOL, 2 * draw.places)]
-    places = min(draw.places, len(shuffled))
-    distances = _distances(pool, draw)
-    ratios = np.array(densities(pool, draw))
+    shuffled = [context.candidates[index] for index in context.rng.permutation(len(context.candidates))]
+    pool = shuffled[: max(POOL, 2 * context.cohort_size)]
+    cohort_size = min(context.cohort_size, len(shuffled))
+    distances = _distances(pool, context)
+    ratios = np.array(densities(pool, context))
     allowed = np.ones(len(pool), bool)
     passes = []
-    for _ in range(min(places, MOST_PASSES, len(pool) - places + 1)):
-        passes.append(members := cover(distances, allowed, places))
+    for _ in range(min(cohort_size, MOST_PASSES, len(pool) - cohort_size + 1)):
+        passes.append(members := cover(distances, allowed, cohort_size))
         allowed[members[int(ratios[members].argmin())]] = False
     best = max(passes, key=lambda members: ratios[members].sum())
     return [pool[index] for index in best] + [one for index, one in enumerate(shuffled) if index not in best]
 
 
-def cover(distances: Array, allowed: Array, places: int) -> list[int]:
+def cover(distances: Array, allowed: Array, cohort_size: int) -> list[int]:
     """Facility location: each pick most lowers the sum of everyone's distance to their nearest member."""
     nearest = np.full(len(distances), distances.max())
     members = []
     barred = np.where(allowed, 0, np.inf)
-    for _ in range(places):
+    for _ in range(cohort_size):
         members.append(pick := int((np.minimum(distances, nearest).sum(axis=1) + barred).argmin()))
         nearest = np.minimum(nearest, distances[pick])
         barred[pick] = np.inf
     return members
 
 
-def densities(members: Sequence[Candidate], draw: SelectionContext) -> list[float]:
+def densities(members: Sequence[Candidate], context: SelectionContext) -> list[float]:
     """What each can upload in the time that its download and its steps leave."""
-    job = draw.job
+    job = context.job
     found = []
-    seconds = job.compress.seconds or median(one.seconds for one in draw.candidates)
+    seconds = job.compress.seconds or median(one.seconds for one in context.candidates)
     for one in members:
         time = time_allowed(one.believed, job)._replace(amount=seconds)
         room = time.spare_bytes(one.load._replace(bytes=one.load.bytes - one.load.upload))
@@ -58,9 +58,9 @@ def densities(members: Sequence[Candidate], draw: SelectionContext) -> list[floa
     return found
 
 
-def _distances(pool: Sequence[Candidate], draw: SelectionContext) -> Array:
+def _distances(pool: Sequence[Candidate], context: SelectionContext) -> Array:
     sketches = {
-        index: found for index, one in enumerate(pool) if (found := draw.traces.sketch_of(one.device)) is not None
+        index: found for index, one in enumerate(pool) if (found := context.sketches.sketch_of(one.device)) is not None
     }
     distances = np.ones((len(pool), len(pool)))
     if sketches:

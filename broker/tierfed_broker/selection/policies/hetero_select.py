@@ -6,42 +6,42 @@ import numpy as np
 
 from tierfed.util.arrays import Array
 from tierfed_broker.selection.context import SelectionContext
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.selection.candidate import Candidate
 
 _FLAT = 1e-8
 
 
-def scored(draw: SelectionContext) -> list[Candidate]:
+def scored(context: SelectionContext) -> list[Candidate]:
     """The candidates, each with a score from 0 to 1."""
-    rules = draw.job.score
-    known = [one.known for one in draw.candidates]
+    rules = context.job.score
+    known = [one.known for one in context.candidates]
     chosen = np.array([device.chosen for device in known], float)
-    waited = 0.5 * np.log(2 + draw.rounds - np.array([device.last_chosen for device in known], float))
-    diversity = np.array([draw.traces.diversity(one.device, one.plan.tier.name) for one in draw.candidates])
+    waited = 0.5 * np.log(2 + context.rounds - np.array([device.last_chosen for device in known], float))
+    diversity = np.array([context.sketches.diversity(one.device, one.plan.tier.name) for one in context.candidates])
     total = (
-        rules.loss * _by_tier(draw, [device.loss for device in known], rules.loss_cap)
+        rules.loss * _by_tier(context, [device.loss for device in known], rules.loss_cap)
         + rules.diversity * diversity
         + rules.fairness * np.clip(1 - chosen / (chosen.mean() or 1), -1, 1)
         + rules.staleness * _spread(waited)
         + rules.speed
-        * _by_tier(draw, [one.plan.work / one.seconds if one.believed.speed else None for one in draw.candidates])
+        * _by_tier(context, [one.plan.work / one.seconds if one.believed.speed else None for one in context.candidates])
     )
-    return [replace(one, score=float(score)) for one, score in zip(draw.candidates, _spread(total), strict=True)]
+    return [replace(one, score=float(score)) for one, score in zip(context.candidates, _spread(total), strict=True)]
 
 
-def odds(draw: SelectionContext) -> list[float]:
-    rules = draw.job.score
-    temperature = rules.temperature * (1 - rules.cooling * min(1, (draw.rounds + 1) / draw.job.rounds))
-    return [float(np.exp((one.score - 1) / temperature)) for one in draw.candidates]
+def odds(context: SelectionContext) -> list[float]:
+    rules = context.job.score
+    temperature = rules.temperature * (1 - rules.cooling * min(1, (context.rounds + 1) / context.job.rounds))
+    return [float(np.exp((one.score - 1) / temperature)) for one in context.candidates]
 
 
-def _by_tier(draw: SelectionContext, figures: list[float | None], medians: float = 0) -> Array:
+def _by_tier(context: SelectionContext, figures: list[float | None], medians: float = 0) -> Array:
     """Losses and times differ by width, so each counts within its tier, up to so many times the median there.
 
     An unknown one counts as the highest.
     """
     values = np.array(figures, float)
-    tiers = np.array([one.plan.tier.name for one in draw.candidates])
+    tiers = np.array([one.plan.tier.name for one in context.candidates])
     found = np.ones(len(values))
     for tier in np.unique(tiers):
         if (rows := (tiers == tier) & ~np.isnan(values)).any():

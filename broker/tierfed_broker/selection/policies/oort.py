@@ -11,7 +11,7 @@ from math import log, sqrt
 import numpy as np
 
 from tierfed_broker.selection.context import SelectionContext
-from tierfed_broker.selection.eligibility import Candidate
+from tierfed_broker.selection.candidate import Candidate
 from tierfed_broker.status import RoundStatus
 
 EXPLORATION = 0.9
@@ -21,18 +21,18 @@ CUT = 0.7
 PACER_ROUNDS = 20
 
 
-def oort(draw: SelectionContext) -> list[Candidate]:
-    preferred = float(np.percentile([one.seconds for one in draw.candidates], pacer(draw.history)))
-    tried = [one for one in draw.candidates if one.known.trained]
-    untried = [one for one in draw.candidates if not one.known.trained]
-    untried = draw.at_odds(untried, [one.report.samples * _penalty(one, preferred) for one in untried])
-    share = max(LEAST_EXPLORATION, EXPLORATION * EXPLORATION_DECAY**draw.rounds)
-    exploring = min(len(untried), round(share * draw.places))
-    found = scores(tried, draw.rounds + 1, preferred)
+def oort(context: SelectionContext) -> list[Candidate]:
+    preferred = float(np.percentile([one.seconds for one in context.candidates], pacer(context.history)))
+    tried = [one for one in context.candidates if one.known.trained]
+    untried = [one for one in context.candidates if not one.known.trained]
+    untried = context.at_odds(untried, [one.report.samples * _penalty(one, preferred) for one in untried])
+    share = max(LEAST_EXPLORATION, EXPLORATION * EXPLORATION_DECAY**context.rounds)
+    exploring = min(len(untried), round(share * context.cohort_size))
+    found = scores(tried, context.rounds + 1, preferred)
     ranked = sorted(zip(found, tried, strict=True), key=lambda pair: -pair[0])
-    cut = CUT * ranked[min(draw.places - exploring, len(ranked) - 1)][0] if ranked else 0.0
+    cut = CUT * ranked[min(context.cohort_size - exploring, len(ranked) - 1)][0] if ranked else 0.0
     best = [pair for pair in ranked if pair[0] >= cut]
-    exploited = draw.at_odds([one for _, one in best], [score for score, _ in best])
+    exploited = context.at_odds([one for _, one in best], [score for score, _ in best])
     return untried[:exploring] + exploited + untried[exploring:] + [one for _, one in ranked[len(best) :]]
 
 

@@ -1,8 +1,7 @@
 """What a device pulls once and keeps: the card and the graphs, deflated, or else a layer table."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import onnx
 from msgspec.structs import replace
 
 from tierfed.card import FRONT, Blob, Card, Tier
@@ -11,30 +10,28 @@ from tierfed.digests import describe
 
 
 class StaticBlobs:
-    def __init__(self, card: Card, graphs: Mapping[str, bytes], personal: bool) -> None:
-        """The cards that devices get name each graph as it travels."""
+    """The blobs that stay the same for a whole job. The cards that devices get name each graph as it travels."""
+
+    def __init__(
+        self, card: Card, graphs: Mapping[str, bytes], for_devices: Callable[[dict[str, bytes]], dict[str, bytes]]
+    ) -> None:
+        """`for_devices` turns a tier's graphs, by name, into those that devices may pull."""
         self.blobs: dict[str, bytes] = {}
 
         def deflated(tier: Tier) -> Tier:
             if tier.table:
                 self.blobs[tier.table.blob.digest] = graphs[tier.table.blob.digest]
             own = {name: graphs[blob.digest] for name, blob in tier.graphs.items() if not name.startswith("back")}
-            own |= {"bare": _bare(own["infer"])} if personal else {}
-            return replace(tier, graphs={name: self._add(graph) for name, graph in own.items()}, table=None)
+            travelling = {name: self._add(graph) for name, graph in for_devices(own).items()}
+            return replace(tier, graphs=travelling, table=None)
 
         models = {name: replace(model, tiers=tuple(map(deflated, model.tiers))) for name, model in card.models.items()}
         card = replace(card, models=models)
         self.cards = {group: self._add(card.for_group(group).encode()) for group in models if group != FRONT}
+        """The card of each group of devices."""
 
     def _add(self, contents: bytes) -> Blob:
-        blob = describe(contents := deflate(contents))
-        self.blobs[blob.digest] = contents
+        deflated = deflate(contents)
+        blob = describe(deflated)
+        self.blobs[blob.digest] = deflated
         return blob
-
-
-def _bare(infer: bytes) -> bytes:
-    """With `x` as its only input. A device completes it with its own weights and norm statistics."""
-    model = onnx.load_from_string(infer)
-    for entry in [entry for entry in model.graph.input if entry.name != "x"]:
-        model.graph.input.remove(entry)
-    return bytes(model.SerializeToString(deterministic=True))

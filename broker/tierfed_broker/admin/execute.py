@@ -1,0 +1,46 @@
+"""Giving an order to a state folder: through its gateway if that runs, and directly if not."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from tierfed.errors import RunError
+from tierfed.util.sqlite import is_claimed
+from tierfed_broker.admin import client
+from tierfed_broker.coordinator.orders import RecordOrder, apply_order
+from tierfed_broker.gateway.operations import log_order, operate
+from tierfed_broker.gateway.run_folder import RunFolder
+from tierfed_broker.methods.assembly import assemble, check_methods
+from tierfed_broker.orders import Order
+from tierfed_broker.state.database import read_state
+
+
+def control(state: Path | str, order: Order) -> str:
+    """Carry out the order, and say what was done."""
+    folder = Path(state)
+    if (said := client.ask(folder, msgspec.json.encode(order))) is not None:
+        return said
+    is_child = read_state(folder, model=False).record.parent is not None
+    if is_claimed(folder):
+        raise RunError(f"what runs on {folder} does not answer; give orders as the broker's user, once it has started")
+    with closing(RunFolder(folder)) as run:
+        if isinstance(order, RecordOrder):
+            said = apply_order(order, run.record, run.bundle.job)
+            run.save()
+        else:
+            said, _ = operate(order, run, partial(check_methods, is_child=is_child), partial(_save_changed, run))
+    log_order(order, said)
+    return said
+
+
+def _save_changed(run: RunFolder) -> None:
+    """Bring the record in line with the changed job, and write all of it. Only a start tries a failed job again."""
+    plan = assemble(run.bundle, run.state, evaluate=None).plan
+    if run.record.phase == "failed":
+        plan.plan_cycle()
+    else:
+        plan.resume()
+    run.install()
+    run.write_models()

@@ -1,0 +1,157 @@
+"""The coordinator's conversation with each device: reading what it sends, and telling it what it has missed."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tierfed.card import MAIN
+from tierfed.errors import ProtocolError
+from tierfed.protocol import messages
+from tierfed.protocol.events import Packet
+from tierfed.protocol.messages import (
+    Chunk, Decline, Done, Hello, Message, Note, Offline, Ping, Pong, Pull, Report, Result, Verdict,
+)
+from tierfed.protocol.transfer import serve
+from tierfed_broker.methods.assembly import Setup
+from tierfed_broker.models.distribution import AvailableModels, ModelDistributor
+from tierfed_broker.models.static_blobs import StaticBlobs
+from tierfed_broker.rounds.round import Round
+from tierfed_broker.selection.eligibility import model_for
+from tierfed_broker.state.device_registry import DeviceRegistry
+
+
+class Messaging:
+    """Routes each device's messages to the open round, the registry or the distributor, and counts the bytes."""
+
+    def __init__(
+        self, setup: Setup, blobs: StaticBlobs, registry: DeviceRegistry, chunk: int, emit: Callable[[Packet], None]
+    ) -> None:
+        context = setup.context
+        self.now = 0.0
+        self.distributor = ModelDistributor(context.model, context.job, registry.clock)
+        self.hello = Hello(
+            run=context.record.token,
+            card=blobs.cards[MAIN].digest,
+            size=blobs.cards[MAIN].size,
+            chunk=chunk,
+            every=context.job.round.report_every,
+            slowdown=context.job.round.report_slowdown,
+            masked=False,
+        )
+        for method in setup.methods:
+            self.hello = method.greet(self.hello)
+        self._record = context.record
+        self._methods = setup.methods
+        self._blobs = blobs
+        self._registry = registry
+        self._emit = emit
+
+    def send(self, device: str, message: Message) -> None:
+        packet = Packet.of(device, message)
+        self._record.bytes_down += len(packet.payload)
+        self._registry.count_bytes(device, len(packet.payload), self.now)
+        self._emit(packet)
+
+    def greet(self, device: str) -> None:
+        """Send `hello`, which names the card for this device."""
+        card = self._blobs.cards[model_for(device, self._methods)]
+        self.send(device, replace(self.hello, card=card.digest, size=card.size))
+
+    def send_verdict(self, device: str, task: str, reason: str = "its round has closed") -> None:
+        """Tell a device whether that task's result is part of the saved state, and if not, why."""
+        is_used = self._registry.devices[device].last_used == task
+        self.send(device, Verdict(task=task, used=is_used, reason=None if is_used else messages.brief(reason)))
+
+    def offer(self, models: AvailableModels) -> None:
+        """Take new models to hand out, and offer each device its own."""
+        self.distributor.restock(models)
+        for name, device in self._registry.devices.items():
+            if offer := self.distributor.offer(name, device, self.now):
+                self.send(name, offer)
+
+    def receive(self, packet: Packet, round: Round | None) -> Message | None:
+        """Deal with a packet, and return its message. One that breaks the protocol is counted, and gives None."""
+        self._record.bytes_up += len(packet.payload)
+        if packet.kind == Report.KIND:
+            self._record.traffic.reports += len(packet.payload)
+        message = None
+        try:
+            parsed = messages.parse(messages.UP, packet.kind, packet.payload)
+            self._route(packet.device, parsed, round)
+            message = parsed
+        except ProtocolError as error:
+            self._registry.refuse(packet.device, error)
+        self._registry.count_bytes(packet.device, len(packet.payload), self.now)
+        return message
+
+    def _route(self, name: str, message: Message, round: Round | None) -> None:
+        match message:
+            case Report():
+                self._answer_report(name, message, round)
+            case Ping():
+                self.send(name, Pong(message.data))
+                self.greet(name)
+            case _ if name not in self._registry.devices and not self._pulls_its_card(name, message):
+                raise ProtocolError("a device must report before anything else")
+            case Note() | Chunk() | Pull() if round and round.converse(name, message, self.now):
+                pass
+            case Pull():
+                self._serve(name, message, round)
+            case Result() if round and round.holds(name, message.task):
+                round.announce(name, message, self.now)
+            case Result():
+                self.send_verdict(name, message.task)
+                if self._registry.called_off.get(name) != message.task:
+                    raise ProtocolError(f"a stale result, for task {message.task}")
+            case Chunk() if round:
+                round.receive(name, message, self.now)
+            case Decline() if round and round.holds(name, message.task):
+                round.fail(name, f"declined: {message.reason}")
+            case Decline() if message.task in self.distributor.blobs:
+                self.distributor.declined(name, self._registry.devices[name], message)
+            case Offline():
+                self._registry.went_offline(name)
+                self.distributor.forget(name)
+                if round:
+                    round.went_offline(name, self.now)
+                if not self._record.has_ended:
+                    self.greet(name)  # A last will can come late, from a connection that has since been replaced.
+
+    def _pulls_its_card(self, name: str, message: Message) -> bool:
+        return isinstance(message, Pull) and message.blob == self._blobs.cards[model_for(name, self._methods)].digest
+
+    def _answer_report(self, name: str, report: Report, round: Round | None) -> None:
+        """Send whatever the report shows that the device has missed. This heals any lost message."""
+        is_new = self._registry.is_new(name)
+        model = model_for(name, self._methods)
+        device = self._registry.reported(name, report, None if model == MAIN else model, self.now)
+        self.distributor.reported(name, device)
+        has_joined = report.run == self._record.token
+        if is_new or not has_joined:
+            self.greet(name)
+        if has_joined and report.task and not (round and round.holds(name, report.task)):
+            self.send_verdict(name, report.task)
+        if has_joined and not report.wakes and (offer := self.distributor.offer(name, device, self.now)):
+            self.send(name, offer)
+        if has_joined and self._record.has_ended:
+            self.send(name, Done(rounds=self._record.rounds))
+        elif round and report.wakes:
+            round.fail(name, "went to sleep during its task")
+        elif round and has_joined:
+            round.reported(name, report.task, report.busy, self.now)
+
+    def _serve(self, name: str, pull: Pull, round: Round | None) -> None:
+        if round and pull.blob in round.blobs:
+            part = "weights"
+            contents = round.blobs[pull.blob]
+        elif pull.blob in self.distributor.blobs:
+            part = "models"
+            contents = self.distributor.blobs[pull.blob]
+            self.distributor.pulled(name, self.now)
+        else:
+            part = "graphs"
+            contents = self._blobs.blobs.get(pull.blob, b"")
+        traffic = self._record.traffic
+        for chunk in serve(contents, pull, self.hello.chunk):
+            self.send(name, chunk)
+            setattr(traffic, part, getattr(traffic, part) + len(chunk.data))

@@ -1,0 +1,89 @@
+"""Each tier's newest usable model: making it from the shared weights, and keeping its score."""
+
+from dataclasses import dataclass
+
+from tierfed.card import MAIN, Card, Model, Tier
+from tierfed.compression.quantization import FINAL_BITS, quantize
+from tierfed.job import Job
+from tierfed.scoring import Score
+from tierfed.scoring.metric import Metric, class_names
+from tierfed.submodels import slices
+from tierfed.util.arrays import Floats
+from tierfed_broker.aggregation.tier_heads import with_head
+from tierfed_broker.models.promotion import Evaluate, meets_target
+from tierfed_broker.state.gateway_state import GatewayState, TierModel
+
+
+@dataclass(frozen=True)
+class TierModels:
+    """A view of the gateway's state, through which the tiers' models and scores are changed."""
+
+    state: GatewayState
+    job: Job
+    card: Card
+    evaluate: Evaluate | None
+
+    @property
+    def model(self) -> Model:
+        return self.card.models[MAIN]
+
+    def at_final_precision(self, weights: Floats) -> Floats:
+        """Quantize the whole model as it is kept and handed out."""
+        return quantize(weights, self.model, max(FINAL_BITS, self.job.compress.weight_bits))
+
+    def with_tier(self, tier: Tier, own: Floats) -> Floats:
+        """Return the whole model, with a tier's own weights in place of its slice."""
+        weights = self.state.weights.copy()
+        weights[slices.prefix(self.model, tier)] = own
+        return weights
+
+    def newest_weights(self, tier: Tier) -> Floats:
+        """Return the tier's fine-tuned weights, or else its slice of the shared model."""
+        state = self.state
+        if tier.name in state.finishing:
+            return state.finishing[tier.name]
+        return with_head(state.weights, self.model, tier, state.personal)[slices.prefix(self.model, tier)]
+
+    def make_from_shared(self) -> None:
+        """Make a model from the shared weights, for each tier that needs no batch-norm calibration."""
+        state = self.state
+        if state.record.personal:
+            return
+        for tier in self.model.tiers:
+            if not tier.norm_channels:
+                weights = with_head(state.weights, self.model, tier, state.personal)
+                self.make_usable(tier, self.at_final_precision(weights), state.record.rounds, None)
+
+    def make_usable(self, tier: Tier, weights: Floats, version: int, norm: Floats | None) -> None:
+        """Keep a tier's slice of these weights as its newest model, and score it if the gateway has test data."""
+        usable = TierModel(weights[slices.prefix(self.model, tier)], norm)
+        self.state.usable[tier.name] = usable
+        self.state.record.tiers[tier.name].version = version
+        if self.evaluate:
+            self.add_score(tier, self.evaluate(tier, usable))
+
+    def add_score(self, tier: Tier, score: Score) -> None:
+        """Enter the score of a tier's newest model, and note whether it meets the job's target."""
+        record = self.state.record
+        known = record.tiers[tier.name]
+        version = known.version or record.rounds
+        metric = Metric.of(self.job.metric, self.card.data, score)
+        names = class_names(self.card.data) if score.confusion else ()
+        known.score = score
+        known.scored = known.version
+        record.scored_by = "gateway" if self.evaluate else "devices"
+        record.metric = metric.name
+        record.classes = names if len(names) == len(score.confusion or ()) else ()  # A group may have other classes.
+        record.accuracy[tier.name] = score.accuracy
+        record.rmse[tier.name] = score.rmse
+        if not version:
+            known.first_score = score
+            return
+        if entry := record.entry(version):
+            entry.accuracy[tier.name] = score.accuracy
+            entry.rmse[tier.name] = score.rmse
+            if metric.name not in ("accuracy", "rmse"):
+                entry.metric = entry.metric | {tier.name: metric.value(score)}
+            self.state.changed_rounds.add(version)
+        if tier == self.model.tiers[0] and meets_target(score, self.job, self.card.data):
+            record.reached = record.reached or version

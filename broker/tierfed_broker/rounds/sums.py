@@ -1,0 +1,125 @@
+"""Adding up a round's uploads: each update is screened, clipped and weighed, and the rest is pooled at the end."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from tierfed.scoring import Tally
+from tierfed.screening.findings import Severity
+from tierfed.training.norm_statistics import NormStatistics
+from tierfed.util.arrays import Floats
+from tierfed_broker.aggregation import Aggregator, Update
+from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.clipping import GROSS, Clipping, Ready
+from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.screening.outsized import restrained
+from tierfed_broker.rounds.screening.pooling import Pooling
+from tierfed_broker.rounds.screening.suspects import Suspects
+from tierfed_broker.rounds.uploads import DecodedUpload
+
+
+class RoundSums:
+    """All that a round has taken in. Updates stream into the aggregator, so memory does not grow with the cohort."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        aggregator: Aggregator,
+        suspects: Suspects,
+        assignments: Mapping[str, Assignment],
+        weigh: Callable[[Update, Assignment], Update],
+    ) -> None:
+        self.clipping = Clipping(context.record, context.job)
+        self.uploads: dict[str, DecodedUpload] = {}
+        """What each device sent. Its update is here only while it waits to be judged."""
+        self.sketched: dict[str, Floats] = {}
+        """What the updates leave in the gateway's sketches, if they are used."""
+        self.norms: dict[tuple[int, str], tuple[NormStatistics, Floats]] = {}
+        """By version and tier: the pooled batch-norm statistics, and the model at which they were taken."""
+        self.masked_tally: Tally | None = None
+        """The fleet's tally, if it came as one sum."""
+        self._context = context
+        self._aggregator = aggregator
+        self._suspects = suspects
+        self._assignments = assignments
+        self._weigh = weigh
+
+    def add(self, device: str, decoded: DecodedUpload, staleness_discount: float) -> None:
+        """Take in one upload."""
+        assignment = self._assignments[device]
+        self._count_traffic(decoded)
+        for partial in decoded.partials:
+            self._aggregator.add_partial(partial, assignment.factor, staleness_discount)
+        self.uploads[device] = replace(decoded, partials=[])
+        if decoded.update and not self._suspects.must_wait(device, decoded, assignment):
+            self._aggregate(self.clipping.take(decoded.update, assignment))
+            self.uploads[device].update = None
+
+    def close(self, can_do_without_norms: bool) -> list[str]:
+        """Complete the sums, now that all the evidence is in. Return the devices whose updates are refused."""
+        self._suspects.review(self._assignments, self.uploads)
+        refused = self._judge_waiting_updates()
+        for device in refused:
+            del self.uploads[device]
+        self._pool_norms(last_resort=not can_do_without_norms)
+        self._aggregate(self.clipping.release())
+        for device, excess in self.clipping.excess.items():
+            if excess >= GROSS:
+                times = excess * self._context.job.limits.clip
+                self._assignments[device].bad = f"{times:.3g} times as long as the fleet's"
+        for device, reason in self._aggregator.close().items():
+            self._assignments[device].bad = self._assignments[device].bad or reason
+        return refused
+
+    def tally(self) -> Tally:
+        """Return the devices' pooled tally."""
+        if self.masked_tally:
+            return self.masked_tally
+        tallies = {device: decoded.tally for device, decoded in self.uploads.items()}
+        return self._pooling().tally(tallies, self._context.card.data, self._context.job.limits.share)
+
+    def ranges(self) -> Floats | None:
+        """Return the pooled ranges of the devices' activations."""
+        sent = {device: decoded.ranges for device, decoded in self.uploads.items() if decoded.ranges is not None}
+        return self._pooling().ranges(sent)
+
+    def _judge_waiting_updates(self) -> list[str]:
+        refused = []
+        for device, decoded in sorted(self.uploads.items()):
+            assignment = self._assignments[device]
+            if decoded.update and self._suspects.severity(device) == Severity.WRONG:
+                refused.append(device)
+            elif decoded.update:
+                update = restrained(decoded.update, assignment, self.uploads, self._context.job.limits.share)
+                self._aggregate(self.clipping.take(update, assignment))
+        return refused
+
+    def _pool_norms(self, last_resort: bool) -> None:
+        by_model = defaultdict[tuple[int, str], dict[str, NormStatistics]](dict)
+        for device, decoded in self.uploads.items():
+            for tier, statistics in decoded.norms.items():
+                by_model[self._assignments[device].task.version, tier][device] = statistics
+        for key, by_device in by_model.items():
+            if pooled := self._pooling().norms(by_device, last_resort):
+                self.norms[key] = (pooled, self._assignments[next(iter(by_device))].base)
+
+    def _pooling(self) -> Pooling:
+        senders = {device: self._assignments[device] for device in self.uploads}
+        fleets = {device for device, assignment in senders.items() if not assignment.reader.is_one_device}
+        surveyed = {device for device, decoded in self.uploads.items() if decoded.survey}
+        counted = {device: assignment.counted for device, assignment in senders.items()}
+        return Pooling(self._suspects, frozenset(fleets | surveyed), counted, self._context.job.limits.screen)
+
+    def _aggregate(self, ready: Iterable[Ready]) -> None:
+        for update, assignment in ready:
+            self._aggregator.add(self._weigh(update, assignment))
+            if not assignment.task.alone:
+                self.sketched |= self._context.sketches.left_by(update)
+
+    def _count_traffic(self, decoded: DecodedUpload) -> None:
+        traffic = self._context.record.traffic
+        changes = [decoded.update.change] if decoded.update else [partial.mean for partial in decoded.partials]
+        traffic.values += sum(len(change.values) for change in changes)
+        traffic.updates_float32 += sum(4 * change.length for change in changes)
+        traffic.updates += decoded.update_bytes
+        traffic.norm += decoded.norm_bytes

@@ -1,0 +1,121 @@
+"""How much work an eligible device can afford: the widest tier and the most steps that its means pay for."""
+
+from dataclasses import dataclass, replace
+
+from tierfed.card import Model, Tier
+from tierfed.job import Job
+from tierfed.protocol.messages import Report
+from tierfed.workload import (
+    Allowance,
+    Load,
+    Plan,
+    affordable,
+    coding_for,
+    fitted,
+    full_plan,
+    load_of,
+    stretched,
+    thinned,
+    time_allowed,
+)
+from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
+from tierfed_broker.selection.energy import Power
+from tierfed_broker.state.records import DeviceRecord
+
+
+@dataclass(frozen=True)
+class Affording:
+    """One device's means for one task: its battery above the reserve, the job's energy budget, and its data cap."""
+
+    job: Job
+    demand: Demand
+    model: Model
+    device: DeviceRecord
+    report: Report
+    power: Power
+    bytes_left: float
+
+    def candidate(self, name: str, model_name: str, widest: Plan) -> Candidate | Ineligible:
+        """`widest` is the plan that the device's memory and speed alone allow."""
+        job = self.job
+        report = self.report
+        time = time_allowed(report, job)
+        means = {
+            "reserve": self.power.above_floor(),
+            "budget": self.power.within(job.energy.budget),
+            "data": Allowance(self.bytes_left, 0, 1),
+        }
+        for tier in self._tiers_to_try(widest.tier):
+            plan = self._plan_at(tier, widest)
+            load = load_of(plan, report, job)
+            with_graphs = load._replace(bytes=load.bytes + self._graph_bytes(tier))
+            # Graphs come once, and so are no part of a budget for each task.
+            shares = {
+                key: affordable(load if key == "budget" else with_graphs, [allowance])
+                for key, allowance in means.items()
+            }
+            timely = affordable(load, [time])
+            if min(shares.values()) >= min(timely, job.train.min_work):
+                break
+
+        scarcest = min(shares, key=shares.__getitem__)
+        least_share = 1 / load.steps if job.energy.step_down else min(timely, 1)
+        if shares[scarcest] < least_share:
+            is_lasting = scarcest == "budget" and report.harvest is None
+            return Ineligible(self._shortage(scarcest, with_graphs), is_lasting)
+
+        has_free_energy = self.power.free >= 1 or report.battery is None
+        most_work = job.train.max_work if report.speed and has_free_energy else 1.0
+        plan = stretched(plan, load, min(most_work, timely, shares[scarcest]))
+        if plan.work != 1:
+            load = load_of(plan, report, job)
+        with_graphs = load._replace(bytes=with_graphs.bytes)
+        limits = [*means.values(), time] if job.compress.adapt else means.values()
+        room = load.upload + min(allowance.spare_bytes(with_graphs) for allowance in limits)
+        return Candidate(name, self.device, widest.tier, plan, load, self.power, time.cost(load), report, room, model_name)
+
+    def _tiers_to_try(self, own: Tier) -> tuple[Tier, ...]:
+        """Return the tiers that the device might run, widest first."""
+        energy = self.job.energy
+        wanted = self.demand.tier
+        report = self.report
+        if own.cut or self.demand.keeps_own_tier:
+            return (own,)
+        if wanted and wanted.width <= own.width:
+            return (wanted,)
+        if wanted or not energy.step_down:
+            return (own,)
+        tiers = tuple(tier for tier in self.model.tiers if tier.width <= own.width)
+        is_hot = report.temperature is not None and report.temperature >= energy.hot
+        low_charge = self.job.round.reserve + energy.low
+        is_low = not self.power.free and report.battery is not None and report.battery < low_charge
+        return tiers[1:] if (is_hot or is_low) and len(tiers) > 1 else tiers
+
+    def _plan_at(self, tier: Tier, widest: Plan) -> Plan:
+        job = self.job
+        plan = widest
+        if tier is not widest.tier or self.demand.tier:
+            nestable = () if self.demand.tier else self.model.tiers
+            plan = fitted(full_plan(tier, nestable, job), self.report, job) or widest
+        if self.demand.density != job.compress.density:
+            plan = replace(plan, coding=coding_for(tier, job, self.demand.density))
+        return thinned(plan, self.report, job, self.bytes_left)
+
+    def _graph_bytes(self, tier: Tier) -> int:
+        if tier.name in self.device.estimate.graphs:
+            return 0
+        if self.report.runs_tables and tier.table:
+            return tier.table.blob.size
+        return sum(graph.size for name, graph in tier.graphs.items() if name in ("train", "norm", "forward"))
+
+    def _shortage(self, scarcest: str, load: Load) -> str:
+        job = self.job
+        if scarcest == "data":
+            return f"a task would pass today's data cap of {job.energy.data_cap:g} MB"
+        if scarcest == "budget":
+            return f"no task fits energy.budget = {job.energy.budget:g} J"
+        cost = self.power.joules(load) / self.power.estimate.capacity
+        return (
+            f"battery at {self.report.battery:.1%} would fall below the reserve of {job.round.reserve:.0%}: "
+            f"a task takes {cost:.1%}"
+        )

@@ -1,0 +1,45 @@
+"""What the status says about each tier's models, and the versions that are kept."""
+
+from msgspec import Struct
+
+from tierfed.scoring import Score
+
+
+class TierStatus(Struct, kw_only=True):
+    """One tier: its newest model, and the one that devices are offered."""
+
+    width: float
+    parameters: int
+    version: int | None = None
+    """The round of its newest usable model. A model with batch norm is usable once it has been calibrated."""
+    score: Score = Score()
+    """The score of that model, or of the newest one that was scored."""
+    scored: int | None = None
+    """The version that `score` is of."""
+    promoted: int | None = None
+    """The round of the model that devices are offered, and that `models/` holds."""
+    promoted_score: Score = Score()
+    """That model's own score, on the newest data on which it was scored."""
+    first_score: Score | None = None
+    """The score of a checkpoint, before round 1."""
+    seconds: float | None = None
+    """What its slowest task of a round has lately taken."""
+    influence: float = 0.0
+    """The sum, over its updates, of each one's L2 norm times its weight in the average."""
+
+
+class Candidacy(Struct, kw_only=True):
+    """One tier's model in a version."""
+
+    round: int
+    score: Score
+    held_back: str | None = None
+    """Why it was not promoted, or was withdrawn."""
+
+
+class Version(Struct, kw_only=True):
+    """The models as they stood when the job, or a cycle of it, ended."""
+
+    round: int
+    seconds: float
+    tiers: dict[str, Candidacy]
