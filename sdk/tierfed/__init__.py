@@ -1,4 +1,4 @@
-"""What all of tierfed's roles share: the job, the bundle, data readers, the protocol and errors."""
+"""The SDK that all of tierfed's roles share: the job, the bundle, data readers, the protocol and errors."""
 
 from typing import TYPE_CHECKING
 

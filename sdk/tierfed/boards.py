@@ -14,24 +14,26 @@ from tierfed.util.names import suggest
 FORMAT = 1
 MAX_BYTES = 1 << 16
 ESTIMATE = "an estimate"
+_LEAST = {"speed": 1, "link": 1, "memory": 1, "battery_wh": 1e-9}
+"""The least value of each figure that cannot be zero."""
 
 
 @dataclass(frozen=True)
 class Board:
-    """What a board can do, and what that costs it."""
+    """A board's profile gives its speed, memory and link, and the power that they take."""
 
     speed: float
     """Floating-point operations a second while training."""
     memory: int
     """Bytes free for training."""
     link: float
-    """Bytes a second, each way."""
+    """The link's rate in bytes a second, each way."""
     latency: float
-    """Seconds, one way."""
+    """The link's delay in seconds, one way."""
     active_watts: float
-    """The whole board's, while it trains."""
+    """The whole board's power while it trains."""
     radio_watts: float
-    """Added while it sends or receives."""
+    """The power that sending or receiving adds."""
     battery_wh: float
     """The battery's capacity, if the device has one."""
     idle_watts: float = 0.0
@@ -43,25 +45,26 @@ class Board:
 
     def __post_init__(self) -> None:
         for name in FIGURES:
-            least = 1 if name in ("speed", "link", "memory") else 1e-9 if name == "battery_wh" else 0
-            if not (isfinite(value := getattr(self, name)) and least <= value <= 1e15):
+            least = _LEAST.get(name, 0)
+            value = getattr(self, name)
+            if not (isfinite(value) and least <= value <= 1e15):
                 raise UsageError(f"a board's {name} is {value}; it must be from {least:g} to 1e15")
         if self.idle_watts > self.active_watts:
             raise UsageError("a board's active_watts include its idle_watts, and cannot be fewer")
 
     @property
     def work_watts(self) -> float:
-        """What training adds to idling."""
+        """The power that training adds to idling."""
         return self.active_watts - self.idle_watts
 
     def to_toml(self) -> str:
-        """As a profile's file."""
+        """Return the text of a profile file for this board."""
         lines = [f"{name} = {value!r}" for name, value in asdict(self).items() if name != "sources"]
         sources = [f"{name} = {json.dumps(self.sources.get(name, ESTIMATE), ensure_ascii=False)}" for name in FIGURES]
         return "\n".join([f"format = {FORMAT}", *lines, "", "[sources]", *sources, ""])
 
 
-FIGURES = tuple(one.name for one in fields(Board) if one.name != "sources")
+FIGURES = tuple(figure.name for figure in fields(Board) if figure.name != "sources")
 
 _PI4 = dict.fromkeys(
     ("active_watts", "idle_watts", "sleep_watts"),
@@ -83,7 +86,7 @@ MICROCONTROLLERS = ("esp32", "pico-w", "stm32f4", "nrf51")
 
 
 def find_board(name: str, folder: Path = Path(), boards: Mapping[str, Board] = BOARDS) -> Board:
-    """By its name, or from a profile's `.toml` file."""
+    """Return the board of this name, or read one from a profile's `.toml` file."""
     if name in boards:
         return boards[name]
     if not name.lower().endswith(".toml"):

@@ -28,6 +28,7 @@ OPEN_TO_CHANGE = (
     *("rounds", "target", "metric", "train", "round", "score", "energy", "server", "compress"),
     *("forever", "limits", "versions", "sites", "privacy"),
 )
+"""The keys and tables that `--set` may change in a bundle. The others went into its graphs."""
 
 
 class _Exported(Record, frozen=True):
@@ -39,10 +40,13 @@ class _Exported(Record, frozen=True):
 
 
 class _Manifest(Record, frozen=True):
+    """The contents of `bundle.json`."""
+
     format: int
     job: dict[str, Any]
     card: Card
     weights: str
+    """The digest of the file of first weights."""
     source: tuple[str, ...]
     written: tuple[str, ...] = ()
     """The keys of the job that the user wrote. Format 1 lacks them, so there it is those that differ from a default."""
@@ -59,7 +63,10 @@ class Overlay:
 
 @dataclass(frozen=True)
 class Bundle:
-    """What `export` makes, and a gateway runs."""
+    """A bundle is an exported job, with its card, graphs and first weights.
+
+    `export` makes one, and a gateway runs it.
+    """
 
     job: Job
     card: Card
@@ -81,29 +88,34 @@ class Bundle:
         return ()
 
     def graph(self, tier: Tier, name: str) -> bytes:
+        """Return one of a tier's ONNX graphs, such as `train`."""
         return self.graphs[tier.graphs[name].digest]
 
     def with_settings(self, settings: Sequence[str]) -> Self:
-        """With keys of its job changed, as by `--set`. Those that went into the graphs cannot be."""
+        """Return the bundle with keys of its job changed, as by `--set`. Keys that went into the graphs cannot be."""
         exported = self.without_settings().job
         job = override(exported, (*self.settings, *settings))
-        finishing = {key: getattr(job.slicing, key) for key in ("finish", "finish_lr")}
-        for key, value in self.job.model_copy(update={"slicing": self.job.slicing.model_copy(update=finishing)}):
+        # Fine-tuning leaves the graphs alone, so its two keys may change although the rest of `[slicing]` may not.
+        fine_tuning = {"finish": job.slicing.finish, "finish_lr": job.slicing.finish_lr}
+        slicing = self.job.slicing.model_copy(update=fine_tuning)
+        for key, value in self.job.model_copy(update={"slicing": slicing}):
             if key not in OPEN_TO_CHANGE and getattr(job, key) != value:
                 raise UsageError(f"--set cannot change {key} in a bundle; change the job file, and export it again")
         check_metric(job.metric, self.card.data)
         return replace(self, job=job, overlay=Overlay(exported, latest((*self.settings, *settings))))
 
     def without_settings(self) -> Self:
-        """With its job as that was exported."""
+        """Return the bundle with its job as that was exported."""
         job = self.overlay.exported if self.overlay and self.settings else self.job
         return replace(self, job=job, overlay=None)
 
     def for_group(self, name: str) -> Self:
-        """With that group's model as its only one."""
+        """Return the bundle with that group's model as its only one."""
         prefix = group_source(name)
         card = Card(data=self.card.schema(name), models={MAIN: self.card.models[name]})
-        source = {file.removeprefix(prefix): one for file, one in self.source.items() if file.startswith(prefix)}
+        source = {
+            file.removeprefix(prefix): contents for file, contents in self.source.items() if file.startswith(prefix)
+        }
         return replace(self, job=self.job.for_group(name), card=card, weights={MAIN: self.weights[name]}, source=source)
 
     def save(self, folder: Path | str) -> None:
@@ -121,10 +133,12 @@ class Bundle:
         sync(folder.parent)
 
     def is_in(self, folder: Path) -> bool:
+        """Say whether the folder holds every file of this bundle, unchanged."""
         files = self._files().items()
         return all((folder / name).is_file() and (folder / name).read_bytes() == contents for name, contents in files)
 
     def _files(self) -> dict[str, bytes]:
+        """Return the contents of each of the bundle's files, by its path within the folder."""
         weights = safetensors.numpy.save(self.weights)
         exported = None
         if settings := self.settings:
@@ -180,7 +194,7 @@ class Bundle:
 
 
 def group_source(name: str) -> str:
-    """What the names of a group's files start with, in a bundle's `source`."""
+    """Return what the names of a group's files start with, in a bundle's `source`."""
     return "" if name == MAIN else f"groups/{name}/"
 
 
@@ -198,16 +212,19 @@ def check_destination(folder: Path) -> None:
 
 
 def _inside(name: str) -> Path:
+    """Return the path, or raise ValueError if it would lead out of the bundle."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name} lies outside it")
     return Path(name)
 
 
 def _graph_files(card: Card) -> dict[str, str]:
+    """Return the digest of each graph and layer table, by its path within the bundle."""
     files: dict[str, str] = {}
     for model_name, model in card.models.items():
         for tier in model.tiers:
             stem = f"graphs/{Path(model_name).name}/{tier.name}"
             files |= {f"{stem}.{Path(name).name}.onnx": graph.digest for name, graph in tier.graphs.items()}
-            files |= {f"{stem}.table": tier.table.blob.digest} if tier.table else {}
+            if tier.table:
+                files[f"{stem}.table"] = tier.table.blob.digest
     return files

@@ -19,6 +19,7 @@ MAIN = "main"
 FRONT = "front"
 """The name of the first layers of one of its tiers, which a device runs in split learning."""
 Shared = Literal["all", "extractor", "head", "none"]
+"""Which layers leave a device in a personal job."""
 
 # Weights, the round's starting copy, gradient, momentum, residual and one working copy, all float32.
 TRAINING_BYTES_PER_PARAMETER = 24
@@ -35,14 +36,20 @@ class Axis(Record, frozen=True, kw_only=True):
 
 
 Pattern = Axis | tuple[Axis | int, ...] | None
-"""None for an axis that is whole in every tier. A tuple lies end to end, and its numbers are whole stretches."""
+"""How one axis of a tensor follows the width.
+
+None is an axis that is whole in every tier. A tuple's parts lie end to end, and its numbers are stretches that are
+always whole.
+"""
 
 
 class Tensor(Record, frozen=True, kw_only=True):
+    """One tensor of a model's weights, and how each of its axes shrinks with the width."""
+
     name: str
     """Its key in the user's `state_dict`."""
     shape: tuple[int, ...]
-    """In the widest tier."""
+    """Its shape in the widest tier."""
     axes: tuple[Pattern, ...]
     role: Literal["extractor", "head", "frozen"] = "extractor"
     label_axis: int | None = None
@@ -54,6 +61,8 @@ class Tensor(Record, frozen=True, kw_only=True):
 
 
 class Layer(Record, frozen=True, kw_only=True):
+    """One module of the user's model, with the names of its tensors."""
+
     name: str
     kind: str
     """The module's class name."""
@@ -61,6 +70,8 @@ class Layer(Record, frozen=True, kw_only=True):
 
 
 class Blob(Record, frozen=True, kw_only=True):
+    """The digest and size of some bytes, by which a peer asks for them and checks them."""
+
     digest: str
     size: int
 
@@ -70,7 +81,7 @@ class Dropout(Record, frozen=True, kw_only=True):
 
     input: str
     shape: tuple[int, ...]
-    """For one sample."""
+    """The input's shape for one sample."""
     p: float
 
 
@@ -81,7 +92,7 @@ class Table(Record, frozen=True, kw_only=True):
     fixed: int
     each: int
     slack: int
-    """By which a download or an upload may outgrow the weights."""
+    """The bytes by which a download or an upload may outgrow the weights."""
 
 
 class Tier(Record, frozen=True, kw_only=True):
@@ -123,14 +134,17 @@ class Tier(Record, frozen=True, kw_only=True):
     graphs: dict[str, Blob]
     table: Table | None = None
     cut: int = 0
-    """For a front, the activations of one sample."""
+    """For the device's half of a split tier, the activations of one sample at the cut layer. Otherwise 0."""
 
     def ram(self, batch: int) -> int:
-        """Bytes that training needs, beyond the runtime and the data."""
+        """Return the bytes that training needs, beyond the runtime and the data."""
         return self.parameters * TRAINING_BYTES_PER_PARAMETER + batch * self.activation_bytes
 
     def arena(self, batch: int, copies: int = 0) -> int:
-        """Exactly what the C client needs. Momentum takes one further copy of the weights, and so does FedProx."""
+        """Return exactly the bytes that the C client needs.
+
+        Momentum takes one further copy of the weights, and so does FedProx.
+        """
         table = self.table
         assert table
         work = table.fixed + max(batch * table.each, table.slack + table.each)
@@ -138,13 +152,15 @@ class Tier(Record, frozen=True, kw_only=True):
 
 
 class Model(Record, frozen=True, kw_only=True):
+    """One network as the card describes it: its tensors, its layers, and the tiers that are cut from it."""
+
     groups: dict[str, int]
     """Each group's units in the widest tier."""
     tensors: tuple[Tensor, ...]
     layers: tuple[Layer, ...]
-    """In the order in which they run."""
+    """The layers, in the order in which they run."""
     tiers: tuple[Tier, ...]
-    """Widest first."""
+    """The tiers, widest first."""
     no_table: str | None = None
     """Why the C client cannot run it."""
     stored_statistics: tuple[tuple[str, str], ...] = ()
@@ -162,15 +178,18 @@ class Model(Record, frozen=True, kw_only=True):
 
 
 class Card(Record, frozen=True, kw_only=True):
+    """The card describes a job's models and data to the gateway and its devices."""
+
     data: Schema
     models: dict[str, Model]
     schemas: dict[str, Schema] = {}
     """Each group's data."""
 
     def schema(self, model: str) -> Schema:
+        """Return the schema of the data that this model reads."""
         return self.schemas.get(model, self.data)
 
     def for_group(self, group: str) -> "Card":
-        """As the group's devices get it."""
+        """Return the card as the group's devices get it, without the other groups' models."""
         models = {name: model for name, model in self.models.items() if name in (group, FRONT)}
         return Card(data=self.schema(group), models=models)

@@ -25,10 +25,14 @@ Runnable = Literal["onnx", "tflite", "tflite-int8"]
 SUFFIXES: dict[Runnable, str] = {"onnx": ".onnx", "tflite": ".tflite", "tflite-int8": ".int8.tflite"}
 """The formats that a device can be handed, and how their files end."""
 ScoredOn = Literal["test", "gateway", "devices"]
-"""Test data that this very file was run on, or the ONNX model's score on the gateway's or the devices' data."""
+"""Where a score comes from: test data that this very file was run on, or the ONNX model's score on the gateway's or the
+devices' data.
+"""
 
 
 class ModelFile(Record, frozen=True, kw_only=True):
+    """A catalog's entry for one finished model: its file, tier, format and score."""
+
     file: Annotated[str, Meta(pattern=name_pattern(100))]
     tier: Annotated[str, Meta(pattern=name_pattern(MAX_TIER_NAME))]
     format: str
@@ -42,6 +46,7 @@ class ModelFile(Record, frozen=True, kw_only=True):
     """Why a gateway does not offer this file to its devices."""
 
     def read(self, folder: Path) -> bytes:
+        """Return the file's contents, checked against its digest."""
         try:
             contents = (folder / self.file).read_bytes()
         except OSError as error:
@@ -52,6 +57,8 @@ class ModelFile(Record, frozen=True, kw_only=True):
 
 
 class Catalog(Record, frozen=True, kw_only=True):
+    """A catalog lists the finished models in a folder. It is stored there as `models.json`."""
+
     format: int = FORMAT
     run: str
     """The run that trained these models."""
@@ -59,14 +66,14 @@ class Catalog(Record, frozen=True, kw_only=True):
     group: str | None = None
     """For a device's personal model, its name in the card."""
     files: tuple[ModelFile, ...] = ()
-    """The widest tier's first."""
+    """The models, with the widest tier's first."""
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / CATALOG, msgspec.json.format(self.encode(), indent=1))
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        """None if the folder has no catalog."""
+        """Read a folder's catalog. Return None if it has none."""
         try:
             keys = json.loads((folder / CATALOG).read_bytes())
             if keys["format"] > FORMAT:
@@ -84,7 +91,7 @@ class Parts(Record, frozen=True, kw_only=True):
     rest: Blob
     """The file without its weights, deflated."""
     at: Annotated[int, Meta(ge=0)]
-    """Where in that they go, as float32."""
+    """The offset in the inflated `rest` at which the weights go, as float32."""
     weights: Blob
     check: str
 
@@ -95,4 +102,4 @@ class Offered(Catalog, frozen=True, kw_only=True):
     format: int = 1
     """No file that is offered is held back, so agents that know only the first format can read this."""
     parts: dict[str, Parts] = {}
-    """By the digest of each file that comes in parts."""
+    """The parts of each file that comes in parts, by the file's digest."""

@@ -26,26 +26,33 @@ _INTERRUPTED = 130
 
 
 class _Parser(ArgumentParser):
+    """An argument parser that raises `UsageError` for a mistake, in place of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
 def add_settings(parser: ArgumentParser) -> None:
+    """Add the `--set` option."""
     meaning = "override a key of the job, such as round.devices=5"
     parser.add_argument("--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help=meaning)
 
 
 def add_json(parser: ArgumentParser) -> None:
+    """Add the `--json` option."""
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
 
 def add_service_options(parser: ArgumentParser) -> None:
+    """Add the options that the gateway's and the agent's commands share."""
     parser.add_argument("--site", default="", help="a prefix for every topic, so that fleets can share an MQTT server")
     parser.add_argument("--exit-when-done", action="store_true", help="exit when the job ends")
     parser.add_argument("--log", choices=("text", "json"), default="text", help="how to log to standard error")
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    """Return an argparse type that takes a whole number within these bounds."""
+
     def parse(text: str) -> int:
         if not (text.isdecimal() and lowest <= int(text) <= highest):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest:,}")
@@ -62,6 +69,7 @@ def run_as_service(package: str, stop: Callable[[], None]) -> None:
 
 
 def build_parser() -> ArgumentParser:
+    """Build the parser, with a subcommand for each entry point."""
     purpose = "Train one model across a mixed fleet of edge devices, while their data stays on them."
     parser = _Parser(prog="tierfed", description=purpose, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("tierfed"))
@@ -75,6 +83,7 @@ def build_parser() -> ArgumentParser:
 
 
 def main() -> None:
+    """Run the command, and turn an error into one line and an exit code."""
     logging.basicConfig(format="%(message)s")
     complain: Callable[[str], None] = partial(print, file=sys.stderr)
     try:

@@ -8,8 +8,10 @@ DIGEST_BYTES = 8
 
 
 def digest(contents: bytes | bytearray) -> str:
+    """Return the start of the contents' SHA-256, in hexadecimal."""
     return sha256(contents).digest()[:DIGEST_BYTES].hex()
 
 
 def describe(contents: bytes) -> Blob:
+    """Return the digest and size of these contents."""
     return Blob(digest=digest(contents), size=len(contents))

@@ -8,13 +8,13 @@ class TierfedError(Exception):
 
 
 class UsageError(TierfedError):
-    """The user's mistake. The message names the place and the fix."""
+    """An error that is the user's mistake. Its message names the place and the fix."""
 
     exit_code = 2
 
 
 class RunError(TierfedError):
-    """A run that was set up correctly and could not finish."""
+    """An error that ends a run which was set up correctly."""
 
 
 class ProtocolError(TierfedError):

@@ -13,8 +13,10 @@ _SUFFIXES = {str(name): suffix for name, suffix in SUFFIXES.items()}
 
 
 def replace_models(folder: Path, catalog: Catalog, contents: Mapping[str, bytes]) -> Catalog:
-    """Files are named by digest, so a reader of the old catalog never meets a new file. `contents` has, by
-    digest, those that the folder lacks.
+    """Make the folder hold the catalog's models and no others, and return the catalog as it was saved.
+
+    Files are named by digest, so a reader of the old catalog never meets a new file. `contents` has, by digest, those
+    that the folder lacks.
     """
     files = tuple(replace(file, file=file.digest + _SUFFIXES[file.format]) for file in catalog.files)
     for file in files:

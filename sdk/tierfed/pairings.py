@@ -4,14 +4,16 @@ from tierfed.job.compatibility import CAPABILITIES, OTHERS, RULES, reason_agains
 
 
 def table() -> str:
-    """In Markdown, with the reasons numbered below it."""
-    reasons = [why for *_, why in RULES]
-    lines = ["| | " + " | ".join(one.title for one in CAPABILITIES) + " |", "|---" * (1 + len(CAPABILITIES)) + "|"]
+    """Return the table in Markdown, with the reasons numbered below it."""
+    reasons = [reason for *_, reason in RULES]
+    titles = " | ".join(column.title for column in CAPABILITIES)
+    lines = [f"| | {titles} |", "|---" * (1 + len(CAPABILITIES)) + "|"]
     for row in (*CAPABILITIES, *OTHERS):
-        found = [None if one is row else reason_against(one, row) for one in CAPABILITIES]
-        cells = [f"no ({reasons.index(why) + 1})" if why else "yes" for why in found]
+        found = [None if column is row else reason_against(column, row) for column in CAPABILITIES]
+        cells = [f"no ({reasons.index(reason) + 1})" if reason else "yes" for reason in found]
         lines.append(f"| {row.title} | {' | '.join(cells)} |")
-    return "\n".join([*lines, "", *(f"{at}. {why[0].upper()}{why[1:]}." for at, why in enumerate(reasons, 1))])
+    notes = [f"{number}. {reason[0].upper()}{reason[1:]}." for number, reason in enumerate(reasons, 1)]
+    return "\n".join([*lines, "", *notes])
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ TOKEN_TASKS = ("next-token", "masked-token")
 
 
 class Schema(Record, frozen=True, kw_only=True):
-    """What a sample is, so that every device reads its data alike."""
+    """A schema says what a sample is, so that every device reads its data alike."""
 
     task: Problem
     input: tuple[int, ...]
+    """The shape of one sample."""
     outputs: int
     """Classes, the vocabulary, the values that a regression predicts, or an autoencoder's one score."""
     label: tuple[str, ...] | None = None
@@ -23,11 +24,12 @@ class Schema(Record, frozen=True, kw_only=True):
     columns: tuple[str, ...] | None = None
     """A CSV's input columns."""
     missing: tuple[str, ...] = ()
+    """Further spellings of a missing value in a CSV."""
     mean: tuple[float, ...] = (0.0,)
-    """One value, or one for each entry of a sample's first axis."""
+    """The input's mean: one value, or one for each entry of a sample's first axis."""
     std: tuple[float, ...] = (1.0,)
     target_mean: tuple[float, ...] = (0.0,)
-    """One value, or one for each output of a regression."""
+    """The mean of a regression's targets: one value, or one for each output."""
     target_std: tuple[float, ...] = (1.0,)
     crop: int = 0
     """Training shifts a sample by up to this much along each axis but the first, and fills the gap with zeros."""
@@ -66,4 +68,5 @@ class Schema(Record, frozen=True, kw_only=True):
 
     @property
     def masked_only(self) -> bool:
+        """Whether only the hidden tokens are trained on and scored."""
         return self.task == "masked-token" and self.positions == "masked"

@@ -1,4 +1,4 @@
-"""The widest tier that a device's memory and speed allow, and how many steps it can afford."""
+"""Planning a device's task: the widest tier that its memory and speed allow, and how many steps it can afford."""
 
 from bisect import bisect
 from collections.abc import Iterable, Sequence
@@ -19,31 +19,34 @@ SMALLEST_BATCH = 2
 USEFUL_BATCH = 8
 """A microcontroller gives up momentum for batches of this size, and then width."""
 MOST_LEAN_FACTOR = 10
+"""The most by which the learning rate is raised to make up for momentum."""
 MESSAGE_BYTES = 1200
-"""A task's control messages."""
+"""The bytes of a task's control messages."""
 EXCHANGE_BYTES = 300
-"""Those of one step of split learning."""
+"""The bytes of the control messages in one step of split learning."""
 SHARE_FOR_TRANSFERS = 0.5
-"""Of a task's time. Transfers that take less are not cut to make room for steps."""
+"""Transfers that take less than this share of a task's time are not cut to make room for steps."""
 SHARE_OF_DATA = 0.25
-"""Of what a device has left today. A task that would take more is thinned, so that further ones fit."""
+"""A task that would take more than this share of a device's bytes left today is thinned, so that further ones fit."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The work that one device is to do in a round: its tier, batches and steps, and how its update is compressed."""
+
     tier: Tier
     batch: int
     lr: float
     epochs: int
     steps: int
-    """Zero sets no limit, here and in `epochs`."""
+    """The most steps to take. Zero sets no limit, here and in `epochs`."""
     coding: Coding
     nested: tuple[Tier, ...] = ()
     """The narrower tiers that ordered dropout also trains."""
     work: float = 1.0
     """Its steps, as a share of those that the job asks for."""
     copies: int = 0
-    """Of the weights, for momentum and the proximal term. A lean plan has neither."""
+    """The further copies of the weights that momentum and the proximal term take. A lean plan has neither."""
 
 
 class Load(NamedTuple):
@@ -52,11 +55,13 @@ class Load(NamedTuple):
     steps: int
     step_operations: float
     norm_operations: int
+    """The operations for batch-norm calibration."""
     bytes: int
+    """The bytes that the task sends and receives."""
     upload: int
-    """The update's part of those."""
+    """The update's part of `bytes`."""
     step_bytes: float = 0.0
-    """In split learning, what each step sends and receives beside them."""
+    """In split learning, the further bytes that each step sends and receives."""
 
     @property
     def operations(self) -> float:
@@ -71,33 +76,40 @@ class Allowance(NamedTuple):
     per_byte: float
 
     def cost(self, load: Load) -> float:
+        """Return how much of the allowance the load uses."""
         return load.operations * self.per_operation + (load.bytes + load.steps * load.step_bytes) * self.per_byte
 
     def spare_bytes(self, load: Load) -> float:
+        """Return how many more bytes the allowance pays for, after the load."""
         return max(0.0, self.amount - self.cost(load)) / self.per_byte if self.per_byte else inf
 
     def steps(self, load: Load) -> float:
-        """How many it pays for."""
+        """Return how many of the load's steps the allowance pays for, after its fixed costs."""
         left = self.amount - load.norm_operations * self.per_operation - load.bytes * self.per_byte
         each = load.step_operations * self.per_operation + load.step_bytes * self.per_byte
-        return 0.0 if left < 0 else left / each if each else inf
+        if left < 0:
+            return 0.0
+        return left / each if each else inf
 
 
 def pace(job: Job) -> float:
+    """Return the seconds that a task is planned to take."""
     return min(job.round.pace or inf, SHARE_OF_DEADLINE * job.round.deadline)
 
 
 def time_allowed(report: Report, job: Job) -> Allowance:
-    """A device whose speed is not known is taken to be fast: it stops at the deadline by itself, and its next report
-    has the measurement.
+    """Return a task's time, and what the device needs of it for an operation and for a byte.
+
+    A device whose speed is not known is taken to be fast: it stops at the deadline by itself, and its next report has
+    the measurement.
     """
     return Allowance(pace(job), 1 / (report.speed or inf), 1 / (report.link or inf))
 
 
 def make_plan(report: Report, model: Model, job: Job) -> Plan | None:
-    """All the job's steps, at the widest tier where memory and time allow `train.min_work` of them.
+    """Plan all the job's steps, at the widest tier where memory and time allow `train.min_work` of them.
 
-    Failing that it is the narrowest tier, in batches that fit. None if none do.
+    Failing that, plan the narrowest tier in batches that fit. Return None if no batch does.
     """
     tiers = [model.tier(report.tier)] if report.tier else model.tiers
     time = [time_allowed(report, job)]
@@ -112,7 +124,7 @@ def make_plan(report: Report, model: Model, job: Job) -> Plan | None:
 
 
 def fitted(plan: Plan, report: Report, job: Job) -> Plan | None:
-    """In batches that fit the memory, at a learning rate lowered in proportion."""
+    """Return the plan in batches that fit the memory, at a learning rate lowered in proportion, or else None."""
     if report.runs_tables:
         return _for_the_arena(replace(plan, nested=()), report, job) if plan.tier.table else None
     while not _fits(plan, report):
@@ -124,39 +136,52 @@ def fitted(plan: Plan, report: Report, job: Job) -> Plan | None:
 
 
 def _for_the_arena(plan: Plan, report: Report, job: Job) -> Plan | None:
-    """Without momentum, the rate is raised to cover the same ground."""
+    """Fit a plan into the C client's arena, and give up momentum and the proximal term if batches would be too small.
+
+    Without momentum, the learning rate is raised to cover the same ground.
+    """
     lean = replace(plan, copies=0, lr=plan.lr * min(1 / (1 - job.train.momentum), MOST_LEAN_FACTOR))
-    batches = [
-        bisect(range(1, plan.batch + 1), False, key=lambda batch: not _fits(replace(one, batch=batch), report))
-        for one in (plan, lean)
-    ]
-    chosen, batch = (lean, batches[1]) if batches[0] < min(USEFUL_BATCH, batches[1]) else (plan, batches[0])
+    chosen = plan
+    batch = _largest_batch(plan, report)
+    lean_batch = _largest_batch(lean, report)
+    if batch < min(USEFUL_BATCH, lean_batch):
+        chosen = lean
+        batch = lean_batch
     if batch < min(SMALLEST_BATCH, plan.batch):
         return None
     return replace(chosen, batch=batch, lr=chosen.lr * batch / plan.batch)
 
 
+def _largest_batch(plan: Plan, report: Report) -> int:
+    """Return the largest batch, up to the plan's own, that fits the device's memory, or 0 if none does."""
+    return bisect(range(1, plan.batch + 1), False, key=lambda batch: not _fits(replace(plan, batch=batch), report))
+
+
 def extra_copies(job: Job) -> int:
-    return bool(job.train.momentum) + bool(job.train.proximal)
+    """Count the further copies of the weights that training needs: one for momentum, and one for FedProx."""
+    return len([setting for setting in (job.train.momentum, job.train.proximal) if setting])
 
 
 def full_plan(tier: Tier, tiers: Sequence[Tier], job: Job) -> Plan:
-    """All the work that the job asks for, at one of its tiers."""
+    """Plan all the work that the job asks for, at one of its tiers."""
     train = job.train
     nested = tuple(other for other in tiers if job.slicing.ordered_dropout and other.width < tier.width)
-    epochs = train.epochs or (0 if train.steps else 1)
+    epochs = train.epochs or 0
+    if not epochs and not train.steps:
+        epochs = 1
     coding = coding_for(tier, job, job.compress.density)
     return Plan(tier, train.batch, train.lr, epochs, train.steps or 0, coding, nested, copies=extra_copies(job))
 
 
 def coding_for(tier: Tier, job: Job, density: float) -> Coding:
+    """Return the job's compression at this density, raised where a small tier would send too few values."""
     compress = job.compress
     bits = FLOAT_BITS if job.privacy.secure_aggregation else compress.bits
     return Coding(min(1.0, max(density, compress.min_values / tier.parameters)), bits, compress.codec)
 
 
 def thinned(plan: Plan, report: Report, job: Job, data_left: float = inf) -> Plan:
-    """With an update that suits the device's link, the pace, and the bytes that it has left today."""
+    """Return the plan with an update that suits the device's link, the pace, and the bytes that it has left today."""
     if not job.compress.adapt or job.compress.coding.lossless or job.privacy.secure_aggregation:
         return plan
     load = load_of(plan, report, job)
@@ -173,24 +198,30 @@ def thinned(plan: Plan, report: Report, job: Job, data_left: float = inf) -> Pla
 
 
 def sparser(coding: Coding, tier: Tier, room: float, job: Job) -> Coding:
-    """With the greatest density, up to its own, that is expected to fit so many bytes. It stops at the floor."""
+    """Return the coding with the greatest density, up to its own, that is expected to fit in `room` bytes.
+
+    It stops at `compress.min_density`.
+    """
     low = min(job.compress.min_density, coding.density)
     high = coding.density
     if coding.codec == "qsgd" or job.server.rule != "mean" or coding.expected_size(tier.parameters) <= room:
         return coding
     while high > 1.01 * low:
         middle = coding._replace(density=(low * high) ** 0.5)
-        low, high = (middle.density, high) if middle.expected_size(tier.parameters) <= room else (low, middle.density)
+        if middle.expected_size(tier.parameters) <= room:
+            low = middle.density
+        else:
+            high = middle.density
     return coding._replace(density=low)
 
 
 def affordable(load: Load, allowances: Iterable[Allowance]) -> float:
-    """The share of the load's steps that all the allowances pay for."""
+    """Return the share of the load's steps that all the allowances pay for."""
     return min((allowance.steps(load) for allowance in allowances), default=inf) / max(1, load.steps)
 
 
 def stretched(plan: Plan, load: Load, share: float) -> Plan:
-    """With that share of its steps, and at least one."""
+    """Return the plan with that share of its steps, and at least one."""
     steps = min(max(1, int(share * load.steps + 1e-9)), MAX_STEPS)
     if steps == load.steps:
         return plan
@@ -199,23 +230,30 @@ def stretched(plan: Plan, load: Load, share: float) -> Plan:
 
 
 def load_of(plan: Plan, report: Report, job: Job) -> Load:
+    """Estimate the operations and bytes that a plan asks of this device."""
     tier = plan.tier
     samples = report.samples
-    students = sum(one.train_operations for one in plan.nested) // (len(plan.nested) + 1)
+    students = sum(student.train_operations for student in plan.nested) // (len(plan.nested) + 1)
     mean_batch = samples / max(1, batches_per_epoch(samples, plan.batch))
     upload = plan.coding.expected_size(tier.parameters)
+    norm_operations = 0
+    if tier.norm_channels:
+        norm_operations = min(samples, job.train.norm_samples) * tier.infer_operations
+    step_bytes = 0.0
+    if tier.cut:  # Activations go up and their gradients come down, at 8 bits to a byte.
+        step_bytes = mean_batch * tier.cut * job.split.bits / 4 + EXCHANGE_BYTES
     return Load(
         steps=count_steps(samples, plan.batch, plan.epochs, plan.steps),
         step_operations=max(1, mean_batch * (tier.train_operations + students)),
-        norm_operations=min(samples, job.train.norm_samples) * tier.infer_operations * bool(tier.norm_channels),
+        norm_operations=norm_operations,
         bytes=download_bytes(tier, job) + upload + 8 * tier.norm_channels + MESSAGE_BYTES,
         upload=upload,
-        step_bytes=mean_batch * tier.cut * job.split.bits / 4 + EXCHANGE_BYTES * bool(tier.cut),
+        step_bytes=step_bytes,
     )
 
 
 def download_bytes(tier: Tier, job: Job) -> int:
-    """A whole slice. No plan counts on the device still holding an earlier one."""
+    """Estimate the bytes of all the tier's weights. No plan counts on the device still holding earlier ones."""
     bits = job.compress.weight_bits
     if bits == FLOAT_BITS:
         return 4 * tier.parameters
@@ -223,10 +261,12 @@ def download_bytes(tier: Tier, job: Job) -> int:
 
 
 def round_seconds(plan: Plan, report: Report, job: Job) -> float:
+    """Estimate the seconds that the device needs for the plan."""
     return time_allowed(report, job).cost(load_of(plan, report, job))
 
 
 def ram_bytes(plan: Plan, report: Report) -> int:
+    """Return the memory that the device needs for the plan."""
     batch = min(plan.batch, report.samples)
     return plan.tier.arena(batch, plan.copies) if report.runs_tables else plan.tier.ram(batch)
 

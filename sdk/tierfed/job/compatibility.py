@@ -1,19 +1,22 @@
 """Which methods cannot be used together, and why. `python -m tierfed.pairings` prints the manual's table."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import combinations
+from typing import NamedTuple
 
+from tierfed.job.keys import JobKeys
 from tierfed.job.tables.server import FEWEST_HOLDERS
 from tierfed.privacy.bands import FEWEST_SURVIVORS, MOST_MEMBERS
 
-if TYPE_CHECKING:
-    from tierfed.job.definition import Job
-
 
 class Feature(NamedTuple):
+    """A method or an option that a job may use, which is one row of the table of combinations."""
+
     title: str
     keys: str
-    used: Callable[["Job"], object]
+    """The job keys that switch it on, as an error names them."""
+    used: Callable[[JobKeys], object]
+    """Gives a true value for a job that uses the feature."""
 
 
 PERSONAL = Feature("Personal layers", "personal.share", lambda job: job.personal.share != "all")
@@ -24,6 +27,7 @@ SPLIT = Feature("Split learning", "[split]", lambda job: job.split.wanted)
 SECURE = Feature("Secure aggregation", "privacy.secure_aggregation", lambda job: job.privacy.secure_aggregation)
 NOISE = Feature("Differential privacy", "privacy.epsilon", lambda job: job.privacy.epsilon)
 CAPABILITIES = (PERSONAL, FEDSAK, GROUPS, HEADS, SPLIT, SECURE, NOISE)
+"""The features that are the table's columns as well as rows."""
 
 ASYNC = Feature("Asynchronous merging", "server.mode", lambda job: job.server.mode != "sync")
 ROBUST = Feature("A trimmed mean or median", "server.rule", lambda job: job.server.rule != "mean")
@@ -59,14 +63,15 @@ OTHERS = (
     *(ASYNC, ROBUST, OPTIMIZER, SITES, MOVING, DRAWN, NESTED, FINISHING, ROWS, WEIGHTS, FEDNOVA, SHARES, EARLY),
     *(OORT, OWN_POLICY, SCORES, CLIPPING, CODECS, CURVATURE, FEEDBACK, HOLDOUT, TARGET),
 )
+"""The features that are only rows."""
 
-_OWN = (PERSONAL, FEDSAK, GROUPS)
+_OWN_MODELS = (PERSONAL, FEDSAK, GROUPS)
 RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
-    (_OWN, (HEADS, FINISHING, TARGET, SITES), "each device has a model of its own, and a tier has none"),
-    (_OWN, (MOVING, DRAWN, NESTED), "a device's own layers fit only the units that it trained them with"),
-    (_OWN, (ASYNC,), "devices put their models together at one version"),
-    (_OWN, (SPLIT,), "a split device could not run a model of its own"),
-    (_OWN, (ROWS, CURVATURE), "that works on the layers of one common model"),
+    (_OWN_MODELS, (HEADS, FINISHING, TARGET, SITES), "each device has a model of its own, and a tier has none"),
+    (_OWN_MODELS, (MOVING, DRAWN, NESTED), "a device's own layers fit only the units that it trained them with"),
+    (_OWN_MODELS, (ASYNC,), "devices put their models together at one version"),
+    (_OWN_MODELS, (SPLIT,), "a split device could not run a model of its own"),
+    (_OWN_MODELS, (ROWS, CURVATURE), "that works on the layers of one common model"),
     ((FEDSAK,), (ROBUST, OPTIMIZER, FEDNOVA, SHARES, SCORES), "that acts on an average of updates, and there is none"),
     ((HEADS,), (MOVING, NESTED), "a tier's head fits only that tier's own units"),
     ((HEADS,), (ASYNC, ROBUST, SITES, SECURE, NOISE), "that forms one average, and each head needs its own"),
@@ -93,29 +98,30 @@ RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
     ((NOISE,), (FEEDBACK,), "a residual carries one round's data into later ones"),
     ((NOISE,), (FINISHING,), "its rounds would spend budget on top of the job's"),
 )
-"""Any of the first with any of the second is refused, for that reason."""
+"""Each rule refuses any feature of its first tuple together with any of its second, for the reason that follows."""
 
 
-def reason_against(one: Feature, other: Feature) -> str | None:
-    found = (
-        why for these, those, why in RULES if (one in these and other in those) or (other in these and one in those)
-    )
-    return next(found, None)
+def reason_against(first: Feature, second: Feature) -> str | None:
+    """Return why two features cannot be used together, or None if they can."""
+    for these, those, reason in RULES:
+        if (first in these and second in those) or (second in these and first in those):
+            return reason
+    return None
 
 
-def check_pairings(job: "Job") -> None:
-    """Raises ValueError."""
+def check_pairings(job: JobKeys) -> None:
+    """Raise ValueError if the job uses methods or keys that cannot go together."""
     used = [feature for feature in (*CAPABILITIES, *OTHERS) if feature.used(job)]
-    for at, one in enumerate(used):
-        for other in used[at + 1 :]:
-            if reason := reason_against(one, other):
-                raise ValueError(f"{one.title} ({one.keys}) cannot go with {other.keys}: {reason}. Change one of them")
+    for first, second in combinations(used, 2):
+        if reason := reason_against(first, second):
+            raise ValueError(f"{first.title} ({first.keys}) cannot go with {second.keys}: {reason}. Change one of them")
     _check_keys(job)
     _check_robust_rule(job)
     _check_sharing(job)
 
 
-def _check_keys(job: "Job") -> None:
+def _check_keys(job: JobKeys) -> None:
+    """Refuse single keys that contradict a key of another table."""
     server = job.server
     round = job.round
     if server.mode != "sync" and (round.close_at < 1 or round.over_select > 1):
@@ -144,7 +150,8 @@ def _check_keys(job: "Job") -> None:
         raise ValueError('sites send sums, which per-arrival merging cannot mix in; use "sync" or "buffered"')
 
 
-def _check_robust_rule(job: "Job") -> None:
+def _check_robust_rule(job: JobKeys) -> None:
+    """Refuse what a trimmed mean or a median cannot work with."""
     server = job.server
     compress = job.compress
     rule = f'server.rule = "{job.server.rule}"'
@@ -164,7 +171,8 @@ def _check_robust_rule(job: "Job") -> None:
         raise ValueError(f'{rule} gives each device one voice; drop round.shares, sites.weights and "fednova"')
 
 
-def _check_sharing(job: "Job") -> None:
+def _check_sharing(job: JobKeys) -> None:
+    """Refuse a cohort or a task that the job's privacy, personal models or split learning cannot serve."""
     privacy = job.privacy
     round = job.round
     if privacy.secure_aggregation and not FEWEST_SURVIVORS <= round.devices <= MOST_MEMBERS:

@@ -1,98 +1,20 @@
-"""A job: its tables, and the rules that span them. `jobfile` reads it from TOML."""
+"""A checked job: its keys with their implied defaults, and the rules that span tables. `loader` reads it from TOML."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import ModelWrapValidatorHandler, model_validator
 
 from tierfed.card import FRONT, MAIN
 from tierfed.job.compatibility import check_pairings
-from tierfed.job.fields import Count, Many, Number, Portion, Positive, Table, TierName
-from tierfed.job.presets import Method, implied_by
-from tierfed.job.tables.compress import CompressTable
-from tierfed.job.tables.data import DataTable
-from tierfed.job.tables.emulation import EmulationTable, FaultTable, FleetTable
-from tierfed.job.tables.energy import EnergyTable
-from tierfed.job.tables.model import ModelTable
-from tierfed.job.tables.operations import LimitsTable, SitesTable, VersionsTable
-from tierfed.job.tables.personal import PersonalTable
-from tierfed.job.tables.privacy import PrivacyTable
-from tierfed.job.tables.round import RoundTable
-from tierfed.job.tables.score import ScoreTable
-from tierfed.job.tables.server import ServerTable
-from tierfed.job.tables.slicing import SlicingTable
-from tierfed.job.tables.split import SplitTable
-from tierfed.job.tables.train import TrainTable
-from tierfed.scoring.metric import METRICS, RECALL
+from tierfed.job.keys import JobKeys
+from tierfed.job.presets import implied_by
 from tierfed.util.names import suggest
 
-MAX_TIERS = 8
-MAX_GROUPS = 32
 
-
-def _a_metric(text: str) -> str:
-    if text in METRICS or (text.startswith(RECALL) and text != RECALL):
-        return text
-    raise ValueError(suggest(text, (*METRICS, f"{RECALL}LABEL")))
-
-
-class GroupTable(Table):
-    devices: Annotated[tuple[str, ...], Many, Field(min_length=1)]
-    """Ids, or patterns such as `watch-*`."""
-    model: ModelTable
-    """The keys in which its model and task differ from `[model]`."""
-    data: DataTable | None = None
-    """In place of `[data]`."""
-
-
-class Job(Table):
-    """A job file's keys, as attributes. `load_job` makes one."""
-
-    name: Annotated[str, Field(min_length=1, max_length=100)]
-    """The job's name."""
-    seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
-    """Decides the first weights, the split, the cohorts and the batches."""
-    rounds: Count = 50
-    """Rounds to train."""
-    forever: bool = False
-    """The job starts its schedule again after each `rounds`, and keeps the model."""
-    target: Portion | None = None
-    """The rounds end early once the widest tier has this value of the `metric`."""
-    metric: Annotated[str, AfterValidator(_a_metric)] | None = None
-    """What `target`, promotion and `compare` go by: `"accuracy"`, `"balanced-accuracy"`, `"f1"`, `"auc"` or
-    `"recall:LABEL"`. By default accuracy, or balanced accuracy where one class has four times the samples of another.
-    """
-    method: Method | None = None
-    """A preset that follows its paper. Keys that you set override it."""
-    model: ModelTable
-    tiers: Annotated[dict[TierName, Positive], Field(min_length=1, max_length=MAX_TIERS)] = {
-        "large": 1.0,
-        "medium": 0.5,
-        "small": 0.25,
-    }
-    """Each tier's name and width."""
-    data: DataTable = DataTable()
-    train: TrainTable = TrainTable()
-    round: RoundTable = RoundTable()
-    score: ScoreTable = ScoreTable()
-    energy: EnergyTable = EnergyTable()
-    server: ServerTable = ServerTable()
-    slicing: SlicingTable = SlicingTable()
-    compress: CompressTable = CompressTable()
-    limits: LimitsTable = LimitsTable()
-    versions: VersionsTable = VersionsTable()
-    sites: SitesTable = SitesTable()
-    personal: PersonalTable = PersonalTable()
-    groups: Annotated[dict[TierName, GroupTable], Field(max_length=MAX_GROUPS)] = {}
-    split: SplitTable = SplitTable()
-    privacy: PrivacyTable = PrivacyTable()
-    emulation: EmulationTable = EmulationTable()
-    fleet: tuple[FleetTable, ...] = ()
-    fault: tuple[FaultTable, ...] = ()
-
-    folder: Path = Field(default=Path(), exclude=True)
-    """Where the job file lies. Its paths are relative to this."""
+class Job(JobKeys):
+    """A job says what to train and how. Its attributes are the job file's keys, and `load_job` makes one."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -102,17 +24,23 @@ class Job(Table):
             return validate(keys)
         job = validate(cls._with_implied(keys))
         for name in implied_by(keys):
-            if isinstance(written := keys.get(name, {}), dict):
+            written = keys.get(name, {})
+            if isinstance(written, dict):
                 getattr(job, name).model_fields_set.intersection_update(written)
         return job
 
     @staticmethod
     def _with_implied(keys: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys with the implied defaults under them, and with each group's model completed."""
         for name, defaults in implied_by(keys).items():
-            if isinstance(table := keys.get(name, {}), dict):
-                rival = {"epochs": None} if name == "train" and table.get("steps") else {}
-                keys = keys | {name: defaults | rival | table}
-        if isinstance(groups := keys.get("groups"), dict) and isinstance(model := keys.get("model"), dict):
+            table = keys.get(name, {})
+            if isinstance(table, dict):
+                if name == "train" and table.get("steps"):
+                    defaults = defaults | {"epochs": None}  # The user's steps replace a preset's epochs.
+                keys = keys | {name: defaults | table}
+        groups = keys.get("groups")
+        model = keys.get("model")
+        if isinstance(groups, dict) and isinstance(model, dict):
             keys = keys | {"groups": {name: _with_model(group, model) for name, group in groups.items()}}
         return keys
 
@@ -145,25 +73,21 @@ class Job(Table):
         return bool(self.personal.share != "all" or self.personal.merge != "average" or self.groups)
 
     def group_of(self, device: str) -> str:
-        """The name of its model in the card."""
-        groups = self.groups.items()
-        return next((name for name, one in groups if any(fnmatchcase(device, p) for p in one.devices)), MAIN)
+        """Return the name that the device's model has in the card."""
+        for name, group in self.groups.items():
+            if any(fnmatchcase(device, pattern) for pattern in group.devices):
+                return name
+        return MAIN
 
     def for_group(self, name: str) -> "Job":
-        """With that group's model and data as its only ones."""
+        """Return the job with that group's model and data as its only ones."""
         group = self.groups.get(name)
         own = {"model": group.model, "data": group.data or self.data} if group else {}
         return self.model_copy(update=own | {"groups": {}})
 
     def into_cycle(self, rounds: int) -> int:
-        """The rounds that count toward the schedules."""
+        """Return how many of these rounds count toward the schedules, which start again if the job runs forever."""
         return rounds % self.rounds if self.forever else rounds
-
-    @property
-    def scored(self) -> bool:
-        """Whether anything follows HeteRo-Select's score."""
-        rules = self.round
-        return rules.selection == "hetero-select" or rules.weighting == "score" or self.score.density or self.score.lr
 
     def locate(self, path: Path | str) -> Path:
         """Find a path that the job file names."""
@@ -171,14 +95,22 @@ class Job(Table):
 
 
 def _with_model(group: Any, base: dict[str, Any]) -> Any:
-    """Keys that belong to another `build` or task do not carry over."""
-    if not (isinstance(group, dict) and isinstance(own := group.get("model", {}), dict)):
+    """Return a group with its model completed from `[model]`.
+
+    Keys that belong to another `build` or task do not carry over.
+    """
+    if not isinstance(group, dict):
+        return group
+    own = group.get("model", {})
+    if not isinstance(own, dict):
         return group
     belonging = {
         "build": ("args", "checkpoint", "freeze"),
         "task": ("classes", "outputs", "vocabulary", "mask_rate", "positions", "quantile", "loss"),
     }
-    dropped = {
-        key for owner, keys in belonging.items() if own.get(owner, base.get(owner)) != base.get(owner) for key in keys
-    }
-    return group | {"model": {key: value for key, value in base.items() if key not in dropped} | own}
+    inherited = dict(base)
+    for owner, keys in belonging.items():
+        if owner in own and own[owner] != base.get(owner):
+            for key in keys:
+                inherited.pop(key, None)
+    return group | {"model": inherited | own}

@@ -25,7 +25,9 @@ def _supported_bits(bits: int) -> int:
 
 
 Many = BeforeValidator(_listed)
+"""Lets a single value stand for a list of one."""
 Number = BeforeValidator(_not_a_switch)
+"""Refuses true and false, which pydantic would take for 1 and 0."""
 Count = Annotated[int, Field(ge=1), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
@@ -39,6 +41,8 @@ TierName = Annotated[str, AfterValidator(check_tier_name)]
 
 
 class Table(BaseModel):
+    """The base of a job file's tables. A table is frozen, and refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

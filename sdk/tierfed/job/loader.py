@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 20
 _REPEATED = ("fleet", "fault")
 _AT_THE_TOP = "it belongs at the top, above the first table"
 _BACKSLASH = "in double quotes a backslash starts an escape, so write paths with /"
-_TYPED = {
+_TYPING_MISTAKES = {
     r"\\": _BACKSLASH,
     "\xa0": "it holds a no-break space, so type its spaces again",
     r"^[^=]*=[\s\[]*[\u2018-\u201e]": 'write straight quotes, as in "this"',
@@ -30,6 +30,7 @@ _TYPED = {
     r"^[^=]*=\s*(\d+,\d|\.\d)": "write a number as 0.5 or 1000, and a list as [1, 2]",
     r"^[^=]*=[\s\[]*(?!true|false)[^\W\d]": 'put text in quotes, as in "this"',
 }
+"""Patterns of common mistakes in a line of TOML, each with its remedy."""
 
 
 def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
@@ -52,18 +53,18 @@ def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
 
 
 def override(job: Job, settings: Iterable[str]) -> Job:
-    """The same job with `key=value` settings applied, as if its file were loaded with them."""
+    """Return the job with `key=value` settings applied, as if its file were loaded with them."""
     return _validate(_as_written(job), settings, "--set", job.folder)
 
 
 def extend(job: Job, table: str, entry: dict[str, Any]) -> Job:
-    """The same job with one more `[[fleet]]` or `[[fault]]`."""
+    """Return the job with one more `[[fleet]]` or `[[fault]]` entry."""
     keys = _as_written(job)
     return _validate(keys | {table: [*keys[table], entry]}, (), f"[[{table}]]", job.folder)
 
 
 def written_keys(job: Job) -> tuple[str, ...]:
-    """The dotted keys that the user wrote, in the tables for which a method or a privacy setting implies defaults."""
+    """Return the dotted keys that the user wrote, in the tables where a method or privacy implies defaults."""
     keys = _as_written(job)
     return tuple(f"{table}.{key}" for table in sorted(IMPLIED_TABLES) for key in keys[table])
 
@@ -75,17 +76,17 @@ def restore_job(dump: dict[str, Any], written: Collection[str]) -> Job:
 
 
 def key_of(setting: str) -> str:
-    """The dotted key of a `key=value` setting."""
+    """Return the dotted key of a `key=value` setting."""
     return setting.partition("=")[0].strip()
 
 
 def covers(key: str, setting: str) -> bool:
-    """Whether the setting is of that key, or of a key inside that table."""
+    """Say whether the setting is of that key, or of a key inside that table."""
     return f"{key_of(setting)}.".startswith(f"{key}.")
 
 
 def latest(settings: Iterable[str]) -> tuple[str, ...]:
-    """The settings in their order, without those that a later one replaces."""
+    """Return the settings in their order, without those that a later one replaces."""
     kept: list[str] = []
     for setting in settings:
         kept = [earlier for earlier in kept if not covers(key_of(setting), earlier)]
@@ -94,14 +95,15 @@ def latest(settings: Iterable[str]) -> tuple[str, ...]:
 
 
 def _as_written(job: Job) -> dict[str, Any]:
+    """Return the job's keys without the defaults that a method or a privacy setting could change."""
     written = {f"{table}.{key}" for table in IMPLIED_TABLES for key in getattr(job, table).model_fields_set}
     return _without_defaults(job.model_dump(mode="json"), written)
 
 
 def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[str, Any]:
-    """A dump states every key, which would leave nothing for another method's defaults to fill.
+    """Drop each key that the user did not write, if it would get the same value by default.
 
-    This drops each key that the user did not write, if it would get the same value by default.
+    A dump states every key, which would leave nothing for another method's defaults to fill.
     """
     keys = dict(dump)
     implied = implied_by(dump)
@@ -117,6 +119,7 @@ def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[st
 
 
 def _validate(keys: dict[str, Any], settings: Iterable[str], place: str, folder: Path) -> Job:
+    """Apply the settings to the keys, and make a job of them. Each error starts with `place`."""
     for setting in settings:
         _apply(keys, setting)
     if "folder" in keys:
@@ -137,13 +140,16 @@ def _validate(keys: dict[str, Any], settings: Iterable[str], place: str, folder:
 
 
 def _check_tiers(tiers: Any, place: str) -> None:
-    """Any name makes a tier, so `rounds = 60` under [tiers] would be a model 60 times as wide."""
+    """Refuse a top-level key under [tiers]. Any name makes a tier, so `rounds = 60` under [tiers] would be a model 60
+    times as wide.
+    """
     for name in ("name", "seed", "rounds", "target", "method"):
         if isinstance(tiers, dict) and name in tiers:
             raise UsageError(f"{place}: unknown key 'tiers.{name}'; {_AT_THE_TOP}")
 
 
 def _apply(keys: dict[str, Any], setting: str) -> None:
+    """Write one `key=value` setting into the keys. A value that is not TOML is taken as text."""
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise UsageError(f"--set {setting}: write it as key=value, such as round.devices=5")
@@ -172,14 +178,19 @@ def _apply(keys: dict[str, Any], setting: str) -> None:
 
 
 def _quote_line(text: str, error: Exception) -> str:
+    """Return the line that a TOML error names, with the remedy if its mistake is a common one."""
     found = re.search(r"at line (\d+)", str(error))
     if not found:
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip()[:100]
-    return f": {line!r}" + next((f"; {fix}" for pattern, fix in _TYPED.items() if re.search(pattern, line)), "")
+    for pattern, fix in _TYPING_MISTAKES.items():
+        if re.search(pattern, line):
+            return f": {line!r}; {fix}"
+    return f": {line!r}"
 
 
 def _explain(error: ErrorDetails) -> str:
+    """Put one of pydantic's errors in the words of a job file."""
     path = [str(part) for part in error["loc"] if part != "[key]"]
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
@@ -198,6 +209,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _tables() -> dict[str, type[Table]]:
+    """Return the class of each of the job's tables, by the table's name."""
     return {
         name: kind
         for name, field in Job.model_fields.items()
@@ -207,6 +219,7 @@ def _tables() -> dict[str, type[Table]]:
 
 
 def _nearest_key(path: list[str], value: Any) -> str:
+    """Advise on an unknown key: give its right spelling, or the table that it belongs in."""
     tables = _tables()
     top = [name for name in Job.model_fields if name != "folder"]
     inner = path[-2] if len(path) > 3 and path[-2] in tables else path[0]  # As in groups.watch.model.build.

@@ -20,6 +20,7 @@ Method = Literal[
     "fedgh",
 ]
 Tables = dict[str, dict[str, Any]]
+"""Values of job keys, by table and then by key."""
 _HETEROFL: dict[str, dict[str, Any]] = {
     "model": {"scaler": True},
     "train": {"momentum": 0.9, "weight_decay": 5e-4, "clip": 1.0, "masked_loss": True},
@@ -74,6 +75,7 @@ _DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
 }
+"""The methods that build on HeteroFL, with the keys in which each differs from it."""
 PRESETS = {
     method: {name: _HETEROFL.get(name, {}) | differences.get(name, {}) for name in _HETEROFL | differences}
     for method, differences in _DIFFERENCES.items()
@@ -103,30 +105,46 @@ PRESETS |= {
     },
 }
 _PERSONAL: Tables = {"round": {"masked_rows": False}, "energy": {"step_down": False}, "slicing": {"finish": 0.0}}
-_MASKED: Tables = {"round": {"masked_rows": False}, "compress": {"density": 1.0}, "limits": {"clip": 0.0}}
-_NOISY: Tables = {
+_SECURE_AGGREGATION: Tables = {"round": {"masked_rows": False}, "compress": {"density": 1.0}, "limits": {"clip": 0.0}}
+_DIFFERENTIAL_PRIVACY: Tables = {
     "round": {"masked_rows": False, "weighting": "equal"},
     "slicing": {"finish": 0.0},
     "compress": {"density": 1.0, "bits": 8, "error_feedback": False},
     "limits": {"clip": 0.0},
 }
-IMPLIED_TABLES = {name for tables in (*PRESETS.values(), _PERSONAL, _MASKED, _NOISY) for name in tables}
+IMPLIED_TABLES = {
+    name for tables in (*PRESETS.values(), _PERSONAL, _SECURE_AGGREGATION, _DIFFERENTIAL_PRIVACY) for name in tables
+}
+"""The tables whose defaults can depend on other keys."""
 
 
 def implied_by(keys: Mapping[str, Any]) -> Tables:
-    """For a job's keys as they were written."""
+    """Return the defaults that a job's keys imply, given those keys as they were written."""
     preset = PRESETS.get(str(keys.get("method")), {})
-    personal, privacy = (
-        preset.get(name, {}) | (own if isinstance(own := keys.get(name), dict) else {})
-        for name in ("personal", "privacy")
-    )
+    personal = _over_preset(keys, preset, "personal")
+    privacy = _over_preset(keys, preset, "privacy")
     merge = personal.get("merge", "average")
-    layers = [
-        preset,
-        _PERSONAL if keys.get("groups") or merge != "average" or personal.get("share", "all") != "all" else {},
-        {"personal": {"share": "head"}} if merge == "fedgh" else {},
-        _MASKED if privacy.get("secure_aggregation") else {},
-        _NOISY if privacy.get("epsilon") else {},
-    ]
-    names = {name for layer in layers for name in layer}
-    return {name: {key: value for layer in layers for key, value in layer.get(name, {}).items()} for name in names}
+
+    layers = [preset]
+    if keys.get("groups") or merge != "average" or personal.get("share", "all") != "all":
+        layers.append(_PERSONAL)
+    if merge == "fedgh":
+        layers.append({"personal": {"share": "head"}})
+    if privacy.get("secure_aggregation"):
+        layers.append(_SECURE_AGGREGATION)
+    if privacy.get("epsilon"):
+        layers.append(_DIFFERENTIAL_PRIVACY)
+
+    implied: Tables = {}
+    for layer in layers:
+        for name, defaults in layer.items():
+            implied[name] = implied.get(name, {}) | defaults
+    return implied
+
+
+def _over_preset(keys: Mapping[str, Any], preset: Tables, name: str) -> dict[str, Any]:
+    """Return one table of the preset, with the keys that the user wrote laid over it."""
+    written = keys.get(name)
+    if not isinstance(written, dict):
+        written = {}
+    return preset.get(name, {}) | written

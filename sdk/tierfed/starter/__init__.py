@@ -1,1 +1,1 @@
-"""A first job, to edit."""
+"""The starter project that `tierfed init` writes, for the user to edit."""

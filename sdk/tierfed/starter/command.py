@@ -1,4 +1,4 @@
-"""`tierfed init`."""
+"""The `tierfed init` command."""
 
 import shlex
 from argparse import ArgumentParser, Namespace

@@ -11,7 +11,7 @@ FILES = ("job.toml", "model.py", "train.npz", "test.npz")
 
 
 def init(folder: Path | str = ".") -> Path:
-    """Write the project, and return its job file. Nothing is ever overwritten."""
+    """Write a job file, a model and sample data to a folder, and return the job file's path. Nothing is overwritten."""
     folder = Path(folder)
     if taken := [name for name in FILES if (folder / name).exists()]:
         raise UsageError(f"{folder / taken[0]} already exists; name a new folder: tierfed init FOLDER")

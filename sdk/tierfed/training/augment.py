@@ -9,8 +9,8 @@ from tierfed.schema import Schema
 from tierfed.util.arrays import Floats
 
 
-def moved(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
-    """Cropped, then flipped."""
+def crop_and_flip(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+    """Return the batch with each sample cropped and then flipped at random, as far as the schema asks for it."""
     if margin := schema.crop:
         axes = tuple(range(2, x.ndim))
         padded = np.pad(x, [(0, 0), (0, 0), *[(margin, margin)] * len(axes)])
@@ -22,7 +22,8 @@ def moved(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
     return x
 
 
-def noisy(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+def add_noise(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+    """Return the batch with the Gaussian noise that the schema asks for."""
     if not schema.noise:
         return x
     spread = schema.noise * np.array(schema.std, np.float32).reshape(-1, *[1] * (x.ndim - 2))

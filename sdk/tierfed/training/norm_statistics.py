@@ -1,4 +1,4 @@
-"""Norm statistics and activation ranges, pooled over batches on a device and over devices on the gateway."""
+"""Batch-norm statistics and activation ranges, pooled over batches on a device and over devices on the gateway."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,17 @@ from tierfed.util.arrays import Array, Floats
 
 @dataclass(frozen=True)
 class NormStatistics:
+    """The mean and variance at the inputs of a model's batch norms, over some number of samples."""
+
     samples: int
     moments: Array
     """Each channel's mean in row 0, and its biased variance in row 1."""
 
     def pooled(self, other: "NormStatistics | None") -> "NormStatistics":
-        """Those of both sets of samples together. The variance includes the gap between the two means."""
+        """Return the statistics of both sets of samples together.
+
+        The variance includes the gap between the two means.
+        """
         if other is None:
             return self
         samples = self.samples + other.samples
@@ -25,5 +30,6 @@ class NormStatistics:
         return NormStatistics(samples, moments)
 
 
-def pool_ranges(one: Floats, other: Floats | None) -> Floats:
-    return one if other is None else np.stack([np.fmin(one[0], other[0]), np.fmax(one[1], other[1])])
+def pool_ranges(ranges: Floats, other: Floats | None) -> Floats:
+    """Return the activation ranges that cover both. Row 0 has the least values, and row 1 the greatest."""
+    return ranges if other is None else np.stack([np.fmin(ranges[0], other[0]), np.fmax(ranges[1], other[1])])

@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, contents: bytes, private: bool = False) -> None:
-    """A `private` file can be read by its owner alone, from its first byte on."""
+    """Replace a file's contents in one step.
+
+    A `private` file can be read by its owner alone, from its first byte on.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)

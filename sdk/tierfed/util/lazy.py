@@ -18,6 +18,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def install_line(package: str | None, extra: str) -> str:
+    """Return the message that tells how to install the extra which has this package."""
     return (
         f"this needs {package}, which is not installed. From your tierfed checkout, run: "
         f"pip install '.[{extra}]' (the extra is tierfed[{extra}])"

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 
 class JsonLines(logging.Formatter):
+    """A log formatter that writes each record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}

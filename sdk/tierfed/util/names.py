@@ -8,6 +8,7 @@ MAX_TIER_NAME = 16
 
 
 def name_pattern(longest: int) -> str:
+    """Return the regular expression for a safe name of up to so many characters."""
     return rf"^[A-Za-z0-9][A-Za-z0-9_.-]{{0,{longest - 1}}}\Z"
 
 
@@ -20,15 +21,17 @@ def _checked(name: str, longest: int) -> str:
 
 
 def check_id(name: str) -> str:
+    """Return a device's id, or raise ValueError if it is not a safe name."""
     return _checked(name, MAX_ID)
 
 
 def check_tier_name(name: str) -> str:
+    """Return a tier's name, or raise ValueError if it is not a safe name."""
     return _checked(name, MAX_TIER_NAME)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    """Return the end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)
     from difflib import get_close_matches
 

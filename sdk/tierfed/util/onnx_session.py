@@ -26,6 +26,7 @@ onnxruntime.create_and_register_allocator(
 
 
 def check_providers(providers: Sequence[str]) -> None:
+    """Refuse an execution provider that this onnxruntime lacks."""
     available = onnxruntime.get_available_providers()
     for provider in providers:
         if provider not in available:
@@ -47,7 +48,8 @@ class Session:
         options = _options(threads)
         # Planned reuse holds buffers for later, and a memory pattern is made anew for each batch size. The arena
         # alone is as fast as either, in two thirds of the memory.
-        options.enable_mem_reuse = options.enable_mem_pattern = False
+        options.enable_mem_reuse = False
+        options.enable_mem_pattern = False
         # The order in which export wrote the nodes, which frees each layer's activations as soon as it can.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.use_env_allocators", "1")

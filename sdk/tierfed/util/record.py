@@ -13,5 +13,5 @@ class Record(msgspec.Struct, frozen=True):
 
     @classmethod
     def decode(cls, contents: bytes | str) -> Self:
-        """Raises ValueError. Unknown fields are ignored."""
+        """Read a record from JSON, or raise ValueError. Unknown fields are ignored."""
         return msgspec.json.decode(contents, type=cls)

@@ -34,12 +34,14 @@ def open_database(
 
 
 def check_whole(database: sqlite3.Connection) -> None:
+    """Raise `sqlite3.DatabaseError` if the database is damaged."""
     (found,) = database.execute("PRAGMA quick_check(1)").fetchone()
     if found != "ok":
         raise sqlite3.DatabaseError(found.splitlines()[-1])
 
 
 def cannot_save(folder: Path, error: sqlite3.Error | OSError) -> RunError:
+    """Return the error for a disk that is full or failing."""
     cause = error.strerror if isinstance(error, OSError) else error
     return RunError(f"cannot save to {folder} ({cause}); what was saved before is intact. Make room, and start again")
 
@@ -58,6 +60,7 @@ def claim(folder: Path, role: str) -> IO[bytes]:
 
 
 def is_claimed(folder: Path) -> bool:
+    """Say whether a process holds the state folder's lock."""
     try:
         with (folder / "lock").open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

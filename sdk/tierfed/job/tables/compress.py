@@ -11,6 +11,8 @@ DOWNLOAD_BITS = 4
 
 
 class CompressTable(Table):
+    """The `[compress]` table says how updates and weights are compressed."""
+
     codec: Codec = "top-k"
     """How an update is compressed."""
     density: Portion = 0.05
@@ -22,9 +24,9 @@ class CompressTable(Table):
     error_feedback: bool = True
     """Keep what was not sent, and add it to the next update."""
     retain: Portion = 1.0
-    """The share of that which is kept."""
+    """The share of the error-feedback residual that is kept."""
     adaptive_retain: bool = False
-    """That share is also multiplied by 0.85 to 0.97, and more the sparser the round."""
+    """Multiply `retain` by 0.85 to 0.97, and by more the sparser the round."""
     schedule: Literal["constant", "cosine"] = "constant"
     """The cosine sends round 1 whole, and then falls from 1.4 to 0.6 times `density`."""
     curvature: Annotated[int, Field(ge=0, le=16), Number] = 0
@@ -48,6 +50,7 @@ class CompressTable(Table):
 
     @property
     def weight_bits(self) -> int:
+        """The bits for each downloaded weight. By default, downloads are exact only if updates are."""
         return self.download_bits or (FLOAT_BITS if self.coding.lossless else DOWNLOAD_BITS)
 
     @model_validator(mode="after")

@@ -9,6 +9,8 @@ from tierfed.job.fields import Many, NonNegative, Number, Positive, Table
 
 
 class DataTable(Table):
+    """The `[data]` table says where the samples are, and how they are read, scaled and augmented."""
+
     train: Path | None = None
     """Training data for the emulator. Export takes column names, labels and scaling from it if it is there."""
     test: Path | None = None
@@ -30,13 +32,13 @@ class DataTable(Table):
     missing: Annotated[tuple[str, ...], Many] = ()
     """Further spellings of a missing value in a CSV."""
     mean: Annotated[tuple[float, ...], Many] | None = None
-    """Subtracted from the input inside the model: one value, or one for each channel or column."""
+    """The mean that the model subtracts from its input: one value, or one for each channel or column."""
     std: Annotated[tuple[Positive, ...], Many] | None = None
-    """Divides the input after `mean`."""
+    """The standard deviation by which the model then divides its input."""
     target_mean: Annotated[tuple[float, ...], Many] | None = None
-    """As `mean`, for a regression's targets. The model's outputs are in the targets' own units."""
+    """The mean of a regression's targets, given as `mean` is. The model's outputs are in the targets' own units."""
     target_std: Annotated[tuple[Positive, ...], Many] | None = None
-    """As `std`, for a regression's targets."""
+    """The standard deviation of a regression's targets."""
     crop: Annotated[int, Field(ge=0), Number] = 0
     """In training, pad each axis but the first with this many zeros, and crop at random."""
     flip: bool = False

@@ -1,4 +1,4 @@
-"""The job's tables for the emulator: the fleet, its surroundings, and what goes wrong."""
+"""The `[emulation]`, `[[fleet]]` and `[[fault]]` tables: the emulated devices, their surroundings, and faults."""
 
 from datetime import time
 from pathlib import Path
@@ -23,6 +23,8 @@ Factor = Annotated[float, Field(ge=0.01, le=1000), Number]
 
 
 class EmulationTable(Table):
+    """The `[emulation]` table sets the emulated time of day and sunshine."""
+
     start: Annotated[str, BeforeValidator(_time_of_day)] = "09:00"
     """The time of day at which the run starts."""
     daylight: Annotated[str, AfterValidator(check_window)] = "06:00-18:00"
@@ -36,11 +38,13 @@ class EmulationTable(Table):
 
 
 class FleetTable(Table):
+    """A `[[fleet]]` entry describes `count` emulated devices that are alike."""
+
     board: str
     """A board's name, or a profile's file."""
     count: Annotated[Count, Field(le=100_000)] = 1
     tier: str | None = None
-    """Pins their widest tier."""
+    """The widest tier that these devices may train."""
     client: Literal["agent", "native", "qemu"] = "agent"
     """The Python agent, or the C client: built for this machine, or as the board's image in QEMU."""
     battery: Share | None = None
@@ -54,6 +58,7 @@ class FleetTable(Table):
     awake: Windows = ()
     """Times of day outside which they sleep."""
     ambient: Celsius = 25.0
+    """The temperature around them, in degrees Celsius."""
     link: Literal["ethernet", "wifi", "lte-m", "satellite"] | None = None
     rate: Annotated[float, Field(ge=1), Number] | None = None
     """Bytes a second, in place of the link's."""
@@ -66,6 +71,7 @@ class FleetTable(Table):
     data_cap: Positive | None = None
     """Megabytes after which the carrier cuts the link until midnight."""
     outages: Spells | None = None
+    """Spells in which a device's link is down."""
     churn: Spells | None = None
     """Spells in which a device is switched off."""
     crashes: Share = 0.0
@@ -75,7 +81,7 @@ class FleetTable(Table):
     slowdown: Factor = 1.0
     """How many times slower than its profile it really is."""
     tamper: Annotated[float, Field(ge=-1e6, le=1e6), Number] = 1.0
-    """Multiplies what their training changes: -1 flips it."""
+    """A factor on their updates, to emulate poisoning: -1 flips the sign."""
 
     @model_validator(mode="after")
     def _power_needs_a_battery(self) -> Self:
@@ -96,13 +102,15 @@ class FleetTable(Table):
 
 
 class FaultTable(Table):
+    """A `[[fault]]` entry makes something go wrong on emulated devices at a set time."""
+
     device: str
-    """An id, or a pattern such as `esp32-*`."""
+    """The devices that it strikes, by id or by a pattern such as `esp32-*`."""
     kind: Literal["outage", "crash", "battery", "slowdown", "ambient"]
     at: NonNegative | None = None
-    """Seconds into the run."""
+    """When it strikes, in seconds into the run."""
     round: Count | None = None
-    """Or just before this round."""
+    """The round just before which it strikes, in place of `at`."""
     seconds: Positive | None = None
     """How long an outage or a crash lasts. By default, for good."""
     value: Annotated[float, Number] | None = None

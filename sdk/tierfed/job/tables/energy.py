@@ -10,6 +10,8 @@ Celsius = Annotated[float, Field(ge=-60, le=150), Number]
 
 
 class EnergyTable(Table):
+    """The `[energy]` table limits what training may cost a device in charge, heat and data."""
+
     budget: Positive | None = None
     """The most joules that one task may take from a battery."""
     favour: Annotated[float, Field(ge=1, le=1e6), Number] = 4.0
@@ -19,8 +21,9 @@ class EnergyTable(Table):
     low: Share = 0.05
     """A battery is low within this much of the reserve."""
     hot: Celsius = 80.0
+    """The temperature from which a device counts as hot, in degrees Celsius."""
     too_hot: Celsius = 90.0
-    """From here a device is passed over."""
+    """The temperature from which a device is passed over."""
     hold_for_night: bool = True
     """A solar device keeps, above the reserve, what it will draw until the sun carries it again."""
     only_charging: bool = False

@@ -1,4 +1,4 @@
-"""The job's tables for what is learnt: the model, its task and its data."""
+"""The `[model]` table: the network that is trained, and its task."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,6 +10,8 @@ from tierfed.schema import TOKEN_TASKS, Problem
 
 
 class ModelTable(Table):
+    """The `[model]` table names the function that builds the network, and says what the network learns."""
+
     build: str
     """`file.py:name` or `package.module:name` of `build(width, **args)`."""
     input: Annotated[tuple[Count, ...], Many, Field(min_length=1)]

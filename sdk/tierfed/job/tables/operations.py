@@ -8,6 +8,8 @@ from tierfed.job.fields import Bits, Count, DeviceId, NonNegative, Number, Porti
 
 
 class LimitsTable(Table):
+    """The `[limits]` table bounds what a faulty or hostile device can do to the gateway and the model."""
+
     devices: Annotated[Count, Field(le=1_000_000)] = 20_000
     """The most devices that a gateway knows."""
     rate: Annotated[float, Field(ge=1), Number] = 200.0
@@ -17,7 +19,7 @@ class LimitsTable(Table):
     steps: Count = 100_000
     """The most steps that a result may claim."""
     clip: NonNegative = 4.0
-    """An update is shortened to this many times the fleet's usual length; 0 switches that off."""
+    """An update is clipped to this many times the fleet's usual L2 norm; 0 switches that off."""
     share: NonNegative = 3.0
     """A device's samples count up to this many times those of the next largest; 0 switches that off."""
     screen: bool = True
@@ -39,6 +41,8 @@ class LimitsTable(Table):
 
 
 class VersionsTable(Table):
+    """The `[versions]` table says how many versions of the model are kept, and when a new one is promoted."""
+
     keep: Annotated[int, Field(ge=2, le=1000), Number] = 5
     """Versions kept to roll back to."""
     tolerance: NonNegative = 0.02
@@ -48,9 +52,11 @@ class VersionsTable(Table):
 
 
 class SitesTable(Table):
+    """The `[sites]` table names the child gateways, and says how they compress their sums."""
+
     weights: dict[DeviceId, Positive] = {}
     """The child gateways, each with a factor on its devices' weights."""
     density: Portion = 1.0
     """The share of its sums that a child sends."""
     bits: Bits = 32
-    """Bits for each of those."""
+    """Bits for each value that a child sends."""

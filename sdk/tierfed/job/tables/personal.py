@@ -9,14 +9,16 @@ from tierfed.job.fields import NonNegative, Positive, Share, Table
 
 
 class PersonalTable(Table):
+    """The `[personal]` table says which layers devices share, and how the gateway merges those."""
+
     share: Shared = "all"
     """The layers that leave a device. It keeps the others as its own."""
     merge: Literal["average", "fedsak", "fedgh"] = "average"
-    """What the gateway does with them."""
+    """What the gateway does with the shared layers."""
     coupling: NonNegative = 1.0
     """FedSAK's step on the trace norm, which follows `train.schedule`: the paper's lambda times its rate."""
     inner: Share = 0.01
-    """The weight in that norm of a layer's own axes, against 1 for the devices' axis. The paper has 1."""
+    """The weight in FedSAK's trace norm of a layer's own axes, against 1 for the devices' axis. The paper has 1."""
     head_lr: Positive = 0.1
     """The rate at which FedGH's gateway trains the head."""
 

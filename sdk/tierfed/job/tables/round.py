@@ -1,4 +1,4 @@
-"""The job's tables for the gateway: who trains and how much, and how their updates are merged."""
+"""The `[round]` table: who trains in a round, when it closes, and how its updates are weighted."""
 
 from typing import Annotated, Literal, Self
 
@@ -18,9 +18,11 @@ from tierfed.job.fields import (
 from tierfed.util.names import suggest
 
 SELECTIONS = ("battery", "random", "stratified", "oort", "hetero-select", "fedcg", "poisson")
+"""The names of the built-in selection policies. The gateway has the function for each."""
 
 
 def names_a_function(text: str) -> bool:
+    """Say whether the text has the form `file.py:name` or `package.module:name`."""
     place, _, name = text.rpartition(":")
     is_place = place.endswith(".py") or all(part.isidentifier() for part in place.split("."))
     return is_place and place.isprintable() and name.isidentifier()
@@ -34,6 +36,8 @@ def _a_selection(text: str) -> str:
 
 
 class RoundTable(Table):
+    """The `[round]` table says who trains in a round, when the round closes, and how its updates are weighted."""
+
     devices: Count = 10
     """The cohort: how many devices train in a round."""
     selection: Annotated[str, AfterValidator(_a_selection)] = "battery"
@@ -55,7 +59,7 @@ class RoundTable(Table):
     close_at: Portion = 1.0
     """A round closes once this share of the expected work has arrived."""
     per_tier: Annotated[int, Field(ge=0), Number] = 1
-    """It does not close early while a tier with fewer updates than this may still send one."""
+    """A round does not close early while a tier with fewer updates than this may still send one."""
     over_select: Annotated[float, Field(ge=1, le=10), Number] = 1.0
     """So many times `devices` are chosen, and the round closes with the first `devices` updates."""
     max_wait: Count | None = None

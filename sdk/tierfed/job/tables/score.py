@@ -8,16 +8,18 @@ from tierfed.job.fields import BelowOne, NonNegative, Number, Share, Table
 
 
 class ScoreTable(Table):
+    """The `[score]` table sets the terms of HeteRo-Select's score of a device, and what follows that score."""
+
     loss: NonNegative = 1.0
     """The weight of a device's loss in HeteRo-Select's score."""
     diversity: NonNegative = 0.3
-    """Of how far its last update points from the fleet's recent direction."""
+    """The weight of how far a device's last update points from the fleet's recent direction."""
     fairness: NonNegative = 0.2
-    """Of how seldom it has been chosen."""
+    """The weight of how seldom a device has been chosen."""
     staleness: NonNegative = 0.2
-    """Of how long ago it was last chosen."""
+    """The weight of how long ago a device was last chosen."""
     speed: NonNegative = 0.0
-    """Of how soon it would end its task, against others of its tier. The paper has no such term."""
+    """The weight of how soon a device would end its task, against others of its tier. The paper has no such term."""
     poll: Annotated[int, Field(ge=0, le=1000), Number] = 0
     """Batches on which every eligible device takes the loss before each round. With 0, its last loss stands."""
     loss_cap: NonNegative = 3.0
@@ -27,7 +29,7 @@ class ScoreTable(Table):
     cooling: BelowOne = 0.5
     """The share by which the temperature has fallen in the last round."""
     energy: bool = True
-    """Those odds multiply the odds of `"battery"` selection, and its other rules hold."""
+    """The score's odds multiply the odds of `"battery"` selection, whose other rules hold too."""
     floor: Share = 0.05
     """The least score that counts toward a weight, a density or a learning rate."""
     density: bool = False

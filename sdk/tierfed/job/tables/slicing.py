@@ -8,6 +8,8 @@ from tierfed.job.fields import Count, Number, Positive, Table
 
 
 class SlicingTable(Table):
+    """The `[slicing]` table says which units a narrow tier holds, and how narrow tiers are trained."""
+
     units: Literal["prefix", "rolling", "random"] = "prefix"
     """Which units a narrow tier trains: the first, a window that moves each round, or a random choice."""
     stride: Count = 1
@@ -19,9 +21,9 @@ class SlicingTable(Table):
     distil: bool = True
     """With ordered dropout, the narrower tier learns from the device's widest, and not from the labels."""
     finish: Annotated[float, Field(ge=0, le=10), Number] = 0.25
-    """Further rounds in which each narrow tier trains alone, as a share of `rounds`."""
+    """Further rounds in which each narrow tier is fine-tuned alone, as a share of `rounds`."""
     finish_lr: Positive = 0.5
-    """The share of `train.lr` at which finishing starts. It falls along a cosine."""
+    """The share of `train.lr` at which fine-tuning starts. It falls along a cosine."""
     heads: Literal["shared", "per-tier"] = "shared"
     """The last layer is sliced like the others, or each tier has its own."""
 

@@ -1,4 +1,4 @@
-"""The job's tables for a device's work: its steps, its slice, and how its update is compressed."""
+"""The `[train]` table: local training on a device."""
 
 from typing import Annotated, Literal, Self
 
@@ -9,6 +9,8 @@ from tierfed.protocol.messages import MAX_STEPS
 
 
 class TrainTable(Table):
+    """The `[train]` table sets a device's local steps, its SGD settings and the learning-rate schedule."""
+
     epochs: Annotated[Count, Field(le=1000)] | None = None
     """Passes over a device's data in a round. One, unless `steps` is set."""
     steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
@@ -44,7 +46,7 @@ class TrainTable(Table):
     masked_loss: bool = True
     """Set the logits of labels that a device lacks to zero."""
     norm_samples: Annotated[int, Field(ge=2, le=MAX_STEPS), Number] = 512
-    """The most samples from which a device takes norm statistics."""
+    """The most samples that a device uses for batch-norm calibration."""
 
     @model_validator(mode="after")
     def _one_measure_of_work(self) -> Self:
