@@ -15,7 +15,7 @@ from tierfed.util.arrays import Array, Indices, Mask
 BLOCK = 32
 """Large entries cluster in some layers and rows, so a list may have a Rice parameter for each so many numbers."""
 UNARY_BITS = 3
-"""For each number at most, on average. Any more, and the next Rice parameter would be shorter."""
+"""The most unary bits for each number, on average. Any more, and the next Rice parameter would be shorter."""
 _PARAMETER_BITS = 5
 _IN_BLOCKS = 1 << _PARAMETER_BITS
 _COUNT = Struct("<I")
@@ -26,28 +26,33 @@ def whole_bytes(bits: int) -> int:
 
 
 def planes(numbers: Array, width: int) -> bytes:
-    """Bit 0 of every number, then bit 1, and so on."""
+    """Encode numbers of `width` bits as bit planes: bit 0 of every number, then bit 1, and so on."""
     return np.packbits(_bit_planes(numbers, width)).tobytes()
 
 
 def rice_list(numbers: Array) -> bytes:
-    """With one parameter, or one for each block if that is shorter. An empty list takes no bytes."""
-    if not (count := len(numbers)):
+    """Encode numbers in a Golomb-Rice code, with one parameter, or one for each block if that is shorter.
+
+    An empty list takes no bytes.
+    """
+    count = len(numbers)
+    if not count:
         return b""
     blocks = np.zeros((-(-count // BLOCK), BLOCK), np.int64)
     blocks.ravel()[:count] = numbers
     widths = np.arange(int(numbers.max()).bit_length() + 1)
     quotients = np.array([(blocks >> width).sum(axis=1) for width in widths])
-    together = quotients.sum(axis=1) + widths * count
-    apart = quotients + widths[:, None] * BLOCK
-    if together.min() <= apart.min(axis=0).sum() + _PARAMETER_BITS * len(blocks) + 8:
-        shifts = together.argmin()
+    bits_as_one_list = quotients.sum(axis=1) + widths * count
+    bits_by_block = quotients + widths[:, None] * BLOCK
+    if bits_as_one_list.min() <= bits_by_block.min(axis=0).sum() + _PARAMETER_BITS * len(blocks) + 8:
+        shifts = bits_as_one_list.argmin()
         head = bytes([shifts]) + planes(numbers, int(shifts))
     else:
-        each = apart.argmin(axis=0)
-        remainders = _bit_planes(blocks, int(each.max())).swapaxes(0, 1)[widths[: each.max()] < each[:, None]]
-        head = bytes([_IN_BLOCKS]) + planes(each, _PARAMETER_BITS) + np.packbits(remainders).tobytes()
-        shifts = np.repeat(each, BLOCK)[:count]
+        parameters = bits_by_block.argmin(axis=0)
+        is_used = widths[: parameters.max()] < parameters[:, None]
+        remainders = _bit_planes(blocks, int(parameters.max())).swapaxes(0, 1)[is_used]
+        head = bytes([_IN_BLOCKS]) + planes(parameters, _PARAMETER_BITS) + np.packbits(remainders).tobytes()
+        shifts = np.repeat(parameters, BLOCK)[:count]
     ends = np.cumsum((numbers >> shifts) + 1) - 1
     unary = np.zeros(ends[-1] + 1, np.uint8)
     unary[ends] = 1
@@ -62,15 +67,25 @@ def _bit_planes(numbers: Array, width: int) -> Array:
 
 
 def position_set(chosen: Mask) -> bytes:
-    """Whichever are fewer are listed: the positions chosen, or those left out."""
+    """Encode a set of positions by its gaps.
+
+    Whichever are fewer are listed: the positions chosen, or those left out.
+    """
     count = int(np.count_nonzero(chosen))
     listed = np.flatnonzero(chosen if 2 * count <= len(chosen) else ~chosen)
     return _COUNT.pack(count) + rice_list(np.diff(listed, prepend=-1) - 1)
 
 
+def signed_list(integers: Array) -> bytes:
+    """Encode integers other than zero as a Rice list of `2 * (magnitude - 1) + sign`, where 1 means negative."""
+    signs = np.where(integers < 0, 1, 0)
+    return rice_list(2 * (np.abs(integers) - 1) + signs)
+
+
 def expected_set_size(length: int, count: int) -> int:
-    """For positions that are scattered evenly (Sattler et al., 2019)."""
-    if not (listed := min(count, length - count)):
+    """Estimate the bytes of a set of positions that are scattered evenly (Sattler et al., 2019)."""
+    listed = min(count, length - count)
+    if not listed:
         return _COUNT.size
     skip = 1 - listed / length
     rice = max(0, 1 + int(log2(log(0.618034) / log(skip)) // 1))
@@ -78,12 +93,12 @@ def expected_set_size(length: int, count: int) -> int:
 
 
 def largest_set_size(length: int, count: int) -> int:
-    """For up to `count` positions: the best Rice code never loses to a bitmap."""
+    """Return the most bytes that a set of up to `count` positions takes. The best Rice code never loses to a bitmap."""
     return _COUNT.size + min(whole_bytes(length), 5 * count) + 3
 
 
 class Reader:
-    """Takes a blob apart from its start. Nothing is allocated for a part until the blob is seen to hold it."""
+    """A reader takes a blob apart from its start. Nothing is allocated for a part until the blob is seen to hold it."""
 
     def __init__(self, blob: bytes) -> None:
         self._rest = np.frombuffer(blob, np.uint8)
@@ -101,6 +116,7 @@ class Reader:
         return self.take(count * np.dtype(kind).itemsize).view(kind)
 
     def planes(self, count: int, width: int) -> Array:
+        """Read `count` numbers that `planes` encoded."""
         bits = self._bits(count * width).reshape(width, count)
         numbers: Array = np.zeros(count, np.uint8 if width <= 8 else np.uint32)
         for plane in bits[::-1]:
@@ -109,13 +125,16 @@ class Reader:
         return numbers
 
     def rice_list(self, count: int) -> Indices:
+        """Read `count` numbers that `rice_list` encoded."""
         if not count:
             return np.zeros(0, np.int64)
         self._expect(count)
-        if (form := int(self.take(1)[0])) > _IN_BLOCKS:
+        form = int(self.take(1)[0])
+        if form > _IN_BLOCKS:
             raise ProtocolError("the vector has an unknown Rice parameter")
         shifts, remainders = self._blocks(count) if form == _IN_BLOCKS else (form, self.planes(count, form))
-        ends = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))]).view(bool).nonzero()[0][:count]
+        unary = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))])
+        ends = unary.view(bool).nonzero()[0][:count]
         if len(ends) < count:
             raise ProtocolError("the vector is cut short, or a list in it does not match its count")
         self.take(whole_bytes(int(ends[-1]) + 1))
@@ -127,7 +146,7 @@ class Reader:
         return numbers
 
     def position_set(self, length: int) -> tuple[int, Indices | slice]:
-        """How many of `length` positions were chosen, and which. A bit or more must follow for each."""
+        """Read how many of `length` positions were chosen, and which. A bit or more must follow for each."""
         (count,) = self.fields(_COUNT)
         if count > length:
             raise ProtocolError(f"the vector has {count:,} entries where {length:,} are expected")
@@ -144,6 +163,7 @@ class Reader:
         return count, np.delete(np.arange(length), listed)
 
     def end(self) -> None:
+        """Raise ProtocolError if any of the blob is left."""
         if len(self._rest):
             raise ProtocolError("the vector is longer than its entries")
 
@@ -155,14 +175,13 @@ class Reader:
         return np.unpackbits(self.take(whole_bytes(count)), count=count)
 
     def _blocks(self, count: int) -> tuple[Array, Array]:
-        """Each number's parameter and remainder."""
-        each = self.planes(-(-count // BLOCK), _PARAMETER_BITS).astype(np.int64)
-        bits = self._bits(BLOCK * int(each.sum())).reshape(-1, BLOCK)
-        firsts = np.cumsum(each) - each
-        remainders = np.zeros((len(each), BLOCK), np.uint8 if each.max() <= 8 else np.uint32)
-        for place in range(each.max()):
-            remainders += (
-                bits.take(firsts + place, axis=0, mode="clip")
-                * ((each > place) << place).astype(remainders.dtype)[:, None]
-            )
-        return np.repeat(each, BLOCK)[:count], remainders.ravel()[:count]
+        """Read the head of a Rice list in blocks, and return each number's parameter and remainder."""
+        parameters = self.planes(-(-count // BLOCK), _PARAMETER_BITS).astype(np.int64)
+        bits = self._bits(BLOCK * int(parameters.sum())).reshape(-1, BLOCK)
+        firsts = np.cumsum(parameters) - parameters
+        remainders = np.zeros((len(parameters), BLOCK), np.uint8 if parameters.max() <= 8 else np.uint32)
+        for place in range(parameters.max()):
+            # A block whose parameter has no bit at this place adds nothing.
+            place_values = np.where(parameters > place, 1 << place, 0).astype(remainders.dtype)
+            remainders += bits.take(firsts + place, axis=0, mode="clip") * place_values[:, None]
+        return np.repeat(parameters, BLOCK)[:count], remainders.ravel()[:count]

@@ -32,7 +32,8 @@ class Sparse:
     def magnitude(self) -> float:
         """The L2 norm. It is finite only if every value is, so this one pass serves all the checks on an update."""
         with np.errstate(all="ignore"):
-            if isfinite(squares := float(self.values @ self.values)):
+            squares = float(self.values @ self.values)
+            if isfinite(squares):
                 return float(squares**0.5)
             return float(np.linalg.norm(self.values.astype(np.float64)))
 
@@ -61,7 +62,10 @@ class Coding(NamedTuple):
         seed: int = 0,
         shrink: bool = False,
     ) -> bytes:
-        """The vector is finite, and holds tensors of these `sizes`. Entries compete by `ranks`, or by magnitude."""
+        """Encode a finite vector that holds tensors of these `sizes`. Entries compete by `ranks`, or by magnitude.
+
+        `seed` and `shrink` are for QSGD.
+        """
         if self.codec == "qsgd":
             body = qsgd.encode(vector, self.bits, np.random.default_rng([seed, 4]), shrink)
         elif self.codec == "ternary":
@@ -71,7 +75,7 @@ class Coding(NamedTuple):
         return HEADER.pack(ENCODINGS[self.codec], len(vector)) + body
 
     def expected_size(self, length: int, tensors: int = 1) -> int:
-        """Bytes for a vector whose largest entries are scattered evenly."""
+        """Estimate the bytes for a vector whose largest entries are scattered evenly."""
         if self.codec == "qsgd":
             count = qsgd.expected_count(length, self.bits)
             spread = qsgd.levels_of(self.bits) / min(qsgd.BUCKET, length) ** 0.5
@@ -82,11 +86,15 @@ class Coding(NamedTuple):
         return HEADER.size + bitstream.expected_set_size(length, count) + values
 
     def largest_size(self, length: int, tensors: int = 1) -> int:
+        """Return the most bytes that a vector of this length can take."""
         if self.codec == "qsgd":
             count = length
             values = qsgd.values_size(length, length, min(self.bits, 8) + 1)
         else:
-            count = min(length, topk.kept(length, self.density) + tensors * (self.codec == "ternary"))
+            count = topk.kept(length, self.density)
+            if self.codec == "ternary":
+                count += tensors  # Each tensor rounds its own count up.
+            count = min(length, count)
             values = self._values_size(count, tensors)
         return HEADER.size + bitstream.largest_set_size(length, count) + values
 
@@ -95,7 +103,7 @@ class Coding(NamedTuple):
 
 
 def encode(vector: Floats, density: float = 1.0, bits: int = FLOAT_BITS) -> bytes:
-    """Top-k. With the defaults nothing is lost."""
+    """Encode a vector with top-k. With the defaults nothing is lost."""
     return Coding(density, bits).encode(vector)
 
 
@@ -118,4 +126,5 @@ def decode(blob: bytes, length: int) -> Sparse:
 
 
 def dense_size(length: int) -> int:
+    """Return the bytes of a vector that is encoded without loss."""
     return Coding().expected_size(length)

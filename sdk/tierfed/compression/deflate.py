@@ -10,6 +10,7 @@ def deflate(contents: bytes) -> bytes:
 
 
 def inflate(blob: bytes, most: int) -> bytes:
+    """Unpack one whole zlib stream of at most `most` bytes, or raise ProtocolError."""
     stream = zlib.decompressobj()
     try:
         contents = stream.decompress(blob, most + 1)

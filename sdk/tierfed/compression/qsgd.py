@@ -11,11 +11,16 @@ BUCKET = 512
 
 
 def levels_of(bits: int) -> int:
+    """Return the levels above zero that so many bits give, after one for the sign."""
     return max(1, (1 << (min(bits, 8) - 1)) - 1)
 
 
 def encode(vector: Floats, bits: int, rng: np.random.Generator, shrink: bool) -> bytes:
-    """It is unbiased, unless it shrinks by its variance bound, which keeps a residual from growing."""
+    """Encode a vector with stochastic rounding.
+
+    The result is unbiased, unless it is to `shrink` by its variance bound, which keeps error feedback's residual from
+    growing.
+    """
     levels = levels_of(bits)
     size = min(BUCKET, len(vector))
     buckets = np.pad(np.abs(vector), (0, -len(vector) % BUCKET)).reshape(-1, BUCKET)
@@ -23,12 +28,14 @@ def encode(vector: Floats, bits: int, rng: np.random.Generator, shrink: bool) ->
     shares = (buckets / np.where(units > 0, units, 1)[:, None]).ravel()[: len(vector)]
     rounded = np.minimum(shares + rng.random(len(vector)), levels).astype(np.int64)
     chosen = rounded > 0
-    units /= 1 + shrink * min(size / levels**2, sqrt(size) / levels)
-    codes = bitstream.rice_list(2 * (rounded[chosen] - 1) + (vector[chosen] < 0))
+    if shrink:
+        units /= 1 + min(size / levels**2, sqrt(size) / levels)
+    codes = bitstream.signed_list(np.where(vector[chosen] < 0, -rounded[chosen], rounded[chosen]))
     return bitstream.position_set(chosen) + units.astype("<f4").tobytes() + codes
 
 
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:
+    """Read the values at `positions`: each bucket's unit, and then each entry's signed level."""
     units = reader.array(_buckets(length), "<f4")
     codes = reader.rice_list(count)
     places = np.arange(length) if isinstance(positions, slice) else positions
@@ -37,7 +44,7 @@ def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, len
 
 
 def expected_count(length: int, bits: int) -> int:
-    """For Gaussian entries."""
+    """Estimate how many entries do not round to zero, if they are Gaussian."""
     typical = levels_of(bits) / sqrt(min(BUCKET, length))
     return max(1, int(length * 0.8 * typical / sqrt(1 + 0.64 * typical**2)))
 

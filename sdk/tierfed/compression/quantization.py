@@ -1,4 +1,4 @@
-"""Rounding a model to a grid, which is what makes its downloads small.
+"""Quantizing a model's weights, which is what makes its downloads small.
 
 The gateway rounds a copy. What rounding leaves out stays in its own weights, and so reaches the devices once it has
 grown to half a step: that is error feedback, with no residual to keep.
@@ -21,19 +21,26 @@ FINAL_BITS = 8
 
 
 def extra_bits(size: float) -> float:
-    """Each weight of a small tensor matters more, and precision there is cheap."""
+    """Return the further bits that a tensor gets: half a bit for each halving of its size below `LARGE_TENSOR`.
+
+    Each weight of a small tensor matters more, and precision there is cheap.
+    """
     return max(0.0, log2(LARGE_TENSOR / max(size, 1)) / 2)
 
 
 def quantize(weights: Floats, model: Model, bits: int) -> Floats:
-    """The whole model, with a power of two as each tensor's step. Frozen tensors stay as they are."""
+    """Return the whole model quantized, with a power of two as each tensor's step. Frozen tensors stay as they are."""
     if bits == FLOAT_BITS:
         return weights
     rounded = weights.copy()
     start = 0
     for tensor in model.tensors:
-        values = rounded[start : (start := start + tensor.size)]
-        if tensor.role != "frozen" and (energy := float(np.einsum("i,i", values, values, dtype=np.float64))):
+        values = rounded[start : start + tensor.size]
+        start += tensor.size
+        if tensor.role == "frozen":
+            continue
+        energy = float(np.einsum("i,i", values, values, dtype=np.float64))
+        if energy:
             exponent = round(log2(SPAN * (energy / tensor.size) ** 0.5) - bits - extra_bits(tensor.size))
             step = 2.0 ** max(exponent, LEAST_EXPONENT)
             values[:] = np.rint(values / step) * step + 0.0

@@ -15,9 +15,10 @@ _RUNS = Struct("<I")
 
 
 def encode(vector: Floats, density: float, sizes: Sequence[int], ranks: Floats | None) -> bytes:
+    """Encode the positions, then each tensor's count and mean magnitude, and then the signs."""
     borders = np.cumsum(sizes)[:-1]
     tensors = np.split(np.abs(vector) if ranks is None else ranks, borders)
-    chosen = np.concatenate([top(one, ceil(len(one) * density)) for one in tensors if len(one)])
+    chosen = np.concatenate([top(tensor, ceil(len(tensor) * density)) for tensor in tensors if len(tensor)])
     values = vector[chosen]
     runs = [run for run in np.split(np.abs(values), np.searchsorted(np.flatnonzero(chosen), borders)) if len(run)]
     counts = np.array([len(run) for run in runs], "<u4")

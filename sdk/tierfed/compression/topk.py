@@ -15,7 +15,7 @@ _HEADER = Struct("<Bff")  # bits, lowest magnitude, step
 
 
 def kept(length: int, density: float) -> int:
-    """How many entries a vector may send."""
+    """Return how many entries a vector may send."""
     return max(1, int(length * density))
 
 
@@ -29,6 +29,7 @@ def top(ranks: Floats, count: int) -> Mask:
 
 
 def encode(vector: Floats, density: float, bits: int, ranks: Floats | None) -> bytes:
+    """Encode the positions of the entries that rank highest, and then their values in `bits` each."""
     count = kept(len(vector), density)
     if count == len(vector) and bits == FLOAT_BITS:
         chosen = np.ones(count, bool)
@@ -49,8 +50,8 @@ def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, len
         return reader.array(count, "<f4").copy()  # In the blob they are not aligned, which makes arithmetic slow.
     if not 1 <= bits <= 8:
         raise ProtocolError(f"the vector has values of {bits} bits")
-    grid = np.float32(lowest) + np.arange(1 << (bits - 1), dtype=np.float32) * np.float32(step)
-    return np.concatenate([grid, -grid]).take(reader.planes(count, bits), mode="clip")
+    magnitudes = np.float32(lowest) + np.arange(1 << (bits - 1), dtype=np.float32) * np.float32(step)
+    return np.concatenate([magnitudes, -magnitudes]).take(reader.planes(count, bits), mode="clip")
 
 
 def values_size(count: int, bits: int) -> int:
@@ -58,14 +59,15 @@ def values_size(count: int, bits: int) -> int:
 
 
 def _quantize(magnitudes: Floats, bits: int) -> tuple[float, float, Array]:
-    """The lowest magnitude, the step, and each one's level."""
+    """Return the lowest magnitude, the step between levels, and each magnitude's level."""
     levels = np.zeros(len(magnitudes), np.uint8)
     if not len(magnitudes):
         return 0.0, 0.0, levels
     highest = (1 << (bits - 1)) - 1
     lowest = magnitudes.min()
     if bits <= _FEW_BITS:
-        if (width := np.float32(_total(magnitudes) / len(magnitudes)) - lowest) > 0:
+        width = np.float32(_total(magnitudes) / len(magnitudes)) - lowest
+        if width > 0:
             with np.errstate(over="ignore"):
                 levels = np.minimum((magnitudes - lowest) / width, highest).astype(np.uint8)
         return *_fitted(magnitudes, levels), levels
@@ -76,16 +78,16 @@ def _quantize(magnitudes: Floats, bits: int) -> tuple[float, float, Array]:
 
 
 def _fitted(magnitudes: Floats, levels: Array) -> tuple[float, float]:
-    """The least-squares line from levels to magnitudes."""
+    """Return the intercept and slope of the least-squares line from levels to magnitudes."""
     numbers = levels.astype(np.float64)
     count = len(levels)
     total = _total(magnitudes)
-    firsts = float(numbers.sum())
-    spread = count * float((numbers**2).sum()) - firsts * firsts
-    step = (count * _total(numbers * magnitudes) - firsts * total) / spread if spread > 0 else 0.0
-    return total / count - step * (firsts / count), step
+    level_sum = float(numbers.sum())
+    spread = count * float((numbers**2).sum()) - level_sum * level_sum
+    step = (count * _total(numbers * magnitudes) - level_sum * total) / spread if spread > 0 else 0.0
+    return total / count - step * (level_sum / count), step
 
 
 def _total(values: Array) -> float:
-    """Added in order, as the C encoder does, so that both round alike."""
+    """Add the values in order, as the C encoder does, so that both round alike."""
     return float(np.cumsum(values, dtype=np.float64)[-1])

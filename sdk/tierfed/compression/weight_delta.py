@@ -1,6 +1,6 @@
 """Weights as bytes, whole or as a patch on those that the receiver holds. Nothing is lost either way.
 
-A tensor that lies on a grid, as whole multiples of a power of two, goes as integers. Such arithmetic is exact on any
+A tensor that is quantized to whole multiples of a power of two goes as integers. Such arithmetic is exact on any
 processor, so the two sides cannot drift apart.
 """
 
@@ -25,6 +25,8 @@ _RUN = Struct("<IBb")  # length, form, exponent
 
 
 class _Form(IntEnum):
+    """How a run of weights is sent: as float32, as integers, as changes to those held, or not at all."""
+
     FLOATS = 0
     INTEGERS = 1
     CHANGES = 2
@@ -32,16 +34,18 @@ class _Form(IntEnum):
 
 
 def encode(weights: Floats, sizes: Sequence[int], held: Floats | None = None) -> bytes:
-    """The weights are finite, and are tensors of these sizes."""
+    """Encode finite weights, which are tensors of these sizes. With `held`, the result is a patch on those weights."""
     parts = [HEADER.pack(ENCODING, len(weights))]
     start = 0
     for size in filter(None, sizes):
-        run = slice(start, start := start + size)
+        run = slice(start, start + size)
+        start += size
         parts.append(_encode_run(weights[run], None if held is None else held[run]))
     return b"".join(parts)
 
 
 def decode(blob: bytes, length: int, held: Floats | None = None) -> Floats:
+    """Decode `length` weights, or raise ProtocolError. A patch needs the weights that are `held`."""
     reader = bitstream.Reader(blob)
     if reader.fields(HEADER) != (ENCODING, length) or (held is not None and len(held) != length):
         raise ProtocolError(f"the blob is not {length:,} weights")
@@ -66,17 +70,21 @@ def largest_size(length: int, tensors: int) -> int:
 
 
 def _encode_run(values: Floats, held: Floats | None) -> bytes:
+    """Encode one tensor in the shortest form that gives it back exactly."""
     floats = values.astype("<f4", copy=False).tobytes()
     if held is not None and floats == held.astype("<f4", copy=False).tobytes():
         return _RUN.pack(len(values), _Form.HELD, 0)
-    if grid := _on_a_grid(values):
+    if quantized := _as_integers(values):
         form = _Form.INTEGERS
-        (integers, exponent) = grid
-        if held is not None and np.abs(changes := integers - _nearest(held, exponent)).sum() < np.abs(integers).sum():
-            form = _Form.CHANGES
-            integers = changes.astype(np.int64)
-        sent = integers[chosen := integers != 0]
-        body = bitstream.position_set(chosen) + bitstream.rice_list(2 * (np.abs(sent) - 1) + (sent < 0))
+        integers, exponent = quantized
+        if held is not None:
+            changes = integers - _nearest(held, exponent)
+            if np.abs(changes).sum() < np.abs(integers).sum():
+                form = _Form.CHANGES
+                integers = changes.astype(np.int64)
+        chosen = integers != 0
+        sent = integers[chosen]
+        body = bitstream.position_set(chosen) + bitstream.signed_list(sent)
         if len(body) < len(floats) and np.abs(sent).max(initial=0) < 2 << _INTEGER_BITS:
             return _RUN.pack(len(values), form, exponent) + body
     return _RUN.pack(len(values), _Form.FLOATS, 0) + floats
@@ -96,8 +104,8 @@ def _decode_run(reader: bitstream.Reader, size: int, form: int, exponent: int, h
     return _scaled(integers, exponent)
 
 
-def _on_a_grid(values: Floats) -> tuple[Array, int] | None:
-    """The integers and exponent of the coarsest grid that gives these very bits."""
+def _as_integers(values: Floats) -> tuple[Array, int] | None:
+    """Return the integers and the exponent of the coarsest quantization that gives these very bits, or None."""
     exponent = max(frexp(float(np.abs(values).max()))[1] - _INTEGER_BITS, LEAST_EXPONENT)
     integers = _nearest(values, exponent).astype(np.int64)
     bits = int(np.bitwise_or.reduce(integers)) or 1
@@ -109,11 +117,12 @@ def _on_a_grid(values: Floats) -> tuple[Array, int] | None:
 
 
 def _nearest(values: Floats, exponent: int) -> Array:
+    """Return the values in whole multiples of `2 ** exponent`."""
     integers: Array = np.rint(np.multiply(values, 2.0**-exponent, dtype=np.float64))
     return integers
 
 
 def _scaled(integers: Array, exponent: int) -> Floats:
-    """Adding zero turns a negative zero into the plain one."""
+    """Return the integers times `2 ** exponent`. Adding zero turns a negative zero into the plain one."""
     scaled: Floats = (integers * 2.0**exponent + 0.0).astype(np.float32)
     return scaled

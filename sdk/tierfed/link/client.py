@@ -1,4 +1,4 @@
-"""A connection to an MQTT server that turns everything into queued events.
+"""A connection to an MQTT broker that turns everything into queued events.
 
 paho's callbacks only enqueue: an exception in one would end its network thread unnoticed, and a slow one
 would hold up keepalives.
@@ -30,27 +30,30 @@ from tierfed.protocol.topics import Direction, Topics
 
 KEEPALIVE = 30
 IN_FLIGHT = 16 << 20
-"""Bytes that may await the server's acknowledgement, with 1 KB counted for each message's keeping."""
+"""Bytes that may await the MQTT broker's acknowledgement, with 1 KB counted for each message's keeping."""
 STALL = 2.0
+"""The seconds for which sending waits for an acknowledgement, once too much is in flight."""
 Other = TypeVar("Other")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Disconnected:
+    """The link is down, or an attempt to connect has failed."""
+
     refusal: Cause | None = None
     """Why an attempt to connect failed."""
 
 
 class Refused(UsageError):
-    """A first connection failed."""
+    """The error for a first connection that failed."""
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause.text)
         self.stage = cause.stage
 
 
-class _Flight:
+class _Unacknowledged:
     """The messages that await acknowledgement. paho would count only to 20, and then queue without bound."""
 
     def __init__(self) -> None:
@@ -59,7 +62,10 @@ class _Flight:
         self._stalled_on: MQTTMessageInfo | None = None
 
     def has_room(self) -> bool:
-        """Waits for it, but only once for a server that has stopped answering."""
+        """Say whether another message may be sent.
+
+        This waits for room, but only once for a broker that has stopped answering.
+        """
         while self._sent:
             oldest, size = self._sent[0]
             if self._bytes > IN_FLIGHT and oldest is not self._stalled_on:
@@ -78,7 +84,10 @@ class _Flight:
 
 
 class Link:
-    """One side's connection. It reconnects and resubscribes by itself, and says `Connected` each time."""
+    """A gateway's or a device's connection.
+
+    It reconnects and resubscribes by itself, and says `Connected` each time.
+    """
 
     def __init__(
         self,
@@ -101,11 +110,13 @@ class Link:
         self._subscription = subscription
         self._keepalive = keepalive
         self._tls = server.tls_context(ca) if server.tls else None
-        self._flight = _Flight()
+        self._unacknowledged = _Unacknowledged()
         self._sending = threading.Lock()
         self._last_sent: MQTTMessageInfo | None = None
-        self._answered = self._closing = False
-        self._client = client = Client(CallbackAPIVersion.VERSION2, client_id=f"{topics.site}/{name}".removeprefix("/"))
+        self._answered = False
+        self._closing = False
+        client = Client(CallbackAPIVersion.VERSION2, client_id=f"{topics.site}/{name}".removeprefix("/"))
+        self._client = client
         client.reconnect_delay_set(1, 15)
         client.max_inflight_messages = 0
         client.on_socket_open = lambda _, __, sock: sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # type: ignore[attr-defined]
@@ -122,6 +133,7 @@ class Link:
             client.will_set(topics.name("up", will.device, will.kind), will.payload, qos=1)
 
     def open(self) -> None:
+        """Connect and start the network thread, or raise `Refused`."""
         try:
             self._client.connect(self.server.host, self.server.port, self._keepalive)
         except (OSError, UnicodeError) as error:
@@ -139,13 +151,14 @@ class Link:
     def send(self, direction: Direction, packet: Packet, qos: int = 1) -> None:
         """Publish, unless the link is down or stalled: the protocol repeats what matters."""
         with self._sending:
-            if self._client.is_connected() and self._flight.has_room():
+            if self._client.is_connected() and self._unacknowledged.has_room():
                 topic = self._topics.name(direction, packet.device, packet.kind)
                 self._last_sent = self._client.publish(topic, packet.payload, qos)
                 if qos:
-                    self._flight.add(self._last_sent, len(packet.payload))
+                    self._unacknowledged.add(self._last_sent, len(packet.payload))
 
     def close(self) -> None:
+        """Give the last message a moment to leave, and disconnect."""
         self._closing = True
         if self._last_sent and self._client.is_connected():
             with suppress(RuntimeError, ValueError):  # The link dropped first.
@@ -154,7 +167,7 @@ class Link:
         self._client.loop_stop()
 
     def refused(self, cause: Cause | None) -> Refused:
-        """The error for a first connection that ended before it was of use."""
+        """Return the error for a first connection that ended before it was of use."""
         return Refused(cause or diagnosis.of_hang_up(self.server, None))
 
     def _on_connect(self, client: Client, _: Any, __: Any, reason: ReasonCode, ___: Any) -> None:
@@ -165,15 +178,15 @@ class Link:
             client.subscribe(self._subscription, qos=1)
 
     def _on_connect_fail(self, *_: Any) -> None:
-        """paho calls this while it handles the error."""
+        """Report why connecting failed. paho calls this while it handles the error."""
         error = sys.exception()
         self._deliver(Disconnected(diagnosis.of_error(self.server, error) if error else None))
 
     def _on_subscribe(self, _: Client, __: Any, ___: int, reasons: list[ReasonCode], ____: Any) -> None:
-        denied = any(reason.is_failure for reason in reasons)
-        self._deliver(
-            Disconnected(diagnosis.of_subscription(self.server, self._subscription)) if denied else Connected()
-        )
+        if any(reason.is_failure for reason in reasons):
+            self._deliver(Disconnected(diagnosis.of_subscription(self.server, self._subscription)))
+        else:
+            self._deliver(Connected())
 
     def _on_disconnect(self, *_: Any) -> None:
         explained = self._answered or self._closing
@@ -197,7 +210,7 @@ class Inbox(Generic[Other]):
         self.put = self._events.put
 
     def next(self, link: Link, wake_at: float) -> Event | Other | None:
-        """The next event, or a tick once `wake_at` has come on the monotonic clock."""
+        """Return the next event, or a tick once `wake_at` has come on the monotonic clock."""
         while (wait := wake_at - time.monotonic()) > 0:
             try:
                 event = self._events.get(timeout=min(wait, 1))  # A signal's handler runs only between waits.

@@ -20,7 +20,7 @@ from tierfed.util.record import Record
 FORMAT = 1
 SUFFIX = ".pem"
 SignIn = Literal["certificate", "password", "plain"]
-"""Mutual TLS; a password inside TLS; a password with no TLS."""
+"""How a device signs in: by mutual TLS, by a password inside TLS, or by a password with no TLS."""
 SIGN_INS = get_args(SignIn)
 _LARGEST = 1 << 16
 _BLOCK = re.compile(r"-----BEGIN ([A-Z ]+)-----[A-Za-z0-9+/=\s]+-----END \1-----")
@@ -28,19 +28,24 @@ log = logging.getLogger(__name__)
 
 
 class _Format(Record, frozen=True):
+    """The format version alone, which is read before the rest."""
+
     format: int
 
 
 class Credentials(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """A device's credentials say who it is, where its gateway is, and how it signs in."""
+
     format: int
     id: str
     mqtt: str
+    """The URL of the MQTT broker."""
     site: str = ""
     issued: int
-    """By the gateway's clock, in seconds since 1970."""
+    """When they were issued by the gateway's clock, in seconds since 1970."""
     user: str
     spare_user: str
-    """A server lets each user have one connection, so tools that run beside the agent sign in as this one."""
+    """The user for tools that run beside the agent, since an MQTT broker lets each user have one connection."""
     password: str | None = None
     spare_certificate: str | None = None
     certificate: str | None = None
@@ -53,7 +58,7 @@ class Credentials(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def read(cls, path: Path | str, device: str | None = None) -> Self:
-        """`path` is the file, or a folder that holds one for each `device`."""
+        """Read credentials. `path` is the file, or a folder that holds one for each `device`."""
         path = Path(path)
         if path.is_dir():
             if device is None:
@@ -77,30 +82,40 @@ class Credentials(Record, frozen=True, kw_only=True, omit_defaults=True):
     def _parse(cls, text: str, path: Path) -> Self:
         first, _, rest = text.partition("\n")
         try:
-            if (version := _Format.decode(first).format) > FORMAT:
+            version = _Format.decode(first).format
+            if version > FORMAT:
                 raise UsageError(f"{path} is in format {version}, and this tierfed reads up to {FORMAT}; upgrade it")
             found = cls.decode(first)
         except ValueError:
             raise UsageError(f"{path} is not a file of credentials from `tierfed enroll`") from None
-        names = ["certificate", "key"] * (not found.password) + ["authority"] * found.mqtt.startswith("mqtts:")
+        names = []
+        if not found.password:
+            names += ["certificate", "key"]
+        if found.mqtt.startswith("mqtts:"):
+            names.append("authority")
         blocks = [f"{block[0]}\n" for block in _BLOCK.finditer(rest)]
         if len(blocks) != len(names):
             raise damaged(path)
         return replace(found, path=str(path.absolute()), **dict(zip(names, blocks, strict=True)))
 
     def to_file(self) -> bytes:
+        """Return the contents of the file: a line of JSON, and then the PEM blocks."""
         blocks = "".join(filter(None, (self.certificate, self.key, self.authority)))
         first = replace(self, certificate=None, key=None, authority=None, path=None)
         return msgspec.json.encode(first) + b"\n" + blocks.encode()
 
     def spare(self) -> Self:
+        """Return the credentials of the spare user."""
         return replace(self, user=self.spare_user, certificate=self.spare_certificate)
 
     def add_to(self, context: ssl.SSLContext) -> None:
-        """`ssl` reads keys only from files, so the key is read where it lies, and is copied nowhere."""
+        """Load the authority and any certificate into a TLS context.
+
+        `ssl` reads keys only from files, so the key is read where it lies, and is copied nowhere.
+        """
         try:
             context.load_verify_locations(cadata=self.authority)
-            if self.certificate == self.spare_certificate is not None:
+            if self.certificate is not None and self.certificate == self.spare_certificate:
                 with tempfile.NamedTemporaryFile("w") as public:
                     print(self.certificate, file=public, flush=True)
                     context.load_cert_chain(public.name, self.path, password="")

@@ -1,4 +1,4 @@
-"""Why a connection to an MQTT server failed, in words that name the remedy."""
+"""Why a connection to an MQTT broker failed, in words that name the remedy."""
 
 import socket
 import ssl
@@ -19,14 +19,17 @@ _AGAIN = "enroll it again with `tierfed enroll --replace`"
 
 
 class Cause(NamedTuple):
+    """Why a connection failed, with the remedy in its `text`."""
+
     stage: str
-    """`name`, `port`, `tls`, `clock`, `sign-in` or `access`."""
+    """The step that failed: `name`, `port`, `tls`, `clock`, `sign-in` or `access`."""
     text: str
     lasting: bool = False
     """Whether only a person can mend it. A server, a network or a clock that is not ready yet is no lasting cause."""
 
 
 def of_error(server: Server, error: BaseException) -> Cause:
+    """Explain an error from the socket or from TLS."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return _of_certificate(server, error)
     if isinstance(error, ssl.SSLError):
@@ -44,7 +47,7 @@ def of_error(server: Server, error: BaseException) -> Cause:
 
 
 def of_answer(server: Server, reason: str) -> Cause:
-    """`reason` is paho's name for the code in a CONNACK."""
+    """Explain a refusal by the MQTT broker. `reason` is paho's name for the code in a CONNACK."""
     who = server.credentials.id if server.credentials else server.username
     if reason not in (_BAD_PASSWORD, _NOT_AUTHORIZED):
         remedy = "it may be full, or may not speak MQTT 3.1.1"
@@ -61,12 +64,16 @@ def of_answer(server: Server, reason: str) -> Cause:
 
 
 def of_subscription(server: Server, wanted: str) -> Cause:
+    """Explain a subscription that was denied."""
     text = f"the MQTT server at {server} does not let this user read {wanted}; check the id and site"
     return Cause("access", text, lasting=True)
 
 
 def of_hang_up(server: Server, context: ssl.SSLContext | None) -> Cause:
-    """For a server that left without an answer. TLS 1.3 refuses a client after the handshake, and paho hides why."""
+    """Explain why the MQTT broker left without an answer, by connecting again.
+
+    TLS 1.3 refuses a client after the handshake, and paho hides why.
+    """
     if context:
         try:
             with (
@@ -95,6 +102,7 @@ def _speaks_tls(server: Server) -> bool:
 
 
 def _of_certificate(server: Server, error: ssl.SSLCertVerificationError) -> Cause:
+    """Explain why this side refused the MQTT broker's certificate."""
     clock = f"this machine's clock says {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}"
     if error.verify_code == _NOT_YET_VALID:
         return Cause("clock", f"the certificate of {server} is not valid yet, and {clock}; set the clock")
@@ -113,6 +121,7 @@ def _of_certificate(server: Server, error: ssl.SSLCertVerificationError) -> Caus
 
 
 def _of_alert(server: Server, reason: str) -> Cause:
+    """Explain a TLS alert from the MQTT broker."""
     if "CERTIFICATE_REVOKED" in reason:
         return Cause(
             "sign-in", f"{server} refused this device's certificate, which was revoked; {_AGAIN}", lasting=True

@@ -9,18 +9,20 @@ BYTES = 32
 
 
 def value_at(points: Mapping[int, int], x: int) -> int:
-    """Of the polynomial of least degree through the points. The secret is its value at 0."""
+    """Evaluate the polynomial of least degree through the points at `x`. The secret is its value at 0."""
     return sum(map(int.__mul__, _lagrange(tuple(points), x), points.values())) % PRIME
 
 
 @lru_cache(maxsize=256)
 def _lagrange(places: tuple[int, ...], x: int) -> Sequence[int]:
+    """Return the value at `x` of each place's Lagrange basis polynomial."""
     whole = prod(x - place for place in places)
     return [whole // (x - place) * weight % PRIME for place, weight in zip(places, _weights(places), strict=True)]
 
 
 @lru_cache(maxsize=16)
 def _weights(places: tuple[int, ...]) -> Sequence[int]:
+    """Return the barycentric weight of each place."""
     return [pow(prod(place - other for other in places if other != place), -1, PRIME) for place in places]
 
 

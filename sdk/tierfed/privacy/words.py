@@ -1,4 +1,4 @@
-"""What one band sums, as 32-bit words that cannot overflow.
+"""The masked vector of secure aggregation: what one band sums, as 32-bit words that cannot overflow.
 
     the update at the shared positions | each tier's norm sums | the vote on clipping | counts by class | a check
 
@@ -25,43 +25,61 @@ RANGE = 8.0
 _LEVELS = (2**31 - 1) // MOST_MEMBERS
 STEP = RANGE / _LEVELS
 _LIMBS = 2.0 ** np.array([22, -1, -24])
-"""A norm sum takes three words of 23 bits and a sign, with these units."""
+"""A sum of batch-norm statistics takes three words of 23 bits and a sign, with these units."""
 
 
 @dataclass(frozen=True)
 class Sums:
+    """What the gateway learns from the sum of one band's masked vectors."""
+
     values: Array
-    """At the layout's `coordinates`."""
+    """The summed update, at the layout's `coordinates`."""
     norms: dict[str, NormStatistics]
+    """The pooled batch-norm statistics, by tier."""
     within: float
+    """The sum of the votes on the clipping bound."""
     classes: ClassCounts | None = None
 
 
 class Layout:
+    """Where each part lies in one band's masked vector."""
+
     def __init__(self, model: Model, band: Band, task: Task, classes: int = 0) -> None:
-        """Every holder's task gives the same one."""
+        """Work out the layout. Every holder's task gives the same one."""
         tiers = model.tiers[::-1]
         self.tier = tiers[band.level]
         own = slices.prefix(model, self.tier)
-        self.held = own[np.isin(own, slices.prefix(model, tiers[band.below]), invert=True)] if band.below >= 0 else own
+        is_narrowest = band.below < 0
+        self.held = own
+        """The band's coordinates in the whole model."""
+        if not is_narrowest:
+            self.held = own[np.isin(own, slices.prefix(model, tiers[band.below]), invert=True)]
         self.coordinates = np.intersect1d(self.held, own[self._is_sent(model, task, own)], assume_unique=True)
+        """Those of the band's coordinates that are sent in this round."""
         self._norms = [tier for tier in tiers[band.below + 1 : band.level + 1] if tier.name in task.measured_tiers]
-        self._votes = bool(task.bound) and band.below < 0
-        wide = sum(1 + 2 * tier.norm_channels for tier in self._norms) + self._votes
-        self._classes = classes if task.classes and band.below < 0 else 0
+        self._votes = bool(task.bound) and is_narrowest
+        wide = sum(1 + 2 * tier.norm_channels for tier in self._norms)  # The numbers that take three words each.
+        if self._votes:
+            wide += 1
+        self._classes = classes if task.classes and is_narrowest else 0
         self._counts = self._classes * (classes + 2 * bins_to_send(classes)) if self._classes else 0
         self.length = len(self.coordinates) + len(_LIMBS) * wide + self._counts + 1
 
     def encode(
         self, values: Floats, norms: Mapping[str, NormStatistics], within: float, classes: ClassCounts | None = None
     ) -> Array:
-        """Values round toward zero, so that a clipped update stays within its bound."""
+        """Return one device's vector, before it is masked.
+
+        Values round toward zero, so that a clipped update stays within its bound.
+        """
         wide: list[Array] = [np.zeros(0)]
         for tier in self._norms:
             samples = norms[tier.name].samples
-            (mean, variance) = norms[tier.name].moments.astype(np.float64)
+            mean, variance = norms[tier.name].moments.astype(np.float64)
             wide.append(samples * np.concatenate([[1], mean, variance + mean**2]))
-        rest = np.concatenate([*wide, [within] * self._votes]).clip(-(2.0**44), 2.0**44)
+        if self._votes:
+            wide.append(np.array([within]))
+        rest = np.concatenate(wide).clip(-(2.0**44), 2.0**44)
         parts = [np.trunc(values.astype(np.float64) / STEP).clip(-_LEVELS, _LEVELS)]
         for unit in _LIMBS:
             parts.append(np.trunc(rest / unit))
@@ -74,6 +92,7 @@ class Layout:
         return np.append(words, _check(words))
 
     def decode(self, words: Array) -> Sums:
+        """Read the sum of the vectors once their masks are removed, or raise ProtocolError if its check fails."""
         if _check(words[:-1]) != words[-1]:
             raise ProtocolError("the masks did not cancel; a device sent wrong shares or words")
         ends = [len(self.coordinates), self.length - 1 - self._counts]
@@ -92,17 +111,23 @@ class Layout:
         return Sums(STEP * values, norms, float(wide.sum()), classes)
 
     def _is_sent(self, model: Model, task: Task, own: Array) -> Array:
-        """Each weight has its turn once in a period of rounds, which is shorter in a small tensor."""
+        """Mark the tier's weights that are sent in this round.
+
+        Each weight has its turn once in a period of rounds, which is shorter in a small tensor.
+        """
+        if task.kind != "train":
+            return np.zeros(len(own), bool)
         sizes = np.array(slices.sizes(model, self.tier))
         periods = np.maximum(1, np.rint(np.minimum(1 / task.density, sizes / max(task.least, 1)))).astype(np.int64)
-        sent: Array = (mix(own.astype(np.uint32)).astype(np.int64) + task.version + task.key) % np.repeat(
-            periods, sizes
-        ) == 0
-        if (fixed := frozen(model, self.tier)) is not None:
+        turns = mix(own.astype(np.uint32)).astype(np.int64) + task.version + task.key
+        sent: Array = turns % np.repeat(periods, sizes) == 0
+        fixed = frozen(model, self.tier)
+        if fixed is not None:
             sent &= ~fixed
-        return sent & (slices.shared(model, self.tier, task.share or "all") if task.kind == "train" else False)
+        return sent & slices.shared(model, self.tier, task.share or "all")
 
 
 def _check(words: Array) -> np.uint32:
+    """Return a checksum that is linear in the words, modulo `2 ** 32`."""
     factors = mix(np.arange(len(words), dtype=np.uint32)) | np.uint32(1)
     return np.uint32((words * factors).sum(dtype=np.uint32))

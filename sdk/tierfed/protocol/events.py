@@ -26,6 +26,7 @@ class Packet:
 
     @classmethod
     def of(cls, device: str, message: Message) -> Self:
+        """Return the packet that carries this message."""
         return cls(device, message.KIND, message.encode())
 
 

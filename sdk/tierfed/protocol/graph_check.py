@@ -29,13 +29,17 @@ _ORT_FORMAT = b"ORTM"  # At offset 4, this makes onnxruntime read the file as a 
 
 
 def check_graph(graph: bytes) -> None:
+    """Raise ProtocolError if the graph has more than standard operators and data of its own."""
     if graph[4:8] == _ORT_FORMAT:
         raise ProtocolError("the graph is not valid ONNX")
     _check(memoryview(graph), _MODEL)
 
 
 def with_constants(graph: bytes, constants: Mapping[str, Floats]) -> bytes:
-    """Protobuf merges a repeated message, so initializers can simply follow the file."""
+    """Return the graph with these arrays added as initializers.
+
+    Protobuf merges a repeated message, so initializers can simply follow the file.
+    """
     for name, array in constants.items():
         shape = b"".join(b"\x08" + _as_varint(size) for size in array.shape)
         tensor = shape + b"\x10\x01" + _field(8, name.encode()) + _field(9, array.astype("<f4").tobytes())
@@ -52,6 +56,7 @@ def _as_varint(value: int) -> bytes:
 
 
 def _check(message: memoryview, rules: Mapping[int, Any]) -> None:
+    """Check a protobuf message against the rules for its fields."""
     for number, contents in _fields(message):
         rule = rules.get(number)
         if isinstance(rule, str) and len(contents):
@@ -61,23 +66,25 @@ def _check(message: memoryview, rules: Mapping[int, Any]) -> None:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The fields that hold bytes or messages."""
+    """Yield the number and contents of each field that holds bytes or a message."""
     at = 0
     while at < len(message):
         key, at = _varint(message, at)
-        if key & 7 == _VARINT:
+        wire_type = key & 7
+        if wire_type == _VARINT:
             _, at = _varint(message, at)
-        elif key & 7 == _BYTES:
+        elif wire_type == _BYTES:
             size, at = _varint(message, at)
             yield (key & 0xFFFFFFFF) >> 3, message[at : at + size]
             at += size
         else:
-            at += _FIXED_SIZES.get(key & 7, len(message))
+            at += _FIXED_SIZES.get(wire_type, len(message))
     if at > len(message):
         raise ProtocolError("the graph is not valid ONNX")
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    """Read a varint, and return it with the offset that follows it."""
     value = 0
     for index, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << (7 * index)

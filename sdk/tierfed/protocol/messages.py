@@ -1,4 +1,7 @@
-"""The messages. All but `Chunk` are flat JSON; unknown fields are ignored, and absent ones are unknown."""
+"""The messages between a gateway and its devices.
+
+All but `Chunk`, `Ping` and `Pong` are flat JSON; unknown fields are ignored, and absent ones are unknown.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -51,13 +54,19 @@ def brief(text: object) -> str:
 
 
 def precedes(task: str, other: str) -> bool:
-    """Within a run, a gateway's task ids are dotted numbers that only rise."""
-    parts = [name.split(".") for name in (task, other)]
-    return all(part.isdecimal() for one in parts for part in one) and [*map(int, parts[0])] < [*map(int, parts[1])]
+    """Say whether one task was given before another.
+
+    Within a run, a gateway's task ids are dotted numbers that only rise.
+    """
+    numbers = task.split(".")
+    other_numbers = other.split(".")
+    if not all(number.isdecimal() for number in numbers + other_numbers):
+        return False
+    return list(map(int, numbers)) < list(map(int, other_numbers))
 
 
 def rounded(value: float | None) -> float | None:
-    """Four significant digits: a reading is no better than that, and every digit is a byte."""
+    """Round a reading to four significant digits. It is no better than that, and every digit is a byte."""
     return None if value is None else float(f"{value:.4g}")
 
 
@@ -67,6 +76,8 @@ def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
 
 
 class Control(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The base of the JSON messages. `KIND` is the last part of a message's topic."""
+
     KIND: ClassVar[str]
 
     def __post_init__(self) -> None:
@@ -75,7 +86,10 @@ class Control(msgspec.Struct, frozen=True, omit_defaults=True):
                 msgspec.structs.force_setattr(self, name, printable(text))
 
     def encode(self) -> bytes:
-        """`omit_defaults` alone would keep a value that equals its default, but is another object."""
+        """Return the message as JSON, without the fields that have their defaults.
+
+        `omit_defaults` alone would keep a value that equals its default, but is another object.
+        """
         defaults = _defaults(type(self))
         keys = msgspec.to_builtins(self).items()
         return msgspec.json.encode({name: value for name, value in keys if value != defaults[name]})
@@ -91,7 +105,7 @@ class Control(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Control, frozen=True, kw_only=True):
-    """A device's condition. It also tells the gateway what the device may have missed."""
+    """A device reports its condition. This also tells the gateway what the device may have missed."""
 
     KIND = "report"
     run: Token | None = None
@@ -102,9 +116,9 @@ class Report(Control, frozen=True, kw_only=True):
     can: Names = "train,poll,measure,evaluate,keep,predict,split,mask,noise"
     """The kinds of task that it takes, and what else it can do. docs/protocol.md lists the words."""
     protocol: Annotated[int, Meta(ge=1)] = 1
-    """From 2, the client can mask its scores by class."""
+    """The version of the protocol that the client speaks. From 2, it can mask its scores by class."""
     tier: TierName | None = None
-    """Pins the device's widest tier."""
+    """The widest tier that the device may be given."""
     models: Digest | None = None
     """The last offer that it has dealt with."""
     samples: Samples = 0
@@ -128,7 +142,7 @@ class Report(Control, frozen=True, kw_only=True):
     wakes: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """It is going to sleep, and will be back in so many seconds."""
     rated_speed: Rate | None = None
-    """This and the rest are its profile, which it sends until it has had a task."""
+    """The speed in the device's profile. This field and those below are sent until the device has had a task."""
     rated_link: Rate | None = None
     battery_wh: Annotated[float, Meta(ge=1e-9, le=1e15)] | None = None
     idle_watts: Amount | None = None
@@ -137,10 +151,12 @@ class Report(Control, frozen=True, kw_only=True):
     radio_watts: Amount | None = None
 
     def knows(self, word: str) -> bool:
+        """Say whether `can` lists this word."""
         return word in self.can.split(",")
 
     @property
     def runs_tables(self) -> bool:
+        """Whether the client runs layer tables in place of ONNX graphs, as the C client does."""
         return self.knows("table")
 
     @property
@@ -150,18 +166,20 @@ class Report(Control, frozen=True, kw_only=True):
 
 
 class Offline(Control, frozen=True, kw_only=True):
-    """The last will, also sent on a clean exit."""
+    """A device says that it has gone. This is its MQTT last will, and is also sent on a clean exit."""
 
     KIND = "offline"
 
 
 class Hello(Control, frozen=True, kw_only=True):
+    """The gateway greets a device with the run, the card to pull, and how often to report."""
+
     KIND = "hello"
     run: Token
     card: Digest
     size: Size
     chunk: ChunkSize
-    """The largest chunk that the MQTT server carries."""
+    """The largest chunk that the MQTT broker carries."""
     every: Annotated[float, Meta(ge=0.1)]
     """Seconds between reports."""
     slowdown: Annotated[int, Meta(ge=1, le=1000)] = 1
@@ -178,31 +196,35 @@ class Hello(Control, frozen=True, kw_only=True):
 
 
 class Task(Control, frozen=True, kw_only=True):
+    """The gateway asks a device for one piece of work, and gives every setting that it needs."""
+
     KIND = "task"
     id: Token
     kind: Token
-    """`train`; `poll`, for the loss alone; `measure`, for norm statistics; `evaluate`, for a score and ranges; or
-    `keep`, to put a personal model together."""
+    """What to do: `train`; `poll`, for the loss alone; `measure`, for batch-norm calibration; `evaluate`, for a score
+    and ranges; or `keep`, to put a personal model together.
+    """
     model: Token
     version: Annotated[int, Meta(ge=0)]
     tier: TierName
     slice: Token = "prefix"
+    """The rule that picks the tier's units: `prefix`, `rolling` or `random`."""
     key: Seed = 0
     """Decides the units of a rolling or random slice, and with `version` the positions of a masked update."""
     alone: bool = False
-    """The weights are the tier's own, and no longer a slice of the shared model."""
+    """The tier is being fine-tuned: its weights are its own, and no longer a slice of the shared model."""
     weights: Digest
     size: Size
     check: Digest | None = None
-    """If they are compressed, the digest of the weights as float32."""
+    """If the weights are compressed, their digest as float32."""
     patch: Digest | None = None
-    """A smaller way to them, from the last weights of this tier that the device was sent."""
+    """A smaller blob that gives the same weights, from the last ones of this tier that the device was sent."""
     patch_size: Size = 0
     table: Digest | None = None
     """The tier's layer table, for a client that runs those in place of graphs."""
     table_size: Size = 0
     norm: Digest | None = None
-    """The norm statistics to evaluate with."""
+    """The batch-norm statistics to evaluate with."""
     seconds: Positive
     """Time left until the round closes."""
     seed: Seed
@@ -211,12 +233,12 @@ class Task(Control, frozen=True, kw_only=True):
     holdout: Share = 0.0
     """The share of its samples that the device keeps for scores."""
     measure: Names = ""
-    """Tiers whose norm statistics are wanted, at the weights as they were sent."""
+    """The tiers whose batch-norm statistics are wanted, at the weights as they were sent."""
     samples: Samples = 0
-    """The most samples to take them, or activation ranges, from."""
+    """The most samples from which to take batch-norm statistics or activation ranges."""
     epochs: Steps = 0
     steps: Steps = 0
-    """With `epochs`, a cap."""
+    """The steps to take. With `epochs`, it is a cap."""
     lr: NonNegative = 0.0
     momentum: Share = 0.0
     decay: NonNegative = 0.0
@@ -226,12 +248,14 @@ class Task(Control, frozen=True, kw_only=True):
     """Narrower tiers for ordered dropout."""
     distil: bool = False
     mask_loss: bool = False
+    """Set the logits of labels that the device lacks to zero."""
     mask_rows: bool = False
+    """Each output row is averaged only over the devices that have its label."""
     density: Annotated[float, Meta(gt=0, le=1)] = 1.0
     bits: Literal[1, 2, 3, 4, 5, 6, 7, 8, 32] = 32
     codec: Token = "top-k"
     feedback: Share = 0.0
-    """The share of what is left unsent that the device keeps for its next update."""
+    """For error feedback, the share of what is left unsent that the device keeps for its next update."""
     curved: Annotated[str, Meta(pattern=r"^([0-9]{1,5}(,[0-9]{1,5}){0,15})?\Z")] = ""
     """The places in the card of layers whose entries rank by curvature too."""
     share: Shared | None = None
@@ -239,19 +263,19 @@ class Task(Control, frozen=True, kw_only=True):
     means: bool = False
     """FedGH: each class's mean features go in place of an update."""
     cut_bits: CutBits = 32
-    """For a front's activations."""
+    """In split learning, the bits for each activation and gradient at the cut layer."""
     masked: Share = 0.0
-    """Under secure aggregation, its update's weight."""
+    """Under secure aggregation, the weight of the device's update. Otherwise 0."""
     least: Size = 0
     """Under secure aggregation, the values that are sent of each tensor whatever the density."""
     quiet: bool = False
-    """It does not say its loss."""
+    """The device does not report its loss."""
     bound: NonNegative = 0.0
-    """It clips its update to this length, and says whether it had to."""
+    """The device clips its update to this L2 norm, and says whether it had to."""
     noise: NonNegative = 0.0
-    """It adds noise of this many times the bound."""
+    """The device adds Gaussian noise of this many times `bound`."""
     count_noise: NonNegative = 0.0
-    """And noise of this deviation to what it says of clipping."""
+    """The device adds noise of this standard deviation to what it says of clipping."""
     screen: Literal["", "samples", "device"] = ""
     """With `samples` the device leaves out samples that have a glitch.
 
@@ -274,11 +298,15 @@ class Task(Control, frozen=True, kw_only=True):
 
     @property
     def has_exchanges(self) -> bool:
+        """Whether notes pass during the task, as they do in split learning and secure aggregation."""
         return self.model == FRONT or self.masked > 0
 
     @property
     def asks_for_survey(self) -> bool:
-        """A plain task that asks for guesses asks for the survey too, and need not say so."""
+        """Whether the device is to send a survey.
+
+        A plain task that asks for guesses asks for one too, without saying so.
+        """
         return self.survey or bool(self.guess and not self.masked)
 
     @property
@@ -307,7 +335,7 @@ class Task(Control, frozen=True, kw_only=True):
 
 
 class Result(Control, frozen=True, kw_only=True):
-    """A finished task, whose upload the gateway may now pull."""
+    """A device announces a finished task, whose upload the gateway may now pull."""
 
     KIND = "result"
     task: Token
@@ -321,7 +349,7 @@ class Result(Control, frozen=True, kw_only=True):
     suspect: Text | None = None
     """What the device found wrong with its own data, if the task told it to check."""
     odd: bool = False
-    """That is a fault of its data as a whole, and not of a few samples."""
+    """Whether `suspect` is a fault of the data as a whole, and not of a few samples."""
 
 
 class Note(Control, frozen=True, kw_only=True):
@@ -337,14 +365,16 @@ class Note(Control, frozen=True, kw_only=True):
 
 
 class Decline(Control, frozen=True, kw_only=True):
+    """A device turns down a task or an offer, and says why."""
+
     KIND = "decline"
     task: Token
-    """Or an offer's catalog."""
+    """The task's id, or the digest of the offer's catalog."""
     reason: Text
 
 
 class Verdict(Control, frozen=True, kw_only=True):
-    """Whether a task's result became part of the saved model."""
+    """The gateway says whether a task's result became part of the saved model."""
 
     KIND = "verdict"
     task: Token
@@ -353,7 +383,7 @@ class Verdict(Control, frozen=True, kw_only=True):
 
 
 class Offer(Control, frozen=True, kw_only=True):
-    """Finished models for this device: a catalog to pull, which names the files, or the C client's one blob."""
+    """The gateway offers finished models: a catalog to pull, which names the files, or the C client's one blob."""
 
     KIND = "offer"
     catalog: Digest
@@ -361,12 +391,14 @@ class Offer(Control, frozen=True, kw_only=True):
 
 
 class Done(Control, frozen=True, kw_only=True):
+    """The gateway says that the job has ended, and after how many rounds."""
+
     KIND = "done"
     rounds: int
 
 
 class Pull(Control, frozen=True, kw_only=True):
-    """Asks for `count` chunks of `size` bytes, from `offset` on."""
+    """A receiver asks for `count` chunks of `size` bytes, from `offset` on."""
 
     KIND = "pull"
     blob: Digest
@@ -377,6 +409,8 @@ class Pull(Control, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Chunk:
+    """A piece of a blob, which travels as the blob's digest, the offset, and the raw bytes."""
+
     KIND: ClassVar[str] = "chunk"
     HEADER: ClassVar[struct.Struct] = struct.Struct(f"<{DIGEST_BYTES}sI")
     blob: str
@@ -396,7 +430,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Ping:
-    """Any bytes. The gateway sends them back, and then a hello, without taking the sender for a device."""
+    """A test of the link, with any bytes.
+
+    The gateway sends them back, and then a hello, without taking the sender for a device.
+    """
 
     KIND: ClassVar[str] = "ping"
     data: bytes = b""
@@ -412,6 +449,8 @@ class Ping:
 
 
 class Pong(Ping):
+    """The gateway's answer to a ping, with the same bytes."""
+
     KIND = "pong"
 
 
@@ -424,6 +463,7 @@ DOWN: Kinds = {kind.KIND: kind for kind in _DOWN}
 
 
 def parse(kinds: Kinds, kind: str, payload: bytes) -> Message:
+    """Decode a message of one of these kinds, `UP` or `DOWN`, or raise ProtocolError."""
     if kind not in kinds:
         raise ProtocolError(f"unknown kind of message {kind[:32]!r}")
     return kinds[kind].decode(payload)

@@ -1,7 +1,7 @@
-"""Split learning's exchange: a batch's activations and targets go up, and the loss's gradient there comes back.
+"""Split learning's exchange: a batch's activations and targets go up, and the activation gradient comes back.
 
-Clipping needs the length of the whole model's gradient, of which each side has a part. So the answer has the
-gateway's squared length, and the next note has the total, with which the gateway then takes its own step.
+Clipping needs the L2 norm of the whole model's gradient, of which each side has a part. So the answer has the gateway's
+squared norm, and the next note has the total, with which the gateway then takes its own step.
 """
 
 from dataclasses import dataclass
@@ -22,8 +22,10 @@ _HEADER = Struct("<fI")
 
 @dataclass(frozen=True)
 class Batch:
+    """What a device sends for one step: the activations at the cut layer, and the targets."""
+
     squares: float
-    """Of the last batch's whole gradient."""
+    """The squared L2 norm of the whole model's gradient in the step before."""
     labels: Mask | None
     """The classes that the device has."""
     y: Array
@@ -37,7 +39,7 @@ class Batch:
     @classmethod
     def decode(cls, blob: bytes, schema: Schema, cut: int, most_rows: int) -> "Batch":
         rows = _HEADER.unpack_from(blob)[1] if len(blob) > _HEADER.size else 0
-        start, end = _places(schema, rows)
+        start, end = _target_span(schema, rows)
         if not 0 < rows <= most_rows or len(blob) < end:
             raise ProtocolError("a batch is empty, cut short, or larger than its task's")
         y = np.frombuffer(blob[start:end], "<f4")
@@ -47,35 +49,45 @@ class Batch:
         if schema.has_classes:
             labels = upload.decode_labels(blob[_HEADER.size : start], schema.outputs)
         activations = codec.decode(blob[end:], rows * cut).dense().reshape(rows, cut)
-        return cls(
-            read_squares(blob), labels, y.astype(np.int64) if schema.has_classes else y.reshape(rows, -1), activations
-        )
+        targets = y.astype(np.int64) if schema.has_classes else y.reshape(rows, -1)
+        return cls(read_squares(blob), labels, targets, activations)
 
 
 def largest_batch(schema: Schema, cut: int, rows: int) -> int:
-    return _places(schema, rows)[1] + codec.Coding().largest_size(rows * cut) + rows * cut // 8
+    """Return the most bytes that an encoded batch of so many rows can take."""
+    return _target_span(schema, rows)[1] + codec.Coding().largest_size(rows * cut) + rows * cut // 8
 
 
-def _places(schema: Schema, rows: int) -> tuple[int, int]:
-    """Where the targets start and end."""
-    start = _HEADER.size + upload.labels_size(schema.outputs) * schema.has_classes
-    return start, start + 4 * rows * (1 if schema.has_classes else schema.outputs)
+def _target_span(schema: Schema, rows: int) -> tuple[int, int]:
+    """Return the offsets at which the targets start and end in an encoded batch."""
+    if schema.has_classes:
+        start = _HEADER.size + upload.labels_size(schema.outputs)
+        return start, start + 4 * rows
+    return _HEADER.size, _HEADER.size + 4 * rows * schema.outputs
 
 
 def read_squares(blob: bytes) -> float:
-    if len(blob) < SQUARES.size or not 0 <= (squares := float(SQUARES.unpack_from(blob)[0])) < inf:
-        raise ProtocolError("a gradient's length is missing, or not finite")
-    return squares
+    """Return the squared L2 norm with which a blob starts."""
+    if len(blob) >= SQUARES.size:
+        squares = float(SQUARES.unpack_from(blob)[0])
+        if 0 <= squares < inf:
+            return squares
+    raise ProtocolError("a gradient's length is missing, or not finite")
 
 
 def encode_slope(squares: float, slope: Floats, bits: int) -> bytes:
-    """On a grid that reaches its largest value in so many bits, with the sign."""
+    """Encode the gateway's answer: its squared L2 norm, and the activation gradient.
+
+    The gradient is quantized with a step that reaches its largest value in so many bits, with the sign.
+    """
     values = slope.ravel()
-    if bits < codec.FLOAT_BITS and (largest := float(np.abs(values).max())):
+    largest = float(np.abs(values).max())
+    if bits < codec.FLOAT_BITS and largest:
         step = np.float32(2.0 ** max(round(log2(largest)) - bits + 1, weight_delta.LEAST_EXPONENT))
         values = np.rint(values / step) * step + np.float32(0)
     return SQUARES.pack(squares) + weight_delta.encode(values, [len(values)])
 
 
 def decode_slope(blob: bytes, rows: int, cut: int) -> tuple[float, Floats]:
+    """Return the gateway's squared L2 norm and the activation gradient."""
     return read_squares(blob), weight_delta.decode(blob[SQUARES.size :], rows * cut).reshape(rows, cut)

@@ -11,6 +11,8 @@ Direction = Literal["up", "down"]
 
 @dataclass(frozen=True)
 class Topics:
+    """The MQTT topics of one fleet, under its site's prefix."""
+
     site: str = ""
 
     def __post_init__(self) -> None:
@@ -22,6 +24,6 @@ class Topics:
 
     @staticmethod
     def parse(topic: str) -> tuple[str, str]:
-        """The device and the kind."""
+        """Return the device and the kind of message that a topic names."""
         *_, device, kind = topic.split("/")
         return device, kind

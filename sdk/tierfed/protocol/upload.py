@@ -34,11 +34,15 @@ _DEFLATED = 0
 
 
 def norm_section(tier: str) -> str:
+    """Return the name of the section with a tier's batch-norm statistics."""
     return f"norm/{tier}"
 
 
 def sum_sections(group: str) -> tuple[str, str]:
-    """A child gateway's mean change and its divisors: of one tier's devices, or with no `group` of all."""
+    """Return the names of the sections with a child gateway's mean change and its divisors.
+
+    They are of one tier's devices, or with an empty `group` of all.
+    """
     return f"mean/{group}", f"divisors/{group}"
 
 
@@ -47,12 +51,13 @@ def encode_divisors(divisors: Floats) -> bytes:
 
 
 def divisors_size(length: int) -> int:
-    """At most."""
+    """Return the most bytes that so many divisors can take."""
     return 4 * length + length // 100 + 64
 
 
 def decode_divisors(section: bytes, length: int) -> Floats:
-    if len(contents := inflate(section, 4 * length)) != 4 * length:
+    contents = inflate(section, 4 * length)
+    if len(contents) != 4 * length:
         raise ProtocolError(f"the divisors are not those of {length:,} weights")
     divisors = np.frombuffer(contents, "<f4")
     if not ((divisors >= 0) & (divisors <= LARGEST_DIVISOR)).all() or not divisors.any():
@@ -61,14 +66,17 @@ def decode_divisors(section: bytes, length: int) -> Floats:
 
 
 def framed_size(name: str, size: int) -> int:
+    """Return the bytes that a section takes in an upload, with its header and name."""
     return _FRAME.size + len(name) + size
 
 
 def pack(sections: Mapping[str, bytes]) -> bytes:
+    """Join named sections into one blob."""
     return b"".join(_FRAME.pack(len(name), len(data)) + name.encode() + data for name, data in sections.items())
 
 
 def unpack(blob: bytes) -> dict[str, bytes]:
+    """Split a blob into its named sections, or raise ProtocolError."""
     sections: dict[str, bytes] = {}
     at = 0
     while at < len(blob):
@@ -103,13 +111,14 @@ def norm_size(channels: int) -> int:
 
 
 def encode_norm(statistics: NormStatistics, brief: bool = False) -> bytes:
-    """Brief moments are bfloat16: each float32, rounded to its upper half."""
+    """Encode batch-norm statistics. If `brief`, the moments are bfloat16: each float32, rounded to its upper half."""
     moments = statistics.moments.astype("<f4")
     halves = ((moments.view("<u4") + 0x8000) >> 16).astype("<u2")
     return _COUNT.pack(statistics.samples) + (halves if brief else moments).tobytes()
 
 
 def decode_norm(section: bytes, channels: int, most_samples: int) -> NormStatistics:
+    """Decode and check batch-norm statistics. The section's size tells float32 from bfloat16."""
     if len(section) == _COUNT.size + 4 * channels:
         halves = np.frombuffer(section, "<u2", offset=_COUNT.size)
         section = section[: _COUNT.size] + (halves.astype("<u4") << 16).tobytes()
@@ -129,6 +138,7 @@ def classes_size(classes: int) -> int:
 
 
 def encode_tally(tally: Tally, by_class: bool) -> dict[str, bytes]:
+    """Return the sections for a tally: its sums and, if `by_class`, its counts by class."""
     sections = {TALLY: tally.encode()}
     if by_class and tally.classes:
         counts = tally.classes.coarsened(bins_to_send(len(tally.classes.confusion)))
@@ -155,13 +165,16 @@ def _decode_classes(section: bytes, classes: int) -> ClassCounts:
     log_bins, count_size = _CLASSES.unpack_from(section.ljust(_CLASSES.size, b"\xff"))
     if 2**log_bins > MOST_BINS_SENT or count_size not in (_DEFLATED, 2, 4):
         raise ProtocolError("the counts by class have a broken header")
-    size = (count_size or 4) * classes * (classes + 2 * 2**log_bins)
+    is_deflated = count_size == _DEFLATED
+    if is_deflated:
+        count_size = 4
+    size = count_size * classes * (classes + 2 * 2**log_bins)
     contents = section[_CLASSES.size :]
-    if count_size == _DEFLATED:
+    if is_deflated:
         contents = inflate(contents, size)
     if len(contents) != size:
         raise ProtocolError(f"the counts by class are not those of {classes} classes")
-    return ClassCounts.from_rows(np.frombuffer(contents, f"<u{count_size or 4}").reshape(classes, -1))
+    return ClassCounts.from_rows(np.frombuffer(contents, f"<u{count_size}").reshape(classes, -1))
 
 
 def ranges_size(activations: int) -> int:

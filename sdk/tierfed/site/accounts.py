@@ -23,17 +23,22 @@ log = logging.getLogger(__name__)
 
 
 class Settings(Record, frozen=True, kw_only=True):
+    """A site's settings say where its MQTT broker listens, and under which names devices reach it."""
+
     hosts: tuple[str, ...]
     """The gateway's names and addresses. Devices are given the first."""
     site: str = ""
+    """The prefix of every topic."""
     bind: str = "0.0.0.0"
     port: int = 8883
     password_port: int = 8884
     plain_port: int | None = None
     mosquitto: bool = False
+    """Whether Mosquitto is the MQTT broker, in place of the embedded one."""
 
     @property
     def ports(self) -> dict[SignIn, int]:
+        """The port for each way of signing in that the site allows."""
         found: dict[SignIn, int] = {"certificate": self.port, "password": self.password_port}
         return found if self.plain_port is None else found | {"plain": self.plain_port}
 
@@ -42,21 +47,26 @@ class Settings(Record, frozen=True, kw_only=True):
 
 
 class Rights(NamedTuple):
-    """Topic filters."""
+    """The topic filters that one user may read and write."""
 
     read: tuple[str, ...]
     write: tuple[str, ...] = ()
 
 
 class Account(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What a site keeps of one set of credentials that it has issued."""
+
     id: str
     role: Role
     sign_in: SignIn
     user: str
-    """It is never given out twice, so a server that checks only names still shuts out a key that was replaced."""
+    """The MQTT user name.
+
+    It is never given out twice, so a broker that checks only names still shuts out a key that was replaced.
+    """
     spare_user: str
     serials: tuple[str, ...] = ()
-    """Of the two users' certificates, in hexadecimal."""
+    """The serial numbers of the two users' certificates, in hexadecimal."""
     password_hash: str | None = None
     issued: int
     expires: int | None = None
@@ -67,7 +77,7 @@ class Account(Record, frozen=True, kw_only=True, omit_defaults=True):
         return self.revoked is None
 
     def rights(self, topics: Topics) -> dict[str, Rights]:
-        """For each of its users."""
+        """Return the rights of each of the account's two users."""
         reports = Rights((topics.name("up", "+", Report.KIND),))
         if self.role == "watcher":
             return {self.user: reports, self.spare_user: reports}
@@ -81,15 +91,19 @@ class Account(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def echo_name(device: str) -> str:
-    """Under this name a device may send to itself, unheard by its gateway and its agent."""
+    """Return the name under which a device may send to itself, unheard by its gateway and its agent."""
     return f"_echo-{device}"
 
 
 class _Format(Record, frozen=True):
+    """The format version alone, which is read before the rest."""
+
     format: int
 
 
 class Accounts(Record, frozen=True, kw_only=True):
+    """The contents of `site.json`: the settings, and every account, revoked ones too."""
+
     format: int = FORMAT
     settings: Settings
     accounts: tuple[Account, ...] = ()
@@ -98,7 +112,8 @@ class Accounts(Record, frozen=True, kw_only=True):
     def read(cls, path: Path) -> Self:
         try:
             contents = path.read_bytes()
-            if (version := _Format.decode(contents).format) > FORMAT:
+            version = _Format.decode(contents).format
+            if version > FORMAT:
                 raise UsageError(f"{path} is in format {version}, and this tierfed reads up to {FORMAT}; upgrade it")
             return cls.decode(contents)
         except OSError as error:
@@ -118,7 +133,10 @@ class Accounts(Record, frozen=True, kw_only=True):
 
 
 class LiveRoll:
-    """Follows the file, for a running gateway. Any thread may ask. If the file goes bad, the last good one holds."""
+    """A running gateway's view of the accounts, which follows their file.
+
+    Any thread may ask. If the file goes bad, the last good one holds.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -129,28 +147,35 @@ class LiveRoll:
         self._take(Accounts.read(path))
 
     def current(self, fresh: bool = False) -> Accounts:
-        """The same object until the file changes. Unless `fresh`, it may be a moment behind."""
+        """Return the accounts, as the same object until the file changes.
+
+        Unless `fresh`, they may be a moment behind.
+        """
         if fresh or time.monotonic() > self._looked_at + _LOOK_EVERY:
             self._looked_at = time.monotonic()
-            if (stamp := _stamp(self._path)) != self._stamp:
+            stamp = _stamp(self._path)
+            if stamp != self._stamp:
                 try:
                     self._take(Accounts.read(self._path))
                 except UsageError as error:
                     log.error("Keeping to the devices that were enrolled before: %s", error)
                 self._stamp = stamp
-        return self._roll
+        return self._enrolled
 
     def admits(self, device: str) -> bool:
-        """False once it is revoked. Keeping out strangers is the MQTT server's work."""
+        """Say whether a device has not been revoked. Keeping out unknown devices is the MQTT broker's work."""
         self.current(fresh=device in self._revoked)
         return device not in self._revoked
 
-    def _take(self, roll: Accounts) -> None:
-        self._revoked = {one.id for one in roll.accounts} - {one.id for one in roll.accounts if one.valid}
-        self._roll = roll
+    def _take(self, enrolled: Accounts) -> None:
+        known = {account.id for account in enrolled.accounts}
+        valid = {account.id for account in enrolled.accounts if account.valid}
+        self._revoked = known - valid
+        self._enrolled = enrolled
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Return a value that changes whenever the file does."""
     try:
         found = path.stat()
     except OSError:

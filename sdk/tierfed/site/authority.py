@@ -29,7 +29,7 @@ _NO_USAGE = dict.fromkeys(
 
 
 def new_key() -> Key:
-    """P-256, which mbedTLS and BearSSL both have."""
+    """Make a key on the curve P-256, which mbedTLS and BearSSL both have."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
@@ -43,6 +43,8 @@ def pem(item: Key | x509.Certificate | x509.CertificateRevocationList) -> str:
 
 @dataclass(frozen=True)
 class Authority:
+    """A certificate authority, which signs the certificates of one site's gateway and devices."""
+
     key: Key
     certificate: x509.Certificate
 
@@ -59,7 +61,7 @@ class Authority:
 
     @classmethod
     def load(cls, key: bytes, certificate: bytes) -> Self:
-        """Raises ValueError or TypeError."""
+        """Read an authority from PEM, or raise ValueError or TypeError."""
         private = serialization.load_pem_private_key(key, None)
         public = x509.load_pem_x509_certificate(certificate)
         if not isinstance(private, Key) or private.public_key() != public.public_key():
@@ -67,11 +69,15 @@ class Authority:
         return cls(private, public)
 
     def for_client(self, user: str, key: Key, expires: int | None = None) -> x509.Certificate:
+        """Sign a certificate for one MQTT user."""
         end = END if expires is None else datetime.fromtimestamp(expires, UTC)
         return self._leaf(user, key, end, ExtendedKeyUsageOID.CLIENT_AUTH).sign(self.key, hashes.SHA256())
 
     def for_server(self, hosts: Sequence[str], key: Key) -> x509.Certificate:
-        """An address is listed as a name too, since BearSSL and mbedTLS 2 match only names."""
+        """Sign the MQTT broker's certificate.
+
+        An address is listed as a name too, since BearSSL and mbedTLS 2 match only names.
+        """
         names: list[x509.GeneralName] = [x509.DNSName(host) for host in hosts if ":" not in host]
         for host in hosts:
             with suppress(ValueError):
@@ -80,7 +86,10 @@ class Authority:
         return draft.add_extension(x509.SubjectAlternativeName(names), critical=False).sign(self.key, hashes.SHA256())
 
     def revocations(self, serials: Iterable[int]) -> x509.CertificateRevocationList:
-        """It does not expire, because an expired list would lock out every device."""
+        """Sign a list of revoked certificates.
+
+        It does not expire, because an expired list would lock out every device.
+        """
         entries = [x509.RevokedCertificateBuilder(serial, START.replace(tzinfo=None)).build() for serial in serials]
         draft = x509.CertificateRevocationListBuilder(revoked_certificates=entries)
         draft = draft.issuer_name(self.certificate.subject).last_update(START).next_update(END)

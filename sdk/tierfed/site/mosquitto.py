@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from tierfed.protocol.topics import Topics
-from tierfed.site.accounts import MAX_PACKET, Accounts
+from tierfed.site.accounts import MAX_PACKET, Accounts, Rights
 from tierfed.site.authority import Authority, pem
 from tierfed.util.atomic_write import write_atomically
 
@@ -28,25 +28,29 @@ max_queued_bytes {128 << 20}
 """
 
 
-def write(site: Path, roll: Accounts, authority: Authority) -> None:
-    """The ACL goes first: it alone shuts out a certificate that is still connected."""
-    serials = (int(serial, 16) for one in roll.accounts if not one.valid for serial in one.serials)
+def write(site: Path, enrolled: Accounts, authority: Authority) -> None:
+    """Write Mosquitto's files for a site.
+
+    The ACL goes first: it alone shuts out a certificate that is still connected.
+    """
+    serials = (int(serial, 16) for account in enrolled.accounts if not account.valid for serial in account.serials)
     files = {
-        "acl": _NOTICE + _acl(roll),
-        "passwords": _passwords(roll),
+        "acl": _NOTICE + _acl(enrolled),
+        "passwords": _passwords(enrolled),
         "revoked.pem": pem(authority.revocations(serials)),
-        CONFIG: _NOTICE + _config(site, roll),
+        CONFIG: _NOTICE + _config(site, enrolled),
     }
     for name, text in files.items():
         write_atomically(site / FOLDER / name, os.fsencode(text), private=True)
 
 
 def reload(site: Path) -> bool:
-    """False if no Mosquitto runs on this site's configuration."""
+    """Have Mosquitto read its files again. Return False if none runs on this site's configuration."""
     try:
         process = int((site / FOLDER / PID).read_text())
         words = [os.fsdecode(word) for word in Path(f"/proc/{process}/cmdline").read_bytes().split(b"\0")]
-        config = Path(f"/proc/{process}/cwd", words[words.index("-c" if "-c" in words else "--config-file") + 1])
+        option = "-c" if "-c" in words else "--config-file"
+        config = Path(f"/proc/{process}/cwd", words[words.index(option) + 1])
         if not config.samefile(site / FOLDER / CONFIG):  # The number may be another process's by now.
             return False
         os.kill(process, signal.SIGHUP)
@@ -55,9 +59,9 @@ def reload(site: Path) -> bool:
     return True
 
 
-def _config(site: Path, roll: Accounts) -> str:
+def _config(site: Path, enrolled: Accounts) -> str:
     own = site / FOLDER
-    settings = roll.settings
+    settings = enrolled.settings
     lines = [f"user {owner(site)}", f"pid_file {own / PID}", f"acl_file {own / 'acl'}"]
     lines += [f"password_file {own / 'passwords'}", _GENERAL]
     for sign_in, port in settings.ports.items():
@@ -72,6 +76,7 @@ def _config(site: Path, roll: Accounts) -> str:
 
 
 def owner(folder: Path) -> str:
+    """Return the name of the user who owns a folder."""
     number = folder.stat().st_uid
     try:
         return pwd.getpwuid(number).pw_name
@@ -79,18 +84,29 @@ def owner(folder: Path) -> str:
         return str(number)
 
 
-def _acl(roll: Accounts) -> str:
-    """It names each user. A pattern would go on serving one that was revoked."""
-    topics = Topics(roll.settings.site)
+def _acl(enrolled: Accounts) -> str:
+    """Return the access control list. It names each user, since a pattern would go on serving one that was revoked."""
+    topics = Topics(enrolled.settings.site)
     lines = []
-    for account in (one for one in roll.accounts if one.valid):
+    for account in enrolled.accounts:
+        if not account.valid:
+            continue
         for user, rights in account.rights(topics).items():
             lines.append(f"user {user}\n")
             for topic in dict.fromkeys(rights.read + rights.write):
-                lines.append(f"topic {'read' * (topic in rights.read)}{'write' * (topic in rights.write)} {topic}\n")
+                lines.append(f"topic {_access(topic, rights)} {topic}\n")
     return "".join(lines)
 
 
-def _passwords(roll: Accounts) -> str:
-    accounts = (one for one in roll.accounts if one.valid and one.password_hash)
-    return "".join(f"{user}:{one.password_hash}\n" for one in accounts for user in (one.user, one.spare_user))
+def _access(topic: str, rights: Rights) -> str:
+    """Return Mosquitto's word for what a user may do with one of its topics."""
+    if topic not in rights.write:
+        return "read"
+    return "readwrite" if topic in rights.read else "write"
+
+
+def _passwords(enrolled: Accounts) -> str:
+    accounts = (account for account in enrolled.accounts if account.valid and account.password_hash)
+    return "".join(
+        f"{user}:{one.password_hash}\n" for account in accounts for user in (account.user, account.spare_user)
+    )

@@ -5,7 +5,10 @@ import secrets
 from base64 import b64decode, b64encode
 
 _ROUNDS = 101
-"""Mosquitto's own number. It is enough, since nobody chooses a password: each has 144 random bits."""
+"""The rounds of PBKDF2, as Mosquitto has them.
+
+They are enough, since nobody chooses a password: each has 144 random bits.
+"""
 
 
 def new_password() -> str:

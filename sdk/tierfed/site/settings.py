@@ -17,7 +17,10 @@ _PORTS = ("port", "password_port", "plain_port")
 
 
 def changed(old: Settings | None, changes: dict[str, Any]) -> Settings:
-    """New hosts go before the old, which devices may still use. A port of 0 picks a free one."""
+    """Return the settings with these changes, checked.
+
+    New hosts go before the old, which devices may still use. A port of 0 picks a free one.
+    """
     hosts = [*map(_host, changes.get("hosts", ())), *(old.hosts if old else ())]
     if not hosts:
         raise UsageError("give the name or address by which devices reach this gateway, such as --host gateway.local")
@@ -38,6 +41,7 @@ def changed(old: Settings | None, changes: dict[str, Any]) -> Settings:
 
 
 def _host(name: str) -> str:
+    """Return a host's name or address in its usual spelling, or refuse it."""
     try:
         address = ipaddress.ip_address(name)
     except ValueError:

@@ -1,6 +1,6 @@
 """Which credentials a device last signed in with, while it has both old and new ones.
 
-The embedded server notes that beside the site, since a gateway that runs as a service may not write to the site itself.
+The embedded MQTT broker notes that beside the site, since a gateway that runs as a service may not write to the site.
 """
 
 import logging
@@ -14,11 +14,16 @@ log = logging.getLogger(__name__)
 
 
 class SignIns:
+    """A folder with a file for each device, which holds the user that it last signed in as."""
+
     def __init__(self, state: Path) -> None:
         self._folder = state / FOLDER
 
     def note(self, account: Account) -> None:
-        """A full disk must keep no device out, so a failure is only logged."""
+        """Record that a device signed in with this account.
+
+        A full disk must keep no device out, so a failure is only logged.
+        """
         try:
             if self.last_user(account.id) != account.user:
                 (self._folder / account.id).unlink(missing_ok=True)  # No note is better than a wrong one.

@@ -29,7 +29,10 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Site:
-    """Any number of processes may use one at a time, and a running gateway follows their changes."""
+    """A site is a gateway's certificate authority and its enrolled devices, kept in the gateway's state folder.
+
+    Any number of processes may use a site at once, and a running gateway follows their changes.
+    """
 
     def __init__(self, state: Path | str) -> None:
         self.folder = Path(state).resolve() / FOLDER
@@ -53,10 +56,12 @@ class Site:
         site.folder.mkdir(mode=0o700, exist_ok=True)
         with site._locked():
             old = site.roll() if site.roll_file.exists() else None
-            roll = Accounts(
-                settings=changed(old.settings if old else None, settings), accounts=old.accounts if old else ()
-            )
-            if old and old.settings.site != roll.settings.site and any(one.valid for one in old.latest().values()):
+            if old:
+                roll = Accounts(settings=changed(old.settings, settings), accounts=old.accounts)
+            else:
+                roll = Accounts(settings=changed(None, settings))
+            has_devices = any(account.valid for account in roll.latest().values())
+            if old and old.settings.site != roll.settings.site and has_devices:
                 raise UsageError(f"devices are enrolled for the site {old.settings.site!r}; revoke them to change it")
             if not old and not (site.ca.exists() and site._key_file.exists()):
                 made = Authority.create()
@@ -71,17 +76,21 @@ class Site:
 
     @property
     def exists(self) -> bool:
-        """Even a damaged site counts, so that losing a file never opens the door."""
+        """Whether the state folder has a site.
+
+        Even a damaged one counts, so that losing a file never lets anyone in.
+        """
         return self.folder.exists()
 
     def roll(self) -> Accounts:
+        """Read the site's settings and accounts."""
         if not self.exists:
             state = self.folder.parent
             raise UsageError(f"{state} has no site; make one with `tierfed broker init --state {state} --host NAME`")
         return Accounts.read(self.roll_file)
 
     def gateway(self) -> Server:
-        """How this machine signs in as the gateway. Its `spare` may read reports, and nothing else."""
+        """Return how this machine signs in as the gateway. Its `spare` may read reports, and nothing else."""
         settings = self.roll().settings
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.bind, settings.bind)
         return Server.from_url(settings.url("certificate", host), Credentials.read(self.gateway_file))
@@ -96,7 +105,10 @@ class Site:
         days: int | None = None,
         replace: bool = False,
     ) -> list[Path]:
-        """Write each one's credentials to the folder `out`. With `replace`, any that it had are revoked."""
+        """Write each device's credentials to the folder `out`, and return their paths.
+
+        With `replace`, any that a device had are revoked.
+        """
         ids = [ids] if isinstance(ids, str) else list(dict.fromkeys(ids))
         paths = [Path(out) / f"{_checked(name)}{credentials.SUFFIX}" for name in ids]
         if Path(out).resolve().is_relative_to(self.folder):
@@ -114,16 +126,16 @@ class Site:
             issued = [self._issue(roll, name, sign_in, role, days, first=name not in known) for name in ids]
             accounts = [account for account, _ in issued]
             if known.keys() & ids:  # A file of working credentials is replaced only by one that works already.
-                self._save(_with(roll, accounts))
+                self._save(_with_added(roll, accounts))
             written = 0
             try:
                 for path, (_, given) in zip(paths, issued, strict=True):
                     write_atomically(path, given.to_file(), private=True)
                     written += 1
             except OSError:
-                self._save(_with(roll, accounts[:written]))
+                self._save(_with_added(roll, accounts[:written]))
                 raise
-            self._save(_with(_without(roll, set(ids)), accounts))
+            self._save(_with_added(_with_revoked(roll, set(ids)), accounts))
         return paths
 
     def revoke(self, ids: Collection[str], keep: Account | None = None) -> None:
@@ -131,26 +143,28 @@ class Site:
         ids = {ids} if isinstance(ids, str) else set(ids)
         with self._locked():
             roll = self.roll()
-            if unknown := sorted(ids - (known := roll.latest()).keys()):
+            known = roll.latest()
+            if unknown := sorted(ids - known.keys()):
                 hint = suggest(unknown[0], known) if 0 < len(known) < 30 else "`tierfed enroll --list` shows who is"
                 raise UsageError(f"{unknown[0]!r} is not enrolled, and nothing was revoked; {hint}")
-            self._save(_without(roll, ids, keep))
+            self._save(_with_revoked(roll, ids, keep))
 
     def issue(self, device: str, sign_in: SignIn) -> tuple[Account, Credentials]:
-        """Credentials that count for nothing until their account is given to `admit`."""
+        """Make credentials that count for nothing until their account is given to `admit`."""
         roll = self.roll()
         self._check_owner()
-        if (last := roll.latest().get(_checked(device))) and not last.valid:
+        last = roll.latest().get(_checked(device))
+        if last and not last.valid:
             raise UsageError(f"{device} was revoked; let it back in with `tierfed enroll {device} --replace`")
         return self._issue(roll, device, sign_in, "device", None, first=not last)
 
     def admit(self, account: Account) -> None:
-        """Any other credentials of that device stay valid."""
+        """Make an account from `issue` valid. Any other credentials of that device stay valid."""
         with self._locked():
             roll = self.roll()
-            if any(one.user == account.user for one in roll.accounts):
+            if any(other.user == account.user for other in roll.accounts):
                 raise UsageError(f"another command has just enrolled {account.id}; run this one again")
-            self._save(_with(roll, [account]))
+            self._save(_with_added(roll, [account]))
 
     def withdraw(self, accounts: Collection[Account]) -> None:
         """Revoke these credentials, and no others of the same devices."""
@@ -165,18 +179,23 @@ class Site:
             self._save(replace(roll, accounts=tuple(kept)))
 
     def _with_gateway(self, roll: Accounts) -> Accounts:
-        """Its own credentials stay while they serve, since it may be running."""
+        """Return the accounts with a valid one for the gateway.
+
+        Its credentials stay while they serve, since it may be running.
+        """
         with suppress(UsageError):
             own = Credentials.read(self.gateway_file)
-            if own.site == roll.settings.site and any(one.valid and one.user == own.user for one in roll.accounts):
+            is_valid = any(account.valid and account.user == own.user for account in roll.accounts)
+            if own.site == roll.settings.site and is_valid:
                 return roll
         account, own = self._issue(roll, GATEWAY, "certificate", "gateway", None, first=False)
         write_atomically(self.gateway_file, own.to_file(), private=True)
-        return _with(_without(roll, {GATEWAY}), [account])
+        return _with_added(_with_revoked(roll, {GATEWAY}), [account])
 
     def _issue(
         self, roll: Accounts, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
     ) -> tuple[Account, Credentials]:
+        """Make an account and its credentials, and save neither. `first` says that the id has never had any."""
         if sign_in not in roll.settings.ports:
             raise UsageError(
                 "this site has no port without TLS. On one, anyone on the network can read passwords and updates; "
@@ -184,7 +203,8 @@ class Site:
             )
         if days is not None and sign_in != "certificate":
             raise UsageError("only a certificate can expire; leave out --days")
-        now, stem = int(time.time()), f"{name[:48]}~{secrets.token_hex(4)}"  # A certificate's name has 64 at most.
+        now = int(time.time())
+        stem = f"{name[:48]}~{secrets.token_hex(4)}"  # A certificate's name has 64 at most.
         # No certificate bears the bare id, so one that a restored backup has forgotten matches no later ACL.
         users = (name if first and sign_in != "certificate" else stem, f"{stem}~spare")
         expires = None if days is None else now + 86_400 * days
@@ -216,15 +236,19 @@ class Site:
             ) from error
 
     def _check_owner(self) -> None:
-        """A file that root wrote would be closed to the gateway, which would then miss a revocation."""
+        """Refuse to run as another user than the site's owner.
+
+        A file that root wrote would be closed to the gateway, which would then miss a revocation.
+        """
         if self.folder.stat().st_uid != os.geteuid():
             owner = mosquitto.owner(self.folder)
             raise UsageError(f"{self.folder} belongs to {owner}; run this as that user, with `sudo -u {owner}`")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Keep other processes from changing the site meanwhile."""
         if not self.exists:
-            self.roll()
+            self.roll()  # This raises the error that tells how to make a site.
         self._check_owner()
         folder = os.open(self.folder, os.O_RDONLY)
         try:
@@ -249,13 +273,15 @@ def _checked(name: str) -> str:
         raise UsageError(f"the id {name!r} will not do; {error}") from None
 
 
-def _with(roll: Accounts, accounts: Sequence[Account]) -> Accounts:
+def _with_added(roll: Accounts, accounts: Sequence[Account]) -> Accounts:
     return replace(roll, accounts=(*roll.accounts, *accounts))
 
 
-def _without(roll: Accounts, ids: Collection[str], keep: Account | None = None) -> Accounts:
+def _with_revoked(roll: Accounts, ids: Collection[str], keep: Account | None = None) -> Accounts:
+    """Return the accounts with all of these devices' revoked, except `keep`."""
     now = int(time.time())
     accounts = (
-        replace(one, revoked=now) if one.id in ids and one.valid and one != keep else one for one in roll.accounts
+        replace(account, revoked=now) if account.id in ids and account.valid and account != keep else account
+        for account in roll.accounts
     )
     return replace(roll, accounts=tuple(accounts))

@@ -16,7 +16,7 @@ from tierfed.util.arrays import Floats
 
 MAGIC = b"TFL1"
 MOST_FLOATS = 1 << 24
-"""Of a model's weights, and of one sample at any stage."""
+"""The most floats in a model's weights, and in one sample at any stage."""
 MOST_STAGES = 255
 MOST_CLASSES = 256
 LONGEST_AXIS = 65535
@@ -36,22 +36,25 @@ Pooling = IntEnum("Pooling", "NONE MAX MEAN_OF_WINDOW MEAN_OF_INPUT", start=0)
 
 
 class Dims(NamedTuple):
+    """The shape of one sample's activations."""
+
     channels: int
     height: int = 1
     width: int = 1
 
     @property
     def plane(self) -> int:
+        """The values in one channel."""
         return self.height * self.width
 
     @classmethod
     def of(cls, shape: Sequence[int]) -> "Dims":
-        """From one sample's shape. A signal is one line high."""
+        """Make the dimensions from one sample's shape. A signal is one line high."""
         return cls(shape[0], *[1] * (3 - len(shape)), *shape[1:])
 
 
 class Window(NamedTuple):
-    """Along one axis. A pool with a stride of 0 is adaptive."""
+    """The window of a convolution or a pool along one axis. A pool with a stride of 0 is adaptive."""
 
     size: int = 1
     stride: int = 1
@@ -65,9 +68,10 @@ class Stage:
 
     input: Dims
     mid: Dims
+    """The shape after the dense layer or convolution, and before the pool."""
     output: Dims
     tensors: dict[str, int] = field(default_factory=dict)
-    """Where each starts in the weights, by its role."""
+    """Where each of the stage's tensors starts in the weights, by its role."""
     frozen: set[str] = field(default_factory=set)
     scale: float = 1.0
     groups: int = 1
@@ -87,18 +91,29 @@ class Stage:
 
     @property
     def bare(self) -> bool:
+        """Whether nothing follows the dense layer or convolution."""
         return not (self.norm or self.activation or self.pooling or self.dropout)
 
     @property
     def dense(self) -> bool:
-        return self.input.plane == self.mid.plane == 1 and all(one.size == 1 and not one.pad for one in self.filter)
+        """Whether the stage is a dense layer, and no convolution."""
+        return self.input.plane == self.mid.plane == 1 and all(
+            window.size == 1 and not window.pad for window in self.filter
+        )
 
     @property
     def fan_in(self) -> int:
-        return ("weight" in self.tensors) * self.input.channels // self.groups * prod(one.size for one in self.filter)
+        """The inputs that each output is summed from, or 0 if the stage has no dense layer or convolution."""
+        if "weight" not in self.tensors:
+            return 0
+        return self.input.channels // self.groups * prod(window.size for window in self.filter)
 
     def encode(self) -> bytes:
         flags = sum(1 << ROLES.index(role) for role in self.frozen)
+        if self.drops_channels:
+            flags |= _DROPS_CHANNELS
+        if self.label_rows:
+            flags |= _LABEL_ROWS
         # A frozen batch norm has no groups, so their field holds the low 16 bits of where its statistics start.
         statistics_high, statistics_low = divmod(self.statistics, 1 << 16)
         return _STAGE.pack(
@@ -107,14 +122,18 @@ class Stage:
             *(*self.input, *self.mid, *self.output, self.groups, self.norm_groups or statistics_low),
             *(number for window in (*self.filter, *self.pool) for number in window),
             *(self.norm, self.activation, self.pooling),
-            flags | _DROPS_CHANNELS * self.drops_channels | _LABEL_ROWS * self.label_rows,
+            flags,
             statistics_high,
         )
 
 
 def encode(stages: Sequence[Stage], tier: Tier, schema: Schema) -> bytes:
+    """Return a tier's layer table: a header, the stages, and the scaling of inputs and targets."""
     scales = np.broadcast_arrays(schema.mean, schema.std)
-    targets = np.broadcast_arrays(*([(0,), (1,)] if tier.cut else [schema.target_mean, schema.target_std]))
+    if tier.cut:  # The gateway's half scales the targets.
+        targets = np.broadcast_arrays((0,), (1,))
+    else:
+        targets = np.broadcast_arrays(schema.target_mean, schema.target_std)
     header = _HEADER.pack(
         *(MAGIC, tier.parameters, tier.train_operations, tier.infer_operations, schema.noise),
         *(*Dims.of(schema.input), len(stages), schema.outputs, len(scales[0]), len(targets[0]), schema.crop),
@@ -124,27 +143,31 @@ def encode(stages: Sequence[Stage], tier: Tier, schema: Schema) -> bytes:
 
 
 def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema) -> Table:
-    """The memory that tf_table.c and tf_arena.c count for this table."""
-    first = next(index for index, stage in enumerate(stages) if set(stage.tensors) - stage.frozen)
+    """Work out the memory that the C client counts for this table, in tf_table.c and tf_arena.c."""
+    first_trained = next(index for index, stage in enumerate(stages) if set(stage.tensors) - stage.frozen)
     scratch = max(max(stage.mid.plane, stage.fan_in * (1 if stage.dense else _LANES)) for stage in stages)
     fixed = scratch + sum(2 * stage.mid.channels for stage in stages if stage.norm) + tier.norm_channels
     fixed += sum(stage.mid.channels for stage in stages if stage.norm == Norm.FROZEN_BATCH)
     targets = schema.outputs if schema.task == "regression" else 1
-    each = max(prod(stage.output) for stage in stages[first:]) + targets
+    each = max(prod(stage.output) for stage in stages[first_trained:]) + targets
     for stage in stages:
-        each += bool(stage.fan_in) * prod(stage.mid) + (not stage.bare) * prod(stage.output) + stage.norm_groups
+        if stage.fan_in:
+            each += prod(stage.mid)
+        if not stage.bare:
+            each += prod(stage.output)
+        each += stage.norm_groups
     if stages[0].fan_in or stages[0].norm:
         each += prod(schema.input)
     else:
         fixed += prod(schema.input)
     if tier.cut:  # Room for a batch's note, and then for the answer.
-        fixed = fixed + _NOTE_ROOM
-        each = each + tier.cut + tier.cut // 16 + targets
+        fixed += _NOTE_ROOM
+        each += tier.cut + tier.cut // 16 + targets
     slack = 256 + tier.parameters // 128 + tier.parameters // 32 + 8 * len(stages) + 2 * tier.norm_channels
     return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack)
 
 
 def model_blob(table: bytes, rounds: int, norm: Floats | None, weights: Floats) -> bytes:
-    """A finished model, as the C client stores it."""
+    """Return a finished model as the C client stores it."""
     arrays = [weights] if norm is None else [norm.ravel(), weights]
     return table + struct.pack("<I", rounds) + np.concatenate(arrays, dtype="<f4").tobytes()

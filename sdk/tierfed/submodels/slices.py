@@ -10,12 +10,12 @@ from tierfed.util.arrays import Indices, Mask
 
 
 def prefix(model: Model, tier: Tier) -> Indices:
-    """For each weight of the tier, in the tier's order, its place in the whole model. They ascend."""
+    """Return, for each weight of the tier in the tier's order, its place in the whole model. The places ascend."""
     return coordinates(model, {group: np.arange(units) for group, units in tier.groups.items()})
 
 
 def coordinates(model: Model, units: Mapping[str, Indices]) -> Indices:
-    """The coordinates of the slice that keeps these units of each group."""
+    """Return the coordinates of the slice that keeps these units of each group."""
     parts = []
     start = 0
     for tensor in model.tensors:
@@ -29,7 +29,10 @@ def coordinates(model: Model, units: Mapping[str, Indices]) -> Indices:
 
 
 def _parts(axis: Pattern, length: int) -> Sequence[Axis | int]:
-    return axis if isinstance(axis, tuple) else [axis or length]
+    """Return the stretches of an axis: each follows a group, or is a number of positions that are always kept."""
+    if axis is None:
+        return [length]
+    return axis if isinstance(axis, tuple) else [axis]
 
 
 def _length(part: Axis | int, sizes: Mapping[str, int]) -> int:
@@ -37,17 +40,21 @@ def _length(part: Axis | int, sizes: Mapping[str, int]) -> int:
 
 
 def _positions(parts: Sequence[Axis | int], sizes: Mapping[str, int], units: Mapping[str, Indices]) -> Indices:
+    """Return the positions along one axis that belong to the kept units."""
     kept = []
     start = 0
     for part in parts:
-        positions = np.arange(start, start := start + _length(part, sizes))
+        end = start + _length(part, sizes)
+        positions = np.arange(start, end)
         if isinstance(part, Axis):
             positions = positions.reshape(part.outer, -1, part.inner)[:, units[part.group]]
         kept.append(positions.ravel())
+        start = end
     return np.concatenate(kept)
 
 
 def shape_in(tensor: Tensor, tier: Tier) -> tuple[int, ...]:
+    """Return the shape that a tensor has in this tier."""
     return tuple(
         sum(_length(part, tier.groups) for part in _parts(axis, length))
         for length, axis in zip(tensor.shape, tensor.axes, strict=True)
@@ -55,46 +62,46 @@ def shape_in(tensor: Tensor, tier: Tier) -> tuple[int, ...]:
 
 
 def sizes(model: Model, tier: Tier) -> list[int]:
-    """Of the tier's tensors, in order."""
+    """Return the sizes of the tier's tensors, in order."""
     return [prod(shape_in(tensor, tier)) for tensor in model.tensors]
 
 
 def of_tensors(model: Model, tier: Tier, tensors: Collection[Tensor]) -> Mask:
-    """For each weight of the tier, whether it lies in one of these."""
+    """Mark the tier's weights that lie in one of these tensors."""
     return np.repeat([tensor in tensors for tensor in model.tensors], sizes(model, tier))
 
 
 def shared_tensors(model: Model, share: Shared) -> list[Tensor]:
+    """Return the tensors that leave a device in a personal job."""
     return [tensor for tensor in model.tensors if tensor.role == share or (share == "all" and tensor.role != "frozen")]
 
 
 def shared(model: Model, tier: Tier, share: Shared) -> Mask:
-    """For each weight of the tier, whether a personal job shares it."""
+    """Mark the tier's weights that leave a device in a personal job."""
     return of_tensors(model, tier, shared_tensors(model, share))
 
 
 def layer_of_each(model: Model, tier: Tier) -> Indices:
-    """For each weight of the tier, its layer's place in the card, or else the number of layers."""
+    """Return, for each weight of the tier, its layer's place in the card, or else the number of layers."""
     places = {name: place for place, layer in enumerate(model.layers) for name in layer.tensors}
     owners = np.array([places.get(tensor.name, len(model.layers)) for tensor in model.tensors], np.int32)
     return np.repeat(owners, sizes(model, tier))
 
 
 def held(model: Model, tier: Tier, labels: Mask) -> Mask:
-    """For each weight of the tier: false if it lies in a label row that is not one of the device's labels."""
+    """Mark all the tier's weights, except those in the output rows of labels that the device lacks."""
     mask = np.ones(tier.parameters, bool)
     start = 0
     for tensor in model.tensors:
         shape = shape_in(tensor, tier)
         if tensor.label_axis is not None:
             rows = mask[start : start + prod(shape)].reshape(shape)
-            np.moveaxis(rows, tensor.label_axis, 0)[~np.pad(labels, (0, shape[tensor.label_axis] - len(labels)))] = (
-                False
-            )
+            has_label = np.pad(labels, (0, shape[tensor.label_axis] - len(labels)))
+            np.moveaxis(rows, tensor.label_axis, 0)[~has_label] = False
         start += prod(shape)
     return mask
 
 
 def within(model: Model, narrow: Tier, wide: Tier) -> Indices:
-    """For each weight of the narrow tier, its place in the wide tier's vector."""
+    """Return, for each weight of the narrow tier, its place in the wide tier's vector."""
     return np.searchsorted(prefix(model, wide), prefix(model, narrow))
