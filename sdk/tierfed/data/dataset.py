@@ -11,7 +11,7 @@ from tierfed.util.arrays import Array, Floats
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Checked samples, as the arrays `x`, `y` and `owners`."""
+    """A dataset holds checked samples, as the arrays `x`, `y` and `owners`."""
 
     x: Floats
     """`[N, *input]`, unscaled, with NaN for a missing value."""
@@ -27,12 +27,13 @@ class Dataset:
         return len(self.x)
 
     def take(self, indices: Array | Sequence[int] | slice) -> "Dataset":
-        """The given rows. A slice shares its memory with this dataset."""
+        """Return the given rows. A slice shares its memory with this dataset."""
         rows = indices if isinstance(indices, np.ndarray | slice) else np.asarray(indices, np.int64)
         return Dataset(self.x[rows], self.y[rows], None if self.owners is None else self.owners[rows])
 
     @staticmethod
     def empty(schema: Schema) -> "Dataset":
+        """Return a dataset with no rows, in the schema's shapes."""
         x = np.empty((0, *schema.input), np.float32)
         if schema.task == "regression":
             return Dataset(x, np.empty((0, schema.outputs), np.float32))
@@ -40,7 +41,7 @@ class Dataset:
 
     @staticmethod
     def join(parts: Iterable["Dataset"]) -> "Dataset":
-        """The rows of one or more parts, in order. Owners are kept if every row has one."""
+        """Join the rows of one or more parts, in order. Owners are kept if every row has one."""
         parts = list(parts)
         filled = [part for part in parts if len(part)] or [parts[0]]
         if len(filled) == 1:

@@ -26,13 +26,17 @@ _TASKS_OF_KEY = {
     "data.normal": ("autoencoder",),
     "data.characters": TOKEN_TASKS,
 } | {f"data.{key}": _NUMBERS for key in ("label", "columns", "missing", "mean", "std", "crop", "flip", "noise")}
+"""The tasks for which each key of the job has a meaning."""
 
 
 def stated_schema(job: "Job") -> Schema:
-    """A vocabulary that the job leaves to its data is 0 here."""
+    """Return the schema that the job's own keys give. A vocabulary that the job leaves to its data is 0 here."""
     model = job.model
     data = job.data
-    outputs = (model.vocabulary or 0) if model.task in TOKEN_TASKS else model.classes or model.outputs
+    if model.task in TOKEN_TASKS:
+        outputs = 0 if model.vocabulary is None else model.vocabulary
+    else:
+        outputs = model.outputs if model.classes is None else model.classes
     shape = f"input = {list(model.input)}"
     if model.task == "classification" and data.target_mean is not None:
         raise UsageError("data.target_mean and data.target_std are for a regression; remove them")
@@ -60,12 +64,13 @@ def stated_schema(job: "Job") -> Schema:
 
 
 def _stated_keys(job: "Job") -> dict[str, Any]:
-    """The schema's fields that the job sets. A key that its task would ignore is a mistake."""
+    """Return the schema's fields that the job sets. A key that its task would ignore is a mistake."""
     stated = {}
     for key, tasks in _TASKS_OF_KEY.items():
-        table = getattr(job, key.partition(".")[0])
-        name = key.partition(".")[2]
-        if (value := getattr(table, name)) != type(table).model_fields[name].default:
+        table_name, name = key.split(".")
+        table = getattr(job, table_name)
+        value = getattr(table, name)
+        if value != type(table).model_fields[name].default:
             if job.model.task not in tasks:
                 raise UsageError(f'{key} is for {" or ".join(tasks)}, but task = "{job.model.task}"; remove it')
             stated[name] = value

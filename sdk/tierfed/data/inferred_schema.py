@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def infer_schema(job: "Job") -> Schema:
-    """What the job states, completed from its data where the workstation has any."""
+    """Return the schema that the job states, completed from its data where this machine has any."""
     schema = stated_schema(job)
     named = dict.fromkeys(job.locate(path) for path in (job.data.train, job.data.test) if path is not None)
     present = {path: data_files(path, schema) for path in named if _exists(path)}
@@ -46,6 +46,7 @@ def _exists(path: Path) -> bool:
 
 
 def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
+    """Complete the schema with the characters of the source's text, and the number of tokens that they need."""
     characters = schema.characters
     if characters is None:
         found: set[str] = set()
@@ -53,7 +54,8 @@ def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
             with reading(file):
                 found |= characters_in(read_text(file))
         characters = "".join(sorted(found)) or None
-        if not found and (text := next(filter(is_text, source), None)):
+        text = next(filter(is_text, source), None)
+        if text and not found:
             raise UsageError(f'{text} has no text; fill it, or add characters = "..." under [data]')
     if characters is None:
         if not schema.outputs:
@@ -62,7 +64,9 @@ def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
                 "under [data]"
             )
         return schema
-    needed = len(characters) + 1 + (schema.task == "masked-token")
+    needed = len(characters) + 1  # One token stands for every other character.
+    if schema.task == "masked-token":
+        needed += 1
     if 0 < schema.outputs < needed:
         raise UsageError(
             f"vocabulary = {schema.outputs} is too small: {len(characters)} characters need {needed} tokens; remove "
@@ -72,6 +76,7 @@ def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
 
 
 def _with_columns(schema: Schema, files: list[Path]) -> Schema:
+    """Complete the schema with the label and input columns of the first CSV."""
     first = next(filter(is_csv, files), None)
     if first is None:
         return schema
@@ -83,7 +88,10 @@ def _with_columns(schema: Schema, files: list[Path]) -> Schema:
 
 
 def _with_contents(schema: Schema, job: "Job", files: list[Path], source: set[Path], place: str) -> Schema:
-    """Labels come from all files, and scaling only from the source, to keep the test data out of it."""
+    """Complete the schema with labels and scaling.
+
+    Labels come from all files, and scaling only from the source, to keep the test data out of it.
+    """
     read = lru_cache(2)(partial(read_file, schema=schema))
     spellings: Counter[str] = Counter()
     for file in files:

@@ -33,7 +33,7 @@ class Labels:
 
 
 def meaning(label: str) -> float | str:
-    """What two spellings of one label share: `1` is `1.0` and `true`, and `Walk` is `walk`."""
+    """Return what two spellings of one label share: `1` is `1.0` and `true`, and `Walk` is `walk`."""
     word = fold(label).replace("\u2212", "-")
     if _NUMBER.fullmatch(word):
         return float(word.replace(",", "."))
@@ -41,6 +41,7 @@ def meaning(label: str) -> float | str:
 
 
 def check_present(labels: Labels, schema: Schema) -> None:
+    """Refuse a row whose label is missing."""
     absent = _absent(schema) - set(map(meaning, schema.labels or ()))
     for index, spelling in enumerate(labels.spellings):
         if meaning(spelling) in absent:
@@ -50,18 +51,19 @@ def check_present(labels: Labels, schema: Schema) -> None:
 
 
 def _absent(schema: Schema) -> frozenset[float | str]:
+    """Return the meanings that stand for no label."""
     return _NO_LABEL | set(map(meaning, schema.missing))
 
 
 def mark_anomalies(labels: Labels, schema: Schema) -> Indices:
-    """1 for each row whose label is neither normal nor missing."""
+    """Return 1 for each row whose label is neither normal nor missing, and 0 for the others."""
     unmarked = _absent(schema) | set(map(meaning, schema.normal))
     marks = np.array([meaning(spelling) not in unmarked for spelling in labels.spellings], np.int64)
     return marks[labels.codes]
 
 
 def check_normal(counts: Counter[str], schema: Schema, place: str) -> None:
-    """Labels of which none is normal are in other words than the job's, unless the rest are left blank."""
+    """Refuse labels of which none is normal, unless the rest are left blank: they are in other words than the job's."""
     names = _sorted_names(counts)
     if len(names) > 1 and (_absent(schema) | set(map(meaning, schema.normal))).isdisjoint(map(meaning, names)):
         raise UsageError(
@@ -71,7 +73,7 @@ def check_normal(counts: Counter[str], schema: Schema, place: str) -> None:
 
 
 def number_labels(labels: Labels, schema: Schema) -> Indices:
-    """Each row's class."""
+    """Return the number of each row's class."""
     check_present(labels, schema)
     names = schema.labels or ()
     exact = {tidy(name): number for number, name in enumerate(names)}
@@ -92,7 +94,7 @@ def number_labels(labels: Labels, schema: Schema) -> Indices:
 
 
 def infer_labels(counts: Counter[str], classes: int, place: str) -> tuple[str, ...] | None:
-    """The classes' names, or None if the labels are already the classes' numbers."""
+    """Return the classes' names, or None if the labels are already the classes' numbers."""
     names = _sorted_names(counts)
     if all(_position(meaning(name), classes) is not None for name in names):
         return None
@@ -112,6 +114,7 @@ def infer_labels(counts: Counter[str], classes: int, place: str) -> tuple[str, .
 
 
 def _position(meant: float | str, classes: int) -> int | None:
+    """Return the class number that a label is, or None if it is none."""
     return int(meant) if isinstance(meant, float) and meant.is_integer() and 0 <= meant < classes else None
 
 
@@ -120,7 +123,7 @@ def _are_measurements(names: Iterable[str]) -> bool:
 
 
 def _sorted_names(counts: Mapping[str, int]) -> list[str]:
-    """Numbers by value and then words, each in its commonest spelling."""
+    """Return the distinct labels, numbers by value and then words, each in its commonest spelling."""
     names: dict[float | str, str] = {}
     for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
         meant = meaning(spelling)
@@ -130,6 +133,7 @@ def _sorted_names(counts: Mapping[str, int]) -> list[str]:
 
 
 def _unknown(spelling: str, labels: Labels, schema: Schema) -> str:
+    """Explain why a label is not one of the job's, and how to mend that."""
     if schema.labels:
         close = nearest(spelling, schema.labels)
         fix = f"did you mean {quote(close)}?" if close else f"the job's labels are {listing(schema.labels)}"

@@ -10,13 +10,14 @@ MAX_CSV_BYTES = 512 << 20
 MAX_LINE = 4 << 20
 MAX_FILES = 100_000
 MAX_NAMES = 100_000
-"""Different labels, or different owners, in one CSV."""
+"""The most different labels, or different owners, in one CSV."""
 
 BLOCK = 1 << 16
 """Values worked on at a time, which keeps temporary arrays small."""
 
 
 def check_size(place: Path | str, samples: int, size: int) -> None:
+    """Refuse data of too many samples, or whose `size` in bytes is too great."""
     if samples > MAX_SAMPLES:
         raise UsageError(f"{place} has over {MAX_SAMPLES:,} samples, which is the limit; use fewer")
     if size > MAX_BYTES:

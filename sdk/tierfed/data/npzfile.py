@@ -25,6 +25,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, S
 
 @dataclass(frozen=True)
 class _Member:
+    """One array of an `.npz`, whose header has been read and whose values have not."""
+
     stream: IO[bytes]
     shape: tuple[int, ...]
     fortran: bool
@@ -35,7 +37,7 @@ class _Member:
         return prod(self.shape) * max(self.dtype.itemsize, 4)
 
     def read(self, as_float32: bool = False) -> Array:
-        """Convert block by block, so that the stored form is never in memory as a whole."""
+        """Read the values. They are converted block by block, so that the stored form is never in memory as a whole."""
         convert = as_float32 and self.dtype.kind in NUMBER_KINDS
         values = np.empty(prod(self.shape), np.float32 if convert else self.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -54,7 +56,8 @@ def read_npz(path: Path, schema: Schema) -> Samples:
             check_shapes(shape, members["y"].shape if "y" in members else None, schema, str(path))
             if schema.has_tokens:
                 check_size(path, prod(shape) // schema.input[0], BYTES_PER_TOKEN * prod(shape))
-            check_size(path, 0 if schema.has_tokens else shape[0], sum(member.memory for member in members.values()))
+            rows = 0 if schema.has_tokens else shape[0]
+            check_size(path, rows, sum(member.memory for member in members.values()))
             x = members["x"].read(as_float32=True)
             y, owners = (members[name].read() if name in members else None for name in ("y", "device"))
     except _DAMAGE as error:
@@ -65,9 +68,11 @@ def read_npz(path: Path, schema: Schema) -> Samples:
 
 
 def _members(archive: zipfile.ZipFile, path: Path, schema: Schema) -> dict[str, _Member]:
+    """Open the arrays that the task needs, by name."""
     stored = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
     members = {}
-    for name in ("x", "device") if schema.has_tokens else ("x", "y", "device"):
+    wanted = ("x", "device") if schema.has_tokens else ("x", "y", "device")
+    for name in wanted:
         if entry := stored.get(name) or stored.get(name.title()):
             members[name] = _open(archive, entry, f"{path}: {name}")
         elif name == "x" or (name == "y" and schema.needs_labels):

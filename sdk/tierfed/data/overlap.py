@@ -20,6 +20,7 @@ def overlap_reach(x: Array) -> int:
 
 
 def _reach(first: Array, second: Array) -> int:
+    """Return how many later windows overlap the first, if the second is the first moved along by some stride."""
     for axis, length in enumerate(first.shape):
         earlier = np.nan_to_num(np.moveaxis(first, axis, 0).reshape(length, -1))
         later = np.nan_to_num(np.moveaxis(second, axis, 0).reshape(length, -1))

@@ -1,4 +1,4 @@
-"""From a path, or from arrays in memory, to a `Dataset`."""
+"""Reading a path, or arrays in memory, into a `Dataset`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,20 +23,22 @@ def read_data(path: Path | str, schema: Schema) -> Dataset:
     """Read an `.npz`, a `.csv`, a `.txt`, or a folder with one such file for each device."""
     path = Path(path)
     parts = []
-    rows = size = 0
+    rows = 0
+    size = 0
     with reading(path):
         for file in data_files(path, schema):
             part = read_file(file, schema).numbered(schema)
             if file != path:
                 part = replace(part, owners=np.broadcast_to(np.array(file.stem), len(part)))
-            rows = rows + len(part)
-            size = size + part.x.nbytes + part.y.nbytes
+            rows += len(part)
+            size += part.x.nbytes + part.y.nbytes
             check_size(path, rows, size)
             parts.append(part)
         return Dataset.join(parts)
 
 
 def read_file(path: Path, schema: Schema) -> Samples:
+    """Read one data file, with its labels as they are written."""
     with reading(path):
         if is_text(path):
             return Samples(*windows(encode_text(read_text(path), schema), schema, str(path)))

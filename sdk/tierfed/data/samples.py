@@ -19,13 +19,17 @@ NUMBER_KINDS = "biuf"
 
 @dataclass(frozen=True)
 class Samples:
-    """Labels stay as written here, because export must see every file before it can number them."""
+    """The samples of one file, before their labels are numbered.
+
+    Labels stay as written here, because export must see every file before it can number them.
+    """
 
     x: Floats
     y: Labels | Array | None
     owners: Array | None = None
 
     def numbered(self, schema: Schema) -> Dataset:
+        """Return the samples as a dataset, with each label turned into its number."""
         y = self.y
         if isinstance(y, Labels):
             y = number_labels(y, schema) if schema.needs_labels else mark_anomalies(y, schema)
@@ -33,7 +37,10 @@ class Samples:
 
 
 def check_shapes(x: tuple[int, ...], y: tuple[int, ...] | None, schema: Schema, place: str) -> None:
-    """Axes of length one may differ, since they cannot change the order of the values."""
+    """Refuse shapes of `x` and `y` that do not suit the job.
+
+    Axes of length one may differ, since they cannot change the order of the values.
+    """
     if schema.has_tokens:
         return check_token_shape(x, schema, place)
     if x != (0,) and (not x or _squeezed(x[1:]) != _squeezed(schema.input)):
@@ -62,6 +69,7 @@ def check_shapes(x: tuple[int, ...], y: tuple[int, ...] | None, schema: Schema, 
 
 
 def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema, place: str) -> Samples:
+    """Check arrays from any source, and bring them into the schema's shapes."""
     check_shapes(x.shape, None if y is None else y.shape, schema, place)
     if schema.has_tokens:
         inputs, tokens = windows(_floats(x, "x", place), schema, place)
@@ -73,7 +81,8 @@ def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema,
     if y is None or schema.task != "regression":
         return Samples(inputs, None if y is None else _labels(y.reshape(rows), place), owners)
     targets = _floats(y.reshape(rows, schema.outputs), "y", place)
-    if len(absent := np.flatnonzero(np.isnan(targets).any(axis=1))):
+    absent = np.flatnonzero(np.isnan(targets).any(axis=1))
+    if len(absent):
         raise UsageError(f"{place}, y[{absent[0]}]: the label is missing; fill it in, or remove the row")
     return Samples(inputs, targets, owners)
 
@@ -83,6 +92,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def _floats(values: Array, name: str, place: str) -> Floats:
+    """Return the values as float32. NaN may stay, but nothing infinite."""
     if values.dtype.kind not in NUMBER_KINDS + "O" and values.size:
         raise UsageError(f"{place}: {name} holds {quote(str(values.flat[0]))}; it must hold real numbers")
     try:
@@ -92,7 +102,8 @@ def _floats(values: Array, name: str, place: str) -> Floats:
         raise UsageError(f"{place}: {name} must hold real numbers ({error!s:.80})") from error
     flat = floats.reshape(-1)
     for start in range(0, flat.size, BLOCK):
-        if len(infinite := np.flatnonzero(np.isinf(flat[start : start + BLOCK]))):
+        infinite = np.flatnonzero(np.isinf(flat[start : start + BLOCK]))
+        if len(infinite):
             index = [int(axis) for axis in np.unravel_index(start + infinite[0], floats.shape)]
             raise UsageError(
                 f"{place}, {name}{index} is infinite or too large for float32; correct it, or remove the row"
@@ -101,7 +112,7 @@ def _floats(values: Array, name: str, place: str) -> Floats:
 
 
 def _text(values: Array, name: str, place: str) -> Array:
-    """Numbers stay numbers, and all else becomes str."""
+    """Return labels or owners as numbers if they are numbers, and otherwise as str."""
     if values.dtype.kind == "O":
         return np.array(["" if value is None else str(value) for value in values], np.str_)
     if values.dtype.kind == "S":
@@ -125,6 +136,8 @@ def _owners(owners: Array, rows: int, place: str) -> Array:
             f"{place}: x has {rows} samples, but device has shape {list(owners.shape)}; give each one owner"
         )
     owners = np.broadcast_to(_text(owners.reshape(-1), "device", place), rows)
-    if len(absent := np.flatnonzero(owners == "" if owners.dtype.kind == "U" else np.isnan(owners))):
+    is_missing = owners == "" if owners.dtype.kind == "U" else np.isnan(owners)
+    absent = np.flatnonzero(is_missing)
+    if len(absent):
         raise UsageError(f"{place}, device[{absent[0]}]: the owner is missing; fill it in, or remove the row")
     return owners

@@ -19,7 +19,7 @@ def scaled_inputs(x: Floats, schema: Schema) -> Array:
 
 
 class Moments:
-    """Statistics for each entry of a sample's first axis, leaving out NaN."""
+    """The running mean and variance for each entry of a sample's first axis, leaving out NaN."""
 
     def __init__(self, channels: int) -> None:
         self._count = np.zeros(channels)
@@ -58,7 +58,7 @@ class Moments:
         self._sum += total
 
     def scaling(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Means and standard deviations, rounded so that the order of the rows does not show."""
+        """Return the means and standard deviations, rounded so that the order of the rows does not show."""
         pairs = list(map(_rounded, self.means.tolist(), self.variances.tolist()))
         return tuple(mean for mean, _ in pairs), tuple(std for _, std in pairs)
 

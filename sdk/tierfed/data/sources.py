@@ -33,7 +33,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def data_files(path: Path, schema: Schema) -> list[Path]:
-    """The file itself, or a folder's data files in order of name."""
+    """Return the file itself, or a folder's data files in order of name."""
     readable = (".npz", ".txt") if schema.has_tokens else (".npz", *_SHEETS)
     with reading(path):
         path.stat()

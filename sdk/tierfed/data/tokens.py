@@ -11,7 +11,7 @@ from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Floats, Indices
 
 BYTES_PER_TOKEN = 12
-"""Once as a float32 input, and once as an int64 target."""
+"""The memory for a token: once as a float32 input, and once as an int64 target."""
 
 
 def read_text(path: Path) -> str:
@@ -30,7 +30,7 @@ def characters_in(text: str) -> set[str]:
 
 
 def encode_text(text: str, schema: Schema) -> Indices:
-    """Each character's place in `schema.characters`. All others share the token after those."""
+    """Turn text into tokens: each character's place in `schema.characters`. All others share the token after those."""
     if not schema.characters:
         raise UsageError(
             'the job does not list its characters, so it cannot read text; add characters = "..." under [data], '
@@ -54,7 +54,7 @@ def check_token_shape(shape: tuple[int, ...], schema: Schema, place: str) -> Non
 
 
 def windows(tokens: Floats | Indices, schema: Schema, place: str) -> tuple[Floats, Indices]:
-    """Inputs and targets. A stream loses the tail that does not fill a window."""
+    """Cut tokens into windows, and return the inputs and the targets. A stream loses the tail that fills no window."""
     _check_tokens(tokens, schema, place)
     (length,) = schema.input
     ahead = _span(schema) - schema.input[0]
@@ -69,12 +69,15 @@ def windows(tokens: Floats | Indices, schema: Schema, place: str) -> tuple[Float
 
 
 def _span(schema: Schema) -> int:
-    return schema.input[0] + (schema.task == "next-token")
+    """Return the tokens in a window, with the further target that next-token prediction needs."""
+    if schema.task == "next-token":
+        return schema.input[0] + 1
+    return schema.input[0]
 
 
 def _check_tokens(tokens: Array, schema: Schema, place: str) -> None:
     masked = schema.task == "masked-token"
-    last = schema.outputs - 1 - masked
+    last = schema.mask_token - 1 if masked else schema.outputs - 1
     wrong = ~((tokens >= 0) & (tokens <= last) & (tokens == np.floor(tokens)))
     if wrong.any():
         index = [int(axis) for axis in np.unravel_index(wrong.argmax(), tokens.shape)]

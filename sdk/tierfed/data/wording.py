@@ -18,24 +18,28 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
+    """Return the form in which two names are compared: tidy, in plain width, and without case."""
     return tidy(text).translate(_FULL_WIDTH).casefold()
 
 
 def quote(text: str) -> str:
+    """Quote text for a message, cut short if it is long."""
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
 def listing(names: Sequence[str], most: int = 16) -> str:
+    """List names for a message, up to `most` of them."""
     shown = ", ".join(printable(name[:40]) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def nearest(word: str, known: Sequence[str]) -> str | None:
+    """Return the known name that a word is most likely meant for, or None."""
     spellings = {fold(name): name for name in known}
     close = get_close_matches(fold(word)[:100], spellings, n=1)
     return spellings[close[0]] if close else None
 
 
 def toml_line(key: str, names: Iterable[str]) -> str:
-    """A line that can be pasted into a job file."""
+    """Return a line that can be pasted into a job file."""
     return printable(f"{key} = {json.dumps(list(names), ensure_ascii=False)}")

@@ -4,33 +4,18 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable
 from datetime import date, time
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from tierfed.errors import UsageError
 from tierfed.job.definition import Job
-from tierfed.job.fields import Table
+from tierfed.job.mistakes import AT_THE_TOP, BACKSLASH, REPEATED, explain, quote_line, table_classes
 from tierfed.job.presets import IMPLIED_TABLES, implied_by
-from tierfed.util.names import suggest
 
 MAX_BYTES = 1 << 20
-
-_REPEATED = ("fleet", "fault")
-_AT_THE_TOP = "it belongs at the top, above the first table"
-_BACKSLASH = "in double quotes a backslash starts an escape, so write paths with /"
-_TYPING_MISTAKES = {
-    r"\\": _BACKSLASH,
-    "\xa0": "it holds a no-break space, so type its spaces again",
-    r"^[^=]*=[\s\[]*[\u2018-\u201e]": 'write straight quotes, as in "this"',
-    r"^[^=]*=\s*(True|False|TRUE|FALSE|yes|no|on|off)\b": "write true or false, in lower case",
-    r"^[^=]*=\s*(\d+,\d|\.\d)": "write a number as 0.5 or 1000, and a list as [1, 2]",
-    r"^[^=]*=[\s\[]*(?!true|false)[^\W\d]": 'put text in quotes, as in "this"',
-}
-"""Patterns of common mistakes in a line of TOML, each with its remedy."""
 
 
 def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
@@ -47,7 +32,7 @@ def load_job(path: Path | str, settings: Iterable[str] = ()) -> Job:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}{_quote_line(text, error)}") from error
+        raise UsageError(f"{path} is not valid TOML: {error}{quote_line(text, error)}") from error
     settings = list(settings)
     return _validate(keys, settings, f"{path} with --set" if settings else str(path), path.parent)
 
@@ -107,7 +92,7 @@ def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[st
     """
     keys = dict(dump)
     implied = implied_by(dump)
-    for name, table in _tables().items():
+    for name, table in table_classes().items():
         if name in IMPLIED_TABLES:
             defaults = {key: field.default for key, field in table.model_fields.items()} | implied.get(name, {})
             keys[name] = {
@@ -130,12 +115,12 @@ def _validate(keys: dict[str, Any], settings: Iterable[str], place: str, folder:
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, and the misspelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        raise UsageError(f"{place}: {_explain(first)}") from error
+        raise UsageError(f"{place}: {explain(first)}") from error
     paths = {"model.build": job.model.build, "data.train": job.data.train, "data.test": job.data.test}
     paths["emulation.sunshine"] = job.emulation.sunshine
     for key, path in paths.items():
         if re.search(r"[\x00-\x1f]", str(path)):
-            raise UsageError(f"{place}: {key} is {str(path)!r:.80}; {_BACKSLASH}")
+            raise UsageError(f"{place}: {key} is {str(path)!r:.80}; {BACKSLASH}")
     return job
 
 
@@ -145,7 +130,7 @@ def _check_tiers(tiers: Any, place: str) -> None:
     """
     for name in ("name", "seed", "rounds", "target", "method"):
         if isinstance(tiers, dict) and name in tiers:
-            raise UsageError(f"{place}: unknown key 'tiers.{name}'; {_AT_THE_TOP}")
+            raise UsageError(f"{place}: unknown key 'tiers.{name}'; {AT_THE_TOP}")
 
 
 def _apply(keys: dict[str, Any], setting: str) -> None:
@@ -167,7 +152,7 @@ def _apply(keys: dict[str, Any], setting: str) -> None:
         if isinstance(table, list) and name.isdecimal() and int(name) < len(table):
             table = table[int(name)]
         elif isinstance(table, dict):
-            table = table.setdefault(name, [] if table is keys and name in _REPEATED else {})
+            table = table.setdefault(name, [] if table is keys and name in REPEATED else {})
         else:
             table = None
     if not isinstance(table, dict):
@@ -175,60 +160,3 @@ def _apply(keys: dict[str, Any], setting: str) -> None:
     if rival := {"train.steps": "epochs", "train.epochs": "steps"}.get(key):
         table.pop(rival, None)
     table[last] = value
-
-
-def _quote_line(text: str, error: Exception) -> str:
-    """Return the line that a TOML error names, with the remedy if its mistake is a common one."""
-    found = re.search(r"at line (\d+)", str(error))
-    if not found:
-        return ""
-    line = text.split("\n")[int(found[1]) - 1].strip()[:100]
-    for pattern, fix in _TYPING_MISTAKES.items():
-        if re.search(pattern, line):
-            return f": {line!r}; {fix}"
-    return f": {line!r}"
-
-
-def _explain(error: ErrorDetails) -> str:
-    """Put one of pydantic's errors in the words of a job file."""
-    path = [str(part) for part in error["loc"] if part != "[key]"]
-    key = ".".join(path)
-    if error["type"] == "extra_forbidden":
-        return f"unknown key {key!r}; {_nearest_key(path, error['input'])}"
-    if error["type"] == "missing":
-        return f"{key} is missing; add it"
-    if 0 < len(path) <= 2 and path[0] in _REPEATED and error["type"] in ("tuple_type", "model_type"):
-        return f"start each {path[0]} entry with [[{path[0]}]], in double brackets"
-    if error["type"] in ("model_type", "dict_type"):
-        return f"{key} must be a table, under its own [{key}] heading"
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    problem = problem.replace("a valid tuple", "a list, in square brackets")
-    if isinstance(error["input"], dict):
-        return f"[{key}]: {problem}" if key else problem
-    return f"{key} is {error['input']!r:.80}: {problem}"
-
-
-def _tables() -> dict[str, type[Table]]:
-    """Return the class of each of the job's tables, by the table's name."""
-    return {
-        name: kind
-        for name, field in Job.model_fields.items()
-        for kind in (field.annotation, *get_args(field.annotation))
-        if isinstance(kind, type) and issubclass(kind, Table)
-    }
-
-
-def _nearest_key(path: list[str], value: Any) -> str:
-    """Advise on an unknown key: give its right spelling, or the table that it belongs in."""
-    tables = _tables()
-    top = [name for name in Job.model_fields if name != "folder"]
-    inner = path[-2] if len(path) > 3 and path[-2] in tables else path[0]  # As in groups.watch.model.build.
-    own = tables[inner].model_fields if len(path) > 1 else top
-    if close := get_close_matches(path[-1], own, n=1, cutoff=0.9):
-        return suggest(path[-1], close)
-    for name, table in tables.items():
-        if path[-1] in table.model_fields and not (path[-1] in top and isinstance(value, dict)):
-            return f"it belongs under [[{name}]]" if name in _REPEATED else f"it belongs under [{name}]"
-    if path[-1] in top:
-        return _AT_THE_TOP
-    return suggest(path[-1], own)

@@ -14,7 +14,7 @@ SMALLEST_CHUNK = 1024
 
 
 def chunk_for(link: float | None, largest: int) -> int:
-    """Return a chunk size of about a second on this link, so that a slow link's silence is not taken for a lost pull."""
+    """Return a chunk size of about a second on this link, so that a slow link is not taken to have lost a pull."""
     return min(largest, max(SMALLEST_CHUNK, int(link or largest)))
 
 

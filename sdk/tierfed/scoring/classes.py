@@ -19,6 +19,7 @@ MOST_BINS_SENT = 256
 
 
 def is_scored_by_class(schema: Schema) -> bool:
+    """Say whether the task is a classification with few enough classes for a confusion matrix."""
     return schema.task == "classification" and 2 <= schema.outputs <= MOST_CLASSES
 
 
@@ -34,6 +35,8 @@ def bins_to_send(classes: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class ClassCounts:
+    """A classifier's confusion matrix, and the histograms from which its AUC follows."""
+
     confusion: Array
     """`[classes, classes]`, with a row for each true class."""
     odds: Array
@@ -41,6 +44,7 @@ class ClassCounts:
 
     @staticmethod
     def of(logits: Array, labels: Array, bins: int) -> "ClassCounts":
+        """Count one batch's results, with so many bins in each histogram."""
         classes = logits.shape[1]
         pairs = labels * classes + logits.argmax(axis=1)
         confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, classes)
@@ -74,6 +78,7 @@ class ClassCounts:
         return ClassCounts(self.confusion, self.odds.reshape(len(self.odds), 2, bins, -1).sum(axis=3))
 
     def scaled(self, factor: float) -> "ClassCounts":
+        """Return the counts that this share of the same samples would give."""
         confusion = np.rint(self.confusion * factor).astype(np.int64)
         return ClassCounts(confusion, self.odds * factor)
 

@@ -19,7 +19,10 @@ _Counts = Annotated[dict[_Bin, Annotated[int, Meta(ge=1, le=2**48)]], Meta(max_l
 
 
 class Histogram(Record, frozen=True, kw_only=True):
-    """Bin `b` holds the scores up to `2 ** (b / 2 ** detail)` that are above those of bin `b - 1`."""
+    """A histogram of anomaly scores, with normal and anomalous samples counted apart.
+
+    Bin `b` holds the scores up to `2 ** (b / 2 ** detail)` that are above those of bin `b - 1`.
+    """
 
     detail: Annotated[int, Meta(ge=0, le=_FINEST)] = _FINEST
     normal: _Counts = {}  # noqa: RUF012  (msgspec copies an empty default)
@@ -31,6 +34,7 @@ class Histogram(Record, frozen=True, kw_only=True):
 
     @staticmethod
     def of(scores: Array, anomalous: Mask) -> "Histogram":
+        """Count a batch's scores."""
         octaves = np.log2(np.clip(scores.astype(np.float64), 2.0**-_OCTAVES, 2.0**_OCTAVES))
         bins = np.ceil(octaves * 2**_FINEST).astype(np.int64)
         normal, others = (dict(Counter(bins[rows].tolist())) for rows in (~anomalous, anomalous))
@@ -41,14 +45,15 @@ class Histogram(Record, frozen=True, kw_only=True):
         return sum(self.normal.values()) + sum(self.anomalous.values())
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        """As fine as both allow. Neighbouring bins merge until there are few enough."""
+        """Add two histograms, as finely as both allow. Neighbouring bins merge until there are few enough."""
         for detail in range(min(self.detail, other.detail), -1, -1):
             normal = Counter[int]()
             anomalous = Counter[int]()
             for part in (self, other):
                 for total, counts in ((normal, part.normal), (anomalous, part.anomalous)):
                     for index, count in counts.items():
-                        total[-(-index >> (part.detail - detail))] += count
+                        merged = -(-index >> (part.detail - detail))  # The division rounds up.
+                        total[merged] += count
             if len(normal) + len(anomalous) <= MOST_BINS:
                 break
         return Histogram(detail=detail, normal=dict(sorted(normal.items())), anomalous=dict(sorted(anomalous.items())))
@@ -77,7 +82,10 @@ class Histogram(Record, frozen=True, kw_only=True):
 
 
 def _thinned(counts: dict[int, int], factor: float) -> dict[int, int]:
-    """The running total is rounded, and not each bin, so that the quantiles stay where they were."""
+    """Scale the counts by a factor.
+
+    The running total is rounded, and not each bin, so that the quantiles stay where they were.
+    """
     bins = sorted(counts)
     totals = np.rint(np.cumsum([0, *(counts[index] for index in bins)], dtype=np.float64) * factor)
     return {index: int(count) for index, count in zip(bins, np.diff(totals), strict=True) if count}

@@ -16,9 +16,9 @@ RECALL = "recall:"
 UNEVEN = 4
 """Classes are far from even once the commonest has so many times the samples of the rarest."""
 STANDARD_ERRORS = 2
-"""A model must beat chance by so many of these, or a lucky draw of samples would pass for learning."""
+"""A model must beat chance by so many standard errors, or a lucky draw of samples would pass for learning."""
 FEWEST_SAMPLES = 20
-"""Fewer cannot tell a classifier from chance."""
+"""Fewer samples than this cannot tell a classifier from chance."""
 _TITLES = {"balanced-accuracy": "balanced accuracy", "f1": "F1", "auc": "AUC", "rmse": "RMSE"}
 
 
@@ -27,7 +27,7 @@ class Metric:
     """One of the figures of a `Score`."""
 
     name: str
-    """As the job's `metric` key has it, or `rmse`."""
+    """Its name as the job's `metric` key has it, or `rmse`."""
     label: int | None = None
     """The number of the class whose recall it is."""
 
@@ -107,6 +107,7 @@ def triviality(score: Score, metric: Metric, schema: Schema) -> str | None:
 
 
 def _trivial_classifier(score: Score, metric: Metric) -> str | None:
+    """Say how a classifier fails to beat always answering the commonest class, or return None."""
     confusion = np.array(score.confusion)
     sizes = confusion.sum(axis=1)
     present = sizes > 0

@@ -6,7 +6,10 @@ from tierfed.util.record import Record
 
 
 class Score(Record, frozen=True, kw_only=True):
-    """How good one model is on one set of samples. A figure is None if it is unknown, or means nothing for the task."""
+    """A score says how good one model is on one set of samples.
+
+    A figure is None if it is unknown, or means nothing for the task.
+    """
 
     accuracy: float | None = None
     rmse: float | None = None
@@ -16,7 +19,7 @@ class Score(Record, frozen=True, kw_only=True):
     balanced_accuracy: float | None = None
     """The mean of `recall`."""
     f1: float | None = None
-    """The mean over the classes that occur among the labels or the answers."""
+    """The mean F1 over the classes that occur among the labels or the answers."""
     auc: float | None = None
     """The area under the ROC curve of each class against the rest, as a mean over the classes."""
     baseline: float | None = None

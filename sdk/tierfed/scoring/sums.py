@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import exp, sqrt
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import numpy as np
 from msgspec import Meta
@@ -26,6 +26,7 @@ _MOST_LOGITS = 1 << 22
 _MOST_NATS = 80.0
 _Count = Annotated[int, Meta(ge=0, le=2**48)]
 _Sum = Annotated[float, Meta(ge=0, le=1e100)]
+_Counts = TypeVar("_Counts", Histogram, ClassCounts)
 
 
 class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,7 +43,7 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
     scores: Histogram | None = None
     """An autoencoder's anomaly scores. Its `error` leaves out the samples that are labelled as anomalies."""
     classes: ClassCounts | None = None
-    """These travel in a section of their own, and not in the JSON."""
+    """The counts by class. They travel in a section of their own, and not in the JSON."""
 
     def __post_init__(self) -> None:
         if max(self.correct, self.commonest) > self.count:
@@ -55,16 +56,19 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     def __add__(self, other: "Tally") -> "Tally":
         count = self.count + other.count
-        scores = self.scores + other.scores if self.scores and other.scores else self.scores or other.scores
+        scores = _added(self.scores, other.scores)
         variations = [part.variation for part in (self, other) if part.count]
+        variation = None
+        if variations and None not in variations:
+            variation = sum(filter(None, variations), 0.0)
         return Tally(
             count=count,
             correct=self.correct + other.correct,
             error=self.error + other.error,
-            variation=sum(filter(None, variations), 0.0) if variations and None not in variations else None,
+            variation=variation,
             commonest=self.commonest + other.commonest,
             scores=scores if scores and scores.count == count else None,
-            classes=self.classes + other.classes if self.classes and other.classes else self.classes or other.classes,
+            classes=_added(self.classes, other.classes),
         )
 
     def scaled(self, factor: float) -> "Tally":
@@ -83,6 +87,7 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def score(self, schema: Schema) -> Score:
+        """Work out the figures that these sums give for the schema's task."""
         if not (self.count and np.isfinite(self.error)):
             return Score()
         if schema.task == "regression":
@@ -109,6 +114,15 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
         normal, anomalous = self.scores.dense()
         accuracy = float(confusion.trace() / self.count)
         return replace(with_confusion(score, confusion), accuracy=accuracy, auc=area_under_curve(anomalous, normal))
+
+
+def _added(first: _Counts | None, second: _Counts | None) -> _Counts | None:
+    """Add two sets of counts, of which either may be missing."""
+    if first is None:
+        return second
+    if second is None:
+        return first
+    return first + second
 
 
 def tally(schema: Schema, predict: Predict, data: Dataset, batch: int = BATCH) -> Tally:
@@ -164,6 +178,7 @@ def _tally_anomalies(schema: Schema, x: Floats, scores: Array, anomalous: Array)
 
 
 def _cross_entropy(logits: Array, y: Array) -> float:
+    """Return the summed cross-entropy, in nats."""
     shifted = logits - logits.max(axis=-1, keepdims=True)
     picked = np.take_along_axis(shifted, y[..., None], -1)
     return float((np.log(np.exp(shifted, out=shifted).sum(axis=-1, keepdims=True)) - picked).sum(dtype=np.float64))

@@ -19,6 +19,7 @@ from tierfed.util.record import Record
 ODD = 3.0
 """A band is odd once it is so many times as wide or as far off as those of the outer devices."""
 WRONG = 20.0
+"""A band is wrong once it is so many times as wide or as far off."""
 QUIETER = 4.0
 """A band must be narrow by this further factor, since a machine at rest is far quieter than one at work."""
 MOST_ALLOWANCE = 25.0
@@ -36,6 +37,8 @@ _SURELY_STUCK = 15.0
 
 
 class Severity(IntEnum):
+    """How grave a fault in a device's data is, which decides what is still used of it."""
+
     GLITCH = 1
     """A few samples are left out, and the rest count in full."""
     ODD = 2
@@ -45,6 +48,8 @@ class Severity(IntEnum):
 
 
 class Finding(Record, frozen=True):
+    """One thing that looks wrong with a device's data, with its cause in a user's words."""
+
     severity: Severity
     cause: str
 
@@ -94,6 +99,7 @@ def examine(survey: Survey, usual: Usual | None, schema: Schema) -> Finding | No
 
 
 def _in_bands(survey: Survey, usual: Usual, schema: Schema) -> Iterator[Finding]:
+    """Yield a finding for each band that is stuck, too loud, too quiet or off centre."""
     louder, quieter = _allowances(survey, usual)
     for index, (level, band) in enumerate(zip(survey.levels, usual.bands, strict=True)):
         if not (level and band and band.wide):
@@ -109,7 +115,8 @@ def _in_bands(survey: Survey, usual: Usual, schema: Schema) -> Iterator[Finding]
             yield Finding(Severity.ODD if is_harmless else Severity.WRONG, cause)
         if severity := _severity(std / band.wide, louder):
             yield Finding(severity, f"{name} reads about {ratio} times the fleet's usual")
-        if not is_flat and (severity := _severity(band.narrow / std / QUIETER, quieter)):
+        severity = None if is_flat else _severity(band.narrow / std / QUIETER, quieter)
+        if severity:
             yield Finding(severity, f"{name} reads about 1/{_about(band.spread / std)} of the fleet's usual")
         if severity := _severity(offset, louder):
             own, fleets = (_unscaled(value, index, schema) for value in (mean, band.centre))
@@ -117,6 +124,7 @@ def _in_bands(survey: Survey, usual: Usual, schema: Schema) -> Iterator[Finding]
 
 
 def _severity(excess: float, allowance: float) -> Severity | None:
+    """Grade how far a band exceeds the usual, given the factor that its device's classes could explain."""
     if excess >= max(WRONG, 2 * ODD * allowance):
         return Severity.WRONG
     return Severity.ODD if excess >= ODD * allowance else None
@@ -139,7 +147,10 @@ def _allowances(survey: Survey, usual: Usual) -> tuple[float, float]:
 
 
 def _is_surely_stuck(value: float, samples: int, band: UsualBand, schema: Schema) -> bool:
-    """A table's column may rest at one value because other values are rare. Cantelli's inequality bounds how rare."""
+    """Say whether a flat band is a fault, and no chance.
+
+    A table's column may rest at one value because other values are rare. Cantelli's inequality bounds how rare.
+    """
     if not is_table(schema):
         return True
     squared_gap = (value - band.centre) ** 2
@@ -147,6 +158,7 @@ def _is_surely_stuck(value: float, samples: int, band: UsualBand, schema: Schema
 
 
 def _usual_band(levels: Sequence[tuple[float, float]]) -> UsualBand | None:
+    """Summarise the devices' levels in one band. The outer devices are those at the quartiles."""
     if not levels:
         return None
     centre = median(mean for mean, _ in levels)
@@ -163,6 +175,7 @@ def _usual_band(levels: Sequence[tuple[float, float]]) -> UsualBand | None:
 
 
 def _mix(counts: Sequence[int]) -> Array:
+    """Return each class's share of the samples."""
     return np.array(counts, np.float64) / max(sum(counts), 1)
 
 
@@ -201,12 +214,17 @@ def _unscaled(value: float, band: int, schema: Schema) -> float:
 
 
 def _at(values: tuple[float, ...], channel: int) -> float:
+    """Return a channel's entry of a scaling that has one value for all channels, or one for each."""
     return values[channel if len(values) > 1 else 0]
 
 
 def _about(ratio: float) -> str:
-    return f"{float(f'{ratio:.1g}' if ratio >= 100 else f'{ratio:.2g}'):,.10g}"
+    """Format a ratio roughly: to two significant digits, or to one from 100 up."""
+    digits = 1 if ratio >= 100 else 2
+    rough = float(f"{ratio:.{digits}g}")
+    return f"{rough:,.10g}"
 
 
 def _short(value: float) -> float:
+    """Round to four significant digits."""
     return float(f"{value:.4g}")

@@ -16,7 +16,9 @@ from tierfed.util.arrays import Array, Mask
 LEAP = 16.0
 """A glitch is so many times as far from the median as the furthest real reading."""
 CODES = (-32768, -9999, -999, 9999, 32767, 65535)
+"""Values that loggers commonly write for no reading."""
 LEAP_TO_A_CODE = 3.0
+"""The smaller leap that is enough if the value is one of `CODES`."""
 FEWEST_READINGS = 16
 """With fewer ordinary readings than this, a leap means nothing."""
 
@@ -51,7 +53,10 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
 
 
 def _beyond_each_leap(ends: Array) -> list[Mask]:
-    """`ends` is one channel of what `extremes` returns."""
+    """Mark the samples beyond each leap in distance from the median.
+
+    `ends` is one channel of what `extremes` returns.
+    """
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A channel may have no value at all.
         offsets = np.nan_to_num(np.abs(ends - np.nanmedian(ends.mean(axis=0))))
     distances = offsets.max(axis=0)
@@ -65,7 +70,10 @@ def _beyond_each_leap(ends: Array) -> list[Mask]:
 
 
 def _unless_typical(apart: Mask, classes: Array) -> Mask:
-    """What most samples of a class have is that class's nature: a fault may well shake a machine that much."""
+    """Unmark the samples whose class mostly stands apart.
+
+    What most samples of a class have is that class's nature: a fault may well shake a machine that much.
+    """
     counts = np.bincount(classes[apart], minlength=classes.max() + 1)
     is_typical = (counts >= 2) & (2 * counts > np.bincount(classes))
     unusual: Mask = apart & ~is_typical[classes]

@@ -28,7 +28,7 @@ MEMORY = 0.8
 """The share of the earlier rounds' evidence that still counts. A poor model gives too little in any one round."""
 MOST_LEADS = 3
 MOST_MIX_DISTANCE = 0.3
-"""As a total variation distance."""
+"""The greatest total variation distance at which two mixes of classes count as alike."""
 
 
 class Lead(NamedTuple):
@@ -45,6 +45,7 @@ class Lead(NamedTuple):
 
 
 def can_guess(schema: Schema) -> bool:
+    """Say whether the task's labels can be checked for swaps."""
     return schema.task == "classification" and schema.outputs <= MOST_CLASSES
 
 
@@ -60,7 +61,7 @@ def unpack_guesses(section: bytes, schema: Schema) -> Array:
 
 
 class Comparison:
-    """What one model took the samples of several devices for."""
+    """A comparison of what one model took the samples of several devices for."""
 
     def __init__(self, guesses: Mapping[str, Array], classes: int) -> None:
         self._guesses = guesses
@@ -69,7 +70,7 @@ class Comparison:
         for pairs in guesses.values():
             confusion = _confusion(pairs, classes)
             self._total += confusion
-            self._holders += confusion.sum(axis=1) >= FEWEST_GUESSES
+            self._holders[confusion.sum(axis=1) >= FEWEST_GUESSES] += 1
 
     def leads(self, device: str, earlier: Sequence[Lead] = ()) -> tuple[Lead, ...]:
         """Return the pairs of labels that look most like a swap, with this round's evidence added to the earlier."""
@@ -96,7 +97,9 @@ class Comparison:
         labels, gains = self._gains(device)
         best = {row: int(gains[row].argmax()) for row in range(len(labels)) if gains[row].max() >= EVIDENCE_FOR_EACH}
         cycle = _cycle(best)
-        return tuple(labels[row] for row in cycle) if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL else ()
+        if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL:
+            return tuple(labels[row] for row in cycle)
+        return ()
 
     def has_usual_mix(self, device: str, cycle: Sequence[int]) -> bool:
         """Say whether the device has about the others' share of each class, if the swapped labels count as one."""
@@ -146,16 +149,20 @@ def _confusion(pairs: Array, classes: int) -> Array:
 
 
 def _cycle(stands_for: Mapping[int, int]) -> tuple[int, ...]:
+    """Return the first cycle of labels in which each stands for the next, or none."""
     for first in sorted(stands_for):
         cycle = [first]
-        while (following := stands_for.get(cycle[-1])) is not None and following not in cycle:
+        following = stands_for.get(first)
+        while following is not None and following not in cycle:
             cycle.append(following)
+            following = stands_for.get(following)
         if following == first:
             return tuple(cycle)
     return ()
 
 
 def swap_cause(cycle: Sequence[int], schema: Schema) -> str:
+    """Describe swapped labels in a user's words."""
     names = [class_names(schema)[label] for label in cycle]
     if len(names) == 2:
         return f"its labels {names[0]} and {names[1]} look swapped"

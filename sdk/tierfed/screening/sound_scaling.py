@@ -42,6 +42,7 @@ def with_sound_scaling(
 
 
 def _by_owner(file: str, data: Dataset, schema: Schema) -> Iterator[tuple[str, Readings]]:
+    """Yield the name and readings of each device in a file, or of the whole file if it names no owners."""
     left_out = glitched(data, schema)
     if data.owners is None:
         yield file, Readings.of(data, schema, left_out)
@@ -59,7 +60,8 @@ def _typical_scaling(schema: Schema, owners: Iterable[Readings]) -> Schema:
 
 
 def _surveys(owners: Mapping[str, Readings], schema: Schema) -> dict[str, Survey]:
-    return {name: survey for name, readings in owners.items() if (survey := readings.survey(schema))}
+    surveys = {name: readings.survey(schema) for name, readings in owners.items()}
+    return {name: survey for name, survey in surveys.items() if survey}
 
 
 def _pooled(parts: list[Moments]) -> Moments:

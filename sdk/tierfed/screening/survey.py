@@ -27,6 +27,8 @@ Level = tuple[float, float] | None
 
 
 class Survey(Record, frozen=True, kw_only=True):
+    """A summary of one device's inputs: their level in each band of channels, their peak, and their classes."""
+
     samples: int
     left_out: int
     """The samples that have a glitch. They do not count in `levels` or `classes`."""
@@ -34,8 +36,9 @@ class Survey(Record, frozen=True, kw_only=True):
     """The scaled input of the greatest magnitude."""
     peak_channel: int
     levels: tuple[Level, ...]
-    """One for each band of channels. A regression has a further one for its targets."""
+    """A level for each band of channels. A regression has a further one for its targets."""
     classes: tuple[int, ...] = ()
+    """The number of samples of each class."""
 
     def pack(self) -> bytes:
         levels = np.array([level or (np.nan, np.nan) for level in self.levels], "<f4")
@@ -44,7 +47,9 @@ class Survey(Record, frozen=True, kw_only=True):
 
     @staticmethod
     def unpack(section: bytes, schema: Schema) -> "Survey":
-        levels = count_bands(schema) + int(schema.task == "regression")
+        levels = count_bands(schema)
+        if schema.task == "regression":
+            levels += 1
         classes_at = _HEADER.size + 8 * levels
         if len(section) != classes_at + 4 * _count_classes(schema):
             raise ProtocolError("the summary of its inputs has the wrong size")
@@ -67,7 +72,7 @@ def count_bands(schema: Schema) -> int:
 
 
 def channels_of(band: int, schema: Schema) -> range:
-    """Channel `c` belongs to band `c * bands // channels`."""
+    """Return a band's channels. Channel `c` belongs to band `c * bands // channels`."""
     channels_per_band = Fraction(schema.input[0], count_bands(schema))
     return range(ceil(band * channels_per_band), ceil((band + 1) * channels_per_band))
 
@@ -81,7 +86,7 @@ class Readings:
     ends: Array
     """Each channel's least value in row 0, and its greatest in row 1, with those of the samples that are left out."""
     sound_ends: Array
-    """The same, without those samples."""
+    """The same as `ends`, without the samples that are left out."""
     inputs: Moments
     targets: Moments
     classes: tuple[int, ...]
@@ -113,7 +118,7 @@ class Readings:
         return replace(self, samples=self.samples - self.left_out, left_out=0, ends=self.sound_ends)
 
     def survey(self, schema: Schema) -> Survey | None:
-        """Return None if the samples are too few to tell anything."""
+        """Summarise the readings in the schema's scaling. Return None if the samples are too few to tell anything."""
         if self.samples < FEWEST_SAMPLES:
             return None
         ends = np.nan_to_num((self.ends - np.array(schema.mean)) / np.array(schema.std))
@@ -147,6 +152,7 @@ def _scaled(moments: Moments, mean: tuple[float, ...], std: tuple[float, ...]) -
 
 
 def _level(moments: Array) -> Level:
+    """Pool the rows that `_scaled` gives into one band's level."""
     counts, means, variances = moments
     if counts.sum() < FEWEST_SAMPLES:
         return None

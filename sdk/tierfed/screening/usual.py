@@ -19,8 +19,10 @@ class UsualBand(Record, frozen=True, kw_only=True, array_like=True):
 
 
 class Usual(Record, frozen=True, kw_only=True):
+    """What the inputs of a typical device look like, against which each device's survey is compared."""
+
     bands: tuple[UsualBand | None, ...]
-    """A regression has a further one for its targets."""
+    """An entry for each band of channels. A regression has a further one for its targets."""
     classes: tuple[float, ...] = ()
     """Each class's share of a typical device's samples."""
     limit: float = 0.0

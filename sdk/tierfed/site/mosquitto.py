@@ -108,5 +108,5 @@ def _access(topic: str, rights: Rights) -> str:
 def _passwords(enrolled: Accounts) -> str:
     accounts = (account for account in enrolled.accounts if account.valid and account.password_hash)
     return "".join(
-        f"{user}:{one.password_hash}\n" for account in accounts for user in (account.user, account.spare_user)
+        f"{user}:{account.password_hash}\n" for account in accounts for user in (account.user, account.spare_user)
     )

@@ -48,7 +48,7 @@ class SGD:
             self._decay = np.where(fixed, np.float32(0), np.float32(settings.decay))
 
     def weigh(self, gradient: Floats) -> float:
-        """Add the proximal term to the gradient in place, and return its squared L2 norm, or 0 if nothing is clipped."""
+        """Add the proximal term to the gradient in place, and return its squared L2 norm, or 0 with clipping off."""
         if self._settings.proximal:
             pull = self.weights - self._start
             gradient += np.multiply(pull, self._settings.proximal, out=pull)

@@ -15,11 +15,12 @@ USUAL_LABELS = ("label", "y", "class", "target")
 
 
 def find_header(path: Path, schema: Schema) -> Sheet:
+    """Open a CSV at the header that has the job's columns."""
     return open_sheet(path, (*(schema.label or USUAL_LABELS), *(schema.columns or ())))
 
 
 def positions(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
-    """Where the wanted columns are. Other columns may be anything, even duplicates."""
+    """Return where the wanted columns are. Other columns may be anything, even duplicates."""
     found = defaultdict(list)
     for position, name in enumerate(sheet.names):
         found[fold(name)].append(position)
@@ -39,9 +40,10 @@ def positions(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
 
 
 def label_columns(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
-    """None of them, if the task can do without and the sheet has none."""
+    """Return the names of the label columns. There are none if the task can do without and the sheet has none."""
     if schema.label:
-        return schema.label if schema.needs_labels or fold(schema.label[0]) in map(fold, sheet.names) else ()
+        is_present = fold(schema.label[0]) in map(fold, sheet.names)
+        return schema.label if schema.needs_labels or is_present else ()
     if schema.task == "regression" and schema.outputs > 1:
         raise UsageError(
             f"{sheet.path}: name the {schema.outputs} columns to predict with label = [...] under [data]. "
@@ -63,7 +65,7 @@ def label_columns(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
 
 
 def other_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[str, ...]:
-    """All but the label and the owner, which must be just what the model takes."""
+    """Return all columns but the label and the owner, which must be just what the model takes."""
     positions(sheet, label)
     skipped = {"", OWNER, *map(fold, label)}
     columns = tuple(name for name in sheet.names if fold(name) not in skipped)
@@ -78,7 +80,10 @@ def other_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[s
 
 
 def input_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[str, ...]:
-    """A device never trusts its own order: another device's file may have a different one."""
+    """Return the input columns that the job names.
+
+    A device never trusts its own order: another device's file may have a different one.
+    """
     if schema.columns is None:
         line = toml_line("columns", other_columns(sheet, label, schema))
         raise UsageError(
@@ -89,6 +94,7 @@ def input_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[s
 
 
 def owner_position(sheet: Sheet, used: Sequence[str]) -> int | None:
+    """Return where the column that names each row's device is, or None if there is none."""
     if OWNER in map(fold, sheet.names) and OWNER not in map(fold, used):
         return positions(sheet, [OWNER])[0]
     return None

@@ -25,11 +25,13 @@ Row = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Sheet:
+    """A CSV file whose delimiter and header have been found."""
+
     path: Path
     delimiter: str
     header_line: int
     names: tuple[str, ...]
-    """Up to the last column that has a name. One without, such as pandas' index, is `""`."""
+    """The header, up to the last column that has a name. A column without one, such as pandas' index, is `""`."""
 
     def rows(self) -> Iterator[Row]:
         """Stream the rows under the header, each at least as long as it."""
@@ -44,6 +46,7 @@ class Sheet:
                 yield line, cells
 
     def _ragged(self, cells: list[str]) -> str:
+        """Explain a row that has more or fewer cells than the header."""
         if len(cells) < len(self.names):
             count = len(cells)
             fix = "complete the row or remove it (was the file cut short?)"
@@ -72,7 +75,7 @@ def open_sheet(path: Path, expected: Iterable[str]) -> Sheet:
 
 
 def _likeliest_header(path: Path, wanted: set[str]) -> Sheet:
-    """The row that shows the most of the wanted names, and among those the first of the widest."""
+    """Pick the row that shows the most of the wanted names, and among those the first of the widest."""
     best = None
     best_rank = (0, 0)
     for delimiter in _DELIMITERS:
@@ -90,7 +93,7 @@ def _likeliest_header(path: Path, wanted: set[str]) -> Sheet:
 
 
 def _first_rows(path: Path, delimiter: str) -> Iterator[Row]:
-    """Each line by itself, so that a stray quote in a title cannot swallow the header."""
+    """Yield the first rows, each parsed by itself, so that a stray quote in a title cannot swallow the header."""
     lines = list(islice(_lines(path), HEADER_WITHIN))
     for start in range(len(lines)):
         if lines[start].strip() and not lines[start].lower().startswith(("sep=", '"sep=')):
@@ -117,6 +120,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _split(lines: Iterable[str], delimiter: str, path: Path, first: int) -> Iterator[Row]:
+    """Parse lines into rows, and skip empty ones. `first` is the number of the first line."""
     # Strict quoting stops one stray quote from swallowing rows, but would also refuse padding.
     padding = re.compile(f'" +(?=[{delimiter}]|$)')
     unpadded = (padding.sub('"', text) if '" ' in text else text for text in lines)
@@ -142,4 +146,5 @@ def _names(cells: Sequence[str]) -> tuple[str, ...]:
 
 
 def _is_data(cells: Sequence[str]) -> bool:
+    """Say whether most of a row's cells are numbers."""
     return 2 * sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) > len(_names(cells))

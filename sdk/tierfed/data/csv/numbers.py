@@ -24,7 +24,7 @@ _OTHER = {".": ",", ",": "."}
 
 
 def decimal_mark(rows: Iterable[tuple[int, Sequence[str]]], delimiter: str) -> str:
-    """The mark of the first number that can be read in only one way.
+    """Return the decimal mark of the first number that can be read in only one way.
 
     `1,234` is a thousand times larger in some countries than in others, so it settles nothing.
     """
@@ -51,7 +51,7 @@ def decimal_mark(rows: Iterable[tuple[int, Sequence[str]]], delimiter: str) -> s
 
 
 class Numbers:
-    """Turns one file's cells into floats, with NaN for the missing ones."""
+    """A parser that turns one file's cells into floats, with NaN for the missing ones."""
 
     def __init__(self, mark: str, missing: Sequence[str]) -> None:
         self._mark = mark
@@ -59,18 +59,20 @@ class Numbers:
         self._sentinels = {_parse(fold(word), ".") for word in missing} - {None}
 
     def plain_row(self, cells: Sequence[str]) -> list[float] | None:
-        """A short cut for the usual row. None if its cells need a closer look."""
+        """Parse the usual row quickly. Return None if its cells need a closer look."""
         text = "".join(cells)
         if "_" in text or _OTHER[self._mark] in text:
             return None
+        if self._mark != ".":
+            cells = [cell.replace(",", ".") for cell in cells]
         try:
-            values = list(map(float, cells if self._mark == "." else (c.replace(",", ".") for c in cells)))
+            values = list(map(float, cells))
         except ValueError:
             return None
         return values if sum(map(abs, values)) < _LARGEST and self._sentinels.isdisjoint(values) else None
 
     def cell(self, cell: str) -> float:
-        """Raises a ValueError that completes a sentence about the cell."""
+        """Parse one cell, or raise a ValueError that completes a sentence about it."""
         word = cell.strip().lower() if cell.isascii() else fold(cell)
         if word in self._missing:
             return nan
@@ -87,6 +89,7 @@ class Numbers:
 
 
 def _parse(word: str, mark: str) -> float | None:
+    """Read a number with this decimal mark and any thousands separators, or return None."""
     word = word.replace("\u2212", "-")
     if _GROUPED[mark].fullmatch(word):
         word = re.sub(f"[{_OTHER[mark]} ']", "", word)

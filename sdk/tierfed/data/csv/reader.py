@@ -21,6 +21,8 @@ _TOTALS = frozenset({"total", "totals", "subtotal", "grand total"})
 
 
 class _NumberColumns:
+    """Columns of numbers, gathered row by row. If they are `required`, no value may be missing."""
+
     def __init__(self, sheet: Sheet, columns: Sequence[int], numbers: Numbers, required: bool) -> None:
         self._sheet = sheet
         self._columns = columns
@@ -48,6 +50,8 @@ class _NumberColumns:
 
 
 class _WordColumn:
+    """A column of labels or owners, gathered row by row as a code for each distinct word."""
+
     def __init__(self, sheet: Sheet, column: int) -> None:
         self._sheet = sheet
         self._column = column
@@ -75,7 +79,8 @@ class _WordColumn:
             raise UsageError(f"{self._where(names.index(''))}: the device is missing; fill it in, or remove the row")
         first: dict[str, str] = {}
         for code, name in enumerate(names):
-            if (earlier := first.setdefault(fold(name).rstrip("."), name)) != name:
+            earlier = first.setdefault(fold(name).rstrip("."), name)
+            if earlier != name:
                 raise UsageError(
                     f"{self._where(code)}: is the device {quote(name)} the same as {quote(earlier)}? "
                     "Spell them alike, or rename one"
@@ -89,6 +94,7 @@ class _WordColumn:
 
 
 def read_csv(sheet: Sheet, schema: Schema) -> Samples:
+    """Read a sheet's inputs, labels and owners."""
     label = label_columns(sheet, schema)
     names = (*label, *input_columns(sheet, label, schema))
     columns = positions(sheet, names)
@@ -113,11 +119,12 @@ def read_csv(sheet: Sheet, schema: Schema) -> Samples:
             y.add(line, cells)
         if owners:
             owners.add(line, cells)
-    return Samples(
-        x.values(*schema.input),
-        y.labels() if isinstance(y, _WordColumn) else y.values(schema.outputs) if y else None,
-        owners.owners() if owners else None,
-    )
+    labels: Labels | Array | None = None
+    if isinstance(y, _WordColumn):
+        labels = y.labels()
+    elif y:
+        labels = y.values(schema.outputs)
+    return Samples(x.values(*schema.input), labels, owners.owners() if owners else None)
 
 
 def _decimal_mark(sheet: Sheet, columns: Sequence[int]) -> str:
