@@ -21,6 +21,7 @@ from tierfed_agent.identity import identify
 from tierfed_agent.inference.available import runnable_formats
 from tierfed_agent.mqtt_driver import AgentDriver
 from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.task_table import assemble
 from tierfed_agent.tasks.train import Trainer, sgd
 from tierfed_agent.tasks.worker import Worker
 
@@ -69,7 +70,8 @@ class Device:
         self._samples = SampleStore(state, capacity)
         # A task uses a training graph and a norm graph, and loaded graphs are most of an agent's memory.
         sessions = lru_cache(maxsize=2)(partial(Session, threads=threads, providers=providers))
-        self._worker = Worker(LocalData(None if data is None else Path(data), self._samples), sessions, trainer)
+        local_data = LocalData(None if data is None else Path(data), self._samples)
+        self._worker = Worker(local_data, sessions, trainer, assemble=assemble)
 
     def record(self, x: ArrayLike, y: ArrayLike | None = None) -> None:
         """Add one sample, from any thread. It counts from the next task on."""

@@ -11,8 +11,8 @@ from tierfed.protocol.events import Event, Packet
 from tierfed.protocol.messages import Done, Offline
 from tierfed.protocol.topics import Topics
 from tierfed_agent.client.machine import Action, Save, Sleep
-from tierfed_agent.client.model_download import Keep
 from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.state import Keep
 from tierfed_agent.tasks.worker import Finished, Work
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from tierfed.protocol.messages import Chunk
 from tierfed.protocol.transfer import serve
 from tierfed.submodels import slices
 from tierfed.util.onnx_session import Session
-from tierfed_agent.client.model_download import Keep
 from tierfed_agent.storage.cache import MOST_PARTS, FolderCache, KeptDownload
+from tierfed_agent.storage.state import Keep
 from tierfed_agent.tasks.train import sgd
 from tierfed_broker.aggregation.broadcast import BroadcastWeights, DeltaCache
 

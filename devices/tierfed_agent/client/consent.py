@@ -14,6 +14,7 @@ from tierfed.card import FRONT
 from tierfed.privacy.gaussian import VOTE
 from tierfed.protocol.messages import Hello, Task
 from tierfed_agent.storage.protection import Protection, as_stated
+from tierfed_agent.task_table import TASK_KINDS
 
 _NONE = Protection()
 
@@ -59,7 +60,7 @@ class Consent:
         if least.noisy and (exposed := _noiseless_part(task)):
             offered = Protection(masked=offered.masked, cohort=offered.cohort)
             return self._explain(f"the gateway asks for {exposed} with no noise", least, offered, offered)
-        if task.kind == "train" and (shortfall := offered.shortfall(least)):
+        if _trains(task) and (shortfall := offered.shortfall(least)):
             return self._explain(f"the job {shortfall}", least, offered, offered)
         return None
 
@@ -75,7 +76,7 @@ class Consent:
 
     def after_task(self, remembered: Protection, hello: Hello, task: Task) -> Protection:
         """Return what the device remembers once it has agreed to a task."""
-        kept = self._kept(remembered) if task.kind == "train" else remembered
+        kept = self._kept(remembered) if _trains(task) else remembered
         return kept.at_least(_protection_of(task, hello))
 
     def _kept(self, remembered: Protection) -> Protection:
@@ -110,39 +111,25 @@ def _whole_noise(task: Task) -> float:
     return task.noise / hypot(1, task.noise * VOTE / task.count_noise)
 
 
+def _trains(task: Task) -> bool:
+    return task.kind in TASK_KINDS and TASK_KINDS[task.kind].trains
+
+
 def _unmasked_part(task: Task) -> str | None:
-    """Name what the task would reveal that secure aggregation hides. It does not hide a mean loss or a plain score."""
+    """Name what the task would reveal that secure aggregation hides, or all of a kind that does not say."""
     if task.model == FRONT:
         return "activations and labels"
-    if task.masked and task.kind in ("train", "measure", "evaluate"):
-        return None
-    parts = {
-        "an update": task.kind == "train",
-        "norm statistics": task.measure and task.kind != "keep",
-        "activation ranges": task.kind == "evaluate" and task.samples,
-        "its scores by class": task.classes,
-        "a summary of its inputs": task.survey or task.guess,
-        f"a {task.kind} task": task.kind not in ("evaluate", "poll", "keep"),
-    }
-    return next((part for part, asked in parts.items() if asked), None)
+    kind = TASK_KINDS.get(task.kind)
+    if kind and kind.reveals_unmasked:
+        return kind.reveals_unmasked(task)
+    return f"a {task.kind} task"
 
 
 def _noiseless_part(task: Task) -> str | None:
-    """Name what the task would reveal that the device's own noise does not cover."""
+    """Name what the task would reveal that the device's noise does not cover, or all of a kind that does not say."""
     if task.model == FRONT:
         return "activations and labels"
-    if task.kind == "keep":
-        return "a score" if task.holdout else None
-    if task.kind != "train":
-        return {"measure": "norm statistics", "evaluate": "a score", "poll": "a loss"}.get(task.kind, "a task")
-    parts = {
-        "an update": not (task.noise and task.bound),
-        "a loss": not task.quiet,
-        "norm statistics": task.measure,
-        "its set of labels": task.mask_rows,
-        "class means": task.means,
-        "what earlier updates left unsent": task.feedback,
-        "a summary of its inputs": task.survey or task.guess,
-        "a verdict on its data": task.screen == "device",
-    }
-    return next((part for part, asked in parts.items() if asked), None)
+    kind = TASK_KINDS.get(task.kind)
+    if kind and kind.reveals_without_noise:
+        return kind.reveals_without_noise(task)
+    return "a task"

@@ -39,13 +39,13 @@ from tierfed.protocol.messages import (
 from tierfed.protocol.transfer import BlobReceiver, chunk_for, serve
 from tierfed.schema import Schema
 from tierfed_agent.client.consent import Consent
-from tierfed_agent.client.model_download import Keep, ModelFetcher
+from tierfed_agent.client.model_download import ModelFetcher
 from tierfed_agent.client.reports import Reporter
 from tierfed_agent.client.task_blobs import MAX_CARD_BYTES, TaskBlobs
 from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.storage.cache import Cache, KeptDownload
 from tierfed_agent.storage.protection import Protection
-from tierfed_agent.storage.state import AgentState, Pending
+from tierfed_agent.storage.state import AgentState, Keep, Pending
 from tierfed_agent.tasks.meter import AT_THE_RESERVE, Meter
 from tierfed_agent.tasks.worker import Finished, Paused, Work
 
@@ -167,7 +167,7 @@ class Agent:
             case Hello():
                 self._greet(message, now)
             case Note() if conversation and self._paused and message.task == self._last_task:
-                conversation.noted(message, self._paused.ask.most, now)
+                conversation.noted(message, self._paused.ask.largest_answer, now)
             case Chunk() | Pull() if conversation and conversation.wants(message):
                 if answer := conversation.receive(message, now):
                     self._resume(answer, now)

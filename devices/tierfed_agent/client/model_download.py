@@ -1,7 +1,6 @@
 """Fetching the finished models that a gateway offers, beside whatever task is running."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from math import inf
 
 from msgspec.structs import replace
@@ -17,20 +16,12 @@ from tierfed.protocol.transfer import BlobReceiver
 from tierfed.schema import Schema
 from tierfed_agent.client.task_blobs import unpacked
 from tierfed_agent.storage.cache import Cache, KeptDownload
+from tierfed_agent.storage.state import Keep
 
 MAX_CATALOG_BYTES = 4 << 20
 MAX_MODEL_BYTES = 256 << 20
 GIVE_UP_AFTER = 60.0
 """Seconds of silence. The gateway offers again after the next report."""
-
-
-@dataclass(frozen=True)
-class Keep:
-    """An action: make these the device's models."""
-
-    catalog: Catalog
-    contents: dict[str, bytes]
-    """The files that the device did not have, by digest."""
 
 
 class ModelFetcher:

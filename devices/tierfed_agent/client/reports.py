@@ -13,6 +13,7 @@ from tierfed.protocol import messages
 from tierfed.protocol.messages import Hello, Report, rounded
 from tierfed.schema import Schema
 from tierfed_agent.hardware.interface import Hardware
+from tierfed_agent.task_table import abilities
 from tierfed_agent.tasks.meter import Rates, Usage
 
 LONGEST_KNOCK = 30.0
@@ -83,6 +84,7 @@ class Reporter:
         self._log_change(problem)
         self.rates.saw_battery(readings.battery)
         report = Report(
+            can=abilities(),
             protocol=messages.PROTOCOL,
             tier=self._pin,
             samples=min(self._samples, messages.MAX_SAMPLES),

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tierfed.card import FRONT, Blob, Card
+from tierfed.card import Blob, Card
 from tierfed.compression import codec, weight_delta
 from tierfed.compression.deflate import inflate
 from tierfed.digests import digest
@@ -14,10 +14,10 @@ from tierfed.protocol.graph_check import check_graph
 from tierfed.protocol.messages import Task
 from tierfed.submodels.extraction import RULES
 from tierfed_agent.storage.cache import Cache
+from tierfed_agent.task_table import TASK_KINDS, assemble
 
 MAX_CARD_BYTES = 4 << 20
 MAX_GRAPH_BYTES = 64 << 20
-_GRAPHS = {"train": ["train"], "poll": ["train"], "measure": [], "evaluate": ["evaluate"], "keep": ["evaluate", "bare"]}
 log = logging.getLogger(__name__)
 
 
@@ -88,7 +88,7 @@ class TaskBlobs:
     def hand_over(self, task: Task, card: Card) -> dict[str, bytes]:
         """All that the task needs, by digest."""
         blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
-        if task.check or task.kind not in ("measure", "poll"):  # The next task may well be on the same weights.
+        if task.check or not TASK_KINDS[task.kind].retains_weights:
             self._vectors = {}
         return blobs
 
@@ -107,7 +107,7 @@ def unpacked(blob: bytes, length: int, check: str | None, held: bytes = b"") -> 
 
 
 def _graphs_for(task: Task, card: Card) -> list[Blob]:
-    if task.kind not in _GRAPHS or task.slice not in RULES or task.model not in card.models:
+    if task.kind not in TASK_KINDS or task.slice not in RULES or task.model not in card.models:
         raise ProtocolError(f"this agent does not know a {task.kind} task on a {task.slice} slice of {task.model}")
     if task.codec not in codec.ENCODINGS:
         raise ProtocolError(f"this agent does not know the codec {task.codec}")
@@ -115,8 +115,7 @@ def _graphs_for(task: Task, card: Card) -> list[Blob]:
     tier = model.tier(task.tier)
     wanted = [(model.tier(name), "norm") for name in task.measured_tiers]
     wanted += [(model.tier(name), "distil" if task.distil else "train") for name in task.nested_tiers]
-    further = ["forward"] * (task.model == FRONT and task.kind == "train") + ["features"] * task.means
-    wanted += [(tier, name) for name in _GRAPHS[task.kind] + further]
+    wanted += [(tier, name) for name in assemble(task).graphs]
     for owner, name in wanted:
         if name not in owner.graphs or owner.graphs[name].size > MAX_GRAPH_BYTES:
             raise ProtocolError(f"the {name} graph of {owner.name} is missing, or over {MAX_GRAPH_BYTES:,} bytes")

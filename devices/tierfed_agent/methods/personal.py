@@ -1,44 +1,70 @@
 """A model of the device's own: the layers that it never sends, FedGH's class means, and the finished file."""
 
+from dataclasses import replace
+from math import prod
+
 import numpy as np
 
-from tierfed.card import Model
 from tierfed.catalog import Catalog, ModelFile
 from tierfed.digests import digest
 from tierfed.errors import RunError
 from tierfed.protocol import upload
 from tierfed.protocol.graph_check import with_constants
 from tierfed.protocol.messages import Task
-from tierfed.scoring import Tally
 from tierfed.submodels import slices
-from tierfed.util.arrays import Floats, Indices
-from tierfed_agent.client.model_download import Keep
+from tierfed.util.arrays import Floats
 from tierfed_agent.storage.residual import Residual
-from tierfed_agent.tasks.context import TaskContext
+from tierfed_agent.storage.state import Keep
+from tierfed_agent.tasks.context import SentPart, TaskContext
 from tierfed_agent.tasks.evaluate import measure_norms, rows_to_measure, score
+from tierfed_agent.tasks.outcome import Draft, Outcome
+from tierfed_agent.tasks.plain import data_details_revealed
+from tierfed_agent.tasks.procedure import Procedure, TaskKind
 
 
-def with_own(sent: Floats, own: Residual, task: Task, model: Model) -> Floats:
-    """What the gateway sends of those layers is only where they start from."""
-    if not len(own.values):
-        return sent
-    coordinates = task.submodel.coordinates(model)
-    return np.where(np.isin(coordinates, own.coordinates), own.at(coordinates), sent)
+def vary(procedure: Procedure, task: Task) -> Procedure:
+    """Return the procedure for a device that may have layers of its own. Other devices notice no difference."""
+    procedure = replace(procedure, preparations=(*procedure.preparations, _prepare), own_weights=_own_weights)
+    if task.means:
+        return replace(procedure, graphs=(*procedure.graphs, "features"), add_update=_add_class_means)
+    if task.share == "none":
+        return replace(procedure, add_update=lambda context, draft: None)
+    return procedure
 
 
-def own_part(context: TaskContext, trained: Floats, own: Residual) -> Residual:
-    if not (share := context.task.share):
-        return own
-    kept = ~slices.shared(context.model, context.tier, share)
-    return own.replaced(context.task.submodel.coordinates(context.model)[kept], trained[kept])
+def _prepare(context: TaskContext) -> None:
+    """Put the device's own layers in place, and note which layers it sends.
+
+    What the gateway sends of the device's own layers is only where they start from.
+    """
+    task = context.task
+    model = context.model
+    own = context.state.own
+    if len(own.values):
+        coordinates = task.submodel.coordinates(model)
+        is_own = np.isin(coordinates, own.coordinates)
+        context.weights = np.where(is_own, own.at(coordinates), context.weights)
+    if task.share:
+        sizes = [prod(slices.shape_in(tensor, context.tier)) for tensor in slices.shared_tensors(model, task.share)]
+        context.sent_part = SentPart(slices.shared(model, context.tier, task.share), sizes)
 
 
-def class_means(context: TaskContext, trained: Floats) -> dict[str, bytes]:
+def _own_weights(context: TaskContext, trained: Floats) -> Residual | None:
+    """Return the device's own weights, with the trained values of the layers that are not sent."""
+    if not context.sent_part:
+        return None
+    is_own = ~context.sent_part.mask
+    coordinates = context.task.submodel.coordinates(context.model)
+    return context.state.own.replaced(coordinates[is_own], trained[is_own])
+
+
+def _add_class_means(context: TaskContext, draft: Draft) -> None:
+    """Add the mean features of each class that the device has, which FedGH sends in place of an update."""
     session = context.session(context.tier, "features")
     features = []
     labels = []
     for rows in rows_to_measure(context, context.tier):
-        features.append(session.run({"weights": trained, "x": context.data.x[rows]})[0])
+        features.append(session.run({"weights": draft.weights, "x": context.data.x[rows]})[0])
         labels.append(context.data.y[rows])
     if not features:
         raise RunError(f"{context.meter.stopped} before it had its class means")
@@ -46,19 +72,22 @@ def class_means(context: TaskContext, trained: Floats) -> dict[str, bytes]:
     y = np.concatenate(labels)
     held = np.bincount(y, minlength=context.schema.outputs) > 0
     means = np.stack([x[y == label].mean(axis=0) for label in np.flatnonzero(held)])
-    return {upload.LABELS: upload.encode_labels(held), upload.MEANS: means.astype("<f4").tobytes()}
+    draft.outcome.sections[upload.LABELS] = upload.encode_labels(held)
+    draft.outcome.sections[upload.MEANS] = means.astype("<f4").tobytes()
 
 
-def finish(context: TaskContext, bare: bytes, run: str, held_out: Indices) -> tuple[Keep, Tally]:
-    """The model with norm statistics from the device's own samples, and its score on those held out."""
+def _personalize(context: TaskContext, procedure: Procedure) -> Outcome:
+    """Make the device's finished model, with batch norm calibrated on its own samples, and score it."""
     task = context.task
     constants = {"weights": context.weights}
     if context.tier.norm_channels:
-        if not (norms := measure_norms(context)):
+        norms = measure_norms(context)
+        if not norms:
             raise RunError(f"{context.meter.stopped} before it had norm statistics")
         constants["norm"] = norms[task.tier].moments.astype(np.float32)
-    found = score(context, constants.get("norm"), held_out)
-    contents = with_constants(bare, constants)
+    tally = score(context, constants.get("norm"))
+    graph = context.blobs[context.tier.graphs["bare"].digest]
+    contents = with_constants(graph, constants)
     file = ModelFile(
         file=f"{task.tier}.onnx",
         tier=task.tier,
@@ -66,8 +95,18 @@ def finish(context: TaskContext, bare: bytes, run: str, held_out: Indices) -> tu
         round=task.version,
         digest=digest(contents),
         size=len(contents),
-        score=found.score(context.schema),
-        scored_on="devices" if found.count else None,
+        score=tally.score(context.schema),
+        scored_on="devices" if tally.count else None,
     )
-    catalog = Catalog(run=run.partition(".")[0], data=context.schema, group=task.model, files=(file,))
-    return Keep(catalog, {file.digest: contents}), found
+    run = (context.state.run or "").partition(".")[0]
+    catalog = Catalog(run=run, data=context.schema, group=task.model, files=(file,))
+    return Outcome(upload.encode_tally(tally, task.classes), keep=Keep(catalog, {file.digest: contents}))
+
+
+KIND = TaskKind(
+    run=_personalize,
+    graphs=("evaluate", "bare"),
+    reveals_unmasked=data_details_revealed,  # Its batch-norm statistics stay on the device.
+    reveals_without_noise=lambda task: "a score" if task.holdout else None,
+)
+"""The `keep` task, which puts a personal model together."""

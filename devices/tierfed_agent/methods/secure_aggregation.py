@@ -1,151 +1,205 @@
 """The device's side of secure aggregation (Bonawitz et al., 2017), with one instance for each band.
 
-    keys -> the roster;  shares -> the others' shares;  masked words -> the survivors;  shares that unmask
+    keys -> the roster;  shares -> the others' shares;  masked vector -> the survivors;  shares that unmask
 
-It starts once the device has trained, so one that fails in training is no dropout. Its keys are never stored.
+A band is the part of the model that one tier adds to the next narrower one. Only the devices that hold it mask it.
+
+The protocol starts once the device has trained, so one that fails in training is no dropout.
+Its keys are never stored.
 """
 
 import secrets
-from collections.abc import Callable, Mapping
+from dataclasses import replace
 from io import BytesIO
 
 import numpy as np
 
 from tierfed.errors import ProtocolError, RunError
 from tierfed.privacy import shamir
-from tierfed.privacy.bands import KEY_BYTES, MOST_MEMBERS, SHARE_BYTES, TAG_BYTES, bands_of, decode_members, sealed_size
+from tierfed.privacy.bands import (
+    KEY_BYTES,
+    MOST_MEMBERS,
+    SHARE_BYTES,
+    TAG_BYTES,
+    Band,
+    bands_of,
+    decode_members,
+    sealed_size,
+)
 from tierfed.privacy.keys import Channel, KeyPair, own_mask
 from tierfed.privacy.words import Layout
-from tierfed.scoring.classes import ClassCounts
+from tierfed.protocol import upload
+from tierfed.screening.findings import is_odd
 from tierfed.training.norm_statistics import NormStatistics
-from tierfed.util.arrays import Array, Floats
-from tierfed_agent.storage.residual import Residual
-from tierfed_agent.storage.state import Pending
+from tierfed.util.arrays import Array
 from tierfed_agent.tasks.asking import Ask, Asking
-from tierfed_agent.tasks.compress import change_of, owner, privatised, shared_coordinates
+from tierfed_agent.tasks.compress import privatised, residual_owner, update_coordinates, update_of
 from tierfed_agent.tasks.context import TaskContext
+from tierfed_agent.tasks.outcome import Draft, Outcome
 
 
 class Member:
-    """The cryptography. Its methods are called in the order in which they stand, and each once."""
+    """One device's cryptography in one round. Call `keys`, `share`, `mask` and `reveal`, in that order and each once.
+
+    Members are numbered by their place in the roster. Member `n` holds each Shamir share at `x = n + 1`, since the
+    secret itself lies at 0.
+    """
 
     def __init__(self, level: int) -> None:
+        """`level` is the place of the device's tier, from 0 for the narrowest. It holds the bands up to that level."""
         self._level = level
         self._sealing = KeyPair(_secret())
+        """Encrypts the shares that pass through the gateway."""
         self._masking = [KeyPair(_secret()) for _ in range(level + 1)]
+        """For each band, the key that pairwise masks come from."""
         self._seeds = [_secret() for _ in range(level + 1)]
+        """For each band, the seed of the device's own mask."""
         self._held: dict[tuple[int, int], list[int]] = {}
         """By a band's level and a member, this device's share of that member's seed and of its key."""
 
     def keys(self) -> bytes:
+        """Return the public keys, from which the gateway makes the roster."""
         return b"".join(pair.public for pair in (self._sealing, *self._masking))
 
     def share(self, roster: bytes) -> bytes:
-        self._read(BytesIO(roster))
+        """Split each band's seed and key into shares, and return them, sealed for each other member."""
+        self._read_roster(BytesIO(roster))
         own = self._own
-        sent = dict.fromkeys(self._channels, b"")
+        outbox = dict.fromkeys(self._channels_to, b"")
         for band in self.bands:
-            drawn = {
-                member + 1: self._channels[member][0].drawn_shares(band.level)
-                for member in band.holders
-                if member != own and not band.is_sent(own, member)
-            }
-            hidden = self._seeds[band.level], self._masking[band.level].secret
-            curves = [{0: secret} | {x: pair[at] for x, pair in drawn.items()} for at, secret in enumerate(hidden)]
-            self._held[band.level, own] = [shamir.value_at(curve, own + 1) for curve in curves]
-            for member in (member for member in band.holders if band.is_sent(own, member)):
-                sent[member] += b"".join(shamir.to_bytes(shamir.value_at(curve, member + 1)) for curve in curves)
-        return b"\0" + b"".join(self._channels[member][0].seal(one) for member, one in sent.items() if one)
+            polynomials = self._polynomials(band)
+            self._held[band.level, own] = [shamir.value_at(points, own + 1) for points in polynomials]
+            for member in band.holders:
+                if band.is_sent(own, member):
+                    for points in polynomials:
+                        outbox[member] += shamir.to_bytes(shamir.value_at(points, member + 1))
+        sealed = (self._channels_to[member].seal(shares) for member, shares in outbox.items() if shares)
+        return b"\0" + b"".join(sealed)
 
-    def mask(self, inbox: bytes, words: list[Array]) -> bytes:
-        """The words of each of its bands."""
-        self._sharers, rest = decode_members(inbox, self._count)
+    def mask(self, inbox: bytes, vectors: list[Array]) -> bytes:
+        """Take the others' shares, add the masks to the vector of each band in place, and return the masked vector."""
+        self._sharers, sealed = decode_members(inbox, self._count)
         self._require(self._sharers)
-        sealed = BytesIO(rest)
-        own = self._own
-        for member in sorted(self._sharers - {own}):
-            channel = self._channels[member][1]
-            size = sealed_size(self.bands, member, own)
-            sent = BytesIO(channel.open(sealed.read(size)) if size else b"")
-            for band in (band for band in self.bands if member in band.holders):
-                self._held[band.level, member] = (
-                    shamir.from_bytes(sent.read(2 * SHARE_BYTES))
-                    if band.is_sent(member, own)
-                    else channel.drawn_shares(band.level)
-                )
-        for band, masked in zip(self.bands, words, strict=True):
-            masked += own_mask(self._seeds[band.level], len(masked))
-            for member in band.among(self._sharers - {own}):
-                masked += self._masking[band.level].pair_mask(self._publics[band.level, member], len(masked))
-        return np.concatenate(words).astype("<u4").tobytes()
+        others = self._sharers - {self._own}
+        self._take_shares(others, BytesIO(sealed))
+        for band, vector in zip(self.bands, vectors, strict=True):
+            vector += own_mask(self._seeds[band.level], len(vector))
+            for member in band.among(others):
+                vector += self._masking[band.level].pair_mask(self._publics[band.level, member], len(vector))
+        return np.concatenate(vectors).astype("<u4").tobytes()
 
     def reveal(self, listed: bytes) -> bytes:
-        """Of a survivor's seed, or a dropout's key, and never both."""
-        self._require(survivors := decode_members(listed, self._count)[0] & self._sharers)
-        shares = (
-            self._held[band.level, member][member not in survivors]
-            for band in self.bands
-            for member in band.among(self._sharers)
-        )
+        """Return the share of each survivor's seed and of each dropout's key, and never both of one member."""
+        members, _ = decode_members(listed, self._count)
+        survivors = members & self._sharers
+        self._require(survivors)
+        shares = []
+        for band in self.bands:
+            for member in band.among(self._sharers):
+                seed_share, key_share = self._held[band.level, member]
+                shares.append(seed_share if member in survivors else key_share)
         return b"".join(map(shamir.to_bytes, shares))
 
-    def _read(self, roster: BytesIO) -> None:
-        self._count, self._own = count, own = roster.read(2).ljust(2, b"\0")
-        levels = roster.read(count)
-        self.bands = [band for band in bands_of(levels) if own in band.holders]
-        if not self.bands or len(levels) < count or levels[own] != self._level:
+    def _polynomials(self, band: Band) -> list[dict[int, int]]:
+        """Return the points that fix the polynomial of the band's seed, and those that fix the one of its key.
+
+        Some members' shares need not be sent, because both ends draw them from their channel.
+        """
+        seed_points = {0: self._seeds[band.level]}
+        key_points = {0: self._masking[band.level].secret}
+        for member in band.holders:
+            if member != self._own and not band.is_sent(self._own, member):
+                seed_points[member + 1], key_points[member + 1] = self._channels_to[member].drawn_shares(band.level)
+        return [seed_points, key_points]
+
+    def _take_shares(self, senders: set[int], sealed: BytesIO) -> None:
+        """Open the shares that were sent to this device, and draw those that were not."""
+        for member in sorted(senders):
+            channel = self._channels_from[member]
+            size = sealed_size(self.bands, member, self._own)
+            opened = BytesIO(channel.open(sealed.read(size)) if size else b"")
+            for band in self.bands:
+                if member not in band.holders:
+                    continue
+                if band.is_sent(member, self._own):
+                    self._held[band.level, member] = shamir.from_bytes(opened.read(2 * SHARE_BYTES))
+                else:
+                    self._held[band.level, member] = channel.drawn_shares(band.level)
+
+    def _read_roster(self, roster: BytesIO) -> None:
+        """Read the number of members, this device's place, every member's level, and the others' public keys."""
+        self._count, self._own = roster.read(2).ljust(2, b"\0")
+        levels = roster.read(self._count)
+        self.bands = [band for band in bands_of(levels) if self._own in band.holders]
+        if not self.bands or len(levels) < self._count or levels[self._own] != self._level:
             raise ProtocolError("the roster has too few devices, or not this one")
-        self._channels: dict[int, tuple[Channel, Channel]] = {}
-        """To each other member, and from it."""
+        self._channels_to: dict[int, Channel] = {}
+        self._channels_from: dict[int, Channel] = {}
         self._publics: dict[tuple[int, int], bytes] = {}
-        for member in (member for member in range(count) if member != own):
-            ends = self._sealing.public, roster.read(KEY_BYTES)
-            agreed = self._sealing.agree(ends[1])
-            self._channels[member] = Channel(agreed, *ends), Channel(agreed, *ends[::-1])
-            self._publics |= {
-                (band.level, member): roster.read(KEY_BYTES) for band in self.bands if member in band.holders
-            }
+        """By a band's level and a member, that member's public key for pairwise masks."""
+        ours = self._sealing.public
+        for member in range(self._count):
+            if member == self._own:
+                continue
+            theirs = roster.read(KEY_BYTES)
+            agreed = self._sealing.agree(theirs)
+            self._channels_to[member] = Channel(agreed, ours, theirs)
+            self._channels_from[member] = Channel(agreed, theirs, ours)
+            for band in self.bands:
+                if member in band.holders:
+                    self._publics[band.level, member] = roster.read(KEY_BYTES)
 
     def _require(self, members: set[int]) -> None:
+        """Refuse to go on unless the members include this device, and reach the threshold of each of its bands."""
         if self._own not in members or any(len(band.among(members)) < band.threshold for band in self.bands):
             raise ProtocolError("too few devices are left to hide its update")
 
 
-def aggregate(
-    context: TaskContext,
-    trained: Floats,
-    norms: Mapping[str, NormStatistics],
-    classes: ClassCounts | None,
-    residual: Residual,
-    pending: Callable[[bytes, Residual], Pending],
-) -> Asking[Pending]:
-    """`pending` makes the task's outcome, from the shares that it reveals and the residual that is left."""
+def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
+    """Send the update, batch-norm statistics and class counts as one masked vector, in three exchanges.
+
+    None of the draft's sections is sent. The upload holds only the shares that unmask the sum.
+    """
     task = context.task
     tiers = context.model.tiers
+    norms = draft.norms
     if norms.keys() != set(task.measured_tiers):
         raise RunError(f"{context.meter.stopped} before it had norm statistics")
-    update = change_of(context, trained)
-    within = 0.0
-    coordinates = shared_coordinates(context)
+    if is_odd(draft.outcome.finding):  # The statistics of odd data get no weight in the sum.
+        norms = {tier: NormStatistics(0, statistics.moments) for tier, statistics in norms.items()}
+
+    update = update_of(context, draft.weights)
+    coordinates = update_coordinates(context)
+    residual = context.state.residual
+    vote = 0.0
     if task.bound:
-        update, within = privatised(task, update)
+        update, vote = privatised(task, update)
     if task.feedback:
-        residual = residual.owed_to(owner(task))
+        residual = residual.owed_to(residual_owner(context))
         update += residual.at(coordinates)
+
     member = Member(tiers[::-1].index(context.tier))
-    most = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
-    shares = member.share((yield Ask(member.keys(), most)))
-    inbox = yield Ask(shares, most)
-    words = []
-    left = np.zeros_like(update)
-    for layout in (Layout(context.model, band, task, context.schema.outputs) for band in member.bands):
+    largest_answer = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
+    roster = yield Ask(member.keys(), largest_answer)
+    inbox = yield Ask(member.share(roster), largest_answer)
+
+    vectors = []
+    unsent = np.zeros_like(update)
+    for band in member.bands:
+        layout = Layout(context.model, band, task, context.schema.outputs)
         sent = np.searchsorted(coordinates, layout.coordinates)
-        words.append(layout.encode(task.masked * update[sent], norms, within, classes))
-        waiting = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))
-        left[waiting] = task.feedback * update[waiting]
-    residual = residual.replaced(coordinates, left) if task.feedback else residual
-    survivors = yield Ask(member.mask(inbox, words), most, pending(b"", residual))
-    return pending(member.reveal(survivors), residual)
+        vectors.append(layout.encode(task.masked * update[sent], norms, vote, draft.classes))
+        is_unsent = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))
+        unsent[is_unsent] = task.feedback * update[is_unsent]
+    if task.feedback:
+        residual = residual.replaced(coordinates, unsent)
+
+    outcome = replace(draft.outcome, sections={}, residual=residual)
+    survivors = yield Ask(member.mask(inbox, vectors), largest_answer, outcome.as_pending(context))
+    shares = member.reveal(survivors)
+    if shares:
+        outcome.sections[upload.SHARES] = shares
+    return outcome
 
 
 def _secret() -> int:

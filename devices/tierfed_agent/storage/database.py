@@ -16,11 +16,10 @@ from tierfed.model_folder import replace_models
 from tierfed.protocol.messages import Result
 from tierfed.schema import Schema
 from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database
-from tierfed_agent.client.model_download import Keep
 from tierfed_agent.storage.cache import FolderCache
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.residual import Residual
-from tierfed_agent.storage.state import AgentState, Pending
+from tierfed_agent.storage.state import AgentState, Keep, Pending
 
 FORMAT = 2
 _CACHE = "cache-1"

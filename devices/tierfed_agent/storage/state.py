@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
+from tierfed.catalog import Catalog
 from tierfed.protocol.messages import Result
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.residual import Residual
+
+
+@dataclass(frozen=True)
+class Keep:
+    """An action of the agent: make these the device's models."""
+
+    catalog: Catalog
+    contents: dict[str, bytes]
+    """The files that the device did not have, by digest."""
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,31 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tierfed_agent.storage.state import Pending
 
 
 @dataclass(frozen=True)
 class Ask:
+    """A question to the gateway in the middle of a task."""
+
     contents: bytes
-    most: int
-    """The largest answer that it can get."""
+    largest_answer: int
+    """The most bytes that the answer may have."""
     pending: Pending | None = None
-    """Saved first, if the gateway may use the task from here on without hearing more."""
+    """A result to save before asking, if the gateway may use the task from here on without hearing more."""
 
 
-Outcome = TypeVar("Outcome")
-Asking = Generator[Ask, bytes, Outcome]
+Value = TypeVar("Value")
+Asking = Generator[Ask, bytes, Value]
+MayAsk: TypeAlias = Value | Asking[Value]
+"""What a step returns: its value at once, or a generator that asks the gateway first."""
+
+
+def as_asking(step: MayAsk[Value]) -> Asking[Value]:
+    """Let `yield from` take the value of a step, whether or not the step asks anything."""
+    if isinstance(step, Generator):
+        value: Value = yield from step
+        return value
+    return step

@@ -1,11 +1,11 @@
-"""From a trained change to an upload's sections, and the residual that is left."""
+"""From trained weights to the sections of an update, with clipping, noise, compression and error feedback."""
 
 from math import prod
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tierfed.card import FRONT, Model
+from tierfed.card import Model
 from tierfed.compression import codec
 from tierfed.privacy import gaussian
 from tierfed.protocol import upload
@@ -18,76 +18,94 @@ from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.curvature import rank_factors
 
 _COORDINATES = WeakValueDictionary[object, Indices]()
-"""Those that a residual holds, so that neither the next task nor another emulated device needs a copy."""
+"""The coordinates that some residual holds, so that neither the next task nor another emulated device needs a copy."""
 
 
 def compress(context: TaskContext, trained: Floats, residual: Residual) -> tuple[dict[str, bytes], Residual]:
-    """Rows of absent labels are zeroed first, so that their weight decay takes none of the budget."""
+    """Return the sections that carry the update, and the error-feedback residual that is left.
+
+    The rows of absent labels are zeroed first, so that their weight decay takes none of the budget.
+    """
     task = context.task
     labels = context.labels
     sections = {}
     held = None
-    update = change_of(context, trained)
+    update = update_of(context, trained)
     if task.mask_rows and labels is not None and not labels.all():
         held = slices.held(context.model, context.tier, labels)
         update[~held] = 0
         sections[upload.LABELS] = upload.encode_labels(labels)
     if task.bound:
-        update, within = privatised(task, update)
-        sections[upload.WITHIN] = np.float32(within).tobytes()
+        update, vote = privatised(task, update)
+        sections[upload.WITHIN] = np.float32(vote).tobytes()
     if not task.feedback:
-        return sections | {upload.UPDATE: _encode(context, trained, update)}, residual
-    coordinates = shared_coordinates(context)
-    residual = residual.owed_to(owner(task))
+        sections[upload.UPDATE] = _encode(context, trained, update)
+        return sections, residual
+
+    coordinates = update_coordinates(context)
+    residual = residual.owed_to(residual_owner(context))
     update += residual.at(coordinates)
-    blob = _encode(context, trained, update if held is None else update * held)
-    sent = codec.decode(blob, len(update))
+    # A product, and not `np.where`: a negative value becomes -0.0, and a codec may keep that sign.
+    to_send = update if held is None else update * held.astype(np.float32)
+    sections[upload.UPDATE] = _encode(context, trained, to_send)
+    sent = codec.decode(sections[upload.UPDATE], len(update))
     update[sent.positions] -= sent.values
     update *= task.feedback
-    return sections | {upload.UPDATE: blob}, residual.replaced(coordinates, update)
+    return sections, residual.replaced(coordinates, update)
 
 
-def change_of(context: TaskContext, trained: Floats) -> Floats:
-    """Of the weights that the device shares."""
-    return _shared_part(context, trained - context.weights)
+def update_of(context: TaskContext, trained: Floats) -> Floats:
+    """Return how training changed the weights that the device sends."""
+    return _sent_part(context, trained - context.weights)
 
 
-def shared_coordinates(context: TaskContext) -> Indices:
-    return _shared_part(context, _coordinates(context.task.submodel, context.model))
+def update_coordinates(context: TaskContext) -> Indices:
+    """Return where each value of the update lies in the whole model."""
+    return _sent_part(context, _coordinates(context.task.submodel, context.model))
 
 
-def owner(task: Task) -> str:
-    """Whose weights a residual is owed to, if not the shared model's."""
-    return (task.model == FRONT) * f"{FRONT}/" + task.alone * task.tier
+def residual_owner(context: TaskContext) -> str:
+    """Name the weights that the task's residual belongs to. The shared model's name is empty."""
+    if context.task.alone:
+        return context.residual_prefix + context.task.tier
+    return context.residual_prefix
 
 
 def privatised(task: Task, update: Floats) -> tuple[Floats, float]:
-    """Clipped, with any noise; and its vote on whether the bound is too high."""
-    update, within = gaussian.clipped(update, task.bound)
-    if task.noise:
-        update = (update + task.noise * task.bound * gaussian.noise(len(update))).astype(np.float32)
-        within = within + task.count_noise * float(gaussian.noise(1)[0]) if task.count_noise else 0.0
-    return update, within
+    """Return the update, clipped in L2 norm and with any noise, and its vote on whether the bound is too high.
+
+    An update with noise has a vote only if the task gives the vote noise too.
+    """
+    update, vote = gaussian.clipped(update, task.bound)
+    if not task.noise:
+        return update, vote
+    update = (update + task.noise * task.bound * gaussian.noise(len(update))).astype(np.float32)
+    if not task.count_noise:
+        return update, 0.0
+    return update, vote + task.count_noise * float(gaussian.noise(1)[0])
 
 
-def _shared_part(context: TaskContext, values: Array) -> Array:
-    share = context.task.share
-    return values[slices.shared(context.model, context.tier, share)] if share else values
+def _sent_part(context: TaskContext, values: Array) -> Array:
+    return values[context.sent_part.mask] if context.sent_part else values
 
 
 def _encode(context: TaskContext, trained: Floats, update: Floats) -> bytes:
+    """Compress the update with the task's codec."""
     task = context.task
-    model = context.model
     # Curvature comes from the samples, so the positions that it picked would give away what the noise hides.
     factors = None if task.noise else rank_factors(context, trained)
     ranks = None if factors is None else np.abs(update) * factors
-    tensors = slices.shared_tensors(model, task.share) if task.share else model.tensors
-    sizes = [prod(slices.shape_in(tensor, context.tier)) for tensor in tensors]
+    if context.sent_part:
+        sizes = context.sent_part.tensor_sizes
+    else:
+        sizes = [prod(slices.shape_in(tensor, context.tier)) for tensor in context.model.tensors]
     return task.coding.encode(update, sizes, ranks, task.seed, bool(task.feedback))
 
 
-def _coordinates(cut: Submodel, model: Model) -> Indices:
-    key = cut, *(tier.graphs["train"].digest for tier in model.tiers)
-    if (found := _COORDINATES.get(key)) is None:
-        found = _COORDINATES[key] = cut.coordinates(model)
-    return found
+def _coordinates(submodel: Submodel, model: Model) -> Indices:
+    key = (submodel, *(tier.graphs["train"].digest for tier in model.tiers))
+    coordinates = _COORDINATES.get(key)
+    if coordinates is None:
+        coordinates = submodel.coordinates(model)
+        _COORDINATES[key] = coordinates
+    return coordinates

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tierfed.card import FRONT, Tier
+from tierfed.card import Tier
 from tierfed.errors import RunError
 from tierfed.scoring import Tally, tally
 from tierfed.screening.guesses import MOST_GUESSES, pack_guesses
@@ -16,8 +16,8 @@ from tierfed.util.arrays import Array, Floats, Indices
 from tierfed_agent.tasks.context import TaskContext
 
 
-def poll(context: TaskContext) -> float:
-    """The training graph's mean loss, with dropout switched off."""
+def mean_loss(context: TaskContext) -> float:
+    """Return the training graph's mean loss, with dropout switched off."""
     task = context.task
     tier = context.tier
     rng = np.random.default_rng(context.task.seed)
@@ -26,10 +26,12 @@ def poll(context: TaskContext) -> float:
     for rows in epoch(len(context.rows), task.batch, rng, task.samples):
         if not len(rows) or not context.meter.may_continue():
             break
-        kept = {name: np.ones_like(mask) for name, mask in dropout_masks(tier, len(rows), rng).items()}
-        losses.append(session.run(context.inputs(context.rows[rows], rng) | kept | {"weights": context.weights})[0])
+        masks = _no_dropout(tier, len(rows), rng)
+        inputs = context.inputs(context.rows[rows], rng) | masks | {"weights": context.weights}
+        losses.append(session.run(inputs)[0])
         context.meter.count(len(rows) * tier.train_operations)
-    if not losses or not np.isfinite(loss := float(np.mean(losses))):
+    loss = float(np.mean(losses)) if losses else np.nan
+    if not np.isfinite(loss):
         raise RunError(context.meter.stopped or "the model's loss is not finite")
     return loss
 
@@ -42,7 +44,7 @@ def guess(context: TaskContext) -> bytes:
     """
     task = context.task
     tier = context.tier
-    if not task.guess or task.model == FRONT:
+    if not task.guess:
         return b""
     weights = context.weights
     if task.guess != tier.name and task.slice == "prefix":
@@ -55,15 +57,19 @@ def guess(context: TaskContext) -> bytes:
         if not (len(batch) and context.meter.has_time_to_spare() and context.meter.may_continue()):
             break
         rows = context.rows[batch]
-        kept = {name: np.ones_like(mask) for name, mask in dropout_masks(tier, len(rows), rng).items()}
-        logits = context.session(tier, "train").run(context.inputs(rows, rng) | kept | {"weights": weights})[2]
+        masks = _no_dropout(tier, len(rows), rng)
+        inputs = context.inputs(rows, rng) | masks | {"weights": weights}
+        _, _, logits = context.session(tier, "train").run(inputs)
         pairs += pack_guesses(context.data.y[rows], logits.argmax(axis=1))
         context.meter.count(len(rows) * tier.train_operations)
     return pairs[: 2 * MOST_GUESSES]
 
 
 def measure_norms(context: TaskContext) -> dict[str, NormStatistics]:
-    """Pool the statistics of shuffled batches, each normalised by itself as in training."""
+    """Return the batch-norm statistics of each tier that the task names.
+
+    They are pooled over shuffled batches, each of which is normalised by itself as in training.
+    """
     found = {}
     own = context.tier
     for tier in map(context.model.tier, context.task.measured_tiers):
@@ -71,17 +77,19 @@ def measure_norms(context: TaskContext) -> dict[str, NormStatistics]:
         session = context.session(tier, "norm")
         pooled = None
         for x in _batches(context, tier):
-            pooled = NormStatistics(len(x), session.run({"weights": weights, "x": x})[0]).pooled(pooled)
+            moments = session.run({"weights": weights, "x": x})[0]
+            pooled = NormStatistics(len(x), moments).pooled(pooled)
         if pooled:
             found[tier.name] = pooled
     return found
 
 
-def score(context: TaskContext, norm: Floats | None, held_out: Indices) -> Tally:
+def score(context: TaskContext, norm: Floats | None) -> Tally:
+    """Score the model on the held-out samples, with these batch-norm statistics."""
     tier = context.tier
     meter = context.meter
     session = context.session(tier, "evaluate")
-    model = {"weights": context.weights} | ({} if norm is None else {"norm": norm})
+    model = _model_inputs(context, norm)
 
     def predict(x: Floats) -> Array:
         if not meter.may_continue():
@@ -90,18 +98,32 @@ def score(context: TaskContext, norm: Floats | None, held_out: Indices) -> Tally
         meter.count(len(x) * tier.infer_operations)
         return output
 
-    found = tally(context.schema, predict, context.data.take(held_out), context.task.batch)
+    found = tally(context.schema, predict, context.data.take(context.held_out), context.task.batch)
     if not np.isfinite(found.error):
         raise RunError("the model's outputs are not finite")
     return found
 
 
 def measure_ranges(context: TaskContext, norm: Floats | None) -> Floats | None:
-    model = {"weights": context.weights} | ({} if norm is None else {"norm": norm})
+    """Return the range of each activation, for int8 quantization, or None if no batch was run."""
+    model = _model_inputs(context, norm)
     ranges = None
     for x in _batches(context, context.tier):
-        ranges = pool_ranges(context.session(context.tier, "evaluate").run(model | {"x": x})[1], ranges)
+        batch_ranges = context.session(context.tier, "evaluate").run(model | {"x": x})[1]
+        ranges = pool_ranges(batch_ranges, ranges)
     return ranges
+
+
+def _model_inputs(context: TaskContext, norm: Floats | None) -> dict[str, Floats]:
+    """Return what an evaluation graph takes beside the samples."""
+    if norm is None:
+        return {"weights": context.weights}
+    return {"weights": context.weights, "norm": norm}
+
+
+def _no_dropout(tier: Tier, samples: int, rng: np.random.Generator) -> dict[str, Array]:
+    """Return dropout masks that drop nothing."""
+    return {name: np.ones_like(mask) for name, mask in dropout_masks(tier, samples, rng).items()}
 
 
 def _batches(context: TaskContext, tier: Tier) -> Iterator[Floats]:
@@ -109,7 +131,7 @@ def _batches(context: TaskContext, tier: Tier) -> Iterator[Floats]:
 
 
 def rows_to_measure(context: TaskContext, tier: Tier) -> Iterator[Indices]:
-    """Up to the task's `samples`, while time and charge last."""
+    """Yield batches of rows up to the task's `samples`, while time and charge last, and meter each as inference."""
     task = context.task
     for rows in epoch(len(context.rows), task.batch, np.random.default_rng([task.seed, 2]), task.samples):
         if not len(rows) or not context.meter.may_continue():

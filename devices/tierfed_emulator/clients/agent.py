@@ -17,6 +17,7 @@ from tierfed_agent.client.machine import Action, Agent, Sleep
 from tierfed_agent.storage.cache import Cache
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
+from tierfed_agent.task_table import assemble
 from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.train import Trained, sgd
 from tierfed_agent.tasks.worker import Finished, Work, Worker
@@ -51,7 +52,10 @@ class EmulatedDevice(Agent):
         self.seed = [seed, crc32(name.encode())]
         self.wire = Wire(hardware.board, loss, [*self.seed, 0])
         self.worker = Worker(
-            _Share(data), _session, sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper)
+            _Share(data),
+            _session,
+            sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper),
+            assemble=assemble,
         )
         self.state = AgentState()
         self.cache = Cache()
