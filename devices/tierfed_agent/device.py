@@ -49,7 +49,7 @@ class Device:
         require: str | None = None,
         allow: str | None = None,
     ) -> None:
-        """It trains on the file or folder `data`, and on the newest `capacity` samples given to `record`.
+        """Make a device that trains on the file or folder `data`, and the newest `capacity` samples from `record`.
 
         A `profile`, as a board's name or a file, lets the gateway plan the first task and price work in joules.
         `credentials` is a file from `tierfed enroll`, which supplies the URL and the id if they are None.

@@ -30,16 +30,18 @@ class Machine(Protocol):
 
 
 class Performer(Protocol):
+    """A `Worker`, or whatever else carries out an agent's tasks, such as a child gateway."""
+
     def perform(self, work: Work) -> Finished: ...
 
 
 class AgentDriver:
-    """Feeds an agent from an MQTT server and carries out its actions."""
+    """Feeds an agent from an MQTT broker and carries out its actions."""
 
     def __init__(
         self, device: str, server: Server, topics: Topics, keepalive: int = KEEPALIVE, waits: bool = True
     ) -> None:
-        """A driver that `waits` keeps trying a server that it cannot reach at the start."""
+        """Prepare the link. A driver that `waits` keeps trying an MQTT broker that it cannot reach at the start."""
         self._events = Inbox[Finished | Sleep]()
         self._goodbye = Packet.of(device, Offline())
         self._link = Link(
@@ -54,13 +56,15 @@ class AgentDriver:
         )
 
     def stop(self) -> None:
+        """Make `run` return, from any thread."""
         self._events.put(None)
 
     def sleep(self, seconds: float) -> None:
+        """Tell the agent that the device is about to sleep, from any thread."""
         self._events.put(Sleep(seconds))
 
     def run(self, agent: Machine, worker: Performer, store: AgentStore | None, exit_when_done: bool) -> None:
-        """An emulated device has no store."""
+        """Drive the agent until `stop` is called. An emulated device has no `store`, and saves nothing."""
         self._link.open()
         log.info("%s is waiting for a job at %s", agent.id, self._link.server)
         works: SimpleQueue[Work | None] = SimpleQueue()
@@ -92,5 +96,6 @@ class AgentDriver:
             trainer.join(timeout=5)
 
     def _work(self, worker: Performer, works: SimpleQueue[Work | None]) -> None:
+        """Perform each piece of work on the training thread, until None comes."""
         while work := works.get():
             self._events.put(worker.perform(work))

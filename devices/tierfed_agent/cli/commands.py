@@ -12,6 +12,7 @@ from tierfed.cli import Command, add_json, add_service_options, run_as_service, 
 from tierfed.errors import UsageError
 from tierfed.util.lazy import needs_extra
 
+# The numbers of two of glibc's `mallopt` parameters.
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
@@ -23,6 +24,7 @@ def agent(parser: ArgumentParser) -> Command:
 
 
 def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
+    """Add the options that `tierfed agent` and `tierfed doctor` share."""
     add = parser.add_argument
     url = os.environ.get("TIERFED_MQTT")
     meaning = "from `tierfed enroll`, with the id, URL and site; by default $TIERFED_CREDENTIALS"
@@ -47,7 +49,7 @@ def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
 
 
 def _keep_process_small() -> None:
-    """Settings for the whole process, which `Device` leaves to the application that embeds it."""
+    """Save memory by settings for the whole process, which `Device` leaves to an application that embeds it."""
     import ctypes
     import gc
 
@@ -63,6 +65,7 @@ def _agent(given: Namespace) -> None:
     _keep_process_small()
     from tierfed_agent import Device, LinuxHardware
 
+    memory = None if given.memory is None else given.memory * 10**6
     device = Device(
         given.mqtt,
         given.id,
@@ -70,7 +73,7 @@ def _agent(given: Namespace) -> None:
         given.data,
         credentials=given.credentials,
         tier=given.tier,
-        hardware=LinuxHardware(given.battery_file, given.battery_command, given.memory and given.memory * 10**6),
+        hardware=LinuxHardware(given.battery_file, given.battery_command, memory),
         profile=given.profile,
         threads=given.threads,
         providers=given.provider or ["CPUExecutionProvider"],
@@ -95,10 +98,20 @@ def doctor(parser: ArgumentParser) -> Command:
 def _doctor(given: Namespace) -> None:
     from tierfed_agent import doctor
 
-    options = {"credentials": given.credentials, "site": given.site, "tier": given.tier, "wait": given.wait}
-    options |= {"state": given.state, "require": given.require, "allow": given.allow}
+    stages = doctor(
+        given.mqtt,
+        given.id,
+        given.data,
+        credentials=given.credentials,
+        site=given.site,
+        tier=given.tier,
+        wait=given.wait,
+        state=given.state,
+        require=given.require,
+        allow=given.allow,
+    )
     findings = []
-    for finding in doctor(given.mqtt, given.id, given.data, **options):
+    for finding in stages:
         findings.append(finding)
         if finding.ok and not given.json:
             print(f"ok  {finding.stage:9} {finding.detail}", flush=True)
@@ -142,8 +155,10 @@ def _profile(given: Namespace) -> None:
     if given.out.exists() and not given.overwrite:
         raise UsageError(f"{given.out} exists; choose another name, or pass --overwrite")
     like = find_board(given.like)
-    watts = given.power_file and partial(profile.watts_in, given.power_file)
-    print(f"Measuring for about {given.seconds * (1.6 if watts else 1.1):.0f} s", file=sys.stderr)
+    watts = partial(profile.watts_in, given.power_file) if given.power_file else None
+    # Warming up adds a tenth of the time, and measuring the idle power adds a half.
+    duration = given.seconds * (1.6 if watts else 1.1)
+    print(f"Measuring for about {duration:.0f} s", file=sys.stderr)
     board = profile.profile(
         given.bundle,
         like,

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tierfed.card import Blob, Card
-from tierfed.compression.deflate import inflate
 from tierfed.data import read_data
 from tierfed.errors import ProtocolError, TierfedError, UsageError
 from tierfed.link import diagnosis
@@ -22,16 +21,19 @@ from tierfed.protocol.messages import MAX_CHUNK, MIN_CHUNK, Chunk, Hello, Ping, 
 from tierfed.protocol.topics import Direction, Topics
 from tierfed.protocol.transfer import SMALLEST_CHUNK, BlobReceiver
 from tierfed_agent.client.consent import Consent
-from tierfed_agent.client.task_blobs import MAX_CARD_BYTES
+from tierfed_agent.client.task_blobs import MAX_CARD_BYTES, read_card
 from tierfed_agent.identity import identify
 from tierfed_agent.storage.database import remembered_protection
 from tierfed_agent.storage.protection import Protection
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
+"""The seconds to wait for each answer."""
 _DAY = 86_400
 
 
 class Finding(NamedTuple):
+    """The result of one stage of the check."""
+
     stage: str
     ok: bool
     detail: str
@@ -45,14 +47,15 @@ def doctor(
     credentials: Path | str | None = None,
     site: str = "",
     tier: str | None = None,
-    wait: float = PATIENCE,
+    wait: float = TIMEOUT,
     state: Path | str | None = None,
     require: str | None = None,
     allow: str | None = None,
 ) -> Iterator[Finding]:
-    """A finding for each stage, up to the first that fails. The gateway does not take it for a device.
+    """Yield a finding for each stage on the way to the gateway, up to the first that fails.
 
-    With the agent's `state` folder, the job's protection is compared with what the device remembers.
+    The gateway does not take the caller for a device. With the agent's `state` folder, the job's protection is
+    compared with what the device remembers.
     """
     try:
         with _stage("identity"):
@@ -62,16 +65,25 @@ def doctor(
                 server.tls_context()
             remembered = Protection() if state is None else remembered_protection(Path(state))
             objection = partial(Consent.stated(require, allow).objection_to_job, remembered)
-        way = "a password" if server.password else "a certificate" if server.credentials else "no credentials"
-        yield Finding("identity", True, f"{device}, with {way}")
+        yield Finding("identity", True, f"{device}, with {_way_in(server)}")
         yield from _reach(server, wait)
-        yield from _Visit(device, server.spare(), topics, wait).findings(data, tier, objection)
+        yield from _GatewayCheck(device, server.spare(), topics, wait).findings(data, tier, objection)
     except Refused as refused:
         yield Finding(refused.stage, False, str(refused))
 
 
+def _way_in(server: Server) -> str:
+    """Name what the device signs in with."""
+    if server.password:
+        return "a password"
+    if server.credentials:
+        return "a certificate"
+    return "no credentials"
+
+
 @contextmanager
 def _stage(name: str) -> Iterator[None]:
+    """Blame any of tierfed's errors within the block on the stage of this name."""
     try:
         yield
     except Refused:
@@ -80,11 +92,12 @@ def _stage(name: str) -> Iterator[None]:
         raise Refused(Cause(name, str(error))) from error
 
 
-def _reach(server: Server, patience: float) -> Iterator[Finding]:
+def _reach(server: Server, timeout: float) -> Iterator[Finding]:
+    """Check the MQTT broker's name, port and TLS, and this device's clock."""
     try:
         places = socket.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
         yield Finding("name", True, f"{server.host} is at {', '.join(str(place[4][0]) for place in places)}")
-        with socket.create_connection((server.host, server.port), patience) as plain:
+        with socket.create_connection((server.host, server.port), timeout) as plain:
             yield Finding("port", True, f"{server.port} is open")
             if not server.tls:
                 yield Finding("tls", True, "not in use, so anyone on the network can read the traffic")
@@ -99,10 +112,10 @@ def _reach(server: Server, patience: float) -> Iterator[Finding]:
     yield Finding("clock", True, clock)
 
 
-class _Line:
+class _Connection:
     """A connection with a name of its own and no will, so that the agent of the same id stays online."""
 
-    def __init__(self, device: str, server: Server, topics: Topics, hears: Direction, patience: float) -> None:
+    def __init__(self, device: str, server: Server, topics: Topics, hears: Direction, timeout: float) -> None:
         self._device = device
         self._inbox = Inbox[None]()
         name = f"_doctor-{secrets.token_hex(4)}"
@@ -110,28 +123,35 @@ class _Line:
         self._link = Link(server, topics, self._inbox.put, name=name, subscription=wanted)
         self._link.open()
         try:
-            if not isinstance(self._inbox.next(self._link, time.monotonic() + patience), Connected):
+            if not isinstance(self._inbox.next(self._link, time.monotonic() + timeout), Connected):
                 raise self._link.refused(None)
         except BaseException:
             self.close()
             raise
 
     def send(self, packet: Packet) -> None:
-        """At QoS 0, or paho would repeat for ever one that is too large for the server."""
+        """Send a packet at QoS 0, or paho would repeat for ever one that is too large for the MQTT broker."""
         self._link.send("up", packet, qos=0)
 
     def hear(self, kind: str, until: float) -> Iterator[bytes]:
-        while not isinstance(event := self._inbox.next(self._link, until), Tick):
+        """Yield the payload of each message of that kind that comes before the time `until`."""
+        while True:
+            event = self._inbox.next(self._link, until)
+            if isinstance(event, Tick):
+                return
             if isinstance(event, Packet) and event.kind == kind:
                 yield event.payload
 
-    def trip(self, size: int, answer: str, patience: float) -> float | None:
-        """Seconds for that many bytes to come back. It asks twice, since a busy gateway may drop a message."""
+    def round_trip(self, size: int, answer: str, timeout: float) -> float | None:
+        """Return the seconds until that many bytes come back, or None if they do not.
+
+        It asks twice, since a busy gateway may drop a message.
+        """
         began = time.monotonic()
         sent = secrets.token_bytes(size)
         for share in (0.5, 1.0):
             self.send(Packet.of(self._device, Ping(sent)))
-            if sent in self.hear(answer, began + share * patience):
+            if sent in self.hear(answer, began + share * timeout):
                 return time.monotonic() - began
         return None
 
@@ -139,96 +159,106 @@ class _Line:
         self._link.close()
 
 
-class _Visit(NamedTuple):
+class _GatewayCheck(NamedTuple):
+    """The stages that need an MQTT connection: sign-in, access, gateway, packets and job."""
+
     device: str
     server: Server
     topics: Topics
-    patience: float
+    timeout: float
 
     def findings(
         self, data: Path | str | None, tier: str | None, objection: Callable[[Hello], str | None]
     ) -> Iterator[Finding]:
-        with closing(self._line("down")) as line:
+        with closing(self._connect("down")) as connection:
             yield Finding("sign-in", True, f"{self.server} let us in")
-            if (seconds := line.trip(16, Pong.KIND, self.patience)) is not None:
+            seconds = connection.round_trip(16, Pong.KIND, self.timeout)
+            if seconds is not None:
                 yield Finding("access", True, "it may write and read its own topics")
                 with _stage("gateway"):
-                    hello = self._hello(line)
+                    hello = self._hello(connection)
                 yield Finding("gateway", True, f"answered in {1000 * seconds:.0f} ms, for the run {hello.run}")
-                yield self._size(line, hello, seconds)
+                yield self._check_packets(connection, hello, seconds)
                 with _stage("job"):
                     if reason := objection(hello):
                         raise UsageError(reason)
-                    yield _fit(self._card(line, hello), data, tier)
+                    yield _check_fit(self._fetch_card(connection, hello), data, tier)
                 return
         yield from self._explain_silence()
 
-    def _line(self, hears: Direction) -> _Line:
-        return _Line(self.device, self.server, self.topics, hears, self.patience)
+    def _connect(self, hears: Direction) -> _Connection:
+        return _Connection(self.device, self.server, self.topics, hears, self.timeout)
 
-    def _hello(self, line: _Line) -> Hello:
-        for payload in line.hear(Hello.KIND, time.monotonic() + self.patience):
+    def _hello(self, connection: _Connection) -> Hello:
+        """Wait for the greeting that follows the gateway's answer to a ping."""
+        for payload in connection.hear(Hello.KIND, time.monotonic() + self.timeout):
             return Hello.decode(payload)
         raise UsageError("the gateway answered, but its greeting did not arrive; see that any ACL allows `hello`")
 
     def _explain_silence(self) -> Iterator[Finding]:
-        """A server refuses a message in silence, so listen for our own."""
+        """Find out why a ping had no answer. An MQTT broker refuses a message in silence, so listen for our own."""
         topic = self.topics.name("up", self.device, Ping.KIND)
         prefix = f"--site {self.topics.site}" if self.topics.site else "no --site"
         try:
-            with closing(self._line("up")) as line:
-                carried = line.trip(16, Ping.KIND, self.patience / 2) is not None
+            with closing(self._connect("up")) as connection:
+                carried = connection.round_trip(16, Ping.KIND, self.timeout / 2) is not None
         except Refused:
             carried = False
         if not carried:
-            doubt = f". If it only keeps us from reading that, then no gateway runs with {prefix}"
             text = f"{self.server} did not pass on {topic}; correct its ACL, the id or the site"
-            raise Refused(Cause("access", text + doubt * (not self.server.credentials)))
+            if not self.server.credentials:
+                text += f". If it only keeps us from reading that, then no gateway runs with {prefix}"
+            raise Refused(Cause("access", text))
         yield Finding("access", True, f"the server passes on {topic}")
         remedy = f"start `tierfed broker` there with {prefix}, and see that it has not revoked {self.device}"
         if not self.server.credentials:
             remedy += f", and that any ACL lets us read {self.topics.name('down', self.device, '+')}"
-        raise Refused(Cause("gateway", f"no gateway answered in {self.patience:g} s; {remedy}"))
+        raise Refused(Cause("gateway", f"no gateway answered in {self.timeout:g} s; {remedy}"))
 
-    def _size(self, line: _Line, hello: Hello, latency: float) -> Finding:
-        """It works up to the gateway's chunk, and allows each step for the speed of the last."""
+    def _check_packets(self, connection: _Connection, hello: Hello, latency: float) -> Finding:
+        """Try ever larger messages up to the gateway's chunk, and give each a timeout by the speed of the last."""
         wanted = min(MAX_CHUNK, hello.chunk + Chunk.HEADER.size)
         carried = 0
         seconds = latency
         for size in sorted({min(wanted, MIN_CHUNK << step) for step in (4, 6, 8, 10)}):
-            if (took := line.trip(size, Pong.KIND, self.patience + 16 * seconds)) is None:
-                between = f"messages of {size:,} bytes are lost" + f", though {carried:,} pass" * bool(carried)
+            took = connection.round_trip(size, Pong.KIND, self.timeout + 16 * seconds)
+            if took is None:
+                between = f"messages of {size:,} bytes are lost"
+                if carried:
+                    between += f", though {carried:,} pass"
                 remedy = f"the gateway uses {wanted:,}. Raise the limit on packet size of this port, or of any proxy"
                 raise Refused(Cause("packets", f"{between}; {remedy}"))
             carried = size
             seconds = took
-        limited = "; the server's limit on packet size allows no larger chunk" * (hello.chunk < MAX_CHUNK)
-        return Finding("packets", True, f"{carried:,} bytes went there and back in {1000 * seconds:.0f} ms{limited}")
+        detail = f"{carried:,} bytes went there and back in {1000 * seconds:.0f} ms"
+        if hello.chunk < MAX_CHUNK:
+            detail += "; the server's limit on packet size allows no larger chunk"
+        return Finding("packets", True, detail)
 
-    def _card(self, line: _Line, hello: Hello) -> Card:
+    def _fetch_card(self, connection: _Connection, hello: Hello) -> Card:
         if hello.size > MAX_CARD_BYTES:
             raise ProtocolError(f"the job's card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
         blob = Blob(digest=hello.card, size=hello.size)
         heard_at = time.monotonic()
         download = BlobReceiver(blob, min(hello.chunk, 4 * SMALLEST_CHUNK), heard_at)
         while not download.complete:
-            if time.monotonic() > heard_at + 2 * self.patience:
+            if time.monotonic() > heard_at + 2 * self.timeout:
                 raise UsageError("the gateway did not send the job's card; see that any ACL allows `pull` and `chunk`")
-            line.send(Packet.of(self.device, download.pull(time.monotonic())))
-            for payload in line.hear(Chunk.KIND, time.monotonic() + self.patience):
-                if (chunk := Chunk.decode(payload)).blob == hello.card:
+            connection.send(Packet.of(self.device, download.pull(time.monotonic())))
+            for payload in connection.hear(Chunk.KIND, time.monotonic() + self.timeout):
+                chunk = Chunk.decode(payload)
+                if chunk.blob == hello.card:
                     heard_at = time.monotonic()
                     if download.receive(chunk, heard_at) or download.complete:
                         break
-        try:
-            return Card.decode(inflate(download.contents(), MAX_CARD_BYTES))
-        except ValueError as error:
-            raise ProtocolError("the job's card is unreadable; is the gateway's tierfed newer?") from error
+        return read_card(download.contents())
 
 
-def _fit(card: Card, data: Path | str | None, tier: str | None) -> Finding:
-    for model in card.models.values() if tier else ():
-        model.tier(tier or "")
+def _check_fit(card: Card, data: Path | str | None, tier: str | None) -> Finding:
+    """Check that the pinned tier and the data fit the job."""
+    if tier:
+        for model in card.models.values():
+            model.tier(tier)  # This raises if the model has no such tier.
     if data is None:
         return Finding("job", True, "its card arrived; give --data to see whether that fits")
     if not Path(data).exists():

@@ -36,10 +36,12 @@ from tierfed_agent.tasks.train import sgd
 ECHOES = 5
 ECHO_BYTES = 32_000
 ECHO_TIMEOUT = 60.0
+_NO_RESERVE = -1
+"""A battery reserve that is never reached."""
 
 
 class _Manifest(msgspec.Struct):
-    """A device has no safetensors or pydantic, with which to load a whole bundle."""
+    """The part of `bundle.json` that a profile needs. A device lacks the libraries that load a whole bundle."""
 
     job: dict[str, Any]
     card: Card
@@ -55,49 +57,70 @@ def profile(
     mqtt: str | None = None,
     credentials: Path | str | None = None,
 ) -> Board:
-    """Train the bundle's widest tier that fits on random data. What cannot be measured is taken from `like`."""
+    """Measure this device by training the bundle's widest tier that fits, on random data.
+
+    What cannot be measured is taken from `like`.
+    """
     hardware = LinuxHardware()
     folder = Path(bundle)
+    card, batch = _read_bundle(folder)
+    memory = hardware.read().memory
+    tiers = card.models[MAIN].tiers
+    fitting = [tier for tier in tiers if memory is None or tier.ram(batch) <= memory]
+    tier = fitting[0] if fitting else tiers[-1]
+    session = _training_session(folder, tier, threads)
+
+    measured = dict[str, float]()
+    if mqtt or credentials:
+        server = Server.from_url(mqtt, Credentials.read(credentials) if credentials else None)
+        measured["link"], measured["latency"] = _echo(server.spare())
+    if watts:
+        measured["idle_watts"] = _mean_while(watts, lambda: time.sleep(seconds / 2))
+    _train(card, tier, batch, session, Meter(hardware, _NO_RESERVE, seconds / 10))  # Caches and clocks warm up.
+    meter = Meter(hardware, _NO_RESERVE, seconds)
+    read_watts = watts if watts else lambda: 0.0
+    active_watts = _mean_while(read_watts, lambda: _train(card, tier, batch, session, meter))
+    measured["speed"] = meter.usage.operations / meter.usage.seconds
+    if watts:
+        measured["active_watts"] = max(active_watts, measured["idle_watts"])
+    return _board(like, measured, memory, f"{tier.parameters:,} parameters, batch {batch}, threads {threads}")
+
+
+def _read_bundle(folder: Path) -> tuple[Card, int]:
+    """Return a bundle's card, and its job's batch size."""
     try:
         manifest = msgspec.json.decode((folder / "bundle.json").read_bytes(), type=_Manifest)
-        batch = int(manifest.job["train"]["batch"])
+        return manifest.card, int(manifest.job["train"]["batch"])
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"{folder} is not a bundle; make one with `tierfed export JOB --out FOLDER`") from error
-    memory = hardware.read().memory
-    tiers = manifest.card.models[MAIN].tiers
-    tier = next((one for one in tiers if memory is None or one.ram(batch) <= memory), tiers[-1])
+
+
+def _training_session(folder: Path, tier: Tier, threads: int) -> Session:
+    """Check and load a tier's training graph from a bundle."""
     graph = (folder / "graphs" / MAIN / f"{tier.name}.train.onnx").read_bytes()
     if digest(graph) != tier.graphs["train"].digest:
         raise UsageError(f"the bundle {folder} is damaged; copy or export it again")
     check_graph(graph)
-    session = Session(graph, threads)
-    found = dict[str, float]()
-    if mqtt or credentials:
-        server = Server.from_url(mqtt, Credentials.read(credentials) if credentials else None)
-        found["link"], found["latency"] = _echo(server.spare())
-    if watts:
-        found["idle_watts"] = _mean_while(watts, lambda: time.sleep(seconds / 2))
-    _train(manifest.card, tier, batch, session, Meter(hardware, -1, seconds / 10))  # Caches and clocks warm up.
-    meter = Meter(hardware, -1, seconds)
-    active = _mean_while(watts or float, lambda: _train(manifest.card, tier, batch, session, meter))
-    found["speed"] = meter.usage.operations / meter.usage.seconds
-    if watts:
-        found["active_watts"] = max(active, found["idle_watts"])
-    measured = f"measured on {platform.machine()}, {date.today()}"
+    return Session(graph, threads)
+
+
+def _board(like: Board, measured: dict[str, float], memory: int | None, workload: str) -> Board:
+    """Put the measured figures in the place of those of `like`, and say where each figure comes from."""
+    figures: dict[str, float | None] = {name: rounded(value) for name, value in measured.items()}
+    if memory is not None:
+        figures["memory"] = memory
     sources = dict.fromkeys(FIGURES, "an estimate, taken from another board")
-    sources |= dict.fromkeys([*found, *["memory"] * (memory is not None)], measured)
-    sources["speed"] += f": {tier.parameters:,} parameters, batch {batch}, threads {threads}"
-    figures = msgspec.to_builtins(replace(like, sources=sources)) | {
-        name: rounded(value) for name, value in found.items()
-    }
-    return Board(**figures | {"memory": like.memory if memory is None else memory})
+    sources |= dict.fromkeys(figures, f"measured on {platform.machine()}, {date.today()}")
+    sources["speed"] += f": {workload}"
+    return Board(**msgspec.to_builtins(replace(like, sources=sources)) | figures)
 
 
 def watts_in(path: Path) -> float:
-    """Linux gives power in microwatts."""
+    """Read the watts drawn from a file. One under `/sys` is in microwatts, as Linux gives power."""
     scale = 1e-6 if path.resolve().is_relative_to("/sys") else 1.0
     try:
-        watts = abs(float(path.read_text(encoding="utf-8-sig").strip().rstrip("Ww").replace(",", "."))) * scale
+        text = path.read_text(encoding="utf-8-sig").strip().rstrip("Ww")
+        watts = abs(float(text.replace(",", "."))) * scale
     except ValueError:
         watts = np.nan
     if not (isfinite(watts) and watts <= 5000):
@@ -106,6 +129,7 @@ def watts_in(path: Path) -> float:
 
 
 def _mean_while(read: Callable[[], float], work: Callable[[], None]) -> float:
+    """Return the mean of readings that are taken while the work runs on another thread."""
     with ThreadPoolExecutor(1) as thread:
         readings = list[float]()
         running = thread.submit(work)
@@ -117,11 +141,13 @@ def _mean_while(read: Callable[[], float], work: Callable[[], None]) -> float:
 
 
 def _train(card: Card, tier: Tier, batch: int, session: Session, meter: Meter) -> None:
-    """Until the meter stops it, and at a rate of zero, so that nothing can diverge."""
+    """Train until the meter stops it, at a learning rate of zero so that nothing can diverge."""
     rng = np.random.default_rng(0)
     schema = card.data
     empty = Dataset.empty(card.data)
-    x = rng.random((batch, *empty.x.shape[1:])).astype(empty.x.dtype) * (not schema.has_tokens)
+    x = rng.random((batch, *empty.x.shape[1:])).astype(empty.x.dtype)
+    if schema.has_tokens:
+        x = np.zeros_like(x)  # Token 0 is in every vocabulary.
     data = Dataset(x, np.zeros((batch, *empty.y.shape[1:]), empty.y.dtype))
     task = Task(
         id="0",
@@ -146,7 +172,7 @@ def _train(card: Card, tier: Tier, batch: int, session: Session, meter: Meter) -
 
 
 def _echo(server: Server) -> tuple[float, float]:
-    """Bytes a second and the one-way delay, from messages to itself on a topic that no gateway reads."""
+    """Return the link's bytes a second and one-way delay, from messages to itself on a topic that no gateway reads."""
     name = echo_name(server.credentials.id if server.credentials else secrets.token_hex(4))
     topics = server.topics()
     inbox = Inbox[None]()
@@ -165,7 +191,9 @@ def _echo(server: Server) -> tuple[float, float]:
     link.open()
     try:
         wait()
-        small, large = (min(trip(size) for _ in range(ECHOES)) for size in (1, ECHO_BYTES))
+        small = min(trip(1) for _ in range(ECHOES))
+        large = min(trip(ECHO_BYTES) for _ in range(ECHOES))
     finally:
         link.close()
-    return 2 * ECHO_BYTES / max(large - small, large / 10), small / 2
+    transfer_seconds = max(large - small, large / 10)
+    return 2 * ECHO_BYTES / transfer_seconds, small / 2

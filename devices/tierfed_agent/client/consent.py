@@ -21,6 +21,8 @@ _NONE = Protection()
 
 @dataclass(frozen=True)
 class Consent:
+    """What a device's owner has stated about protection, and the objections that follow from it."""
+
     required: Protection = field(default_factory=Protection)
     """The least that the owner accepts, whatever the device remembers."""
     allowed: Protection | None = None
@@ -33,6 +35,7 @@ class Consent:
         return cls(required, None if allow is None else Protection.parse(allow))
 
     def demands_more_than(self, protection: Protection) -> bool:
+        """Say whether the owner requires more than this protection."""
         return protection.shortfall(self.required) is not None
 
     def objection_to_job(self, remembered: Protection, hello: Hello) -> str | None:
@@ -54,13 +57,16 @@ class Consent:
             return objection
         least = self._least(remembered)
         offered = _protection_of(task, hello)
-        if least.masked and (exposed := _unmasked_part(task)):
+        unmasked = _unmasked_part(task)
+        if least.masked and unmasked:
             offered = replace(offered, masked=False, cohort=0)
-            return self._explain(f"the gateway asks for {exposed} with no mask", least, offered, offered)
-        if least.noisy and (exposed := _noiseless_part(task)):
+            return self._explain(f"the gateway asks for {unmasked} with no mask", least, offered, offered)
+        noiseless = _noiseless_part(task)
+        if least.noisy and noiseless:
             offered = Protection(masked=offered.masked, cohort=offered.cohort)
-            return self._explain(f"the gateway asks for {exposed} with no noise", least, offered, offered)
-        if _trains(task) and (shortfall := offered.shortfall(least)):
+            return self._explain(f"the gateway asks for {noiseless} with no noise", least, offered, offered)
+        shortfall = offered.shortfall(least)
+        if _trains(task) and shortfall:
             return self._explain(f"the job {shortfall}", least, offered, offered)
         return None
 
@@ -80,13 +86,18 @@ class Consent:
         return kept.at_least(_protection_of(task, hello))
 
     def _kept(self, remembered: Protection) -> Protection:
+        """Return the remembered protection, lowered as far as the owner allows."""
         return remembered if self.allowed is None else remembered.at_most(self.allowed)
 
     def _least(self, remembered: Protection) -> Protection:
+        """Return the least protection that the device accepts."""
         return self._kept(remembered).at_least(self.required)
 
     def _explain(self, fault: str, least: Protection, offered: Protection, assumed: Protection) -> str:
-        """`assumed` is the `offered` protection, with the benefit of the doubt for what is not known yet."""
+        """Word an objection, with its remedy.
+
+        `assumed` is the `offered` protection, with the benefit of the doubt for what is not known yet.
+        """
         if self.demands_more_than(assumed):
             return f"it declines, since {fault} and its agent runs with --require {self.required}"
         return (

@@ -50,13 +50,13 @@ from tierfed_agent.tasks.meter import AT_THE_RESERVE, Meter
 from tierfed_agent.tasks.worker import Finished, Paused, Work
 
 SHARE_FOR_WORK = 0.9
-"""Of the time until the deadline. The rest is for the upload."""
+"""The share of the time until the deadline that work may take. The rest is for the upload."""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Save:
-    """Make this state durable before carrying out the actions that follow."""
+    """An action: make this state durable before carrying out the actions that follow."""
 
     state: AgentState
 
@@ -73,6 +73,8 @@ Action = Packet | Work | Save | Keep | Done
 
 
 class Agent:
+    """A device's side of the protocol. It does no I/O and no arithmetic, but returns actions for its driver."""
+
     def __init__(
         self,
         device: str,
@@ -87,13 +89,15 @@ class Agent:
         held_schema: Schema | None = None,
         consent: Consent | None = None,
     ) -> None:
-        """It fetches finished models in these `formats`, except the files whose digests are `held`.
+        """Make an agent that fetches finished models in these `formats`, except those whose digests are `held`.
 
-        `held_schema` describes the data that those files take.
+        `held_schema` describes the data that the held files take.
         """
         self.id = device
         self._consent = consent or Consent()
-        self.state = state.withholding() if self._consent.demands_more_than(state.protection) else state
+        if self._consent.demands_more_than(state.protection):
+            state = state.withholding()
+        self.state = state
         self._too_little_noise: str | None = None
         """The objection to a task with too little noise. It stands until the job changes."""
         self.cache = cache or Cache()
@@ -101,36 +105,49 @@ class Agent:
         self._reporter = Reporter(device, hardware, data, tier, profile)
         self._hello: Hello | None = None
         self._card: Card | None = None
-        self._supplies = TaskBlobs(self.cache)
+        self._blobs = TaskBlobs(self.cache)
         self._models = ModelFetcher(self._send, formats, held, self.cache, held_schema)
         self._done: Done | None = None
+        """The news that the job has ended, which is held back until the models have been fetched."""
         self._download: BlobReceiver | None = None
+        """The download of the card, or of a blob for the task."""
         self._task: Task | None = None
         self._task_ends = inf
         self._last_task: str | None = None
+        """The id of the newest task that it has accepted or declined."""
         self._meter: Meter | None = None
         """Set while a worker has a task, which may be one that was abandoned."""
         self._working_on: Task | None = None
+        """The last task that was given to the worker."""
         self._conversation: Conversation | None = None
+        """The exchanges with the gateway within the present task."""
         self._paused: Paused | None = None
         self._work_ends = inf
-        self._wakes_at = -inf
+        self._asleep_until = -inf
+        """When the device's sleep ends."""
         self._actions: list[Action] = []
 
     @property
     def wake_at(self) -> float:
-        asking = self._conversation.wake_at if self._conversation else inf
-        return min(self._reporter.due_at, self._models.wake_at, self._download.retry_at if self._download else asking)
+        """The time at which the agent next needs a tick."""
+        due = [self._reporter.due_at, self._models.wake_at]
+        if self._download:
+            due.append(self._download.retry_at)
+        elif self._conversation:
+            due.append(self._conversation.wake_at)
+        return min(due)
 
     @property
     def busy(self) -> bool:
+        """Whether it has a task, or its worker has yet to let go of one."""
         return bool(self._task or self._meter)
 
     def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
+        """Take one event, and return the actions to carry out in order. A bad message is logged and ignored."""
         try:
             match event:
                 case Connected():
-                    self._wakes_at = -inf
+                    self._asleep_until = -inf
                     self._report(now)
                     if self._download:
                         self._send(self._download.pull(now))
@@ -161,47 +178,71 @@ class Agent:
         self._actions.append(Save(state))
 
     def _receive(self, message: Message, now: float) -> None:
-        pending = self.state.pending
-        conversation = self._conversation
         match message:
             case Hello():
                 self._greet(message, now)
-            case Note() if conversation and self._paused and message.task == self._last_task:
-                conversation.noted(message, self._paused.ask.largest_answer, now)
-            case Chunk() | Pull() if conversation and conversation.wants(message):
-                if answer := conversation.receive(message, now):
+            case Task():
+                self._on_task(message, now)
+            case Note():
+                if self._conversation and self._paused and message.task == self._last_task:
+                    self._conversation.noted(message, self._paused.ask.largest_answer, now)
+            case Chunk() | Pull() if self._conversation and self._conversation.wants(message):
+                if answer := self._conversation.receive(message, now):
                     self._resume(answer, now)
-            case Task() if pending and pending.result.task == message.id and not self._task:
-                self._send(pending.result)
-            case Task() if self._is_past(message.id):
-                log.debug("%s ignored the late task %s", self.id, message.id)
-            case Task() if message.id != self._last_task:
-                self._accept(message, now)
-            case Task() if not self._task:
-                self._send(Decline(task=message.id, reason="it has already given up this task"))
+            case Chunk():
+                self._on_chunk(message, now)
+            case Pull():
+                self._serve_upload(message)
+            case Verdict():
+                self._on_verdict(message, now)
             case Offer() if self._hello and self._takes_models():
-                self._models.offered(message, chunk_for(self._reporter.link, self._hello.chunk), now)
-            case Chunk() if self._models.wants(message):
-                if keep := self._models.receive(message, now):
-                    self._actions.append(keep)
-                if not self._models.busy:
-                    self._report(now)
-            case Chunk() if self._download:
-                self._take(self._download, message, now)
-            case Pull() if pending and self._hello and pending.result.upload == message.blob:
-                for chunk in serve(pending.upload, message, self._hello.chunk):
-                    self._send(chunk)
-            case Verdict() if pending and pending.result.task == message.task:
-                self._save(self.state.settled(message.used))
-                if self._task and self._task.id == message.task:
-                    self._abandon(now)
-            case Verdict() if self._task and self._task.id == message.task:
-                self._abandon(now)
+                self._models.offered(message, self._chunk_size(), now)
             case Done():
                 self._done = message
 
+    def _on_task(self, task: Task, now: float) -> None:
+        """Accept a new task, or answer a repeated one with what has become of it."""
+        pending = self.state.pending
+        if pending and pending.result.task == task.id and not self._task:
+            self._send(pending.result)
+        elif self._is_past(task.id):
+            log.debug("%s ignored the late task %s", self.id, task.id)
+        elif task.id != self._last_task:
+            self._accept(task, now)
+        elif not self._task:
+            self._send(Decline(task=task.id, reason="it has already given up this task"))
+
+    def _on_chunk(self, chunk: Chunk, now: float) -> None:
+        """Pass a chunk to the download of finished models, or else to that of the card or the task."""
+        if self._models.wants(chunk):
+            if keep := self._models.receive(chunk, now):
+                self._actions.append(keep)
+            if not self._models.busy:
+                self._report(now)
+        elif self._download:
+            self._take(self._download, chunk, now)
+
+    def _serve_upload(self, pull: Pull) -> None:
+        pending = self.state.pending
+        if pending and self._hello and pending.result.upload == pull.blob:
+            for chunk in serve(pending.upload, pull, self._hello.chunk):
+                self._send(chunk)
+
+    def _on_verdict(self, verdict: Verdict, now: float) -> None:
+        """Settle the pending result, and drop the task if it is still running."""
+        pending = self.state.pending
+        if pending and pending.result.task == verdict.task:
+            self._save(self.state.settled(verdict.used))
+        if self._task and self._task.id == verdict.task:
+            self._abandon(now)
+
+    def _chunk_size(self) -> int:
+        """Return the size of chunk that suits the link, within the gateway's limit."""
+        assert self._hello
+        return chunk_for(self._reporter.link, self._hello.chunk)
+
     def _takes_models(self) -> bool:
-        """A model that works here is not given up for one of a job that the device's data does not fit."""
+        """Say whether to fetch offered models. One that works here is not given up for one that the data misfits."""
         if self._models.schema is None:
             return True
         if not self._card:
@@ -209,11 +250,12 @@ class Agent:
         return self._card.data == self._models.schema or not self._reporter.misfit
 
     def _is_past(self, task: str) -> bool:
-        """A late copy of a task must neither displace a newer one, nor be trained a second time."""
+        """Say whether a task is a late copy, which must neither displace a newer task nor be trained again."""
         done = self.state.pending.result.task if self.state.pending else self.state.last
         return task == done or any(precedes(task, other) for other in (done, self._last_task) if other)
 
     def _tick(self, now: float) -> None:
+        """Retry whatever has timed out, and report if that is due."""
         self._models.tick(now)
         if self._conversation:
             self._conversation.tick(now)
@@ -226,6 +268,7 @@ class Agent:
             self._report(now, routine=True)
 
     def _greet(self, hello: Hello, now: float) -> None:
+        """Take the gateway's greeting, and fetch the job's card unless the device has it."""
         if hello.size > MAX_CARD_BYTES:
             raise ProtocolError(f"a card of {hello.size:,} bytes is over the limit of {MAX_CARD_BYTES:,}")
         known = self._hello
@@ -238,12 +281,14 @@ class Agent:
             if self._card:
                 self._report(now)
             return
-        self._card = self._last_task = None
+        self._card = None
+        self._last_task = None
         if self._task:
             self._abandon(now)
         if hello.run != self.state.run:
             self._save(self.state.in_run(hello.run))
-        if contents := self._supplies.cached(card := Blob(digest=hello.card, size=hello.size)):
+        card = Blob(digest=hello.card, size=hello.size)
+        if contents := self._blobs.cached(card):
             self._download = None
             self._join(contents, now)
         else:
@@ -259,11 +304,11 @@ class Agent:
         log.info("%s holds the gateway to this protection: %s", self.id, protection)
 
     def _fetch(self, blob: Blob, now: float) -> None:
-        assert self._hello
-        self._download = KeptDownload(blob, chunk_for(self._reporter.link, self._hello.chunk), now, self.cache)
+        self._download = KeptDownload(blob, self._chunk_size(), now, self.cache)
         self._send(self._download.pull(now))
 
     def _take(self, download: BlobReceiver, chunk: Chunk, now: float) -> None:
+        """Take a chunk of the card or of a task's blob, and go on once the blob is whole."""
         try:
             if pull := download.receive(chunk, now):
                 self._send(pull)
@@ -277,7 +322,7 @@ class Agent:
             assert self._card
             if download.blob.digest in (self._task.weights, self._task.patch):
                 self._reporter.downloaded(len(contents) - download.resumed_at, now - download.started)
-            self._supplies.take(self._task, self._card, download.blob.digest, contents)
+            self._blobs.take(self._task, self._card, download.blob.digest, contents)
             self._proceed(self._task, now)
         except ProtocolError as error:
             if not self._task:
@@ -285,12 +330,16 @@ class Agent:
             self._give_up(str(error), now)
 
     def _join(self, contents: bytes, now: float) -> None:
-        """A device that does not fit the job stays in it, and reports why until the data or the job has changed."""
-        self._card = self._supplies.join(contents)
+        """Read the card and join the job.
+
+        A device that does not fit the job stays in it, and reports why until the data or the job has changed.
+        """
+        self._card = self._blobs.join(contents)
         log.info("%s joined the job", self.id)
         self._report(now)
 
     def _accept(self, task: Task, now: float) -> None:
+        """Start on a new task, or decline it for the device's protection or its battery."""
         if self._meter and self._task:
             self._send(Decline(task=task.id, reason="it is still busy with an earlier task"))
             return
@@ -308,7 +357,8 @@ class Agent:
             self._give_up(objection, now)
             return
         self._remember(self._consent.after_task(self.state.protection, self._hello, task))
-        if (charge := self._hardware.battery()) is not None and charge <= task.reserve:
+        charge = self._hardware.battery()
+        if charge is not None and charge <= task.reserve:
             self._give_up(AT_THE_RESERVE, now)
             return
         try:
@@ -319,7 +369,7 @@ class Agent:
     def _proceed(self, task: Task, now: float) -> None:
         """Fetch the next blob that the task lacks, or start work."""
         assert self._card
-        if missing := self._supplies.lacking(task, self._card):
+        if missing := self._blobs.lacking(task, self._card):
             self._fetch(missing, now)
             return
         self._download = None
@@ -328,19 +378,20 @@ class Agent:
         self._working_on = task
         self._work_ends = now + SHARE_FOR_WORK * (self._task_ends - now)
         self._meter = Meter(self._hardware, task.reserve, self._work_ends - now)
-        blobs = self._supplies.hand_over(task, self._card)
+        blobs = self._blobs.hand_over(task, self._card)
         self._actions.append(Work(self.id, task, self._card, blobs, self.state, self._meter))
 
     def _ask(self, task: Task, paused: Paused, now: float) -> None:
-        assert self._hello
+        """Send the question of a paused task to the gateway."""
         if paused.ask.pending:
             self._save(replace(self.state, pending=paused.ask.pending))
-        chunk = chunk_for(self._reporter.link, self._hello.chunk)
-        self._conversation = self._conversation or Conversation(task.id, chunk, self._send)
+        if not self._conversation:
+            self._conversation = Conversation(task.id, self._chunk_size(), self._send)
         self._paused = paused
         self._conversation.ask(paused.ask.contents, now)
 
     def _resume(self, answer: bytes, now: float) -> None:
+        """Give the paused task back to the worker, with the gateway's answer."""
         assert self._task and self._card
         self._meter = Meter(self._hardware, self._task.reserve, self._work_ends - now)
         paused = self._paused
@@ -348,34 +399,45 @@ class Agent:
         self._actions.append(Work(self.id, self._task, self._card, {}, self.state, self._meter, paused, answer))
 
     def _drop_task(self) -> None:
-        self._task = self._download = self._conversation = self._paused = None
+        self._task = None
+        self._download = None
+        self._conversation = None
+        self._paused = None
 
     def _finish(self, finished: Finished, now: float) -> None:
+        """Act on what the worker has returned."""
         self._reporter.worked(finished.usage)
         task = self._task
         self._meter = None
-        if task and task is not self._working_on:
+        outcome = finished.outcome
+        if task is None:  # It was abandoned while the worker had it.
+            self._drop_task()
+            self._report(now)
+        elif task is not self._working_on:  # A newer task has been waiting for the worker.
             if not self._download:
                 self._proceed(task, now)
-            return
-        if task and isinstance(finished.outcome, str):
-            self._give_up(finished.outcome, now)
-            return
-        if task and isinstance(finished.outcome, Paused):
-            self._ask(task, finished.outcome, now)
-            return
+        elif isinstance(outcome, str):
+            self._give_up(outcome, now)
+        elif isinstance(outcome, Paused):
+            self._ask(task, outcome, now)
+        else:
+            self._complete(task, outcome, finished.keep, now)
+
+    def _complete(self, task: Task, pending: Pending, keep: Keep | None, now: float) -> None:
+        """Save a task's result, and only then announce it."""
         self._drop_task()
-        if task and isinstance(finished.outcome, Pending):
-            result = finished.outcome.result
-            self._actions += [finished.keep] if finished.keep else []
-            self._save(replace(self.state, pending=finished.outcome))
-            self._send(result)
-            if result.steps:
-                loss = "" if result.loss is None else f", loss {result.loss}"
-                log.info("%s trained %s for %d steps%s", self.id, task.tier, result.steps, loss)
+        if keep:
+            self._actions.append(keep)
+        self._save(replace(self.state, pending=pending))
+        result = pending.result
+        self._send(result)
+        if result.steps:
+            loss = "" if result.loss is None else f", loss {result.loss}"
+            log.info("%s trained %s for %d steps%s", self.id, task.tier, result.steps, loss)
         self._report(now)
 
     def _give_up(self, reason: str, now: float) -> None:
+        """Decline the present task, and tell the gateway why."""
         assert self._task
         log.warning("%s declined a task: %s", self.id, reason)
         self._send(Decline(task=self._task.id, reason=messages.brief(reason)))
@@ -391,7 +453,8 @@ class Agent:
             self._report(now)
 
     def _sleep(self, seconds: float, now: float) -> None:
-        self._wakes_at = now + seconds
+        """Give up any task, and tell the gateway when the device will be back."""
+        self._asleep_until = now + seconds
         if self._task:
             self._send(Decline(task=self._task.id, reason="it is going to sleep"))
         self._drop_task()
@@ -400,7 +463,7 @@ class Agent:
         self._report(now)
 
     def _describe(self, report: Report) -> Report:
-        """For a client that is more than a device."""
+        """Return the report to send. A subclass that is more than a device, such as a child gateway, amends it."""
         return report
 
     def _review_job(self) -> str | None:
@@ -421,19 +484,21 @@ class Agent:
         return self._consent.objection_to_job(protection, self._hello) or self._too_little_noise
 
     def _report(self, now: float, routine: bool = False) -> None:
+        """Tell the gateway where the device stands. A `routine` report may be left out if it has no news."""
         objection = self._review_job()
         if objection and routine:  # A ping is answered with a greeting, in case one with better terms was lost.
             self._send(Ping())
         awaited = self.state.pending.result.task if self.state.pending else None
+        introduce = bool(self._card) and not self._last_task
         report = msgspec.structs.replace(
-            self._describe(self._reporter.read(bool(self._card) and not self._last_task, objection)),
+            self._describe(self._reporter.read(introduce, objection)),
             run=self.state.run if self._card else None,
             task=self._task.id if self._task else awaited,
             busy=self.busy,
             models=self._models.dealt_with,
-            wakes=ceil(self._wakes_at - now) if now < self._wakes_at else None,
+            wakes=ceil(self._asleep_until - now) if now < self._asleep_until else None,
         )
         if self._reporter.should_send(report, self._hello if self._card else None, routine, now):
             self._send(report)
         if report.wakes:
-            self._reporter.due_at = self._wakes_at
+            self._reporter.due_at = self._asleep_until

@@ -21,10 +21,12 @@ from tierfed_agent.storage.state import Keep
 MAX_CATALOG_BYTES = 4 << 20
 MAX_MODEL_BYTES = 256 << 20
 GIVE_UP_AFTER = 60.0
-"""Seconds of silence. The gateway offers again after the next report."""
+"""The seconds of silence after which a download is dropped. The gateway offers again after the next report."""
 
 
 class ModelFetcher:
+    """Fetches an offer: first its catalog, and then each file that the device can run and does not have."""
+
     def __init__(
         self,
         send: Callable[[Message], None],
@@ -33,9 +35,10 @@ class ModelFetcher:
         cache: Cache,
         schema: Schema | None = None,
     ) -> None:
-        """`held` has the digests of the files that the device already keeps, and `schema` the data that they take."""
+        """Start from the device's present files: `held` has their digests, and `schema` the data that they take."""
         self.schema = schema
         self.dealt_with: str | None = None
+        """The digest of the last catalog that was fetched or declined."""
         self._send = send
         self._formats = formats
         self._held = set(held)
@@ -44,8 +47,8 @@ class ModelFetcher:
         self._cache = cache
         self._catalog: Offered | None = None
         self._fetched: dict[str, bytes] = {}
-        self._chunk = 0
-        self._heard = 0.0
+        self._chunk_size = 0
+        self._heard_at = 0.0
 
     @property
     def busy(self) -> bool:
@@ -56,10 +59,11 @@ class ModelFetcher:
         return self._download.retry_at if self._download else inf
 
     def offered(self, offer: Offer, chunk: int, now: float) -> None:
+        """Start to fetch an offer, unless it has been dealt with or is being fetched."""
         if offer.catalog != self.dealt_with and not (self.busy and offer == self._offer):
             self._drop()
             self._offer = offer
-            self._chunk = chunk
+            self._chunk_size = chunk
             if offer.size > MAX_CATALOG_BYTES:
                 self._decline(f"its catalog is over the limit of {MAX_CATALOG_BYTES:,} bytes")
             else:
@@ -69,8 +73,9 @@ class ModelFetcher:
         return self._download is not None and chunk.blob == self._download.blob.digest
 
     def receive(self, chunk: Chunk, now: float) -> Keep | None:
+        """Take a chunk, and return the models once all of them are there."""
         assert self._download
-        self._heard = now
+        self._heard_at = now
         try:
             if pull := self._download.receive(chunk, now):
                 self._send(pull)
@@ -80,23 +85,30 @@ class ModelFetcher:
             return None
 
     def tick(self, now: float) -> None:
-        if now >= self._heard + GIVE_UP_AFTER:
+        """Pull again after a timeout, or drop the download after a long silence."""
+        if now >= self._heard_at + GIVE_UP_AFTER:
             self._drop()
         elif self._download and now >= self._download.retry_at:
             self._send(self._download.retry(now))
 
     def _fetch(self, blob: Blob, now: float) -> None:
-        self._download = KeptDownload(blob, self._chunk, now, self._cache)
-        self._heard = now
+        self._download = KeptDownload(blob, self._chunk_size, now, self._cache)
+        self._heard_at = now
         self._send(self._download.pull(now))
 
     def _take(self, download: BlobReceiver, now: float) -> Keep | None:
+        """Take a finished blob, and then fetch the next one or return the models."""
         assert self._offer
         self._fetched[download.blob.digest] = download.contents()
-        catalog = self._catalog = self._catalog or self._runnable(self._fetched[download.blob.digest])
+        if self._catalog is None:  # The first blob is the catalog itself.
+            self._catalog = self._runnable(self._fetched[download.blob.digest])
+        catalog = self._catalog
         contents = {}
-        for file in (file for file in catalog.files if file.digest not in self._held):
-            if isinstance(found := self._put_together(file, catalog), Blob):
+        for file in catalog.files:
+            if file.digest in self._held:
+                continue
+            found = self._put_together(file, catalog)
+            if isinstance(found, Blob):
                 self._fetch(found, now)
                 return None
             if file.format == "onnx":
@@ -109,8 +121,12 @@ class ModelFetcher:
         return Keep(Catalog(run=catalog.run, data=catalog.data, files=catalog.files), contents)
 
     def _put_together(self, file: ModelFile, catalog: Offered) -> bytes | Blob:
-        """The file, or the next blob that it takes."""
-        if not (parts := catalog.parts.get(file.digest)):
+        """Return a file's contents, or the next blob that it needs.
+
+        A file may come in two parts, so that weights which the device holds from a task need not be sent again.
+        """
+        parts = catalog.parts.get(file.digest)
+        if not parts:
             return self._fetched.get(file.digest) or Blob(digest=file.digest, size=file.size)
         if parts.rest.digest not in self._fetched:
             return parts.rest
@@ -119,8 +135,10 @@ class ModelFetcher:
         if digest(weights) != parts.check:
             if parts.weights.digest not in self._fetched:
                 return parts.weights
-            weights = unpacked(self._fetched[parts.weights.digest], (file.size - len(rest)) // 4, parts.check)
-        if digest(contents := rest[: parts.at] + weights + rest[parts.at :]) != file.digest:
+            parameters = (file.size - len(rest)) // 4
+            weights = unpacked(self._fetched[parts.weights.digest], parameters, parts.check)
+        contents = rest[: parts.at] + weights + rest[parts.at :]
+        if digest(contents) != file.digest:
             raise ProtocolError("a file's parts do not match its checksum")
         return contents
 
@@ -130,6 +148,7 @@ class ModelFetcher:
         self._fetched = {}
 
     def _runnable(self, contents: bytes) -> Offered:
+        """Read a catalog, keep only the files in formats that the device can run, and check their sizes."""
         try:
             catalog = Offered.decode(contents)
         except ValueError as error:
@@ -137,12 +156,11 @@ class ModelFetcher:
         files = tuple(file for file in catalog.files if file.format in self._formats)
         if catalog.format > FORMAT or not files:
             raise ProtocolError("this device can run none of the files")
-        sizes = (
-            [file.size for file in files],
-            [blob.size for one in catalog.parts.values() for blob in (one.rest, one.weights)],
-        )
-        if any(min(some, default=1) <= 0 or sum(some) > MAX_MODEL_BYTES for some in sizes):
-            raise ProtocolError(f"a file is empty, or all are over the limit of {MAX_MODEL_BYTES:,} bytes")
+        file_sizes = [file.size for file in files]
+        part_sizes = [blob.size for parts in catalog.parts.values() for blob in (parts.rest, parts.weights)]
+        for sizes in (file_sizes, part_sizes):
+            if any(size <= 0 for size in sizes) or sum(sizes) > MAX_MODEL_BYTES:
+                raise ProtocolError(f"a file is empty, or all are over the limit of {MAX_MODEL_BYTES:,} bytes")
         return replace(catalog, files=files)
 
     def _decline(self, reason: str) -> None:

@@ -16,41 +16,50 @@ from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.task_table import abilities
 from tierfed_agent.tasks.meter import Rates, Usage
 
-LONGEST_KNOCK = 30.0
-TELLING_BYTES = 16_384
-TELLING_SECONDS = 3.0
+LONGEST_RETRY_INTERVAL = 30.0
+"""The most seconds between reports while no gateway has answered."""
+LEAST_TIMED_BYTES = 16_384
+LEAST_TIMED_SECONDS = 3.0
 """A download that is smaller and quicker than these shows the link's delay, and not its rate."""
 log = logging.getLogger(__name__)
 
 
 class Reporter:
+    """Writes a device's reports, and decides which of them are worth sending."""
+
     def __init__(
         self, device: str, hardware: Hardware, data: Callable[[Schema], Sized], pin: str | None, profile: Board | None
     ):
         self.rates = Rates()
         self.due_at = inf
+        """When the next routine report is due."""
         self.misfit: str | None = None
         """Why the device's data or pinned tier does not fit the job."""
         self._samples = 0
-        self._logged: str | None = None
+        self._logged_problem: str | None = None
         self._device = device
         self._hardware = hardware
         self._data = data
-        self._pin = pin
+        self._pinned_tier = pin
         self._profile = profile
         self._last = Report()
         self._skipped = 0
-        self._knock_every = 1.0
+        self._retry_interval = 1.0
 
     @property
     def link(self) -> float | None:
-        return self.rates.link or (self._profile.link if self._profile else None)
+        """The link's bytes a second, as measured or else as the profile rates it."""
+        if self.rates.link:
+            return self.rates.link
+        return self._profile.link if self._profile else None
 
     def downloaded(self, size: int, seconds: float) -> None:
-        if size >= TELLING_BYTES or seconds >= TELLING_SECONDS or not self.link:
+        """Learn the link's rate from a download, if that was long enough or nothing else is known."""
+        if size >= LEAST_TIMED_BYTES or seconds >= LEAST_TIMED_SECONDS or not self.link:
             self.rates.downloaded(size, seconds)
 
     def worked(self, usage: Usage) -> None:
+        """Learn speed and drain from a task, allowing for any charge that came in meanwhile."""
         last = self._last
         inflow = None
         if last.harvest is not None and self._profile and not last.mains:
@@ -64,11 +73,11 @@ class Reporter:
         self._samples = 0
         self.misfit = None
         if not card:
-            self._logged = None
+            self._logged_problem = None
             return
         try:
-            if self._pin:
-                next(iter(card.models.values())).tier(self._pin)
+            if self._pinned_tier:
+                next(iter(card.models.values())).tier(self._pinned_tier)
             self._samples = len(self._data(card.data))
         except UsageError as error:
             self.misfit = str(error)
@@ -86,7 +95,7 @@ class Reporter:
         report = Report(
             can=abilities(),
             protocol=messages.PROTOCOL,
-            tier=self._pin,
+            tier=self._pinned_tier,
             samples=min(self._samples, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),
             charging=readings.charging,
@@ -113,24 +122,30 @@ class Reporter:
         )
 
     def should_send(self, report: Report, hello: Hello | None, routine: bool, now: float) -> bool:
-        """A routine report is left out if it has no news. With no `hello`, the device knocks ever more slowly."""
+        """Say whether to send a report, and set when the next is due.
+
+        A routine report is left out if it has no news. Until a gateway has greeted the device with a `hello`, the
+        retry interval doubles each time.
+        """
         if hello:
             self.due_at = now + hello.every
         else:
-            self._knock_every = min(2 * self._knock_every, LONGEST_KNOCK)
-            self.due_at = now + self._knock_every
+            self._retry_interval = min(2 * self._retry_interval, LONGEST_RETRY_INTERVAL)
+            self.due_at = now + self._retry_interval
         self._skipped += 1
-        dull = hello and routine and self._skipped < hello.slowdown and not (report.task or report.busy)
-        if dull and not _has_news(report, self._last):
+        is_idle = not (report.task or report.busy)
+        may_skip = hello and routine and is_idle and self._skipped < hello.slowdown
+        if may_skip and not _has_news(report, self._last):
             return False
         self._last = report
         self._skipped = 0
         return True
 
     def _log_change(self, problem: str | None) -> None:
-        if problem == self._logged:
+        """Log a problem when it begins, changes or ends."""
+        if problem == self._logged_problem:
             return
-        self._logged = problem
+        self._logged_problem = problem
         if problem:
             log.warning("%s cannot train: %s", self._device, problem)
         else:
@@ -138,15 +153,24 @@ class Reporter:
 
 
 def _has_news(new: Report, old: Report) -> bool:
+    """Say whether a report differs enough from the last one that was sent."""
     exact = ("run", "task", "busy", "models", "samples", "charging", "mains", "problem", "wakes")
     return (
         any(getattr(new, name) != getattr(old, name) for name in exact)
         or _moved(new.battery, old.battery, 0.005)
         or _moved(new.temperature, old.temperature, 3)
-        or _moved(new.harvest and log1p(new.harvest), old.harvest and log1p(old.harvest), 0.1)
-        or _moved(new.memory and log1p(new.memory), old.memory and log1p(old.memory), 0.2)
+        or _moved(_log_scale(new.harvest), _log_scale(old.harvest), 0.1)
+        or _moved(_log_scale(new.memory), _log_scale(old.memory), 0.2)
     )
 
 
+def _log_scale(reading: float | None) -> float | None:
+    """Put a reading on a scale on which a difference is a relative change."""
+    return None if reading is None else log1p(reading)
+
+
 def _moved(new: float | None, old: float | None, enough: float) -> bool:
-    return new is not old if new is None or old is None else abs(new - old) >= enough
+    """Say whether a reading has changed by enough, or has become known or unknown."""
+    if new is None or old is None:
+        return new is not old
+    return abs(new - old) >= enough

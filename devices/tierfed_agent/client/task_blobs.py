@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tierfed.card import Blob, Card
+from tierfed.card import Blob, Card, Model
 from tierfed.compression import codec, weight_delta
 from tierfed.compression.deflate import inflate
 from tierfed.digests import digest
@@ -22,20 +22,25 @@ log = logging.getLogger(__name__)
 
 
 class TaskBlobs:
+    """Gathers the graphs, weights and norm statistics of a task, from the cache or from downloads."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._graphs: dict[str, bytes] = {}
+        """The graphs that have been unpacked and checked, by digest."""
         self._vectors: dict[str, bytes] = {}
         """The present task's weights, as float32, and norm statistics."""
         self._failed_patch: str | None = None
+        """The digest of a patch that did not apply, and is not to be fetched again."""
 
     def cached(self, blob: Blob) -> bytes | None:
+        """Return a blob from the cache, if it is there and whole."""
         contents = self._cache.get(f"blob.{blob.digest}")
         return contents if contents and digest(contents) == blob.digest else None
 
     def join(self, contents: bytes) -> Card:
         """Read a card, and drop from the cache whatever its job has no use for."""
-        card = _card(contents)
+        card = read_card(contents)
         name = f"blob.{digest(contents)}"
         tiers = [tier for model in card.models.values() for tier in model.tiers]
         wanted = {f"blob.{graph.digest}" for tier in tiers for graph in tier.graphs.values()}
@@ -47,11 +52,15 @@ class TaskBlobs:
         return card
 
     def lacking(self, task: Task, card: Card) -> Blob | None:
-        """The next blob to fetch. A task that this agent cannot do is refused here, before anything is fetched."""
-        self._vectors = {name: one for name, one in self._vectors.items() if name in (task.weights, task.norm)}
+        """Return the next blob to fetch, or None if the task has all that it needs.
+
+        A task that this agent cannot do is refused here, before anything is fetched.
+        """
+        self._vectors = {name: vector for name, vector in self._vectors.items() if name in (task.weights, task.norm)}
         for graph in _graphs_for(task, card):
             if graph.digest not in self._graphs:
-                if not (contents := self.cached(graph)):
+                contents = self.cached(graph)
+                if not contents:
                     return graph
                 self._graphs[graph.digest] = _graph(contents)
         if task.norm and task.norm not in self._vectors:
@@ -59,7 +68,8 @@ class TaskBlobs:
             return Blob(digest=task.norm, size=codec.dense_size(2 * channels))
         if task.weights in self._vectors:
             return None
-        if task.check and (held := self._cache.held(task.tier)):
+        held = self._cache.held(task.tier) if task.check else b""
+        if held:
             if digest(held) == task.check:
                 self._vectors[task.weights] = held
                 return None
@@ -68,6 +78,7 @@ class TaskBlobs:
         return Blob(digest=task.weights, size=task.size)
 
     def take(self, task: Task, card: Card, name: str, contents: bytes) -> None:
+        """Unpack and keep the downloaded blob whose digest is `name`."""
         length = card.models[task.model].tier(task.tier).parameters
         if name == task.patch:
             try:
@@ -86,19 +97,23 @@ class TaskBlobs:
             self._cache.put(f"blob.{name}", contents)
 
     def hand_over(self, task: Task, card: Card) -> dict[str, bytes]:
-        """All that the task needs, by digest."""
+        """Return all that the task needs, by digest, and let go of weights that are unlikely to be needed again."""
         blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
         if task.check or not TASK_KINDS[task.kind].retains_weights:
             self._vectors = {}
         return blobs
 
     def _hold(self, task: Task, values: bytes) -> None:
+        """Keep weights for the task, and in the cache as the base of the next patch."""
         self._vectors[task.weights] = values
         self._cache.put(f"held.{task.tier}", values)
 
 
 def unpacked(blob: bytes, length: int, check: str | None, held: bytes = b"") -> bytes:
-    """Compressed weights as float32, proven to be those that the gateway has."""
+    """Decode compressed weights to float32, and check that they are those that the gateway has.
+
+    `held` is the weights that a patch applies to.
+    """
     base = np.frombuffer(held, "<f4") if len(held) == 4 * length else None
     values = weight_delta.decode(blob, length, base).astype("<f4", copy=False).tobytes()
     if digest(values) != check:
@@ -107,27 +122,38 @@ def unpacked(blob: bytes, length: int, check: str | None, held: bytes = b"") -> 
 
 
 def _graphs_for(task: Task, card: Card) -> list[Blob]:
+    """Return the graphs that a task needs. A task that this agent does not know how to do raises ProtocolError."""
     if task.kind not in TASK_KINDS or task.slice not in RULES or task.model not in card.models:
         raise ProtocolError(f"this agent does not know a {task.kind} task on a {task.slice} slice of {task.model}")
     if task.codec not in codec.ENCODINGS:
         raise ProtocolError(f"this agent does not know the codec {task.codec}")
     model = card.models[task.model]
     tier = model.tier(task.tier)
+    nested_graph = "distil" if task.distil else "train"
     wanted = [(model.tier(name), "norm") for name in task.measured_tiers]
-    wanted += [(model.tier(name), "distil" if task.distil else "train") for name in task.nested_tiers]
+    wanted += [(model.tier(name), nested_graph) for name in task.nested_tiers]
     wanted += [(tier, name) for name in assemble(task).graphs]
     for owner, name in wanted:
         if name not in owner.graphs or owner.graphs[name].size > MAX_GRAPH_BYTES:
             raise ProtocolError(f"the {name} graph of {owner.name} is missing, or over {MAX_GRAPH_BYTES:,} bytes")
-    largest = max(codec.dense_size(tier.parameters), weight_delta.largest_size(tier.parameters, len(model.tensors)))
-    if (size := max(task.size, task.patch_size)) > largest or not task.size or (task.patch and not task.patch_size):
-        raise ProtocolError(f"the weights of {tier.name} cannot take {size:,} bytes")
+    _check_weight_sizes(task, model)
     return [owner.graphs[name] for owner, name in wanted]
+
+
+def _check_weight_sizes(task: Task, model: Model) -> None:
+    """Refuse a task whose weights or patch are empty, or larger than any encoding of its tier."""
+    tier = model.tier(task.tier)
+    largest = max(codec.dense_size(tier.parameters), weight_delta.largest_size(tier.parameters, len(model.tensors)))
+    size = max(task.size, task.patch_size)
+    is_empty = not task.size or (task.patch and not task.patch_size)
+    if size > largest or is_empty:
+        raise ProtocolError(f"the weights of {tier.name} cannot take {size:,} bytes")
 
 
 # Agents in one process share what they have in common, so that an emulated fleet holds one copy of it.
 @lru_cache(maxsize=1)
-def _card(contents: bytes) -> Card:
+def read_card(contents: bytes) -> Card:
+    """Unpack a job's card, as the gateway sends it."""
     try:
         return Card.decode(inflate(contents, MAX_CARD_BYTES))
     except ValueError as error:
@@ -136,5 +162,7 @@ def _card(contents: bytes) -> Card:
 
 @lru_cache(maxsize=32)
 def _graph(contents: bytes) -> bytes:
-    check_graph(graph := inflate(contents, MAX_GRAPH_BYTES))
+    """Unpack a graph, and check that it is safe to run."""
+    graph = inflate(contents, MAX_GRAPH_BYTES)
+    check_graph(graph)
     return graph

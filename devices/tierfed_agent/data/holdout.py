@@ -13,7 +13,11 @@ from tierfed.data.overlap import overlap_reach
 from tierfed.util.arrays import Indices, Mask
 
 LEAST_MARGIN = 2
+"""The fewest samples that go unused on each side of a held-out stretch."""
 LEAST_STRETCH = 8
+"""The fewest samples in a held-out stretch."""
+_SCRAMBLE = np.uint32(0x9E3779B1)
+"""The multiplier of Fibonacci hashing, which spreads checksums evenly over 32 bits."""
 
 
 def split_rows(data: Dataset, share: float, device: str) -> tuple[Indices, Indices]:
@@ -29,11 +33,13 @@ def split_rows(data: Dataset, share: float, device: str) -> tuple[Indices, Indic
     stretch = max(LEAST_STRETCH, 2 * margin)
     salt = crc32(device.encode())
     checksums = np.fromiter((crc32(row.tobytes(), salt) for row in data.x), np.uint32, len(data))
+    # A sample is held out if any of `stretch` samples starts a stretch, which then happens with probability `share`.
     chance = 1 - (1 - share) ** (1 / stretch)
-    starts = checksums * np.uint32(0x9E3779B1) < chance * 2**32
+    starts = checksums * _SCRAMBLE < chance * 2**32
     # The first samples have exactly one stretch, so that chance cannot leave a small device without any.
     period = max(round(stretch / share), stretch + 2 * margin + 1)
-    starts[:period] = everything[:period] == salt % (period - stretch - 2 * margin)
+    first_start = salt % (period - stretch - 2 * margin)
+    starts[:period] = everything[:period] == first_start
 
     held = _following(starts, margin, stretch)
     trained = ~_following(starts, 0, stretch + 2 * margin)

@@ -10,7 +10,7 @@ from tierfed_agent.data.sample_store import SampleStore
 
 
 class LocalData:
-    """Reads the samples whenever they are asked for, unless nothing has changed since the last time."""
+    """A device's samples, which are read whenever they are asked for, unless nothing has changed meanwhile."""
 
     def __init__(self, path: Path | None, store: SampleStore) -> None:
         self._path = path
@@ -34,6 +34,7 @@ class LocalData:
             return self._data
 
     def _read(self, schema: Schema) -> Dataset:
+        """Join the data file and the recorded samples that fit the job."""
         files = [read_data(self._path, schema)] if self._path else []
         stored = len(self._store)
         recorded = self._store.read(schema)
@@ -45,10 +46,12 @@ class LocalData:
         return data
 
     def _file_revision(self) -> list[tuple[int, ...]]:
+        """Return a value that changes whenever a data file does."""
         if self._path is None:
             return []
         try:
-            stats = [path.stat() for path in (sorted(self._path.iterdir()) if self._path.is_dir() else [self._path])]
+            paths = sorted(self._path.iterdir()) if self._path.is_dir() else [self._path]
+            stats = [path.stat() for path in paths]
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
         return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]

@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class _Recorded(NamedTuple):
+    """One sample, as it was recorded."""
+
     place: int
+    """Its place in the order of recording."""
     x: Floats
     y: Any
 
@@ -54,7 +57,8 @@ class SampleStore:
         except (TypeError, ValueError) as error:
             raise UsageError(f"record(x, y): x must be numbers, and y a number or a word ({error})") from error
         with self._lock, self._database as database:
-            _check(_Recorded(0, values, json.loads(label)), dict(database.execute("SELECT name, value FROM settings")))
+            settings = dict(database.execute("SELECT name, value FROM settings"))
+            _check(_Recorded(0, values, json.loads(label)), settings)
             row = (json.dumps(values.shape), values.tobytes(), label)
             newest = database.execute("INSERT INTO samples (shape, x, y) VALUES (?, ?, ?)", row).lastrowid
             database.execute("DELETE FROM samples WHERE id <= ? - ?", (newest, self._capacity))
@@ -64,7 +68,7 @@ class SampleStore:
             return int(self._database.execute("SELECT count(*) FROM samples").fetchone()[0])
 
     def revision(self) -> int:
-        """A number that grows with every sample recorded."""
+        """Return a number that grows with every sample recorded."""
         with self._lock:
             return int(self._database.execute("SELECT coalesce(max(id), 0) FROM samples").fetchone()[0])
 
@@ -83,14 +87,16 @@ class SampleStore:
             database.execute("DELETE FROM settings WHERE name LIKE ?", (f"{_EARLIER}%",))
 
     def read(self, schema: Schema) -> Dataset:
-        """The samples that fit the job. Those recorded before it was known may not; they stay, unused."""
+        """Return the samples that fit the job. Those recorded before it was known may not; they stay, unused."""
         with self._lock:
             rows = self._database.execute("SELECT shape, x, y FROM samples ORDER BY id").fetchall()
+        # Samples of one shape and one class, or one shape of target, are checked together.
         alike: dict[tuple[str, str], list[_Recorded]] = {}
         for place, (shape, x, y) in enumerate(rows):
-            kind = (shape, y if schema.task == "classification" else str(np.shape(json.loads(y))))
+            label = json.loads(y)
+            label_kind = y if schema.task == "classification" else str(np.shape(label))
             values = np.frombuffer(x, "<f4").reshape(json.loads(shape))
-            alike.setdefault(kind, []).append(_Recorded(place, values, json.loads(y)))
+            alike.setdefault((shape, label_kind), []).append(_Recorded(place, values, label))
         parts = [part for samples in alike.values() for part in _fitting(samples, schema)]
         places = [sample.place for samples, _ in parts for sample in samples]
         if unused := len(rows) - len(places):
@@ -99,12 +105,16 @@ class SampleStore:
         return Dataset.join([Dataset.empty(schema), *(data for _, data in parts)]).take(np.argsort(places))
 
     def close(self) -> None:
+        """Close the store's database."""
         with self._lock:
             self._database.close()
 
 
 def _check(sample: _Recorded, settings: dict[str, str]) -> None:
-    """A switch to the wrong bundle must not cost the samples that the application records meanwhile."""
+    """Refuse a sample that fits neither the present job nor an earlier one.
+
+    A switch to the wrong bundle must not cost the samples that the application records meanwhile.
+    """
     earlier = (Schema.decode(text) for name, text in settings.items() if name.startswith(_EARLIER))
     if "schema" in settings and not any(_fitting([sample], schema) for schema in earlier):
         _dataset([sample], Schema.decode(settings["schema"]))
@@ -116,7 +126,10 @@ def _dataset(samples: list[_Recorded], schema: Schema) -> Dataset:
 
 
 def _fitting(samples: list[_Recorded], schema: Schema) -> list[tuple[list[_Recorded], Dataset]]:
+    """Return the samples that fit, in groups with their data. If the whole list does not, each is tried alone."""
     try:
         return [(samples, _dataset(samples, schema))]
     except UsageError:
-        return [part for sample in samples for part in _fitting([sample], schema)] if len(samples) > 1 else []
+        if len(samples) <= 1:
+            return []
+        return [part for sample in samples for part in _fitting([sample], schema)]

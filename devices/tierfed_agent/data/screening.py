@@ -24,13 +24,14 @@ class Screened:
 
 
 _latest = WeakKeyDictionary[Dataset, tuple[object, Screened]]()
+"""For each data set, the settings that it was last screened with, and the answer."""
 
 
 def screen(data: Dataset, schema: Schema, task: Task, device: str) -> Screened:
-    """Sort the samples for a task. The answer is remembered for as long as the data and the task's terms stay."""
-    terms = (schema, task.holdout, task.leaves_out_glitches, task.limit, device)
-    if data not in _latest or _latest[data][0] != terms:
-        _latest[data] = terms, _screen(data, schema, task, device)
+    """Sort the samples for a task. The answer is remembered for as long as the data and the task's settings stay."""
+    settings = (schema, task.holdout, task.leaves_out_glitches, task.limit, device)
+    if data not in _latest or _latest[data][0] != settings:
+        _latest[data] = settings, _screen(data, schema, task, device)
     return _latest[data][1]
 
 
@@ -38,8 +39,11 @@ def _screen(data: Dataset, schema: Schema, task: Task, device: str) -> Screened:
     rows, held_out = split_rows(data, task.holdout, device)
     if not task.leaves_out_glitches or schema.has_tokens:
         return Screened(rows, held_out, None)
-    left_out = glitched(data, schema, task.limit or (schema.usual.limit if schema.usual else 0.0))
+    limit = task.limit
+    if not limit and schema.usual:
+        limit = schema.usual.limit
+    left_out = glitched(data, schema, limit)
     survey = Readings.of(data, schema, left_out).survey(schema)
-    if left_out[rows].all():
+    if left_out[rows].all():  # Nothing is left to train on, so nothing is held out.
         return Screened(np.flatnonzero(~left_out), held_out[:0], survey)
     return Screened(rows[~left_out[rows]], held_out[~left_out[held_out]], survey)

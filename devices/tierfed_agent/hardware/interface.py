@@ -6,10 +6,10 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Readings:
-    """None means unknown."""
+    """A device's battery, power, memory, load and temperature. None means unknown."""
 
     battery: float | None = None
-    """From 0 to 1."""
+    """The charge, from 0 to 1."""
     charging: bool | None = None
     mains: bool | None = None
     memory: int | None = None
@@ -23,16 +23,16 @@ class Readings:
 
 
 class Hardware(Protocol):
-    """What to implement for a device's own sensors."""
+    """The interface to implement for a device's own sensors."""
 
     def read(self) -> Readings:
-        """Fresh readings, for a report."""
+        """Return fresh readings, for a report."""
 
     def battery(self) -> float | None:
-        """A recent charge. Training asks before every step, so this must be cheap."""
+        """Return a recent charge. Training asks before every step, so this must be cheap."""
 
     def clock(self) -> float:
-        """Monotonic seconds, by which work is timed."""
+        """Return monotonic seconds, by which work is timed."""
 
     def worked(self, operations: int) -> None:
-        """Hears of each batch's arithmetic, so that an emulated board can spend time and charge on it."""
+        """Take note of a batch's operations, so that an emulated board can spend time and charge on them."""

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class LinuxHardware:
+    """The sensors of a Linux device, read from `/sys` and `/proc`."""
+
     def __init__(
         self,
         battery_file: Path | str | None = None,
@@ -30,10 +32,10 @@ class LinuxHardware:
         memory: int | None = None,
         root: Path = Path("/"),
     ) -> None:
-        """The file or command gives a percentage, then optionally `charging`, `discharging` or `mains`, then
-        optionally `solar` and the panel's watts.
+        """Take the battery from a file or a command if one is given, and else from the kernel.
 
-        `memory` caps the free bytes reported. `root` is where `sys` and `proc` lie.
+        Either gives a percentage, then optionally `charging`, `discharging` or `mains`, then optionally `solar` and
+        the panel's watts. `memory` caps the free bytes reported. `root` is where `sys` and `proc` lie.
         """
         if battery_file and battery_command:
             raise UsageError("give --battery-file or --battery-command, not both")
@@ -45,25 +47,31 @@ class LinuxHardware:
         self._charge: float | None = None
         self._poll_at = 0.0
         self._complaint = ""
+        """The last error that was logged, so that it is not logged again."""
 
     def read(self) -> Readings:
         return replace(self._power(), memory=self._memory(), load=self._load(), temperature=self._temperature())
 
     def battery(self) -> float | None:
-        return self._power().battery if self.clock() >= self._poll_at else self._charge
+        if self.clock() >= self._poll_at:
+            return self._power().battery
+        return self._charge
 
     def clock(self) -> float:
         return time.monotonic()
 
     def worked(self, operations: int) -> None:
-        """Real work takes its own time and charge."""
+        """Do nothing, since real work takes its own time and charge."""
 
     def _power(self) -> Readings:
+        """Read the battery and power supply, and remember the charge until the next poll."""
         power = self._hat() if self._file or self._command else self._power_supplies()
-        self._charge, self._poll_at = power.battery, self.clock() + self._poll_every
+        self._charge = power.battery
+        self._poll_at = self.clock() + self._poll_every
         return power
 
     def _hat(self) -> Readings:
+        """Read the battery's file or command. If that fails, the battery is unknown."""
         try:
             power = _parse_battery(self._hat_text())
         except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -82,6 +90,7 @@ class LinuxHardware:
             return file.read(200)
 
     def _power_supplies(self) -> Readings:
+        """Read the batteries and chargers that the kernel knows."""
         supplies = [
             supply
             for supply in sorted(self._root.glob("sys/class/power_supply/*"))
@@ -91,24 +100,29 @@ class LinuxHardware:
         online = [_number(supply / "online") for supply in supplies if supply not in batteries]
         charges = [charge for charge in map(_charge, batteries) if charge is not None]
         states = {_text(battery / "status") for battery in batteries} - {"", "Unknown"}
+        is_online_known = any(state is not None for state in online)
         return Readings(
             battery=sum(charges) / len(charges) if charges else None,
             charging="Charging" in states if states else None,
-            mains=any(online) if set(online) - {None} else None,
+            mains=any(online) if is_online_known else None,
         )
 
     def _memory(self) -> int | None:
         found = re.search(r"MemAvailable:\s*(\d+) kB", _text(self._root / "proc/meminfo"))
-        limits = (int(found[1]) * 1024 if found else None, self._memory_limit)
-        return min((limit for limit in limits if limit is not None), default=None)
+        if not found:
+            return self._memory_limit
+        available = int(found[1]) * 1024
+        return available if self._memory_limit is None else min(available, self._memory_limit)
 
     def _load(self) -> float | None:
         found = re.match(r"\d+\.\d+", _text(self._root / "proc/loadavg"))
         return float(found[0]) / (os.cpu_count() or 1) if found else None
 
     def _temperature(self) -> float | None:
+        """Return the temperature of the hottest zone whose reading is plausible."""
         zones = map(_number, self._root.glob("sys/class/thermal/thermal_zone*/temp"))
-        return max((zone / 1000 for zone in zones if zone is not None and -60_000 < zone < 150_000), default=None)
+        degrees = [millidegrees / 1000 for millidegrees in zones if millidegrees is not None]
+        return max((reading for reading in degrees if -60 < reading < 150), default=None)
 
 
 def _split_command(command: str) -> list[str]:
@@ -122,19 +136,30 @@ def _split_command(command: str) -> list[str]:
 
 
 def _parse_battery(text: str) -> Readings:
+    """Read what a battery's file or command gives, such as `87% charging`."""
     found = _BATTERY_TEXT.fullmatch(text.strip())
-    if not found or (percent := float(found["percent"].replace(",", "."))) > 100:
+    if not found or _decimal(found["percent"]) > 100:
         raise ValueError(f"expected a percentage from 0 to 100, and found {text.strip()[:40]!r}")
-    power = Readings(battery=percent / 100, harvest=float(found["watts"].replace(",", ".")) if found["watts"] else None)
+    harvest = _decimal(found["watts"]) if found["watts"] else None
+    power = Readings(battery=_decimal(found["percent"]) / 100, harvest=harvest)
     if not found["state"]:
         return power
     state = found["state"].lower()
     return replace(power, charging=state == "charging", mains=state == "mains")
 
 
+def _decimal(text: str) -> float:
+    """Read a number whose decimal mark is a point or a comma."""
+    return float(text.replace(",", "."))
+
+
 def _charge(battery: Path) -> float | None:
-    """Drivers differ in which files they offer, and some give readings that cannot be true."""
-    if (percent := _number(battery / "capacity")) is not None:
+    """Return a battery's charge, from 0 to 1.
+
+    Drivers differ in which files they offer, and some give readings that cannot be true.
+    """
+    percent = _number(battery / "capacity")
+    if percent is not None:
         return percent / 100 if 0 <= percent <= 100 else None
     for unit in ("energy", "charge"):
         now = _number(battery / f"{unit}_now")
@@ -145,6 +170,7 @@ def _charge(battery: Path) -> float | None:
 
 
 def _text(path: Path) -> str:
+    """Return a file's text, which is empty if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -152,5 +178,6 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
+    """Return the whole number in a file, if it holds one."""
     text = _text(path)
     return int(text) if re.fullmatch(r"-?\d+", text) else None

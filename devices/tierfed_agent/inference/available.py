@@ -8,12 +8,17 @@ from tierfed.catalog import Runnable
 
 
 def runnable_formats() -> tuple[Runnable, ...]:
-    onnx: tuple[Runnable, ...] = ("onnx",) if find_spec("onnxruntime") else ()
-    return (*onnx, "tflite", "tflite-int8") if tflite_package() else onnx
+    """Return the formats of model that this device can run, the preferred one first."""
+    formats: list[Runnable] = []
+    if find_spec("onnxruntime"):
+        formats.append("onnx")
+    if tflite_package():
+        formats += ["tflite", "tflite-int8"]
+    return tuple(formats)
 
 
 def tflite_package() -> str | None:
-    """The package whose `interpreter` module runs TFLite files here."""
+    """Return the package whose `interpreter` module runs TFLite files here, if there is one."""
     if find_spec("ai_edge_litert"):
         return "ai_edge_litert"
     # Beside NumPy 2 it imports, and then fails on the first model.

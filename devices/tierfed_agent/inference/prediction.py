@@ -22,7 +22,7 @@ class Prediction:
     label: str | int | None = None
     """The likeliest class or next token: its name or character, or its number if it has none."""
     probability: float | None = None
-    """Of that label."""
+    """The probability of that label."""
     tokens: tuple[int, ...] | None = None
     """The likeliest token at each position."""
     score: float | None = None
@@ -32,7 +32,7 @@ class Prediction:
 
 
 def as_samples(x: ArrayLike | str, schema: Schema) -> Floats:
-    """One sample or a batch, checked. Of a text, a language model takes the end."""
+    """Check one sample or a batch, and return it as float32. Of a text, a language model takes the end."""
     if isinstance(x, str) and schema.has_tokens:
         x = encode_text(x, schema)[-schema.input[0] :]
     try:
@@ -51,6 +51,7 @@ def as_samples(x: ArrayLike | str, schema: Schema) -> Floats:
 
 
 def interpret(output: Floats, schema: Schema, model: ModelFile) -> Prediction:
+    """Turn a model's output for one sample into what it means for the job's task."""
     shape = (*schema.input, schema.outputs) if schema.has_tokens else (schema.outputs,)
     if output.shape != shape:
         raise UsageError(f"its output has shape {list(output.shape)}, and should have {list(shape)}")
@@ -59,7 +60,8 @@ def interpret(output: Floats, schema: Schema, model: ModelFile) -> Prediction:
     if schema.task == "autoencoder":
         score = float(output[0])
         threshold = model.score.threshold
-        return Prediction(output, model, score=score, anomalous=None if threshold is None else score > threshold)
+        anomalous = None if threshold is None else score > threshold
+        return Prediction(output, model, score=score, anomalous=anomalous)
     tokens = tuple(output.argmax(axis=-1).tolist()) if schema.has_tokens else None
     if schema.task == "masked-token":
         return Prediction(output, model, tokens=tokens)
@@ -67,4 +69,5 @@ def interpret(output: Floats, schema: Schema, model: ModelFile) -> Prediction:
     best = int(logits.argmax())
     names = schema.labels or schema.characters or ()
     probability = float(1 / np.exp(logits - logits[best]).sum())
-    return Prediction(output, model, names[best] if best < len(names) else best, probability, tokens)
+    label = names[best] if best < len(names) else best
+    return Prediction(output, model, label, probability, tokens)

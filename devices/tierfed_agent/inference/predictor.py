@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,8 +25,19 @@ RETRY_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
+class _Stamp(NamedTuple):
+    """Where a catalog lies, and enough about its file to notice that it has been replaced."""
+
+    folder: Path
+    inode: int
+    modified: int
+    size: int
+
+
 @dataclass(frozen=True)
 class _Model:
+    """A model that is loaded and ready to run."""
+
     file: ModelFile
     schema: Schema
     run: Predict
@@ -50,9 +62,9 @@ class Predictor:
             raise UsageError(f"there is no format {format!r}; {suggest(format, SUFFIXES)}")
         self._swapping = Lock()
         self._problem = f"{folder} has no model yet; wait until `model` is not None, or name a release"
-        self._retry = float("inf")
+        self._retry_at = float("inf")
         self._seen = self._stamp()
-        self._model = self._load(self._seen[0], None) if self._seen else None
+        self._model = self._load(self._seen.folder, None) if self._seen else None
 
     @property
     def model(self) -> ModelFile | None:
@@ -61,52 +73,59 @@ class Predictor:
         return model.file if model else None
 
     def predict(self, x: ArrayLike | str) -> Prediction | list[Prediction]:
-        """One prediction for one unscaled sample, or a list for a batch, all of which come from one model."""
-        if (model := self._newest()) is None:
+        """Return a prediction for one unscaled sample, or a list for a batch, all of which come from one model."""
+        model = self._newest()
+        if model is None:
             raise UsageError(self._problem)
         samples = as_samples(x, model.schema)
-        single = samples.shape == model.schema.input
-        outputs = model.run(samples[None] if single else samples) if len(samples) else ()
-        predictions = [interpret(output, model.schema, model.file) for output in outputs]
-        return predictions[0] if single else predictions
+        if samples.shape == model.schema.input:
+            return interpret(model.run(samples[None])[0], model.schema, model.file)
+        if not len(samples):
+            return []
+        return [interpret(output, model.schema, model.file) for output in model.run(samples)]
 
-    def _stamp(self) -> tuple[Path, int, int, int] | None:
+    def _stamp(self) -> _Stamp | None:
+        """Find the catalog, in a release or in an agent's state folder."""
         for folder in (self._folder, self._folder / "models"):
             try:
                 found = (folder / CATALOG).stat()
             except OSError:
                 continue
-            return folder, found.st_ino, found.st_mtime_ns, found.st_size
+            return _Stamp(folder, found.st_ino, found.st_mtime_ns, found.st_size)
         return None
 
     def _newest(self) -> _Model | None:
-        """While one thread loads a model, the others carry on with the old one."""
+        """Return the newest good model. While one thread loads a model, the others carry on with the old one."""
         if self._due() and self._swapping.acquire(blocking=self._model is None):
             try:
                 if stamp := self._due():
-                    self._swap(stamp[0])
+                    self._swap(stamp.folder)
                     self._seen = stamp
             finally:
                 self._swapping.release()
         return self._model
 
-    def _due(self) -> tuple[Path, int, int, int] | None:
+    def _due(self) -> _Stamp | None:
+        """Return the catalog's stamp if it has changed, or if a load that failed is due to be tried again."""
         stamp = self._stamp()
-        return stamp if stamp != self._seen or time.monotonic() >= self._retry else None
+        return stamp if stamp != self._seen or time.monotonic() >= self._retry_at else None
 
     def _swap(self, folder: Path) -> None:
+        """Load the folder's model, or keep the old one and note why."""
         try:
             self._model = self._load(folder, self._model)
-            self._retry = float("inf")
+            self._retry_at = float("inf")
             self._problem = ""
         except UsageError as error:
             if str(error) != self._problem:
                 _log.warning("Not using the new model: %s", error)
             self._problem = str(error)
-            self._retry = time.monotonic() + RETRY_SECONDS
+            self._retry_at = time.monotonic() + RETRY_SECONDS
 
     def _load(self, folder: Path, old: _Model | None) -> _Model:
-        if (catalog := Catalog.load(folder)) is None:
+        """Load and try the folder's model, which must take the same input as any `old` one."""
+        catalog = Catalog.load(folder)
+        if catalog is None:
             raise UsageError(f"{folder / CATALOG} is gone; copy or release it again")
         file = self._choose(catalog, folder)
         schema = catalog.data
@@ -117,6 +136,7 @@ class Predictor:
         contents = file.read(folder)
         try:
             run = load_model(contents, file.format, self._threads)
+            # A trial on a plausible sample shows a bad file before it takes the place of a good one.
             mean = np.reshape(schema.mean, (-1, *[1] * (len(schema.input) - 1)))
             (output,) = run((np.ones((1, *schema.input)) + mean).astype(np.float32))
             interpret(output, schema, file)
@@ -128,6 +148,7 @@ class Predictor:
         return _Model(file, schema, run)
 
     def _choose(self, catalog: Catalog, folder: Path) -> ModelFile:
+        """Return the wanted file of the widest tier that can run here, in the preferred format."""
         files = [file for file in catalog.files if file.format in SUFFIXES]
         wanted = [file for file in files if self._tier in (None, file.tier) and self._format in (None, file.format)]
         if not wanted:
@@ -137,4 +158,5 @@ class Predictor:
         usable = [file for file in wanted if file.format in runnable]
         if not usable:
             raise UsageError(". ".join(dict.fromkeys(missing_runtime(file.format) for file in wanted)))
-        return min(usable, key=lambda file: (file.tier != usable[0].tier, runnable.index(file.format)))
+        widest = [file for file in usable if file.tier == usable[0].tier]
+        return min(widest, key=lambda file: runnable.index(file.format))

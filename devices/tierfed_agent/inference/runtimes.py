@@ -13,7 +13,7 @@ from tierfed_agent.inference.available import tflite_package
 
 
 def load_model(contents: bytes, format: str, threads: int = 1) -> Predict:
-    """A function of a batch, which threads may share."""
+    """Load a model's file as a function of a batch, which threads may share."""
     if format != "onnx":
         return _TFLite(contents, threads)
     from tierfed.util.onnx_session import Session
@@ -23,7 +23,7 @@ def load_model(contents: bytes, format: str, threads: int = 1) -> Predict:
 
 
 def missing_runtime(format: str) -> str:
-    """Why this device cannot run a format, and the fix."""
+    """Say why this device cannot run a format, and how to fix that."""
     if format == "onnx":
         return "ONNX models need onnxruntime: from your tierfed checkout, run pip install '.[agent]'"
     if find_spec("tflite_runtime"):
@@ -35,7 +35,7 @@ def missing_runtime(format: str) -> str:
 
 
 class _TFLite:
-    """The files take one sample at a time, as TFLite Micro requires."""
+    """A loaded TFLite model. It runs one sample at a time, since the files are made as TFLite Micro requires."""
 
     def __init__(self, contents: bytes, threads: int) -> None:
         if (package := tflite_package()) is None:

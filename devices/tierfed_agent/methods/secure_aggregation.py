@@ -2,7 +2,7 @@
 
     keys -> the roster;  shares -> the others' shares;  masked vector -> the survivors;  shares that unmask
 
-A band is the part of the model that one tier adds to the next narrower one. Only the devices that hold it mask it.
+A band is the weights that a tier has beyond the next narrower one in the round. Only the devices that hold it mask it.
 
 The protocol starts once the device has trained, so one that fails in training is no dropout.
 Its keys are never stored.

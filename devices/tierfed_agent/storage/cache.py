@@ -11,11 +11,16 @@ from tierfed.protocol.messages import Chunk, Pull
 from tierfed.protocol.transfer import BlobReceiver
 
 MOST_PARTS = 4
+"""How many unfinished downloads are kept beside the present one."""
 log = logging.getLogger(__name__)
 
 
 class Cache:
-    """In memory, for an emulated device."""
+    """A cache in memory, for an emulated device. An entry that is missing reads as empty.
+
+    An entry is named `blob.DIGEST` for a card or graph, `held.TIER` for weights, or `part.DIGEST` for an unfinished
+    download.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, bytes] = {}
@@ -24,7 +29,7 @@ class Cache:
         return self._entries.get(name, b"")
 
     def held(self, tier: str) -> bytes:
-        """The last weights of that tier that the device was sent, as float32."""
+        """Return the last weights of that tier that the device was sent, as float32."""
         return self.get(f"held.{tier}")
 
     def put(self, name: str, contents: bytes) -> None:
@@ -37,17 +42,19 @@ class Cache:
         self._entries.pop(name, None)
 
     def names(self, prefix: str) -> list[str]:
-        """Oldest first."""
+        """Return the names that start with the prefix, oldest first."""
         return [name for name in self._entries if name.startswith(prefix)]
 
 
 @lru_cache(maxsize=16)
 def _shared(contents: bytes) -> bytes:
-    """Devices that were sent the same thing hold one copy of it."""
+    """Return an equal object from before, so that devices that were sent the same thing hold one copy of it."""
     return contents
 
 
 class FolderCache(Cache):
+    """A cache on disk, with a file for each entry."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,19 +79,22 @@ class FolderCache(Cache):
         (self._folder / name).unlink(missing_ok=True)
 
     def names(self, prefix: str) -> list[str]:
-        return [path.name for path in sorted(self._folder.glob(f"{prefix}*"), key=lambda path: path.stat().st_mtime)]
+        paths = sorted(self._folder.glob(f"{prefix}*"), key=lambda path: path.stat().st_mtime)
+        return [path.name for path in paths]
 
 
 class KeptDownload(BlobReceiver):
-    """It starts from whatever an earlier attempt left in the cache, and from nothing if that proves damaged."""
+    """A download that resumes from what an earlier attempt left in the cache, and starts again if that is damaged."""
 
     def __init__(self, blob: Blob, chunk: int, now: float, cache: Cache) -> None:
         self._cache = cache
         self._name = f"part.{blob.digest}"
-        if len(received := cache.get(self._name)) >= blob.size:
+        received = cache.get(self._name)
+        if len(received) >= blob.size:
             cache.drop(self._name)
             received = b""
-        for name in [name for name in cache.names("part.") if name != self._name][:-MOST_PARTS]:
+        others = [name for name in cache.names("part.") if name != self._name]
+        for name in others[:-MOST_PARTS]:
             cache.drop(name)
         super().__init__(blob, chunk, now, received)
 

@@ -27,6 +27,7 @@ _EARLIER = "earlier/"
 _TABLES = "CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, value BLOB)"
 _ENTRY = np.dtype([("coordinate", "<u4"), ("value", "<f4")])
 _PIECE = 4096
+"""How many entries of a residual are written at a time."""
 _REMEDY = (
     "delete it, and state with --require any protection that this device had joined under. It holds that, what has "
     "yet to be sent, and any personal layers; the samples and models beside it stay"
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 class AgentStore:
+    """An agent's state folder, which only one agent may use at a time."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "agent.db"
         self._models = folder / "models"
@@ -43,10 +46,12 @@ class AgentStore:
         self.cache = FolderCache(folder / _CACHE)
 
     def load(self) -> AgentState:
+        """Read the saved state, or return an empty one if there is none."""
         try:
             check_whole(self._database)
             self._migrate()
-            if not (rows := dict(self._database.execute("SELECT name, value FROM state"))):
+            rows = dict(self._database.execute("SELECT name, value FROM state"))
+            if not rows:
                 return AgentState()
             earlier = {name.removeprefix(_EARLIER): value for name, value in rows.items() if name.startswith(_EARLIER)}
             protection = Protection.decode(rows["protection"])
@@ -55,7 +60,7 @@ class AgentStore:
             raise UsageError(f"{self._path} is damaged ({error}); {_REMEDY}") from error
 
     def _migrate(self) -> None:
-        """Format 1 knew no protection, so the device takes on that of the next job that greets it."""
+        """Upgrade from format 1, which knew no protection. The device takes on that of the next job to greet it."""
         if _format_of(self._database) == FORMAT:
             return
         try:
@@ -67,6 +72,7 @@ class AgentStore:
             raise cannot_save(self._path.parent, error) from error
 
     def save(self, state: AgentState) -> None:
+        """Replace the saved state, in one transaction."""
         try:
             with self._database as database:
                 database.execute("DELETE FROM state")
@@ -78,7 +84,7 @@ class AgentStore:
             raise cannot_save(self._path.parent, error) from error
 
     def models_held(self) -> list[str]:
-        """Their digests. If one is damaged, all are fetched again."""
+        """Return the digests of the models on disk, or none if any is damaged, so that all are fetched again."""
         try:
             catalog = Catalog.load(self._models)
             return [file.digest for file in catalog.files if file.read(self._models)] if catalog else []
@@ -94,6 +100,7 @@ class AgentStore:
         return catalog.data if catalog else None
 
     def keep(self, models: Keep) -> None:
+        """Replace the device's models with these."""
         try:
             catalog = replace_models(self._models, models.catalog, models.contents)
         except OSError as error:
@@ -128,43 +135,53 @@ def _write_run(database: sqlite3.Connection, state: AgentState, prefix: str) -> 
     rows: dict[str, str | bytes | None] = {"run": state.run, "last": state.last}
     if state.pending:
         rows |= {"result": state.pending.result.encode(), "upload": state.pending.upload}
-    for part, kept in (("", state), ("pending_", state.pending)):
-        if kept:
-            _write(database, kept.residual, f"{prefix}{part}residual")
-        if kept and len(kept.own.values):
-            _write(database, kept.own, f"{prefix}{part}own")
+    _write_weights(database, state, prefix)
+    if state.pending:
+        _write_weights(database, state.pending, f"{prefix}pending_")
     database.executemany("INSERT INTO state VALUES (?, ?)", [(prefix + name, value) for name, value in rows.items()])
 
 
+def _write_weights(database: sqlite3.Connection, holder: AgentState | Pending, prefix: str) -> None:
+    """Write the error-feedback residual, and the device's own weights if it has any."""
+    _write_residual(database, holder.residual, f"{prefix}residual")
+    if len(holder.own.values):
+        _write_residual(database, holder.own, f"{prefix}own")
+
+
 def _read_run(rows: dict[str, Any]) -> AgentState:
+    """Read what `_write_run` wrote, from rows without their prefix."""
     pending = None
     if "result" in rows:
         result = Result.decode(rows["result"])
-        pending = Pending(result, rows["upload"], _residual(rows, "pending_residual"), _own(rows, "pending_own"))
-    return AgentState(rows["run"], _residual(rows, "residual"), pending, rows["last"], _own(rows, "own"))
+        pending = Pending(
+            result, rows["upload"], _read_residual(rows, "pending_residual"), _read_own(rows, "pending_own")
+        )
+    return AgentState(rows["run"], _read_residual(rows, "residual"), pending, rows["last"], _read_own(rows, "own"))
 
 
-def _write(database: sqlite3.Connection, residual: Residual, name: str) -> None:
-    """In pieces, because binding it whole would hold several copies in memory at once."""
+def _write_residual(database: sqlite3.Connection, residual: Residual, name: str) -> None:
+    """Write a residual in pieces, because binding it whole would hold several copies in memory at once."""
     count = len(residual.values)
-    check = 0
+    checksum = 0
     database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_tier", residual.tier))
     row = database.execute("INSERT INTO state VALUES (?, zeroblob(?))", (name, count * _ENTRY.itemsize)).lastrowid
-    with database.blobopen("state", "value", row or 0) as blob:
+    assert row is not None
+    with database.blobopen("state", "value", row) as blob:
         for start in range(0, count, _PIECE):
             entries = np.empty(min(_PIECE, count - start), _ENTRY)
             entries["coordinate"] = residual.coordinates[start : start + _PIECE]
             entries["value"] = residual.values[start : start + _PIECE]
-            blob.write(piece := entries.tobytes())
-            check = zlib.crc32(piece, check)
-    database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_check", check))
+            piece = entries.tobytes()
+            blob.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+    database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_check", checksum))
 
 
-def _own(rows: dict[str, Any], name: str) -> Residual:
-    return _residual(rows, name) if name in rows else Residual()
+def _read_own(rows: dict[str, Any], name: str) -> Residual:
+    return _read_residual(rows, name) if name in rows else Residual()
 
 
-def _residual(rows: dict[str, Any], name: str) -> Residual:
+def _read_residual(rows: dict[str, Any], name: str) -> Residual:
     if zlib.crc32(rows[name]) != rows[f"{name}_check"]:
         raise ValueError("the residual does not match its checksum")
     entries = np.frombuffer(rows[name], _ENTRY)

@@ -14,7 +14,10 @@ _WORDS = "none, or any of masking, masking=DEVICES, noise, noise=MULTIPLE, epsil
 
 
 class Protection(msgspec.Struct, frozen=True, kw_only=True):
-    """The default is no protection at all. A figure that is 0 or None has not been stated."""
+    """The masking and noise that a job has, or that a device demands.
+
+    The default is no protection at all. A figure that is 0 or None has not been stated.
+    """
 
     masked: bool = False
     """Updates and norm statistics leave the device only under secure aggregation."""
@@ -23,7 +26,7 @@ class Protection(msgspec.Struct, frozen=True, kw_only=True):
     noisy: bool = False
     """The device adds its own noise to all that it sends."""
     noise: float = 0.0
-    """The deviation of that noise, as a multiple of the bound on an update's length."""
+    """The deviation of that noise, as a multiple of the bound on an update's L2 norm."""
     epsilon: float | None = None
     """The budget that the noise is sized for."""
     delta: float | None = None
@@ -49,7 +52,9 @@ class Protection(msgspec.Struct, frozen=True, kw_only=True):
         try:
             for word in text.split(","):
                 name, figure = _read_word(word.strip())
-                figures[name] = max(figure, figures.get(name, 0)) if name in ("masking", "noise") else figure
+                if name in ("masking", "noise"):  # The bare word must not undo a figure that was given beside it.
+                    figure = max(figure, figures.get(name, 0))
+                figures[name] = figure
         except ValueError:
             raise UsageError(f"{text!r} is no protection; write {_WORDS}, with numbers above 0") from None
         return cls(
@@ -67,8 +72,9 @@ class Protection(msgspec.Struct, frozen=True, kw_only=True):
             words.append(f"masking={self.cohort}" if self.cohort else "masking")
         if self.noisy:
             figures = {"noise": self.noise, "epsilon": self.epsilon, "delta": self.delta}
-            words += [f"{name}={figure:g}" for name, figure in figures.items() if figure] or ["noise"]
-        return ",".join(words) or "none"
+            stated = [f"{name}={figure:g}" for name, figure in figures.items() if figure]
+            words += stated if stated else ["noise"]
+        return ",".join(words) if words else "none"
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -122,6 +128,7 @@ def as_stated(figure: float) -> float:
 
 
 def _looseness(budget: float | None) -> float:
+    """Return a budget as a number to compare. One that is not stated sets no limit."""
     return inf if budget is None else budget
 
 

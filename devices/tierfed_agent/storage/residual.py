@@ -9,26 +9,30 @@ from tierfed.util.arrays import Floats, Indices
 
 @dataclass(frozen=True)
 class Residual:
+    """Values at some of the whole model's coordinates: an error-feedback residual, or a device's own weights."""
+
     coordinates: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
     values: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
     tier: str = ""
-    """The tier whose own weights it is owed to, if not the shared model."""
+    """The tier whose own weights it belongs to. It is empty for the shared model."""
 
     def owed_to(self, tier: str) -> "Residual":
-        """What was left over from one model means nothing to another."""
+        """Return this residual if it is that tier's, and else an empty one: it means nothing to another model."""
         return self if tier == self.tier else Residual(tier=tier)
 
     def at(self, coordinates: Indices) -> Floats:
-        """What is owed for a slice."""
+        """Return the values at a slice's coordinates, with zero where there is none."""
         if np.array_equal(coordinates, self.coordinates):
             return self.values
-        _, theirs, ours = np.intersect1d(coordinates, self.coordinates, assume_unique=True, return_indices=True)
+        _, in_slice, in_residual = np.intersect1d(
+            coordinates, self.coordinates, assume_unique=True, return_indices=True
+        )
         values = np.zeros(len(coordinates), np.float32)
-        values[theirs] = self.values[ours]
+        values[in_slice] = self.values[in_residual]
         return values
 
     def replaced(self, coordinates: Indices, values: Floats) -> "Residual":
-        """With a slice's values replaced. What is owed outside it waits until the device holds that again."""
+        """Return a copy with a slice's values replaced. Those outside it wait until the device holds them again."""
         if np.array_equal(coordinates, self.coordinates):
             return Residual(self.coordinates, values, self.tier)
         if not len(self.coordinates):

@@ -19,19 +19,22 @@ class Keep:
 
 @dataclass(frozen=True)
 class Pending:
-    """A finished task that awaits its verdict."""
+    """A finished task that awaits its verdict, which is the gateway's word on whether it used the result."""
 
     result: Result
     upload: bytes
     residual: Residual
-    """This and `own` take effect only if the gateway uses the result."""
+    """The new error-feedback residual. This and `own` take effect only if the gateway uses the result."""
     own: Residual = field(default_factory=Residual)
 
 
 @dataclass(frozen=True)
 class AgentState:
+    """All that an agent saves. It is never changed, but replaced as a whole."""
+
     run: str | None = None
     residual: Residual = field(default_factory=Residual)
+    """The error-feedback residual: what compression has left unsent."""
     pending: Pending | None = None
     last: str | None = None
     """The last task that had its verdict."""
@@ -44,17 +47,18 @@ class AgentState:
 
     def in_run(self, run: str) -> "AgentState":
         """Return the state with which the device takes part in that run."""
+        source = AgentState()
+        earlier = self.earlier
         if self._belongs_to(run):
             source = self
-            earlier = self.earlier
         else:
-            source = self.earlier if self.earlier and self.earlier._belongs_to(run) else AgentState()
+            if self.earlier and self.earlier._belongs_to(run):  # The operator has switched back.
+                source = self.earlier
+                earlier = None
             has_worked = self.last or self.pending or len(self.own.values)
             if has_worked:
                 earlier = replace(self, protection=Protection(), earlier=None)
-            else:
-                earlier = None if source is self.earlier else self.earlier
-        if source.run != run:  # After a rollback, what was owed to the model no longer applies.
+        if source.run != run:  # After a rollback, the error-feedback residual no longer applies.
             source = AgentState(run, own=source.own)
         return replace(source, protection=self.protection, earlier=earlier)
 
@@ -66,14 +70,17 @@ class AgentState:
         if not used:
             return state
         # Of an earlier run, only the personal layers are worth their memory once this run is under way.
-        earlier = self.earlier and AgentState(self.earlier.run, last=self.earlier.last, own=self.earlier.own)
+        earlier = self.earlier
+        if earlier:
+            earlier = AgentState(earlier.run, last=earlier.last, own=earlier.own)
         return replace(state, residual=self.pending.residual, own=self.pending.own, earlier=earlier)
 
     def withholding(self) -> "AgentState":
         """Return the state without any upload that is waiting. Its verdict still counts, if it was sent before."""
-        pending = self.pending and replace(self.pending, upload=b"")
-        return replace(self, pending=pending, earlier=self.earlier and self.earlier.withholding())
+        pending = replace(self.pending, upload=b"") if self.pending else None
+        earlier = self.earlier.withholding() if self.earlier else None
+        return replace(self, pending=pending, earlier=earlier)
 
     def _belongs_to(self, run: str) -> bool:
-        """A rollback or a restored backup changes only what follows the dot in a run's name."""
+        """Say whether this state is of that run. A rollback or a restore changes only what follows the name's dot."""
         return (self.run or "").partition(".")[0] == run.partition(".")[0]

@@ -8,15 +8,19 @@ from tierfed_agent.hardware.interface import Hardware
 AT_THE_RESERVE = "the battery reached the reserve"
 _KEPT_FREE = 0.2
 """The share of a task's time that optional work never takes."""
+_RECHARGE = 0.02
+"""A rise of the battery by more than this is a recharge."""
 
 
 @dataclass
 class Usage:
+    """The operations, time and charge that a piece of work took."""
+
     operations: int = 0
     seconds: float = 0.0
     """Time spent in batches."""
     fall: float = 0.0
-    """Of the battery, from its first reading to its last."""
+    """The share of the battery that was lost, from its first reading to its last."""
     watched: float = 0.0
     """The seconds of work between those readings, while the battery was not full."""
     tick: float = 1.0
@@ -30,27 +34,22 @@ class Meter:
         self.hardware = hardware
         self.usage = Usage()
         self.floor = reserve + RESERVE_MARGIN
+        """The charge at which work stops."""
         self.ends = hardware.clock() + seconds
         self._spare_until = self.ends - _KEPT_FREE * seconds
         self.stopped: str | None = None
         """Why the task must end. Another thread may set it."""
         self._charge: float | None = None
         self._drop = 0.0
+        """The least fall that the gauge has shown in one batch, or 0 before it has shown any."""
         self._batch_started = hardware.clock()
         self._batch_seconds = 0.0
 
     def may_continue(self) -> bool:
-        """True if one more batch, costing what the last did, stays above the reserve and within the deadline."""
+        """Say whether one more batch, costing what the last did, stays above the reserve and within the deadline."""
         charge = self.hardware.battery()
-        usage = self.usage
         if charge is not None:
-            if self._charge is not None and charge < 1:
-                usage.fall += self._charge - charge
-                usage.watched += self._batch_seconds
-                usage.tick = min(usage.tick, abs(self._charge - charge) or 1)
-                if charge < self._charge:
-                    self._drop = min(self._drop or 1, self._charge - charge)
-            self._charge = charge
+            self._note_charge(charge)
             if charge - 2 * self._drop <= self.floor:
                 self.stopped = AT_THE_RESERVE
         self._batch_started = self.hardware.clock()
@@ -58,11 +57,26 @@ class Meter:
             self.stopped = "the deadline came"
         return self.stopped is None
 
+    def _note_charge(self, charge: float) -> None:
+        """Add the change since the last reading to the usage. A full battery hides what work costs."""
+        previous = self._charge
+        self._charge = charge
+        if previous is None or charge >= 1:
+            return
+        fall = previous - charge
+        self.usage.fall += fall
+        self.usage.watched += self._batch_seconds
+        if fall != 0:
+            self.usage.tick = min(self.usage.tick, abs(fall))
+        if fall > 0:
+            self._drop = min(self._drop, fall) if self._drop else fall
+
     def has_time_to_spare(self) -> bool:
         """Say whether a batch that the task can do without would still end well before the deadline."""
         return not self.stopped and self.hardware.clock() + self._batch_seconds < self._spare_until
 
     def count(self, operations: int) -> None:
+        """Record the batch that has just ended, which took so many operations."""
         self.hardware.worked(operations)
         self._batch_seconds = self.hardware.clock() - self._batch_started
         self.usage.operations += operations
@@ -75,21 +89,31 @@ class Rates:
     def __init__(self) -> None:
         self.speed: float | None = None
         self.link: float | None = None
-        self._charge: float | None = None
-        self._dropped = self._seconds = 0.0
+        self._lowest_charge: float | None = None
+        self._dropped = 0.0
+        self._seconds = 0.0
         self._tick = 1.0
 
     @property
     def drain(self) -> float | None:
-        """A whole percent may tick over in a task that cost far less, so one tick of the gauge tells nothing."""
-        return self._dropped / self._seconds if self._dropped > 2 * self._tick and self._seconds else None
+        """The share of the battery that a second of work takes.
+
+        A whole percent may tick over in a task that cost far less, so one tick of the gauge tells nothing.
+        """
+        if self._dropped > 2 * self._tick and self._seconds:
+            return self._dropped / self._seconds
+        return None
 
     def downloaded(self, size: int, seconds: float) -> None:
+        """Learn the link's rate from a download of `size` bytes."""
         if seconds > 0:
             self.link = _smoothed(self.link, size / seconds)
 
     def worked(self, usage: Usage, inflow: float | None) -> None:
-        """`inflow` is the share of the battery that came in each second, or None if that is not known."""
+        """Learn speed and drain from a piece of work.
+
+        `inflow` is the share of the battery that came in each second, or None if that is not known.
+        """
         if usage.seconds > 0:
             self.speed = _smoothed(self.speed, usage.operations / usage.seconds)
         if inflow is not None:
@@ -98,15 +122,18 @@ class Rates:
             self._tick = min(self._tick, usage.tick)
 
     def saw_battery(self, charge: float | None) -> None:
-        """A recharge starts the drain afresh, so that one bad estimate does not last."""
-        if charge is not None:
-            if self._charge is not None and charge > self._charge + 0.02:
-                self._charge = None
-                self._dropped = 0.0
-                self._seconds = 0.0
-                self._tick = 1.0
-            self._charge = min(charge, self._charge or charge)
+        """Note the charge. A recharge starts the drain's estimate afresh, so that a bad one does not last."""
+        if charge is None:
+            return
+        if self._lowest_charge is not None and charge > self._lowest_charge + _RECHARGE:
+            self._lowest_charge = None
+            self._dropped = 0.0
+            self._seconds = 0.0
+            self._tick = 1.0
+        self._lowest_charge = min(charge, self._lowest_charge) if self._lowest_charge else charge
 
 
 def _smoothed(old: float | None, new: float) -> float:
-    return max(1.0, new if old is None else (old + new) / 2)
+    """Return a moving average of a rate. It is at least 1, which is the least that a report can hold."""
+    average = new if old is None else (old + new) / 2
+    return max(1.0, average)
