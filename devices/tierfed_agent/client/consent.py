@@ -14,12 +14,15 @@ from tierfed.card import FRONT
 from tierfed.privacy.gaussian import VOTE
 from tierfed.protocol.messages import Hello, Task
 from tierfed_agent.storage.protection import Protection, as_stated
+from tierfed_agent.task_table import TASK_KINDS
 
 _NONE = Protection()
 
 
 @dataclass(frozen=True)
 class Consent:
+    """What a device's owner has stated about protection, and the objections that follow from it."""
+
     required: Protection = field(default_factory=Protection)
     """The least that the owner accepts, whatever the device remembers."""
     allowed: Protection | None = None
@@ -32,6 +35,7 @@ class Consent:
         return cls(required, None if allow is None else Protection.parse(allow))
 
     def demands_more_than(self, protection: Protection) -> bool:
+        """Say whether the owner requires more than this protection."""
         return protection.shortfall(self.required) is not None
 
     def objection_to_job(self, remembered: Protection, hello: Hello) -> str | None:
@@ -53,13 +57,16 @@ class Consent:
             return objection
         least = self._least(remembered)
         offered = _protection_of(task, hello)
-        if least.masked and (exposed := _unmasked_part(task)):
+        unmasked = _unmasked_part(task)
+        if least.masked and unmasked:
             offered = replace(offered, masked=False, cohort=0)
-            return self._explain(f"the gateway asks for {exposed} with no mask", least, offered, offered)
-        if least.noisy and (exposed := _noiseless_part(task)):
+            return self._explain(f"the gateway asks for {unmasked} with no mask", least, offered, offered)
+        noiseless = _noiseless_part(task)
+        if least.noisy and noiseless:
             offered = Protection(masked=offered.masked, cohort=offered.cohort)
-            return self._explain(f"the gateway asks for {exposed} with no noise", least, offered, offered)
-        if task.kind == "train" and (shortfall := offered.shortfall(least)):
+            return self._explain(f"the gateway asks for {noiseless} with no noise", least, offered, offered)
+        shortfall = offered.shortfall(least)
+        if _trains(task) and shortfall:
             return self._explain(f"the job {shortfall}", least, offered, offered)
         return None
 
@@ -75,17 +82,22 @@ class Consent:
 
     def after_task(self, remembered: Protection, hello: Hello, task: Task) -> Protection:
         """Return what the device remembers once it has agreed to a task."""
-        kept = self._kept(remembered) if task.kind == "train" else remembered
+        kept = self._kept(remembered) if _trains(task) else remembered
         return kept.at_least(_protection_of(task, hello))
 
     def _kept(self, remembered: Protection) -> Protection:
+        """Return the remembered protection, lowered as far as the owner allows."""
         return remembered if self.allowed is None else remembered.at_most(self.allowed)
 
     def _least(self, remembered: Protection) -> Protection:
+        """Return the least protection that the device accepts."""
         return self._kept(remembered).at_least(self.required)
 
     def _explain(self, fault: str, least: Protection, offered: Protection, assumed: Protection) -> str:
-        """`assumed` is the `offered` protection, with the benefit of the doubt for what is not known yet."""
+        """Word an objection, with its remedy.
+
+        `assumed` is the `offered` protection, with the benefit of the doubt for what is not known yet.
+        """
         if self.demands_more_than(assumed):
             return f"it declines, since {fault} and its agent runs with --require {self.required}"
         return (
@@ -110,39 +122,25 @@ def _whole_noise(task: Task) -> float:
     return task.noise / hypot(1, task.noise * VOTE / task.count_noise)
 
 
+def _trains(task: Task) -> bool:
+    return task.kind in TASK_KINDS and TASK_KINDS[task.kind].trains
+
+
 def _unmasked_part(task: Task) -> str | None:
-    """Name what the task would reveal that secure aggregation hides. It does not hide a mean loss or a plain score."""
+    """Name what the task would reveal that secure aggregation hides, or all of a kind that does not say."""
     if task.model == FRONT:
         return "activations and labels"
-    if task.masked and task.kind in ("train", "measure", "evaluate"):
-        return None
-    parts = {
-        "an update": task.kind == "train",
-        "norm statistics": task.measure and task.kind != "keep",
-        "activation ranges": task.kind == "evaluate" and task.samples,
-        "its scores by class": task.classes,
-        "a summary of its inputs": task.survey or task.guess,
-        f"a {task.kind} task": task.kind not in ("evaluate", "poll", "keep"),
-    }
-    return next((part for part, asked in parts.items() if asked), None)
+    kind = TASK_KINDS.get(task.kind)
+    if kind and kind.reveals_unmasked:
+        return kind.reveals_unmasked(task)
+    return f"a {task.kind} task"
 
 
 def _noiseless_part(task: Task) -> str | None:
-    """Name what the task would reveal that the device's own noise does not cover."""
+    """Name what the task would reveal that the device's noise does not cover, or all of a kind that does not say."""
     if task.model == FRONT:
         return "activations and labels"
-    if task.kind == "keep":
-        return "a score" if task.holdout else None
-    if task.kind != "train":
-        return {"measure": "norm statistics", "evaluate": "a score", "poll": "a loss"}.get(task.kind, "a task")
-    parts = {
-        "an update": not (task.noise and task.bound),
-        "a loss": not task.quiet,
-        "norm statistics": task.measure,
-        "its set of labels": task.mask_rows,
-        "class means": task.means,
-        "what earlier updates left unsent": task.feedback,
-        "a summary of its inputs": task.survey or task.guess,
-        "a verdict on its data": task.screen == "device",
-    }
-    return next((part for part, asked in parts.items() if asked), None)
+    kind = TASK_KINDS.get(task.kind)
+    if kind and kind.reveals_without_noise:
+        return kind.reveals_without_noise(task)
+    return "a task"
