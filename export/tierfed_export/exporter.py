@@ -20,8 +20,9 @@ from tierfed_export.graphs.activation_ranges import with_ranges
 from tierfed_export.graphs.emit import emit
 from tierfed_export.graphs.trace import trace
 from tierfed_export.layer_table import NoTable, with_table
-from tierfed_export.methods.device_groups import joined
-from tierfed_export.methods.split import features_graph, with_split
+from tierfed_export.methods.device_groups import join_groups
+from tierfed_export.methods.fedgh import features_graph
+from tierfed_export.methods.split import with_split
 from tierfed_export.model import user_code
 from tierfed_export.model.checkpoint import load_checkpoint
 from tierfed_export.model.dry_run import layers_in_order
@@ -42,14 +43,15 @@ def export(job: Job, *, schema: Schema | None = None, progress: Callable[[str], 
     groups = {}
     for name in job.groups:
         try:
-            own = main.job.for_group(name)
-            groups[name] = _export_model(own, tierfed.data.infer_schema(own), report)
+            group_job = main.job.for_group(name)
+            groups[name] = _export_model(group_job, tierfed.data.infer_schema(group_job), report)
         except UsageError as error:
             raise UsageError(f"group {name!r}: {error}") from error
-    return joined(main, groups) if groups else main
+    return join_groups(main, groups) if groups else main
 
 
 def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bundle:
+    """Make the bundle of one model: the job's own, or that of one device group."""
     check_metric(job.metric, schema)
     with seeded(job.seed), user_code.load(job, schema) as code:
         report(f"Building {job.model.build} at each tier's width")
@@ -84,7 +86,8 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
                 blobs[tier.graphs[graph].digest] = contents
             check_slicing(widest, network, model, name, groups, probe)
             if job.personal.merge == "fedgh":
-                blob = describe(features := features_graph(model, network))
+                features = features_graph(model, network)
+                blob = describe(features)
                 blobs[blob.digest] = features
                 tier = msgspec.structs.replace(tier, graphs=tier.graphs | {"features": blob})
             tiers.append(tier)
@@ -101,24 +104,30 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
 
 
 def with_tables(model: Model, networks: Mapping[str, Network]) -> tuple[Model, dict[str, bytes]]:
-    """With each tier's layer table, and those by digest, or else with the reason that there are none."""
+    """Give each tier its layer table for the C client, and return the model and the tables by digest.
+
+    If the C client cannot run the model, there are no tables, and the model's `no_table` says why.
+    """
     labelled = {tensor.name for tensor in model.tensors if tensor.label_axis is not None}
     try:
         tiers, tables = zip(*(with_table(tier, networks[tier.name], labelled) for tier in model.tiers), strict=True)
     except NoTable as error:
         return msgspec.structs.replace(model, no_table=str(error)), {}
-    return msgspec.structs.replace(model, tiers=tiers), {describe(one).digest: one for one in tables}
+    return msgspec.structs.replace(model, tiers=tiers), {describe(table).digest: table for table in tables}
 
 
 def build_networks(
     code: user_code.Source, job: Job, schema: Schema, stored_statistics: tuple[tuple[str, str], ...] | None = None
 ) -> tuple[dict[str, Network], Groups]:
-    """Each tier's network with its Scaler, widest first. Use them inside the `user_code.load` that gave `code`."""
+    """Build each tier's network with its Scaler, widest first, and find their index groups.
+
+    Use the networks inside the `user_code.load` that gave `code`.
+    """
     objective = choose_objective(schema, code.loss)
     modules = build_modules(code, job)
     networks = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint), stored_statistics)
     groups = find_groups(networks)
-    (top, *narrower) = networks
+    top, *narrower = networks
     scaled = scaled_tensors(networks[top], groups) if job.model.scaler else []
     student = job.slicing.ordered_dropout and job.slicing.distil
     for name in narrower:
@@ -128,6 +137,7 @@ def build_networks(
 
 
 def _write_tier(network: Network, name: str, width: float, units: dict[str, int]) -> tuple[Tier, dict[str, bytes]]:
+    """Trace a tier's network, and return its entry for the card and its ONNX graphs by name."""
     traces = {}
     graphs = {}
     for graph in network.graphs:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import isfinite
+from math import ceil, isfinite
 
 from msgspec import structs
 
@@ -29,21 +29,25 @@ STEPS = 64
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one round at one width."""
+    """What one round at one width costs a board."""
 
     width: float
     parameters: int
     ram: int
     seconds: float
     exceeds: tuple[str, ...]
-    """`"RAM"`, `"time"`, both or neither."""
+    """The limits that the round breaks: `"RAM"`, `"time"`, both or neither."""
 
 
 @dataclass(frozen=True)
 class Fit:
+    """Which widths of a model one board can train within a round's time."""
+
     board: Board
     seconds: float
+    """The time that a round may take."""
     samples: int
+    """The number of samples that a device is taken to hold."""
     batch: int
     tiers: dict[str, Cost]
     """The job's tiers, widest first."""
@@ -59,9 +63,10 @@ class Fit:
 
 
 def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, samples: int | None = None) -> Fit:
-    """By default the budget is the gateway's, and a device holds an equal share of `data.train`.
+    """Find the widest model that a board can train in one round.
 
-    A microcontroller, given by its name, runs the C client on a lean plan.
+    By default the time budget is the gateway's, and a device holds an equal share of `data.train`. A microcontroller,
+    given by its name, runs the C client on a lean plan.
     """
     firmware = board in MICROCONTROLLERS
     batch = min(job.train.batch, USEFUL_BATCH) if firmware else job.train.batch
@@ -71,45 +76,62 @@ def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, sam
     if not (isfinite(budget) and budget > 0) or (samples is not None and samples < 1):
         raise UsageError("the seconds and the samples must be above zero")
     schema = infer_schema(job)
-    report = Report(samples=samples or _share(job, schema), memory=board.memory, speed=board.speed, link=board.link)
-    report = structs.replace(report, can="table") if firmware else report
+    report = Report(
+        samples=samples or _samples_per_device(job, schema), memory=board.memory, speed=board.speed, link=board.link
+    )
+    if firmware:
+        report = structs.replace(report, can="table")
     with seeded(job.seed), user_code.load(job, schema) as code:
         job = settle_tiers(code, job)
         tier_at = _measurer(code, job, schema, firmware)
         widths = dict(sorted(job.tiers.items(), key=lambda entry: -entry[1]))
-        own = [tier_at(width) for width in widths.values()]
+        job_tiers = [tier_at(width) for width in widths.values()]
 
         def cost(tier: Tier) -> Cost:
-            plan = replace(full_plan(tier, () if firmware else own, job), batch=batch, copies=0)
+            plan = replace(full_plan(tier, () if firmware else job_tiers, job), batch=batch, copies=0)
             ram = ram_bytes(plan, report)
             time = round_seconds(plan, report, job)
-            exceeds = ("RAM",) * (ram > board.memory) + ("time",) * (time > budget)
-            return Cost(tier.width, tier.parameters, ram, time, exceeds)
+            exceeds = []
+            if ram > board.memory:
+                exceeds.append("RAM")
+            if time > budget:
+                exceeds.append("time")
+            return Cost(tier.width, tier.parameters, ram, time, tuple(exceeds))
 
-        tiers = dict(zip(widths, map(cost, own), strict=True))
-        widest = next((one for one in tiers.values() if not one.exceeds), None)
-        beyond = next((one for one in reversed(tiers.values()) if one.width > (widest.width if widest else 0)), None)
+        tiers = dict(zip(widths, map(cost, job_tiers), strict=True))
+        widest = next((found for found in tiers.values() if not found.exceeds), None)
+        fitting_width = widest.width if widest else 0
+        beyond = next((found for found in reversed(tiers.values()) if found.width > fitting_width), None)
         if beyond and takes_width(code, job):
-            widest, beyond = _search(widest, beyond, own[0].width / STEPS, lambda width: cost(tier_at(width)))
+            widest, beyond = _search(widest, beyond, job_tiers[0].width / STEPS, lambda width: cost(tier_at(width)))
     return Fit(board, budget, report.samples, batch, tiers, widest, beyond)
 
 
 def _search(low: Cost | None, high: Cost, step: float, cost: Callable[[float], Cost]) -> tuple[Cost | None, Cost]:
     """Bisect between a width that fits, if one is known, and one that does not. A model may refuse some widths."""
-    left = [step * count for count in range(1, STEPS) if (low.width if low else 0) < step * count < high.width]
-    while left:
-        width = left.pop(len(left) // 2)
+    lowest = low.width if low else 0
+    untried = [step * count for count in range(1, STEPS) if lowest < step * count < high.width]
+    while untried:
+        width = untried.pop(len(untried) // 2)
         try:
             found = cost(width)
         except UsageError:
             continue
-        place = bisect_left(left, width)
-        low, high, left = (low, found, left[:place]) if found.exceeds else (found, high, left[place:])
+        place = bisect_left(untried, width)
+        if found.exceeds:
+            high = found
+            untried = untried[:place]
+        else:
+            low = found
+            untried = untried[place:]
     return low, high
 
 
 def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) -> Callable[[float], Tier]:
-    """Costs come from traces, which hold no data. No graph is written or run."""
+    """Return a function that gives the costs of a tier of any width.
+
+    Costs come from traces, which hold no data. No graph is written or run.
+    """
     names = {width: name for name, width in job.tiers.items()}
 
     def measure(width: float) -> Tier:
@@ -126,13 +148,16 @@ def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) 
     return measure
 
 
-def _share(job: Job, schema: Schema) -> int:
+def _samples_per_device(job: Job, schema: Schema) -> int:
+    """Estimate how many samples one device holds."""
     if job.data.train and job.locate(job.data.train).exists():
         data = read_data(job.locate(job.data.train), schema)
-        by_owner = data.owners is not None and job.data.split in (None, "device")
-        owners = len(set(data.owners.tolist())) if by_owner and data.owners is not None else 0
         if len(data):
-            return -(-len(data) // (owners or sum(entry.count for entry in job.fleet) or job.round.devices))
+            if data.owners is not None and job.data.split in (None, "device"):
+                devices = len(set(data.owners.tolist()))
+            else:
+                devices = sum(entry.count for entry in job.fleet) or job.round.devices
+            return ceil(len(data) / devices)
     if job.train.steps:
         return max(job.train.steps * job.train.batch, job.train.norm_samples)
     raise UsageError("there is no data.train to tell how many samples a device holds; give --samples N")

@@ -16,31 +16,38 @@ from tierfed.submodels import layer_table
 from tierfed.submodels.layer_table import Activation, Dims, Norm, Pooling, Stage, Window
 from tierfed_export.model.functional import Network
 from tierfed_export.model.layer_hooks import running, uses
-from tierfed_export.model.split_halves import Front, at_input
+from tierfed_export.model.split_halves import ClientHalf, at_input
 
 Sizes = int | Sequence[int]
 LINEAR, NORM, ACTIVATION, POOL, DROPOUT = range(5)
+"""The slots of a stage, in the order in which the C client runs them."""
 _BATCH = 3
 _FALLING = (Activation.SILU, Activation.HARDSWISH)
+"""These activations are not monotonic, so a max pooling cannot change places with them."""
 _RESHAPES = {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous"}
-_ACTIVATIONS = {one.name.lower(): one for one in Activation if one > Activation.IDENTITY}
+_ACTIVATIONS = {kind.name.lower(): kind for kind in Activation if kind > Activation.IDENTITY}
 
 
 class NoTable(Exception):
-    """Why the C client cannot run a model."""
+    """The C client cannot run this model. The message says why."""
 
 
-class _Cut(Exception):
-    """The forward pass has reached a front's end, with this tensor."""
+class _ReachedCutLayer(Exception):
+    """The forward pass has reached the end of a client half. The argument is the cut layer's input."""
 
 
 def with_table(tier: Tier, network: Network, label_tensors: Collection[str] = ()) -> tuple[Tier, bytes]:
+    """Encode a network's layer table, and return the tier with that table's sizes, and the table."""
     stages = stages_of(network, label_tensors)
     contents = layer_table.encode(stages, tier, network.schema)
     return replace(tier, table=layer_table.measure(contents, stages, tier, network.schema)), contents
 
 
 def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
+    """Run one forward pass, and return the stages that it consists of. Raises `NoTable`.
+
+    `label_tensors` names the tensors that have a row for each label.
+    """
     _check_job(network)
     tensors = network.unpack(network.first_weights())
     x = torch.zeros(_BATCH, *network.schema.input)
@@ -48,12 +55,12 @@ def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
     given = {use: whole[name] for use, name in uses(network.module).items()}
     chain = _Chain(network, tensors, label_tensors, x)
     network.set_mode(training=True)
-    ending = at_input(network.module, network.place.layer, _stop) if isinstance(network, Front) else nullcontext()
+    ending = at_input(network.module, network.cut.layer, _stop) if isinstance(network, ClientHalf) else nullcontext()
     with torch.no_grad(), running(network.module) as stack, ending:
         try:
             with chain:
                 output = functional_call(network.module, given, (x,), tie_weights=False)
-        except _Cut as cut:
+        except _ReachedCutLayer as cut:
             (output,) = cut.args
         except NoTable as error:
             raise NoTable(f"{stack[-1]} {error}") from None
@@ -68,14 +75,15 @@ def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
 
 
 def _stop(x: Tensor) -> Tensor:
-    raise _Cut(x)
+    raise _ReachedCutLayer(x)
 
 
 def _check_job(network: Network) -> None:
+    """Raise `NoTable` if the task, the loss or a size is beyond the C client."""
     schema = network.schema
     if not schema.needs_labels:
         raise NoTable(f"the task is {schema.task}, and not classification or regression")
-    if network.objective.own_loss and not isinstance(network, Front):
+    if network.objective.own_loss and not isinstance(network, ClientHalf):
         raise NoTable("the job has a loss of its own")
     if schema.has_classes and schema.outputs > layer_table.MOST_CLASSES:
         raise NoTable(f"the job has over {layer_table.MOST_CLASSES} classes")
@@ -88,6 +96,7 @@ def _check_job(network: Network) -> None:
 
 
 def _dims(x: Tensor) -> Dims:
+    """Return one sample's shape as the table holds it."""
     shape = x.shape[1:] or torch.Size([1])
     if len(shape) > 3 or max(shape) > layer_table.LONGEST_AXIS or shape.numel() > layer_table.MOST_FLOATS:
         raise NoTable(f"has shape {list(shape)}, and the limit is three axes of {layer_table.LONGEST_AXIS:,}")
@@ -95,30 +104,35 @@ def _dims(x: Tensor) -> Dims:
 
 
 def _windows(x: Tensor, *settings: Sizes) -> tuple[Window, Window]:
-    """From the size, stride, padding and dilation as torch takes them."""
+    """Make the vertical and horizontal windows from the size, stride, padding and dilation as torch takes them."""
     axes = x.ndim - 2
-    lists = [[one] if isinstance(one, int) else list(one) for one in settings]
-    windows = [Window(*(one[axis % len(one)] for one in lists)) for axis in range(axes)]
+    lists = [[setting] if isinstance(setting, int) else list(setting) for setting in settings]
+    windows = [Window(*(sizes[axis % len(sizes)] for sizes in lists)) for axis in range(axes)]
     if max(map(max, windows)) > layer_table.LONGEST_STRIDE:
         raise NoTable(f"has a window or stride of over {layer_table.LONGEST_STRIDE:,}")
-    return Window() if axes == 1 else windows[0], windows[-1]
+    vertical = Window() if axes == 1 else windows[0]
+    return vertical, windows[-1]
 
 
 class _Chain(TorchFunctionMode):
-    """A method named `on_` and a torch function takes that function's arguments, after the first."""
+    """A recorder that sorts each torch call of a forward pass into the slots of stages.
+
+    A method named `on_` and a torch function takes that function's arguments, after the first.
+    """
 
     def __init__(self, network: Network, tensors: dict[str, Tensor], labelled: Collection[str], x: Tensor) -> None:
         super().__init__()
         self.stages: list[Stage] = []
-        self.x = self._result = x
+        self.x = x
+        """The last layer's output, which the next must take."""
+        self._result = x
         self._network = network
         self._labelled = labelled
-        self._place = DROPOUT
+        self._slot = DROPOUT
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._unused = dict(self._names)
-        self._starts = dict(
-            zip(tensors, accumulate((one.numel() for one in tensors.values()), initial=0), strict=False)
-        )
+        offsets = accumulate((tensor.numel() for tensor in tensors.values()), initial=0)
+        self._starts = dict(zip(tensors, offsets, strict=False))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -126,7 +140,8 @@ class _Chain(TorchFunctionMode):
         kwargs = kwargs or {}
         name = func.__name__.rstrip("_")
         result = func(*args, **kwargs)
-        if not any(isinstance(one, Tensor) for one in (result if isinstance(result, tuple | list) else [result])):
+        results = result if isinstance(result, tuple | list) else [result]
+        if not any(isinstance(part, Tensor) for part in results):
             if name == "__setitem":
                 raise NoTable("writes into a tensor")
             return result
@@ -148,31 +163,35 @@ class _Chain(TorchFunctionMode):
         self.x = result
         return result
 
-    def _stage(self, place: int, by_channel: bool = True) -> Stage:
-        """The last stage, if this place in it comes after all that it has."""
+    def _stage(self, slot: int, by_channel: bool = True) -> Stage:
+        """Return the stage that takes this slot: the last if the slot follows all that it has, else a new one."""
         dims = _dims(self.x)
-        if place <= self._place or (by_channel and dims != self.stages[-1].output):
+        if slot <= self._slot or (by_channel and dims != self.stages[-1].output):
             self.stages.append(Stage(dims, dims, dims))
-        self._place = place
+        self._slot = slot
         return self.stages[-1]
 
     def _hold(self, stage: Stage, **tensors: Tensor | None) -> set[float]:
-        """Returns the Scaler's divisors for them."""
+        """Note where a stage's tensors lie in the flat weights, and return the Scaler's divisors for them."""
         rates = set()
         for role, tensor in tensors.items():
             if tensor is None:
                 continue
-            if not (name := self._unused.pop(id(tensor), None)):
+            name = self._unused.pop(id(tensor), None)
+            if not name:
                 raise NoTable("uses weights that are shared, computed or no parameter")
             stage.tensors[role] = self._starts[name]
-            stage.frozen |= {role} if name in self._network.frozen else set()
-            stage.label_rows |= name in self._labelled
+            if name in self._network.frozen:
+                stage.frozen |= {role}
+            if name in self._labelled:
+                stage.label_rows = True
             rates.add(self._network.scaler.get(name, 1.0))
         return rates
 
     def _linear(self, weight: Tensor, bias: Tensor | None) -> Stage:
         stage = self._stage(LINEAR)
-        stage.mid = stage.output = _dims(self._result)
+        stage.mid = _dims(self._result)
+        stage.output = stage.mid
         rate, *others = self._hold(stage, weight=weight, bias=bias)
         if others or weight.ndim < 2:
             raise NoTable("has a weight and a bias that do not belong together")
@@ -196,7 +215,7 @@ class _Chain(TorchFunctionMode):
         stage = self._linear(weight, bias)
         y, x = _windows(self.x, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
         if padding == "same":
-            y, x = (one._replace(pad=one.dilation * (one.size - 1) // 2) for one in (y, x))
+            y, x = (window._replace(pad=window.dilation * (window.size - 1) // 2) for window in (y, x))
         stage.groups = groups
         stage.filter = (y, x)
 
@@ -251,7 +270,7 @@ class _Chain(TorchFunctionMode):
     def _pool(self, kind: Pooling, size: Sizes = 1, stride: Sizes = 0, padding: Sizes = 0) -> None:
         last = self.stages[-1] if self.stages else None
         if kind == Pooling.MAX and last and (last.activation in _FALLING or last.slope < 0):
-            self._place = DROPOUT  # Within a stage, a max pool chooses before the activation.
+            self._slot = DROPOUT  # Within a stage, a max pool chooses before the activation.
         stage = self._stage(POOL)
         stage.pooling = kind
         stage.pool = _windows(self.x, size, stride, padding, 1)

@@ -31,9 +31,11 @@ class Reference:
     x: Floats
     outputs: Array
     threshold: float | None
+    """An autoencoder's anomaly threshold, if it has one."""
 
     @classmethod
     def of(cls, schema: Schema, predict: Predict, x: Floats, threshold: float | None) -> Self:
+        """Run `predict` on `x`, and keep the samples whose outputs are finite."""
         outputs = predict(x)
         finite = np.isfinite(outputs).reshape(len(x), -1).all(axis=1)
         if not finite.any():
@@ -41,14 +43,14 @@ class Reference:
         return cls(schema, x[finite], outputs[finite], threshold)
 
     def require(self, outputs: Array, what: str) -> None:
-        """Agreement to rounding error."""
+        """Raise `Unmade` unless these outputs agree with the reference's to rounding error."""
         gaps = np.abs(outputs - self.outputs)
         sizes = np.abs(self.outputs)
         if not np.all(gaps.max(self._axis) <= FLOAT_TOLERANCE * sizes.max(self._axis) + 1e-6):
             raise Unmade(f"{what} does not agree with the ONNX model: outputs differ by up to {gaps.max():.3g}")
 
     def error(self, outputs: Array) -> float:
-        """The root mean square of the difference, as a share of the outputs' standard deviation.
+        """Return the root mean square of the difference, as a share of the outputs' standard deviation.
 
         Anomaly scores are measured against their threshold instead, and count as equal once far above it.
         """
@@ -61,18 +63,21 @@ class Reference:
         return float(np.nan_to_num(error.max(), nan=np.inf))
 
     def labels_changed(self, outputs: Array) -> float:
+        """Return the share of predicted classes, or of anomaly flags, that differ from the reference's."""
         if self.threshold:
             return float(np.mean((outputs > self.threshold) != (self.outputs > self.threshold)))
-        return float(np.mean(outputs.argmax(-1) != self.outputs.argmax(-1))) if self.schema.has_classes else 0.0
+        if self.schema.has_classes:
+            return float(np.mean(outputs.argmax(-1) != self.outputs.argmax(-1)))
+        return 0.0
 
     @property
     def _axis(self) -> int | None:
-        """A regression's outputs each have their own units."""
+        """The axis to reduce over: only the samples in a regression, whose outputs each have their own units."""
         return 0 if self.schema.task == "regression" else None
 
 
 def spread_out(x: Floats, most: int) -> Floats:
-    """Samples from all over the data, which may be sorted by class or by device."""
+    """Take at most `most` samples from all over the data, which may be sorted by class or by device."""
     return x if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
 
 

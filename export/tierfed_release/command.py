@@ -1,4 +1,4 @@
-"""`tierfed release`."""
+"""The `tierfed release` command."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -43,5 +43,6 @@ def _release(given: Namespace) -> None:
         print(done.encode().decode())
     else:
         print_release(done)
-    if failed := dict.fromkeys(one.format for one in done.skipped if one.format in (formats or ())):
+    failed = dict.fromkeys(skip.format for skip in done.skipped if skip.format in (formats or ()))
+    if failed:
         raise RunError(f"could not write {', '.join(failed)} for every tier")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tierfed.catalog import SUFFIXES, Catalog
+from tierfed.catalog import SUFFIXES, Catalog, ModelFile
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import write_atomically
@@ -16,6 +16,7 @@ ENDINGS = {format: (suffix,) for format, suffix in SUFFIXES.items()} | {"c": (".
 
 
 def check_destination(folder: Path, run: Path, tiers: Iterable[str], formats: Iterable[str]) -> None:
+    """Refuse a folder that belongs to the run, or in which the release would overwrite a user's file."""
     if folder.is_file():
         raise UsageError(f"{folder} is a file; name a folder for the release")
     place = folder.resolve()
@@ -30,20 +31,24 @@ def check_destination(folder: Path, run: Path, tiers: Iterable[str], formats: It
 
 
 def write(folder: Path, catalog: Catalog, contents: Mapping[str, bytes]) -> None:
-    """Earlier files of the very same models stay listed, so that formats can be added one at a time."""
+    """Write a release's files and catalog, and remove those of an earlier release that are out of date.
+
+    Earlier files of the very same models stay listed, so that formats can be added one at a time.
+    """
     earlier = Catalog.load(folder) or catalog
     rounds = {file.tier: file.round for file in catalog.files}
-    others = [
-        file
-        for file in earlier.files
-        if file.file not in contents and (path := folder / file.file).is_file()
-        if digest(path.read_bytes()) == file.digest  # One that the user has changed is theirs now.
-    ]
+    others = [file for file in earlier.files if file.file not in contents and _is_unchanged(file, folder)]
     kept = [file for file in others if earlier.run == catalog.run and rounds.get(file.tier) == file.round]
-    for name, one in contents.items():
-        write_atomically(folder / name, one)
+    for name, file_contents in contents.items():
+        write_atomically(folder / name, file_contents)
     files = sorted((*catalog.files, *kept), key=lambda file: list(rounds).index(file.tier))
     msgspec.structs.replace(catalog, files=tuple(files)).save(folder)
     for file in others:
         if file not in kept:
             (folder / file.file).unlink()
+
+
+def _is_unchanged(file: ModelFile, folder: Path) -> bool:
+    """Say whether a released file is still as it was written. One that the user has changed is theirs now."""
+    path = folder / file.file
+    return path.is_file() and digest(path.read_bytes()) == file.digest

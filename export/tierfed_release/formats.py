@@ -35,8 +35,10 @@ _MOST_VALUES = 1 << 24
 
 @dataclass(frozen=True)
 class Made:
+    """One tier's model in one format, with a function that runs it."""
+
     files: dict[str, bytes]
-    """The first holds the model."""
+    """The contents of each file by name. The first file holds the model."""
     predict: Predict
     exact: bool = True
     """Whether it agrees with the ONNX model to rounding error."""
@@ -45,23 +47,35 @@ class Made:
 
 @dataclass
 class TierFormats:
+    """The maker of one tier's files, which converts to each format at most once."""
+
     bundle: Bundle
     state: GatewayState
     tier: str
     rebuild: Callable[[], "Rebuilt"]
+    """Gives the model as torch code, which only some formats need."""
     calibration: Floats | None
+    """The user's samples for setting int8's ranges, if any."""
     test: Floats | None
     _made: dict[str, Made | Unmade] = field(default_factory=dict)
 
     def make(self, format: str) -> Made:
-        """Raises Unmade."""
+        """Return the tier's model in a format, or raise `Unmade` with the reason why there is none."""
+        makers = {
+            "onnx": self._onnx,
+            "torch": self._torch,
+            "tflite": self._tflite,
+            "tflite-int8": self._tflite_int8,
+            "c": self._c,
+        }
         if format not in self._made:
             try:
                 with converting(f"converting to {format}"):
-                    self._made[format] = getattr(self, f"_{format.replace('-', '_')}")()
+                    self._made[format] = makers[format]()
             except Unmade as error:
                 self._made[format] = error
-        if isinstance(made := self._made[format], Unmade):
+        made = self._made[format]
+        if isinstance(made, Unmade):
             raise made
         return made
 
@@ -81,7 +95,10 @@ class TierFormats:
         return made
 
     def _tflite_int8(self) -> Made:
-        """Test data leaves the file as it would be without any, unless it shows that file to be useless."""
+        """Quantize the TFLite model to int8.
+
+        Test data leaves the file as it would be without any, unless it shows that file to be useless.
+        """
         self.make("tflite")
         from tierfed_release.tflite import int8
 
@@ -89,9 +106,11 @@ class TierFormats:
         notes = [f"Int8 was calibrated on {how}."]
         made = int8.quantize(self._converted, ranges, self._reference_for(x))
         error = made.error
-        if (test := self._some(self.test)) is not None:
+        test = self._some(self.test)
+        if test is not None:
             reference = self._reference_for(test)
-            if (error := reference.error(load_model(made.contents, "tflite-int8")(reference.x))) > int8.TOLERABLE:
+            error = reference.error(load_model(made.contents, "tflite-int8")(reference.x))
+            if error > int8.TOLERABLE:
                 made = int8.quantize(self._converted, ranges, reference)
                 error = made.error
         elif self.calibration is None:
@@ -106,13 +125,14 @@ class TierFormats:
         return self._runnable("tflite-int8", made.contents, *notes)
 
     def _c(self) -> Made:
-        """The int8 model if TFLite Micro can run it, and else the float one."""
+        """Write the int8 model as a C array if TFLite Micro can run it, and else the float one."""
         try:
             return self._array_of(self.make("tflite-int8"))
         except Unmade as error:
             return self._array_of(self.make("tflite"), f"{self.tier}.c holds the float model, not int8: {error}")
 
     def _array_of(self, made: Made, *notes: str) -> Made:
+        """Write a TFLite model as C source, after trying it in TFLite Micro if that is installed."""
         from tierfed_release.tflite import flatbuffer, int8
 
         (contents,) = made.files.values()
@@ -133,26 +153,30 @@ class TierFormats:
         return Made(files, made.predict, made.exact, (*made.notes, *notes))
 
     def _runnable(self, format: Runnable, contents: bytes, *notes: str) -> Made:
+        """Wrap a file that a device's runtime can load."""
         files = {self.tier + SUFFIXES[format]: contents}
         return Made(files, load_model(contents, format), format != "tflite-int8", notes)
 
     def _calibrate(self) -> tuple["Ranges", str, Floats]:
-        """The ranges, where they come from, and inputs on which to try them."""
+        """Return int8's activation ranges, where they come from in words, and inputs on which to try them."""
         from tierfed_release.tflite.calibration import from_devices, from_samples, likely_inputs
 
         contents = self._converted.contents
         gathered = self.state.usable[self.tier].ranges
-        if (x := self._some(self.calibration)) is not None:
+        x = self._some(self.calibration)
+        if x is not None:
             return from_samples(contents, x), "the given samples", x
         if gathered is not None:
             probes = self._probes(min(_STAND_INS, self._most))
             ranges = from_devices(contents, gathered, self._evaluate, np.nan_to_num(probes[:_PROBES]))
             return ranges, "the ranges that the devices gathered", likely_inputs(gathered, self._evaluate, probes)
-        if (x := self._some(self.test)) is not None:
+        x = self._some(self.test)
+        if x is not None:
             return from_samples(contents, x), "the test data's inputs", x
         raise Unmade("the devices gathered no activation ranges; pass --calibrate with some samples")
 
     def _scaling_notes(self) -> tuple[str, ...]:
+        """Tell the user of a state dict what scaling to do around their module, if any."""
         schema = self.bundle.card.data
         steps = []
         if any(schema.mean) or set(schema.std) != {1.0}:
@@ -163,6 +187,7 @@ class TierFormats:
         return (f'{note} The figures are under "data" in {CATALOG}.',) if steps else ()
 
     def _evaluate(self, x: Floats) -> Floats:
+        """Return the range of each activation of the ONNX graph on this batch."""
         return self._evaluator.run(self.state.usable[self.tier].inputs() | {"x": x})[1]
 
     def _probes(self, count: int) -> Floats:
@@ -172,6 +197,7 @@ class TierFormats:
         return probes(network, count)
 
     def _reference_for(self, x: Floats, made: Made | None = None) -> Reference:
+        """Take the outputs of `made` on `x` as the reference, or by default those of the ONNX model."""
         threshold = self.state.status.tiers[self.tier].score.threshold
         return Reference.of(self.bundle.card.data, (made or self.make("onnx")).predict, x, threshold)
 
@@ -188,15 +214,17 @@ class TierFormats:
 
     @cached_property
     def _reference(self) -> Reference:
+        """The ONNX model's outputs on random inputs, and on a few real samples if there are any."""
         real = [spread_out(x, _PROBES) for x in (self.calibration, self.test) if x is not None]
         return self._reference_for(np.concatenate([self._probes(_PROBES), *real[:1]]))
 
     @property
     def _most(self) -> int:
-        """The samples whose outputs may be held at once."""
+        """The number of samples whose outputs may be held at once."""
         schema = self.bundle.card.data
         values = schema.outputs * (schema.input[0] if schema.has_tokens else 1)
         return min(max(_MOST_VALUES // values, _PROBES), MOST_SAMPLES)
 
     def _some(self, x: Floats | None) -> Floats | None:
+        """Return as many of these samples as may be held at once, or None if they are too few to use."""
         return None if x is None or len(x) < MIN_SAMPLES else spread_out(x, self._most)

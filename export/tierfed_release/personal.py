@@ -14,7 +14,10 @@ from tierfed_broker.state.gateway_state import GatewayState, TierModel
 
 
 def of_device(bundle: Bundle, state: GatewayState, run: Path, device: Path | str | None) -> tuple[Bundle, GatewayState]:
-    """`device` is an agent's state folder, or an id in an emulator's run."""
+    """Return the bundle and state of a run whose only model is one device's own.
+
+    `device` is an agent's state folder, or an id in an emulator's run.
+    """
     status = state.status
     if not status.personal:
         raise UsageError(f"the models of {run} are not personal; leave out --device")
@@ -22,19 +25,17 @@ def of_device(bundle: Bundle, state: GatewayState, run: Path, device: Path | str
         raise UsageError(
             "each device keeps its own model; pass --device with a copy of its --state, or its id in an emulator's run"
         )
-    folder = (
-        run / DEVICES / device if str(device) in status.devices and (run / DEVICES).is_dir() else Path(device)
-    ) / MODELS
+    is_emulated = str(device) in status.devices and (run / DEVICES).is_dir()
+    device_folder = run / DEVICES / device if is_emulated else Path(device)
+    folder = device_folder / MODELS
     catalog = Catalog.load(folder)
     if not (catalog and catalog.group in bundle.card.models and catalog.run == status.run):
         raise UsageError(f"{device} holds no personal model of this run; `tierfed status {run}` shows who has one")
     assert catalog.group
     (file,) = catalog.files
-    constants = {one.name: one for one in onnx.load_from_string(file.read(folder)).graph.initializer}
-    weights, norm = (
-        onnx.numpy_helper.to_array(constants[name]) if name in constants else None for name in ("weights", "norm")
-    )
-    assert weights is not None
+    constants = {tensor.name: tensor for tensor in onnx.load_from_string(file.read(folder)).graph.initializer}
+    weights = onnx.numpy_helper.to_array(constants["weights"])
+    norm = onnx.numpy_helper.to_array(constants["norm"]) if "norm" in constants else None
     tier = structs.replace(status.tiers[file.tier], version=file.round, score=file.score)
     own = replace(
         state, status=structs.replace(status, tiers={file.tier: tier}), usable={file.tier: TierModel(weights, norm)}

@@ -29,6 +29,8 @@ from tierfed_release.checks import Reference, Unmade
 
 @dataclass(frozen=True)
 class Rebuilt:
+    """A bundle's model as torch code: the job, the user's functions and each tier's untrained network."""
+
     job: Job
     code: user_code.Source
     networks: dict[str, Network]
@@ -36,7 +38,10 @@ class Rebuilt:
 
 @contextmanager
 def rebuilt(bundle: Bundle, folder: Path | None) -> Iterator[Rebuilt]:
-    """The user's code comes from `folder` if there is one. It stays importable inside this context."""
+    """Run the user's code again to build the bundle's networks.
+
+    The code comes from `folder` if there is one, and else from the bundle. It stays importable inside this context.
+    """
     with tempfile.TemporaryDirectory(prefix="tierfed-") as scratch:
         job = bundle.job.model_copy(update={"folder": folder or Path(scratch)})
         changes: dict[str, Any] = {"checkpoint": None, "loss": None}
@@ -59,19 +64,20 @@ def rebuilt(bundle: Bundle, folder: Path | None) -> Iterator[Rebuilt]:
 
 
 def probes(network: Network, count: int) -> Floats:
-    """Random inputs on the data's scale, some of them with missing values."""
+    """Draw random inputs on the data's scale, some of them with missing values."""
     with seeded(0):
         return np.concatenate([network.objective.samples(1, draw).numpy() for draw in range(count)])
 
 
 def infer(network: Network, trained: TierModel, x: Tensor) -> Tensor:
+    """Predict in torch, with a tier's trained weights and batch-norm statistics."""
     constants = {name: torch.tensor(array) for name, array in trained.inputs().items()}
     return network.run("infer", constants | {"x": x})["output"]
 
 
 @torch.no_grad()
 def state_dict(model: Rebuilt, tier: str, trained: TierModel, reference: Reference) -> tuple[bytes, "_Plain"]:
-    """The file, and the user's own module with that file loaded."""
+    """Save a tier as a torch state dict, and return that file and the user's own module with it loaded."""
     network = model.networks[tier]
     module: Any = construct(model.code, model.job, tier)
     own = module.state_dict()
@@ -108,6 +114,8 @@ class _Plain:
 
 
 class _LastNorm(TorchFunctionMode):
+    """A watcher that keeps the mean and variance with which batch norm was last called."""
+
     statistics: tuple[Tensor, Tensor]
 
     def __torch_function__(
@@ -119,7 +127,7 @@ class _LastNorm(TorchFunctionMode):
 
 
 def _norm_statistics(network: Network, trained: TierModel, x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each batch norm's mean and variance, seen as the inference pass hands them over."""
+    """Return each batch norm's mean and variance, seen as the inference pass hands them over."""
     names = {layer: name for name, layer in network.module.named_modules()}
     last = _LastNorm()
     found = {}

@@ -12,12 +12,10 @@ import numpy as np
 
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
-from tierfed.catalog import Catalog, ModelFile, ScoredOn
-from tierfed.data import Dataset, read_data
-from tierfed.digests import digest
+from tierfed.catalog import Catalog, ModelFile
+from tierfed.data import read_data
 from tierfed.errors import RunError, UsageError
 from tierfed.schema import Schema
-from tierfed.scoring import Score, tally
 from tierfed.scoring.metric import class_names
 from tierfed.training.feeds import hide_tokens
 from tierfed.util.arrays import Floats
@@ -27,16 +25,16 @@ from tierfed_broker.state.database import read_state
 from tierfed_broker.status import Status
 from tierfed_release import folder
 from tierfed_release.checks import MIN_SAMPLES, Unmade
-from tierfed_release.formats import Made, TierFormats
+from tierfed_release.formats import TierFormats
 from tierfed_release.personal import of_device
 from tierfed_release.report import Release, Skipped
+from tierfed_release.scores import int8_loss_notes, read_test_data, scored_entries
 
 if TYPE_CHECKING:
     from tierfed_release.rebuilding import Rebuilt
 
 _NEEDS = dict.fromkeys(("tflite", "tflite-int8", "c"), ("litert_torch", "tflite")) | {"torch": ("torch", "export")}
-"""A package, and the extra that brings it."""
-_NOTABLE_LOSS = 0.01
+"""The package that a format needs, and the extra that brings it."""
 
 
 def release(
@@ -50,7 +48,7 @@ def release(
     device: Path | str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Release:
-    """Write the newest models of a broker's state folder or an emulator's run to `out`.
+    """Write the newest models of a gateway's state folder or an emulator's run to `out`.
 
     A format that cannot be made is listed under `skipped`. Any format but ONNX runs the model's source, which is
     the bundle's copy unless `source` names the job's folder, and brings the widest tier's state dict with it.
@@ -73,25 +71,23 @@ def release(
         raise UsageError(f"{source} is not a folder; name the one that holds the job file")
     folder.check_destination(out, run, tiers, wanted)
     schema = bundle.card.data
-    test_data, scoring_note = _test_data(test, status, schema)
+    test_data, scoring_note = read_test_data(test, status, schema)
     samples = None if calibrate is None else _calibration_samples(calibrate, schema)
     test_samples = None if test_data is None else _as_seen(test_data.x, schema)
 
-    unfinished = f"The run is not finished: these are its models after {status.rounds} rounds."
-    notes = [scoring_note, *[unfinished] * (status.phase != "done")]
-    if status.phase == "done" and status.versions:
-        unpromoted = [tier for tier in tiers if status.tiers[tier].promoted is None]
-        notes += [f"The gateway does not hand out {tier}: {status.held_back(tier)}." for tier in unpromoted]
+    notes = [scoring_note, *_run_notes(status, tiers)]
+    tier_formats = [format for format in wanted if format != "torch"]  # Only the widest tier gets a state dict.
     reason = "no device of this width or wider gave norm statistics"
     lacking = [tier for tier in status.tiers if tier not in tiers]
-    skipped = [Skipped(tier=tier, format=one, reason=reason) for tier in lacking for one in wanted if one != "torch"]
+    skipped = [Skipped(tier=tier, format=format, reason=reason) for tier in lacking for format in tier_formats]
     files: list[ModelFile] = []
     contents: dict[str, bytes] = {}
     with ExitStack() as stack:
         rebuild = _rebuilder(bundle, source, stack)
         for tier in tiers:
             maker = TierFormats(bundle, state, tier, rebuild, samples, test_samples)
-            for format in (one for one in wanted if one != "torch" or tier == tiers[0]):
+            its_formats = wanted if tier == tiers[0] else tier_formats
+            for format in its_formats:
                 try:
                     if missing := _missing(format):
                         raise Unmade(missing)
@@ -101,13 +97,13 @@ def release(
                 except Unmade as error:
                     skipped.append(Skipped(tier=tier, format=format, reason=str(error)))
                     continue
-                files += _entries(made, tier, format, status, schema, test_data)
+                files += scored_entries(made, tier, format, status, schema, test_data)
                 contents |= made.files
                 notes += made.notes
     if not files:
         raise RunError(f"nothing could be released: {skipped[-1].reason}")
     folder.write(out, Catalog(run=status.run, data=schema, files=tuple(files)), contents)
-    notes += _losses(files)
+    notes += int8_loss_notes(files)
     return Release(
         folder=str(out),
         files=tuple(files),
@@ -117,24 +113,39 @@ def release(
     )
 
 
+def _run_notes(status: Status, tiers: Sequence[str]) -> list[str]:
+    """Warn that the run is not finished, or of each tier that the gateway holds back from devices."""
+    if status.phase != "done":
+        return [f"The run is not finished: these are its models after {status.rounds} rounds."]
+    if not status.versions:
+        return []
+    unpromoted = [tier for tier in tiers if status.tiers[tier].promoted is None]
+    return [f"The gateway does not hand out {tier}: {status.held_back(tier)}." for tier in unpromoted]
+
+
 def _wanted(formats: Sequence[str] | None) -> list[str]:
+    """Check the formats that were asked for, and list those to make, in their usual order."""
     if formats is None:
         return list(folder.ENDINGS)
-    for format in formats or [""]:
+    for format in formats or [""]:  # An empty list is refused like an empty name.
         if format not in folder.ENDINGS:
             raise UsageError(f"there is no format {format!r}; {suggest(format, folder.ENDINGS)}")
         if missing := _missing(format):
             raise UsageError(missing)
-    return [one for one in folder.ENDINGS if one in formats or (one == "torch" and set(formats) != {"onnx"})]
+    chosen = set(formats)
+    if chosen != {"onnx"}:  # The other formats rebuild the model, so its state dict comes with them.
+        chosen.add("torch")
+    return [format for format in folder.ENDINGS if format in chosen]
 
 
 def _missing(format: str) -> str | None:
+    """Say what to install for a format, or return None if nothing is missing."""
     package, extra = _NEEDS.get(format, ("onnx", "broker"))
     return None if find_spec(package) else install_line(package, extra)
 
 
 def _rebuilder(bundle: Bundle, source: Path | str | None, stack: ExitStack) -> Callable[[], "Rebuilt"]:
-    """Torch is loaded and the user's code is run once, and only if a format needs them."""
+    """Return a function that loads torch and runs the user's code once, and only if a format needs them."""
 
     @cache
     def rebuild() -> "Rebuilt":
@@ -149,19 +160,8 @@ def _rebuilder(bundle: Bundle, source: Path | str | None, stack: ExitStack) -> C
     return rebuild
 
 
-def _test_data(given: Path | str | None, status: Status, schema: Schema) -> tuple[Dataset | None, str]:
-    """The data on which to score, and a sentence that says where the scores come from."""
-    if path := given or (status.test if status.test and Path(status.test).exists() else None):
-        if not len(data := read_data(path, schema)):
-            raise UsageError(f"{path} has no rows; add some, or leave out --test")
-        return data, f"Each file was scored on {path}, which has {len(data):,} samples."
-    if all(tier.score == Score() for tier in status.tiers.values()):
-        return None, "There are no scores; pass --test to measure each file."
-    origin = f"the gateway's, on {status.test}, which is not here" if status.test else "the devices', on held-out data"
-    return None, f"Scores are {origin}, for the files that agree with the ONNX model; pass --test to measure each."
-
-
 def _calibration_samples(path: Path | str, schema: Schema) -> Floats:
+    """Read the inputs that set int8's ranges, from a file that need have no labels."""
     try:
         x = read_data(path, schema).x
     except UsageError:
@@ -175,36 +175,5 @@ def _calibration_samples(path: Path | str, schema: Schema) -> Floats:
 
 
 def _as_seen(x: Floats, schema: Schema) -> Floats:
+    """Return samples as the model sees them, which in a masked-token task is with some tokens hidden."""
     return hide_tokens(schema, x, np.random.default_rng(0)) if schema.task == "masked-token" else x
-
-
-def _entries(
-    made: Made, tier: str, format: str, status: Status, schema: Schema, test: Dataset | None
-) -> list[ModelFile]:
-    known = status.tiers[tier]
-    entries = list[ModelFile]()
-    score = Score(threshold=known.score.threshold)
-    scored_on: ScoredOn | None = None
-    if test is not None:
-        measured = tally(schema, made.predict, test).score(schema)
-        score, scored_on = (score, None) if measured == Score() else (measured, "test")
-    elif made.exact and known.score != Score() and known.scored in (None, known.version):
-        score = known.score
-        scored_on = "gateway" if status.test else "devices"
-    for name, contents in made.files.items():
-        entry = ModelFile(
-            file=name, tier=tier, format=format, round=known.version or 0, digest=digest(contents), size=len(contents)
-        )
-        entries.append(entry if entries else msgspec.structs.replace(entry, score=score, scored_on=scored_on))
-    return entries
-
-
-def _losses(files: Sequence[ModelFile]) -> list[str]:
-    accuracy = {file.file: file.score.accuracy for file in files if file.score.accuracy is not None}
-    best = {file.tier: accuracy[file.file] for file in reversed(files) if file.file in accuracy}
-    return [
-        f"{file.file} loses {100 * loss:.1f} points; try --calibrate with more, or more typical, samples."
-        for file in files
-        if file.format == "tflite-int8" and file.file in accuracy
-        if (loss := best[file.tier] - accuracy[file.file]) > _NOTABLE_LOSS
-    ]

@@ -30,6 +30,7 @@ class Release(Record, frozen=True, kw_only=True):
 
 
 def print_release(release: Release) -> None:
+    """Print each file with its size and scores, then what was skipped, and the notes."""
     console = Console(markup=False, highlight=False, emoji=False)
     measures = [heading for heading in HEADINGS if any(heading in figures(file.score) for file in release.files)]
     table = Table(box=None, pad_edge=False)
@@ -39,14 +40,16 @@ def print_release(release: Release) -> None:
     for file in release.files:
         table.add_row(file.file, decimal(file.size), *(figures(file.score).get(name, "-") for name in measures))
     console.print(table)
-    if release.classes and (rows := class_rows(release.files[0].score, release.classes)):
+    rows = class_rows(release.files[0].score, release.classes) if release.classes else []
+    if rows:
         console.print(f"By class, for {release.files[0].file}:")
         table = Table(*rows[0], box=None, pad_edge=False)
         for row in rows:
             table.add_row(*row.values())
         console.print(table)
-    for reason in dict.fromkeys(one.reason for one in release.skipped):
-        alike = [one for one in release.skipped if one.reason == reason]
-        formats, tiers = (", ".join(dict.fromkeys(getattr(one, key) for one in alike)) for key in ("format", "tier"))
+    for reason in dict.fromkeys(skip.reason for skip in release.skipped):
+        alike = [skip for skip in release.skipped if skip.reason == reason]
+        formats = ", ".join(dict.fromkeys(skip.format for skip in alike))
+        tiers = ", ".join(dict.fromkeys(skip.tier for skip in alike))
         console.print(f"No {formats} for {tiers}: {reason}", soft_wrap=True)
     console.print("\n".join((*release.notes, f"Wrote {release.folder}")), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""`tierfed export`."""
+"""The `tierfed export` command, which writes a bundle or finds what fits a board."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -19,7 +19,14 @@ def export(parser: ArgumentParser) -> Command:
     parser.add_argument("--seconds", type=float, metavar="S", help="with --fit, the time that a round may take")
     parser.add_argument("--samples", type=whole_number(1, 10**7), metavar="N", help="with --fit, a device's samples")
     add_settings(parser)
-    return lambda given: (_fit if given.fit else _export)(given)
+    return _run
+
+
+def _run(given: Namespace) -> None:
+    if given.fit:
+        _fit(given)
+    else:
+        _export(given)
 
 
 def _fit(given: Namespace) -> None:

@@ -16,6 +16,7 @@ _MOST_NAMES = 40
 
 
 def print_summary(bundle: Bundle) -> None:
+    """Print each tier's size and costs, and the names that the data must use."""
     job = bundle.job
     schema = bundle.card.data
     table = _table("width", "parameters", "operations", "RAM", "down", "up")
@@ -27,8 +28,8 @@ def print_summary(bundle: Bundle) -> None:
     console.print(table)
     console.print(f"Operations train one sample; RAM is for batch {job.train.batch}; down and up are per round.")
     _print_arenas(console, bundle.card.models[MAIN], job)
-    if front := bundle.card.models.get(FRONT):
-        _print_split(console, bundle.card.models[MAIN], front)
+    if FRONT in bundle.card.models:
+        _print_split(console, bundle.card.models[MAIN], bundle.card.models[FRONT])
     for name in job.groups:
         counts = ", ".join(f"{tier.name} {tier.parameters:,}" for tier in bundle.card.models[name].tiers)
         console.print(f"Parameters of group {name}: {counts}")
@@ -39,21 +40,22 @@ def print_summary(bundle: Bundle) -> None:
         console.print(f"Vocabulary: {schema.outputs:,} tokens, for the characters {schema.characters[:200]!r}")
 
 
-def _print_split(console: Console, model: Model, front: Model) -> None:
-    (tier,) = front.tiers
-    layer = model.layers[len(front.layers)].name
+def _print_split(console: Console, model: Model, client_half: Model) -> None:
+    """Print where the model is cut for split learning, and what the client half needs."""
+    (tier,) = client_half.tiers
+    cut_layer = model.layers[len(client_half.layers)].name
+    if tier.table:
+        needs = f"the C client needs {tier.arena(SMALLEST_BATCH):,} bytes."
+    else:
+        needs = f"only an agent can: {client_half.no_table}."
     console.print(
-        f"A device that is too small for any tier runs {tier.name} up to layer {layer!r}: {tier.parameters:,} "
-        f"parameters, and {tier.cut:,} activations for each sample. At batch {SMALLEST_BATCH}, "
-        + (
-            f"the C client needs {tier.arena(SMALLEST_BATCH):,} bytes."
-            if tier.table
-            else f"only an agent can: {front.no_table}."
-        )
+        f"A device that is too small for any tier runs {tier.name} up to layer {cut_layer!r}: {tier.parameters:,} "
+        f"parameters, and {tier.cut:,} activations for each sample. At batch {SMALLEST_BATCH}, {needs}"
     )
 
 
 def _print_arenas(console: Console, model: Model, job: Job) -> None:
+    """Print the memory that the C client needs for each tier, or why it cannot run the model."""
     if model.no_table:
         console.print(f"The C client cannot run this model: {model.no_table}.", soft_wrap=True)
         return
@@ -69,6 +71,7 @@ def _print_arenas(console: Console, model: Model, job: Job) -> None:
 
 
 def print_fit(fit: Fit, board: str) -> None:
+    """Print which tiers fit the board, the widest width that does, and what limits it."""
     table = _table("width", "parameters", "RAM", "seconds", "fits")
     for name, cost in fit.tiers.items():
         verdict = f"no: {' and '.join(cost.exceeds)}" if cost.exceeds else "yes"
@@ -85,7 +88,8 @@ def print_fit(fit: Fit, board: str) -> None:
             f"Widest width: {widest.width:g}, with {widest.parameters:,} parameters, "
             f"{decimal(widest.ram)} and {_time(widest)} s."
         )
-    if not (beyond := fit.beyond):
+    beyond = fit.beyond
+    if not beyond:
         console.print("Nothing limits it, up to the job's widest tier.")
         return
     limits = {
@@ -112,6 +116,7 @@ def _time(cost: Cost) -> str:
 
 
 def _rounded(count: int) -> str:
+    """Write a count with a metric prefix, such as `1.5 M`."""
     for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if count >= size:
             return f"{count / size:,.1f} {unit}"
@@ -119,5 +124,6 @@ def _rounded(count: int) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MOST_NAMES])
     rest = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+    return f"{shown} and {rest:,} more" if rest > 0 else shown

@@ -8,7 +8,7 @@ _SAME_RANGE = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Ident
 
 
 def with_ranges(infer: bytes) -> tuple[bytes, int]:
-    """The graph with `ranges [2, activations]` as its second output, and the number of activations."""
+    """Add `ranges [2, activations]` to a graph as its second output; return it and the number of activations."""
     model = onnx.load_from_string(infer)
     graph = model.graph
     nodes = []
@@ -19,13 +19,14 @@ def with_ranges(infer: bytes) -> tuple[bytes, int]:
         nodes.append(helper.make_node("Reshape", [name, "flat"], [f"{name}f"]))
         for kind, found in extremes.items():
             found.append(f"{name}{kind}")
-            nodes.append(helper.make_node(f"Reduce{kind}", [f"{name}f"], found[-1:]))
+            nodes.append(helper.make_node(f"Reduce{kind}", [f"{name}f"], [f"{name}{kind}"]))
 
     watch("x")
     for node in graph.node:  # Each is reduced as soon as it exists, so that none is held for long.
         nodes.append(node)
-        for name in filter(watched.__contains__, node.output):
-            watch(name)
+        for name in node.output:
+            if name in watched:
+                watch(name)
     nodes.append(helper.make_node("Concat", extremes["Min"] + extremes["Max"], ["extremes"], axis=0))
     nodes.append(helper.make_node("Reshape", ["extremes", "rows"], ["ranges"]))
     shapes = [numpy_helper.from_array(np.array(shape), name) for name, shape in (("flat", [-1]), ("rows", [2, -1]))]
@@ -36,16 +37,18 @@ def with_ranges(infer: bytes) -> tuple[bytes, int]:
 
 
 def _activations(model: onnx.ModelProto) -> set[str]:
-    """The float tensors that depend on the values of `x`."""
+    """Name the float tensors that depend on the values of `x`."""
     typed = onnx.shape_inference.infer_shapes(model).graph
     floats = {
-        one.name for one in (*typed.value_info, *typed.output) if one.type.tensor_type.elem_type == TensorProto.FLOAT
+        value.name
+        for value in (*typed.value_info, *typed.output)
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT
     }
-    follows = {"x"}
+    from_input = {"x"}
     found = set()
     for node in model.graph.node:
-        if node.op_type != "Shape" and follows.intersection(node.input):
-            follows.update(node.output)
+        if node.op_type != "Shape" and from_input.intersection(node.input):
+            from_input.update(node.output)
             if node.op_type not in _SAME_RANGE:
                 found.update(floats.intersection(node.output))
     return found

@@ -21,7 +21,7 @@ Sizes = Sequence[int]
 
 
 def grows(size: object) -> bool:
-    """Whether this number is a multiple of the batch size."""
+    """Say whether a size grows with the batch, which is so if it is a multiple of `BATCH`."""
     return isinstance(size, int) and size != 0 and size % BATCH == 0
 
 
@@ -51,9 +51,11 @@ class Value:
 
 
 class Builder:
+    """An ONNX graph under construction, to which the operator rules add nodes. Rules call it `g`."""
+
     def __init__(self, inputs: Mapping[str, Value]) -> None:
         self.pooled: dict[str, tuple[Value, Value]] = {}
-        """By the name of a max pooling's indices, its input and its maxima."""
+        """The input and the maxima of each max pooling, by the name of its indices."""
         self._inputs = inputs
         self._nodes: dict[object, onnx.NodeProto] = {}
         self._producers: dict[str, onnx.NodeProto] = {}
@@ -66,6 +68,7 @@ class Builder:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def ops(self, kind: str, outputs: int, *inputs: Value | float, **attributes: Any) -> list[Value]:
+        """Add a node with several outputs, unless an equal node exists, and return those outputs."""
         names = [(value if isinstance(value, Value) else self.number(value)).name for value in inputs]
         key = (kind, outputs, *names, repr(attributes))
         if key not in self._nodes:
@@ -85,12 +88,14 @@ class Builder:
         return self.constant(values, "int64")
 
     def number(self, number: float, dtype: str = "float32") -> Value:
+        """Return a scalar. One that grows with the batch is computed when the graph runs."""
         if not grows(number):
             return self.constant(number, dtype)
         size = self.op("Squeeze", self.sizes([int(number)]))
         return self.cast(Value(size.name, (), "int64"), dtype)
 
     def sizes(self, shape: Sizes) -> Value:
+        """Return a shape as an int64 vector, in which the true batch size takes the place of `BATCH`."""
         if not any(map(grows, shape)):
             return self.ints(shape)
         batch = self.op("Shape", self._inputs.get("x") or self._inputs["activations"], end=1)
@@ -103,19 +108,23 @@ class Builder:
         return Value(self.op("Cast", value, to=onnx_type(dtype)).name, value.known_shape, dtype)
 
     def full(self, shape: Sizes, fill: float, dtype: str = "float32") -> Value:
+        """Return a tensor of this shape that holds one value throughout."""
         return self.op("Expand", self.number(fill, dtype), self.sizes(shape)).shaped(shape)
 
     def reshape(self, value: Value, shape: Sizes) -> Value:
-        for candidate in (value, source := self.unreshaped(value)):
+        """Reshape a value. A chain of reshapes becomes one node, or none."""
+        source = self.unreshaped(value)
+        for candidate in (value, source):
             if candidate.known_shape == tuple(shape):
                 return candidate
-        free = sum(map(grows, shape)) == 1
-        target = self.sizes([-1 if free and grows(size) else size for size in shape])
+        can_infer = sum(map(grows, shape)) == 1
+        target = self.sizes([-1 if can_infer and grows(size) else size for size in shape])
         result = self.op("Reshape", source, target).shaped(shape)
         self._before_reshape[result.name] = source
         return result
 
     def transpose(self, value: Value, order: Sizes) -> Value:
+        """Permute a value's axes. Two transposes become one, and moving axes of length 1 is a reshape."""
         shape = [value.shape[axis] for axis in order]
         moved = [axis for axis in order if value.shape[axis] != 1]
         if moved == sorted(moved):
@@ -128,15 +137,16 @@ class Builder:
         return result
 
     def unreshaped(self, value: Value) -> Value:
+        """Return the value of which this is a reshape, or else the value itself."""
         return self._before_reshape.get(value.name, value)
 
     def producer(self, name: str, kind: str) -> onnx.NodeProto | None:
-        """The node of this kind that gives a value, reshapes aside."""
+        """Find the node that gives a value, reshapes aside, if it is of this kind."""
         node = self._producers.get(self.unreshaped(Value(name)).name)
         return node if node and node.op_type == kind else None
 
     def untransposed(self, matrix: Value) -> tuple[Value, bool]:
-        """What a matrix is the transpose of, if anything, since `Gemm` can transpose for free."""
+        """Undo a matrix's transpose, and say whether it had one, since `Gemm` can transpose for free."""
         source, _ = self._before_transpose.get(matrix.name, (matrix, ()))
         return source, source is not matrix
 
@@ -150,6 +160,7 @@ class Builder:
         return self.op(f"Reduce{kind}", value, self.ints(axes), keepdims=int(keep))
 
     def finish(self, name: str, outputs: Mapping[str, Value]) -> bytes:
+        """Serialize the graph, with short names and without the nodes that no output needs."""
         names = {name: name for name in ("", *self._inputs)} | {value.name: name for name, value in outputs.items()}
         live = set(names)
         nodes = list[onnx.NodeProto]()
@@ -175,6 +186,7 @@ class Builder:
 
 
 def _declare(values: Mapping[str, Value]) -> list[onnx.ValueInfoProto]:
+    """Describe a graph's inputs or outputs, with `N` for the batch axis."""
     return [
         helper.make_tensor_value_info(
             name, onnx_type(value.dtype), ["N" if size == BATCH else size for size in value.shape]

@@ -18,7 +18,7 @@ _VIEWS = {*RESHAPES, "permute", "expand", "slice", "select", "split_with_sizes"}
 
 
 def tier(network: Network, name: str, width: float, traces: Mapping[str, Trace]) -> Tier:
-    """All that planning needs to know of a tier. It has no groups or graphs yet."""
+    """Describe a tier with all that planning needs to know. It has no groups or graphs yet."""
     return Tier(
         name=name,
         width=width,
@@ -35,7 +35,10 @@ def tier(network: Network, name: str, width: float, traces: Mapping[str, Trace])
 
 
 def operations(trace: Trace) -> int:
-    """Two for each multiply-add of a matrix product or convolution. The rest is small beside them."""
+    """Count one sample's operations: two for each multiply-add of a matrix product or convolution.
+
+    The rest is small beside them.
+    """
     return 2 * sum(map(_multiply_adds, trace.nodes)) // BATCH
 
 
@@ -45,22 +48,31 @@ def _multiply_adds(node: Node) -> int:
     if operator in ("mm", "bmm", "addmm"):
         return int(node.meta["val"].numel() * args[-1].shape[-2])
     if operator == "convolution":
-        return int((args[0] if args[6] else node.meta["val"]).numel() * prod(args[1].shape[1:]))
+        x, weight, *_, transposed, _, _ = args
+        positions = x if transposed else node.meta["val"]
+        return int(positions.numel() * prod(weight.shape[1:]))
     if operator == "recur":
-        return int(prod(args[1].shape[:2]) * (args[4].numel() + args[5].numel()))
+        _, x, _, _, input_weight, state_weight, *_ = args
+        return int(prod(x.shape[:2]) * (input_weight.numel() + state_weight.numel()))
     if operator == "convolution_backward":
-        return int(args[1 if args[7] else 0].numel() * prod(args[2].shape[1:]) * sum(args[-1][:2]))
+        gradient, x, weight, *_, transposed, _, _, wanted = args
+        positions = x if transposed else gradient
+        products = wanted[:2].count(True)  # One for the input's gradient, and one for the weight's.
+        return int(positions.numel() * prod(weight.shape[1:]) * products)
     return 0
 
 
 def activation_bytes(train: Trace) -> int:
-    """What the backward pass reads from the forward pass, and the largest gradients in and out of a step."""
+    """Estimate the activation memory that training needs for one sample.
+
+    It is what the backward pass reads from the forward pass, and the largest gradients in and out of a step.
+    """
     nodes = train.nodes[:-1]
-    turn = nodes.index(_storage(train.outputs["loss"])) + 1
-    forward = set(nodes[:turn])
+    backward_start = nodes.index(_storage(train.outputs["loss"])) + 1
+    forward = set(nodes[:backward_start])
     saved = set()
     largest_pair = 0
-    for node in nodes[turn:]:
+    for node in nodes[backward_start:]:
         if operator_name(node.target) in {*_VIEWS, "getitem"}:
             continue
         sources = set(map(_storage, node.all_input_nodes))
@@ -70,12 +82,15 @@ def activation_bytes(train: Trace) -> int:
 
 
 def _storage(node: Node) -> Node:
+    """Follow a view back to the node that owns its memory."""
     while node.op == "call_function" and operator_name(node.target) in _VIEWS:
         node = node.all_input_nodes[0]
     return node
 
 
 def _bytes(node: Node) -> int:
+    """Count a node's bytes for one sample, leaving out results that do not grow with the batch."""
     value = node.meta.get("val")
-    tensors = [part for part in (value if isinstance(value, list | tuple) else [value]) if isinstance(part, Tensor)]
+    results = value if isinstance(value, list | tuple) else [value]
+    tensors = [result for result in results if isinstance(result, Tensor)]
     return sum(tensor.numel() * tensor.element_size() // BATCH for tensor in tensors if any(map(grows, tensor.shape)))

@@ -22,6 +22,7 @@ _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blo
 
 
 def emit(trace: Trace, name: str) -> bytes:
+    """Write a trace as a serialized ONNX graph of this name."""
     inputs = {name: _like(node.meta["val"], name) for name, node in trace.inputs.items()}
     builder = Builder(inputs)
     values: dict[Node, Any] = {node: inputs[name] for name, node in trace.inputs.items()}
@@ -36,6 +37,7 @@ def emit(trace: Trace, name: str) -> bytes:
 
 
 def _apply(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
+    """Run a node's rule, and give its results the shapes and types that the trace recorded."""
     operator = operator_name(node.target)
     if operator == "getitem":
         return args[0][args[1]]
@@ -51,6 +53,7 @@ def _apply(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
 
 
 def check_operators(trace: Trace) -> None:
+    """Raise a `UsageError` that names the layer, if the trace has an operator with no rule."""
     for node in trace.nodes:
         if node.op == "call_function" and operator_name(node.target) != "getitem":
             with _naming(node):
@@ -58,6 +61,7 @@ def check_operators(trace: Trace) -> None:
 
 
 def _rule(node: Node) -> Rule:
+    """Find the rule that takes this node's operator and arguments."""
     operator = operator_name(node.target)
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         raise Unsupported("random numbers", "use Dropout, or the job's augmentation")
@@ -70,6 +74,7 @@ def _rule(node: Node) -> Rule:
 
 @contextmanager
 def _naming(node: Node) -> Iterator[None]:
+    """Turn `Unsupported` into a `UsageError` that names the node's layer."""
     try:
         yield
     except Unsupported as error:
@@ -77,6 +82,7 @@ def _naming(node: Node) -> Iterator[None]:
 
 
 def _like(tensor: Tensor | None, name: str) -> Value:
+    """Make a value with a traced tensor's shape and type."""
     if tensor is None:
         return Value(name)
     return Value(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))

@@ -29,6 +29,8 @@ from tierfed_export.model.user_code import describe
 
 @dataclass(frozen=True)
 class Trace:
+    """A recorded function: its ATen operators in order, and its input and output nodes by name."""
+
     program: GraphModule
     inputs: dict[str, Node]
     outputs: dict[str, Node]
@@ -39,20 +41,25 @@ class Trace:
 
 
 def operator_name(target: Any) -> str:
-    """`relu` for every overload of it, in place or not. The trace already routes the new value onward."""
+    """Name an operator without its overload, so that `relu` stands for every form of it, in place or not.
+
+    The trace already routes an in-place operator's new value onward.
+    """
     return str(getattr(target, "__name__", target)).partition(".")[0].removesuffix("_")
 
 
 def layer_of(node: Node) -> str:
+    """Return the title of the layer in which a node was recorded, for messages."""
     return str(node.meta.get("layer", "the model"))
 
 
 def trace(network: Network, graph: str) -> Trace:
+    """Record the function behind one of a network's graphs, such as `train` or `infer`."""
     return _record(network, partial(network.run, graph), network.inputs(graph, BATCH))
 
 
 def trace_forward(network: Network) -> Trace:
-    """The bare forward pass, with each parameter as an input of its own, and `x` under an empty name."""
+    """Record the bare forward pass, with each parameter as an input of its own, and `x` under an empty name."""
 
     def forward(inputs: Tensors) -> Tensors:
         x = inputs.pop("")
@@ -90,11 +97,13 @@ def _record(network: Network, run: Callable[[Tensors], Tensors], inputs: Tensors
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """Map each operator that has no rule to the function that writes it in simpler ones."""
     table = core_aten_decompositions()
     return {target: table[target] for target in table if operator_name(target) not in RULES} | DECOMPOSITIONS
 
 
 def _label_new_nodes(layer: str) -> None:
+    """Mark the nodes that were recorded since the last call as belonging to this layer."""
     mode: Any = get_proxy_mode()
     for node in reversed(mode.tracer.graph.nodes):
         if "layer" in node.meta:
@@ -114,11 +123,14 @@ class _NameGradients(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        first = result[0] if isinstance(result, tuple) and result else result
         if func is torch.autograd.grad:
             _label_new_nodes(self._current)
-        elif (step := getattr(first, "grad_fn", None)) and not step.metadata:
-            step.metadata["layer"] = layer = f"the gradient of {self._stack[-1]}"
+            return result
+        first = result[0] if isinstance(result, tuple) and result else result
+        step = getattr(first, "grad_fn", None)
+        if step and not step.metadata:
+            layer = f"the gradient of {self._stack[-1]}"
+            step.metadata["layer"] = layer
             step.register_prehook(partial(self._enter, layer))
         return result
 

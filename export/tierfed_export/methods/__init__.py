@@ -1,1 +1,1 @@
-"""What split learning and device groups need from export."""
+"""What split learning, FedGH and device groups need from export."""

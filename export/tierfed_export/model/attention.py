@@ -9,7 +9,7 @@ from torch import Tensor
 
 @contextmanager
 def unfused() -> Iterator[None]:
-    """Torch's fused Transformer layers read their masks' values, and hide the layers within them."""
+    """Switch off torch's fused Transformer layers, which read their masks' values and hide the layers within them."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -30,18 +30,22 @@ def attend(
     enable_gqa: bool = False,
     dropout: Callable[[Tensor, float], Tensor] | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.scaled_dot_product_attention`, where a query that may see nothing gives zeros."""
+    """Compute torch's `scaled_dot_product_attention`, except that a query that may see nothing gives zeros."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    sees = None
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    scores = (query * scale) @ key.mT
+    sees_any_key = None
     if is_causal:
         scores = scores + torch.full(scores.shape[-2:], -torch.inf).triu(1)
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -torch.inf)
-        sees = attn_mask.detach().amax(-1, keepdim=True) > -torch.inf
-        scores = scores + torch.where(sees, attn_mask, 0.0)
+        sees_any_key = attn_mask.detach().amax(-1, keepdim=True) > -torch.inf
+        scores = scores + torch.where(sees_any_key, attn_mask, 0.0)
     shares = scores.softmax(-1)
-    mixed = (dropout(shares, dropout_p) if dropout else shares) @ value
-    return mixed if sees is None else mixed * sees
+    if dropout:
+        shares = dropout(shares, dropout_p)
+    mixed = shares @ value
+    return mixed if sees_any_key is None else mixed * sees_any_key

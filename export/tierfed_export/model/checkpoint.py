@@ -1,4 +1,4 @@
-"""`model.checkpoint`: first weights from the user's own state dict."""
+"""Loading `model.checkpoint`, the user's own state dict, as the first weights."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -26,6 +26,17 @@ def load_checkpoint(network: Network, path: Path, tier: str) -> None:
     for prefix in _PREFIXES:
         if not saved.keys() & own.keys():
             saved = {name.removeprefix(prefix): tensor for name, tensor in saved.items()}
+    _check_names(network, own, saved, what)
+    for name, wanted in own.items():
+        if name in saved:
+            _fill(wanted, saved[name], name, what, tier)
+    for _, variance in network.stored_statistics:
+        if (own[variance] < 0).any():
+            raise UsageError(f"{what} has a negative variance in {variance!r}; use an earlier checkpoint")
+
+
+def _check_names(network: Network, own: Mapping[str, Tensor], saved: Mapping[str, Tensor], what: str) -> None:
+    """Refuse a checkpoint that lacks a parameter, or has a tensor that the model does not."""
     filled = {own[name] for name in saved.keys() & own.keys()}  # A shared tensor may be saved under one name.
     missing = [name for name, tensor in own.items() if isinstance(tensor, nn.Parameter) and tensor not in filled]
     extra = [name for name in saved if name not in own and not name.endswith(_STATISTICS)]
@@ -35,35 +46,37 @@ def load_checkpoint(network: Network, path: Path, tier: str) -> None:
             f"{what} lacks {_some(missing)}, which a frozen batch norm keeps; {_SAVE}, "
             "or build the norm with track_running_stats=False to have devices measure it"
         )
-    if missing or extra:
-        faults = [f"lacks {_some(missing)}"] * bool(missing) + [f"has {_some(extra)} beyond the model"] * bool(extra)
+    faults = []
+    if missing:
+        faults.append(f"lacks {_some(missing)}")
+    if extra:
+        faults.append(f"has {_some(extra)} beyond the model")
+    if faults:
         raise UsageError(f"{what} {' and '.join(faults)}; save the state dict of the module that model.build returns")
-    for name in filter(saved.__contains__, own):
-        tensor = saved[name]
-        wanted = own[name]
-        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
-            raise UsageError(f"{what} has no plain values in {name!r}; save the trained model with dense float tensors")
-        if tensor.shape != wanted.shape:
-            raise UsageError(
-                f"{what} has {name!r} as {list(tensor.shape)}, but the widest tier, {tier!r}, has "
-                f"{list(wanted.shape)}; make that tier's width and the sizes under [model] those of the saved model"
-            )
-        if not isinstance(wanted, nn.Parameter):
-            if not torch.allclose(tensor.double(), wanted.double(), rtol=1e-2):
-                raise UsageError(
-                    f"{what} has other values in the buffer {name!r} than model.build gives it; "
-                    "make it an nn.Parameter with requires_grad=False"
-                )
-        elif not tensor.float().isfinite().all():
+
+
+def _fill(wanted: Tensor, tensor: Tensor, name: str, what: str, tier: str) -> None:
+    """Copy a saved tensor into a parameter. A buffer is not filled, and must already hold the saved values."""
+    if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        raise UsageError(f"{what} has no plain values in {name!r}; save the trained model with dense float tensors")
+    if tensor.shape != wanted.shape:
+        raise UsageError(
+            f"{what} has {name!r} as {list(tensor.shape)}, but the widest tier, {tier!r}, has "
+            f"{list(wanted.shape)}; make that tier's width and the sizes under [model] those of the saved model"
+        )
+    if isinstance(wanted, nn.Parameter):
+        if not tensor.float().isfinite().all():
             raise UsageError(f"{what} has values in {name!r} that are not finite; use an earlier checkpoint")
-        else:
-            wanted.detach().copy_(tensor)
-    for _, variance in network.stored_statistics:
-        if (own[variance] < 0).any():
-            raise UsageError(f"{what} has a negative variance in {variance!r}; use an earlier checkpoint")
+        wanted.detach().copy_(tensor)
+    elif not torch.allclose(tensor.double(), wanted.double(), rtol=1e-2):
+        raise UsageError(
+            f"{what} has other values in the buffer {name!r} than model.build gives it; "
+            "make it an nn.Parameter with requires_grad=False"
+        )
 
 
 def _read(path: Path, what: str) -> Mapping[str, Tensor]:
+    """Read a state dict from a safetensors or torch file, without running any code in it."""
     if not path.is_file():
         raise UsageError(f"model.checkpoint: there is no file {path}; its path is relative to the job file")
     try:
@@ -82,4 +95,6 @@ def _read(path: Path, what: str) -> Mapping[str, Tensor]:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
+    """List the first three names, and count the rest."""
+    shown = ", ".join(map(repr, names[:3]))
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown

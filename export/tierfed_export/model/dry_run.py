@@ -15,7 +15,7 @@ from tierfed_export.model.user_code import describe
 
 
 def survey(network: Network, tier: str) -> Network:
-    """Fills in the network's dropouts, measured norm channels and frozen tensors."""
+    """Run a network on zeros, and return it with its dropouts, measured norm channels and frozen tensors filled in."""
     small = Survey()
     large = Survey()
     measure = Measure()
@@ -32,12 +32,19 @@ def survey(network: Network, tier: str) -> Network:
 
 
 def _for_one_sample(two: tuple[int, ...], three: tuple[int, ...]) -> tuple[int, ...]:
-    """A mask's shape without the batch, from its shapes for two samples and for three."""
-    return tuple(a if a == b else b - a for a, b in zip(two, three, strict=True) if b - a != 1)
+    """Work out a mask's shape without the batch, from its shapes for two samples and for three."""
+    shape = []
+    for size, larger in zip(two, three, strict=True):
+        per_sample = larger - size
+        if per_sample == 0:
+            shape.append(size)
+        elif per_sample != 1:  # An axis that grows by one is the batch itself.
+            shape.append(per_sample)
+    return tuple(shape)
 
 
 def layers_in_order(network: Network) -> tuple[Layer, ...]:
-    """The innermost layers and all that hold tensors, as they run.
+    """List the innermost layers, and all that hold tensors, in the order in which they run.
 
     One that is never called itself comes with the nearest layer around it that is, and first if that is the model.
     """
@@ -61,7 +68,7 @@ def layers_in_order(network: Network) -> tuple[Layer, ...]:
 
 
 def try_out(network: Network, tier: str, batch: int, kind: Pass) -> None:
-    """Runs the model on zeros, and names the layer that fails."""
+    """Run the model on zeros, and name the layer that fails."""
     with explained(network, tier, batch):
         _run(network, batch, kind)
 
@@ -73,6 +80,7 @@ def _run(network: Network, batch: int, kind: Pass) -> None:
 
 @contextmanager
 def explained(network: Network, tier: str, batch: int) -> Iterator[None]:
+    """Turn a failure of the model's forward pass into a `UsageError` that names the tier and the layer."""
     with running(network.module) as stack:
         try:
             yield

@@ -20,13 +20,20 @@ from tierfed_export.model.user_code import describe
 
 @dataclass(frozen=True)
 class Network:
+    """One tier of the user's model, as functions of a flat weight vector that can be traced into graphs."""
+
     module: nn.Module
     objective: Objective
     dropouts: tuple[Dropout, ...] = ()
     norm_channels: int = 0
+    """The number of channels in the batch norms that devices calibrate."""
     scaler: Mapping[str, float] = field(default_factory=dict)
-    """Divisors by tensor. Dividing a layer's weights and bias divides its output, and folds away later."""
+    """The divisors of HeteroFL's Scaler, by tensor.
+
+    Dividing a layer's weights and bias divides its output, and folds away later.
+    """
     frozen: tuple[str, ...] = ()
+    """The names of the tensors that training leaves as they are."""
     frozen_layers: tuple[str, ...] = ()
     """These layers run as under `eval()`, in training too."""
     stored_statistics: tuple[tuple[str, str], ...] = ()
@@ -40,6 +47,7 @@ class Network:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each tensor's shape by name, in the order of the flat weight vector."""
         return {name: tuple(tensor.shape) for name, tensor in self.module.named_parameters()}
 
     @property
@@ -48,13 +56,21 @@ class Network:
 
     @property
     def graphs(self) -> tuple[str, ...]:
-        return ("infer", *["norm"] * bool(self.norm_channels), "train", *["distil"] * self.student)
+        """The names of the graphs that this network is exported as."""
+        graphs = ["infer"]
+        if self.norm_channels:
+            graphs.append("norm")
+        graphs.append("train")
+        if self.student:
+            graphs.append("distil")
+        return tuple(graphs)
 
     def first_weights(self) -> Tensor:
+        """Return the module's parameters as one flat vector."""
         return torch.cat([self.module.get_parameter(name).detach().flatten() for name in self.shapes])
 
     def inputs(self, graph: str, batch: int) -> Tensors:
-        """The graph's inputs, as zeros that take no memory."""
+        """Make a graph's inputs, as zeros that take no memory."""
         inputs = {"weights": torch.zeros(self.parameters)}
         if graph == "infer" and self.norm_channels:
             inputs["norm"] = torch.zeros(2, self.norm_channels)
@@ -67,10 +83,12 @@ class Network:
         return inputs
 
     def run(self, graph: str, inputs: Tensors) -> Tensors:
-        return {"train": self._train, "distil": self._train, "norm": self._norm, "infer": self._infer}[graph](inputs)
+        """Compute in torch what a graph computes, and return its outputs by name."""
+        functions = {"train": self._train, "distil": self._train, "norm": self._norm, "infer": self._infer}
+        return functions[graph](inputs)
 
     def forward(self, tensors: Tensors, inputs: Tensors, kind: Pass) -> Tensor:
-        """The model's own output."""
+        """Run the user's module with these tensors, divided by the Scaler, and return its own output."""
         scaled = {use: tensors[name] for use, name in uses(self.module).items()}
         scaled |= {use: scaled[use] / rate for use, rate in self.scaler.items()}
         x = self.objective.model_input(inputs)
@@ -81,16 +99,18 @@ class Network:
         return self.objective.fit(output, len(x))
 
     def set_mode(self, training: bool) -> None:
+        """Put the module in training or evaluation mode. Frozen layers stay in evaluation mode."""
         self.module.train(training)
         for name, layer in self.module.named_modules(remove_duplicate=False):
             if name in self.frozen_layers:
                 layer.eval()
 
     def completed(self, tensors: Tensors) -> Tensors:
-        """With zeros for any of the module's that are not its own."""
+        """Add zeros for any tensors of the module that this network does not hold."""
         return tensors
 
     def unpack(self, weights: Tensor) -> Tensors:
+        """Split a flat weight vector into views of its tensors, by name."""
         shapes = self.shapes
         parts = weights.split([torch.Size(shape).numel() for shape in shapes.values()])
         return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
@@ -106,9 +126,9 @@ class Network:
     def _with_gradient(
         self, tensors: Tensors, loss_of: Callable[[Tensors], tuple[Tensor, Tensors]], also: Tensors | None = None
     ) -> Tensors:
-        """The loss, its gradient, its gradient at each of `also`, and whatever else `loss_of` gives."""
+        """Return the loss, its flat gradient, its gradient at each of `also`, and whatever else `loss_of` gives."""
         trained = {name: part.detach().requires_grad_() for name, part in tensors.items() if name not in self.frozen}
-        (loss, others) = loss_of(tensors | trained)
+        loss, others = loss_of(tensors | trained)
         also = also or {}
         if not loss.requires_grad:
             raise UsageError("gives an output with no gradient; return logits, with no argmax or detach")
@@ -122,7 +142,9 @@ class Network:
         gradients |= zip(trained, found, strict=False)
         gradient = torch.cat([gradients[name].detach().flatten() for name in tensors])
         others |= zip(also, found[len(trained) :], strict=True)
-        return {"loss": loss.detach(), "gradient": gradient} | {name: one.detach() for name, one in others.items()}
+        return {"loss": loss.detach(), "gradient": gradient} | {
+            name: tensor.detach() for name, tensor in others.items()
+        }
 
     def _norm(self, inputs: Tensors) -> Tensors:
         measure = Measure()

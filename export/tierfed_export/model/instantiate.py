@@ -54,7 +54,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def takes_width(source: Source, job: Job) -> bool:
-    """Whether the first parameter of `build` is a width: it has no default, one of 1.0, or "width" in its name."""
+    """Say whether the first parameter of `build` is a width.
+
+    It is one if it has no default, a default of 1.0, or "width" in its name, and `model.args` does not set it.
+    """
     first = next(iter(signature(source.build).parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return False
@@ -63,7 +66,7 @@ def takes_width(source: Source, job: Job) -> bool:
 
 
 def settle_tiers(source: Source, job: Job) -> Job:
-    """The job with its true tiers: only the first, if `build` takes no width."""
+    """Return the job with its true tiers, which is only the first if `build` takes no width."""
     if len(job.tiers) == 1 or takes_width(source, job):
         return job
     name, width = next(iter(job.tiers.items()))
@@ -76,8 +79,8 @@ def settle_tiers(source: Source, job: Job) -> Job:
 
 
 def construct(source: Source, job: Job, tier: str) -> nn.Module:
-    """The user's module for a tier, just as `build` returns it."""
-    widths = [job.tiers[tier]] * takes_width(source, job)
+    """Build the user's module for a tier, just as `build` returns it."""
+    widths = [job.tiers[tier]] if takes_width(source, job) else []
     call = f"{job.model.build} at width {widths[0]:g} (tier {tier!r})" if widths else job.model.build
     fix = "It must take the width, if any, then the keys of model.args, and return a torch.nn.Module"
     with seeded(job.seed), warnings.catch_warnings(), users_code(f"{call} failed", fix):
@@ -91,22 +94,30 @@ def construct(source: Source, job: Job, tier: str) -> nn.Module:
 
 
 def build_modules(source: Source, job: Job) -> dict[str, nn.Module]:
-    """Each tier's module with its frozen parameters marked, widest first."""
+    """Build each tier's module with its frozen parameters marked, widest first."""
     modules = {tier: _build(source, job, tier) for tier in sorted(job.tiers, key=lambda tier: -job.tiers[tier])}
-    widest = next(iter(modules.values()))
-    states = [module.state_dict(keep_vars=True) for module in modules.values()]
+    _buffers_to_parameters(list(modules.values()))
+    for module in modules.values():
+        freeze(module, job.model.freeze)
+    return modules
+
+
+def _buffers_to_parameters(modules: list[nn.Module]) -> None:
+    """Turn each float buffer whose shape follows the width into a frozen parameter.
+
+    A table such as sinusoidal positions must be sliced from the widest tier's, like any weight.
+    """
+    widest = modules[0]
+    states = [module.state_dict(keep_vars=True) for module in modules]
     for name, tensor in states[0].items():
         if name.endswith(("running_mean", "running_var")) and isinstance(holder(widest, name), BATCH_NORM):
             continue  # These become weights only if the norm is frozen.
         follows_width = len({state[name].shape for state in states if name in state}) > 1
         if follows_width and not isinstance(tensor, nn.Parameter) and tensor.dtype == torch.float32:
-            # A table such as sinusoidal positions must be cut from the widest tier's, like any weight.
-            for module, state in zip(modules.values(), states, strict=True):
+            for module, state in zip(modules, states, strict=True):
                 if name in state:
-                    setattr(holder(module, name), name.rpartition(".")[2], nn.Parameter(state[name], False))
-    for module in modules.values():
-        freeze(module, job.model.freeze)
-    return modules
+                    frozen = nn.Parameter(state[name], requires_grad=False)
+                    setattr(holder(module, name), name.rpartition(".")[2], frozen)
 
 
 def _build(source: Source, job: Job, tier: str) -> nn.Module:
@@ -118,11 +129,13 @@ def _build(source: Source, job: Job, tier: str) -> nn.Module:
 
 
 def _check(layer: nn.Module, place: str, tier: str) -> None:
+    """Refuse a layer of an unsupported kind, or with an unsupported option, size or type."""
     for kinds, alternative in _ALTERNATIVES.items():
         if isinstance(layer, kinds):
             raise UsageError(f"{place} is not supported; {alternative}")
     for kinds, option, supported in _OPTIONS:
-        if isinstance(layer, kinds) and (value := getattr(layer, option)) != supported:
+        if isinstance(layer, kinds) and getattr(layer, option) != supported:
+            value = getattr(layer, option)
             raise UsageError(f"{place} has {option}={value!r}, which is not supported; use {supported!r}")
     for parameter in layer.parameters(recurse=False):
         if not parameter.numel():

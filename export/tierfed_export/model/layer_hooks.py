@@ -13,21 +13,23 @@ DROPOUT = nn.modules.dropout._DropoutNd
 
 
 def title(name: str, layer: nn.Module) -> str:
+    """Name a layer as messages do, such as `layer 'fc' (Linear)`."""
     kind = type(layer).__name__
     return f"layer {name!r} ({kind})" if name else f"the model's forward ({kind})"
 
 
 def holder(module: nn.Module, tensor: str) -> nn.Module:
+    """Return the layer that holds the tensor of this name."""
     return module.get_submodule(tensor.rpartition(".")[0])
 
 
 def owner(module: nn.Module, tensor: str) -> str:
-    """The title of the layer that holds this tensor."""
+    """Return the title of the layer that holds this tensor."""
     return title(tensor.rpartition(".")[0], holder(module, tensor))
 
 
 def uses(module: nn.Module) -> dict[str, str]:
-    """For each place that holds a parameter, the parameter's name. They differ where layers share one."""
+    """Map each place that holds a parameter to the parameter's name. The two differ where layers share one."""
     names = {tensor: name for name, tensor in module.named_parameters()}
     return {
         use: names[tensor]

@@ -24,7 +24,10 @@ _DROPOUTS: dict[Callable[..., Tensor], Callable[[int], int]] = {
 
 
 class Pass(TorchFunctionMode):
-    """Batch statistics, except in frozen norms, and no dropout. Use an instance for one forward pass."""
+    """A forward pass with batch statistics, except in frozen norms, and no dropout.
+
+    Subclasses change `batch_norm` or `dropout`. Use an instance for one forward pass.
+    """
 
     training = False
 
@@ -51,16 +54,19 @@ class Pass(TorchFunctionMode):
             shape = (*x.shape[:spanned], *[1] * (x.ndim - spanned))
             return self.dropout(x, shape, p) if kwargs["training"] and p else x
         if func is torch.dropout and len(args) == 3:
-            return self._each(*args[:2]) if all(args[1:]) else args[0]
+            x, p, training = args
+            return self._elementwise_dropout(x, p) if p and training else x
         if func is Tensor.__setitem__:
             raise UsageError("writes into a part of a tensor; make a new one with torch.where, cat or stack")
         if func is functional.multi_head_attention_forward:
             with self:
                 return redispatch_function(func, types, args, kwargs)
-        if func is functional.scaled_dot_product_attention and (args[4] if args[4:] else kwargs.get("dropout_p")):
-            return attention.attend(*args, **kwargs, dropout=self._each)
+        if func is functional.scaled_dot_product_attention:
+            dropout_p = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+            if dropout_p:
+                return attention.attend(*args, **kwargs, dropout=self._elementwise_dropout)
         if func in recurrent.KINDS:
-            return recurrent.layer_by_layer(func, *args, drop=self._each)
+            return recurrent.layer_by_layer(func, *args, drop=self._elementwise_dropout)
         return func(*args, **kwargs)
 
     def _frozen_norm(
@@ -78,13 +84,15 @@ class Pass(TorchFunctionMode):
         by_channel = (-1, *[1] * (x.ndim - 2))
         return x * factor.view(by_channel) + offset.view(by_channel)
 
-    def _each(self, x: Tensor, p: float) -> Tensor:
+    def _elementwise_dropout(self, x: Tensor, p: float) -> Tensor:
         return self.dropout(x, tuple(x.shape), p)
 
     def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
+        """Stand in for a batch norm that is not frozen."""
         return functional.batch_norm(x, None, None, gain, shift, training=True, eps=eps)
 
     def dropout(self, x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+        """Stand in for a dropout whose mask has this shape."""
         return x
 
 
@@ -105,6 +113,8 @@ class Survey(Pass):
 
 
 class Train(Pass):
+    """A training pass that takes its dropout masks as inputs, so that the graph draws no random numbers."""
+
     training = True
 
     def __init__(self, masks: Sequence[Tensor]) -> None:
@@ -112,13 +122,15 @@ class Train(Pass):
         self.masks = iter(masks)
 
     def dropout(self, x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
-        """A mask's entries are independent, so any order will do where the batch is not the first axis."""
+        """Apply the next mask. Its entries are independent, so any order will do if the batch is not the first axis."""
         mask = next(self.masks)
-        return x * (mask if mask.numel() == prod(shape) else mask[0]).reshape(shape)
+        if mask.numel() != prod(shape):  # This dropout's input has no batch axis.
+            mask = mask[0]
+        return x * mask.reshape(shape)
 
 
 class Measure(Pass):
-    """Keeps the statistics of each norm's input, unless the norm is frozen."""
+    """A pass for batch-norm calibration, which keeps the statistics of each norm's input unless it is frozen."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -133,6 +145,8 @@ class Measure(Pass):
 
 
 class Infer(Pass):
+    """An inference pass, whose batch norms take calibrated means and variances from `norm [2, channels]`."""
+
     def __init__(self, norm: Tensor | None) -> None:
         super().__init__()
         self.norm = norm
@@ -141,7 +155,7 @@ class Infer(Pass):
     def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
         assert self.norm is not None
         start = self.used
-        self.used = self.used + x.shape[1]
+        self.used += x.shape[1]
         mean = self.norm[0][start : self.used]
         variance = self.norm[1][start : self.used]
         return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)

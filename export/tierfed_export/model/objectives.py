@@ -19,7 +19,10 @@ IGNORED = -100
 
 
 class _MeanApart(TorchFunctionMode):
-    """The gradients of these losses hold one over the batch's size as a constant, which a graph cannot vary."""
+    """Take the mean of a loss as a step of its own.
+
+    The gradients of these losses hold one over the batch's size as a constant, which a graph cannot vary.
+    """
 
     _LOSSES = ("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 
@@ -34,13 +37,15 @@ class _MeanApart(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Objective(ABC):
+    """A kind of task: how it feeds a model, scores its output and makes a prediction of it."""
+
     schema: Schema
     own_loss: Loss | None = None
-    """The user's. It learns from the data; learning from a teacher keeps the task's loss."""
+    """The user's loss, if any. It learns from the data; learning from a teacher keeps the task's loss."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the model's own output, for one sample."""
+        """The shape of the model's own output, for one sample."""
         return (self.schema.outputs,)
 
     @property
@@ -49,7 +54,7 @@ class Objective(ABC):
         """The key of `[model]` that decides `shape`, and its value."""
 
     def samples(self, batch: int, draw: int) -> Tensor:
-        """Random unscaled `x`. Every other draw is positive, for models that take a root or a logarithm."""
+        """Draw a random unscaled `x`. Every other draw is positive, for models that take a root or a logarithm."""
         x = torch.randn(batch, *self.schema.input)
         if draw % 2:
             x = x.abs()
@@ -58,18 +63,19 @@ class Objective(ABC):
         return _restore(x, self.schema.mean, self.schema.std)
 
     def targets(self, graph: str, batch: int) -> Tensors:
-        """Random values for what `train` or `distil` takes beside weights, `x` and dropout masks."""
+        """Draw random values for what `train` or `distil` takes beside weights, `x` and dropout masks."""
         inputs = {"teacher": torch.randn(batch, *self.shape)} if graph == "distil" else {"y": self._random_y(batch)}
         if self.schema.has_classes:
             inputs["label_mask"] = (torch.arange(self.schema.outputs) > 0).float()
         return inputs
 
     def model_input(self, inputs: Tensors) -> Tensor:
+        """Standardize `x`, and put zero for each missing value."""
         x = _standardize(inputs["x"], self.schema.mean, self.schema.std)
         return torch.where(x.isnan(), 0.0, x)
 
     def fit(self, output: object, batch: int) -> Tensor:
-        """The model's output as `[N, *shape]`, or an error that continues a sentence about the model."""
+        """Return the model's output as `[N, *shape]`, or raise an error that continues a sentence about it."""
         if not isinstance(output, Tensor):
             raise UsageError(
                 f"returns {type(output).__name__}; return one tensor of shape [N, {str(list(self.shape))[1:]}"
@@ -85,6 +91,7 @@ class Objective(ABC):
         return output
 
     def loss(self, output: Tensor, inputs: Tensors) -> Tensor:
+        """Return the batch's mean loss, against `y` or against a teacher's output."""
         if self.own_loss and "y" in inputs:
             compared = self.compared(output, inputs)
             with _MeanApart():
@@ -93,9 +100,10 @@ class Objective(ABC):
 
     @abstractmethod
     def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        """The output and the target, as a loss takes them."""
+        """Return the output and the target, as a loss takes them."""
 
     def prediction(self, output: Tensor, inputs: Tensors) -> Tensor:
+        """Turn the model's own output into what an application gets."""
         return output
 
     def _loss(self, output: Tensor, inputs: Tensors) -> Tensor:
@@ -107,6 +115,8 @@ class Objective(ABC):
 
 
 class Regression(Objective):
+    """Predicting numbers, by the mean squared error of standardized targets."""
+
     @property
     def shape_key(self) -> tuple[str, object]:
         return "outputs", self.schema.outputs
@@ -122,7 +132,7 @@ class Regression(Objective):
 
 
 class Reconstruction(Objective):
-    """An autoencoder. `y` is the sample without its noise, and a missing value has no error."""
+    """An autoencoder's task. `y` is the sample without its noise, and a missing value has no error."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,7 +147,7 @@ class Reconstruction(Objective):
         return output, torch.where(wanted.isnan(), output.detach(), wanted)
 
     def prediction(self, output: Tensor, inputs: Tensors) -> Tensor:
-        """The anomaly score: the mean squared error of the values that are there."""
+        """Return the anomaly score, which is the mean squared error of the values that are there."""
         present = torch.where(inputs["x"].isnan(), 0.0, torch.ones_like(output)).flatten(1)
         errors = (output - self.model_input(inputs)).flatten(1).square() * present
         return errors.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
@@ -147,6 +157,8 @@ class Reconstruction(Objective):
 
 
 class Classification(Objective):
+    """Predicting a class, by cross-entropy. `label_mask` zeroes the logits of the classes that it leaves out."""
+
     @property
     def shape_key(self) -> tuple[str, object]:
         return "classes", self.schema.outputs
@@ -164,14 +176,16 @@ class Classification(Objective):
         return -self._picked(logs, inputs["y"])
 
     def _picked(self, logs: Tensor, y: Tensor) -> Tensor:
-        return (logs * (y[:, None] == torch.tensor(range(self.schema.outputs)))).sum(1)
+        """Pick each sample's log-probability of its true class."""
+        is_true_class = y[:, None] == torch.tensor(range(self.schema.outputs))
+        return (logs * is_true_class).sum(1)
 
     def _random_y(self, batch: int) -> Tensor:
         return torch.randint(self.schema.outputs, (batch, *self.shape[:-1]))
 
 
 class Tokens(Classification):
-    """A class for each position. Tokens arrive as float32, like every other input."""
+    """Predicting a class for each position of a sequence. Tokens arrive as float32, like every other input."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -215,11 +229,12 @@ _OBJECTIVES: dict[Problem, Callable[[Schema, Loss | None], Objective]] = {
 
 
 def choose_objective(schema: Schema, own_loss: Loss | None = None) -> Objective:
+    """Return the objective of the schema's task."""
     return _OBJECTIVES[schema.task](schema, own_loss)
 
 
 def _along_first_axis(values: Sequence[float], rank: int) -> Tensor:
-    """Values that broadcast over a batch of this rank, one for each entry of a sample's first axis."""
+    """Shape one value for each entry of a sample's first axis to broadcast over a batch of this rank."""
     return torch.tensor(values, dtype=torch.float32).view(-1, *[1] * (rank - 2))
 
 
@@ -230,4 +245,5 @@ def _standardize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tens
 
 
 def _restore(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Undo `_standardize`."""
     return x * _along_first_axis(std, x.ndim) + _along_first_axis(mean, x.ndim)

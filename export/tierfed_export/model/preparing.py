@@ -19,7 +19,10 @@ def prepare(
     has_checkpoint: bool = False,
     stored_statistics: tuple[tuple[str, str], ...] | None = None,
 ) -> dict[str, Network]:
-    """The modules are by tier, widest first. `stored_statistics` are found here, unless a card already has them."""
+    """Make a network of each tier's module, given widest first.
+
+    `stored_statistics` are found here, unless a card already has them.
+    """
     top = next(iter(modules))
     widest = Network(modules[top], objective)
     widest = replace(widest, frozen_layers=find_frozen_layers(widest, top, freeze, has_checkpoint))

@@ -19,9 +19,13 @@ def _group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     grouped = x.reshape(len(x), num_groups, -1)
-    x, each = functional.layer_norm(grouped, grouped.shape[2:], eps=eps).view(x.shape), (-1, *[1] * (x.ndim - 2))
-    x = x if weight is None else x * weight.view(each)
-    return x if bias is None else x + bias.view(each)
+    x = functional.layer_norm(grouped, grouped.shape[2:], eps=eps).view(x.shape)
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    if weight is not None:
+        x = x * weight.view(by_channel)
+    if bias is not None:
+        x = x + bias.view(by_channel)
+    return x
 
 
 def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: object) -> Tensor:
@@ -30,12 +34,14 @@ def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: f
 
 def _rms_norm(x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     power = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    x = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    if eps is None:
+        eps = torch.finfo(x.dtype).eps
+    x = x * (power + eps).rsqrt()
     return x if weight is None else x * weight
 
 
 def _interpolate(x: Tensor, size: Any, scale_factor: Any, mode: str, **options: Any) -> Tensor:
-    """Each mode is linear and treats the axes apart, so a few weighted look-ups along each axis make it."""
+    """Resize by a few weighted look-ups along each axis, since each mode is linear and treats the axes apart."""
     resize = partial(functional.interpolate, size=size, scale_factor=scale_factor, mode=mode, **options)
     shape = x.shape[2:]
     for axis, length in enumerate(shape):
@@ -53,7 +59,7 @@ def _interpolate(x: Tensor, size: Any, scale_factor: Any, mode: str, **options: 
 
 
 def _taps(resize: Callable[[Tensor], Tensor], shape: Sequence[int], axis: int, nearest: bool) -> tuple[Tensor, Tensor]:
-    """The sources and their shares, `[taps, positions]`, from what torch makes of a ramp or an identity matrix."""
+    """Find each position's sources and their shares, `[taps, positions]`, by resizing a ramp or an identity matrix."""
     length = shape[axis]
     lines = torch.arange(length).float()[None] if nearest else torch.eye(length)
     planes = lines.view(1, -1, *(length if at == axis else 1 for at in range(len(shape)))).expand(1, -1, *shape)
@@ -66,6 +72,7 @@ def _taps(resize: Callable[[Tensor], Tensor], shape: Sequence[int], axis: int, n
 
 
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Pad a tensor. Any mode but a constant becomes a look-up along each axis."""
     if mode == "constant":
         return functional.pad(x, pad, mode, value)
     for at in range(len(pad) // 2):
@@ -106,6 +113,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 
 
 class Rewrites(TorchFunctionMode):
+    """Inside this context, the functions of `_FUNCTIONS` run in the terms that a trace can record."""
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -114,7 +123,10 @@ class Rewrites(TorchFunctionMode):
 
 @contextmanager
 def masks_as_given(module: nn.Module) -> Iterator[None]:
-    """Unless told, torch's Transformer stacks read a mask's values to see if it is causal, which no trace can."""
+    """Tell torch's Transformer stacks whether their masks are causal.
+
+    Unless told, they read a mask's values to find out, which no trace can.
+    """
 
     def tell(layer: nn.Module, args: Any, kwargs: Any) -> Any:
         call = signature(layer.forward).bind(*args, **kwargs)

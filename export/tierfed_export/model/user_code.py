@@ -26,6 +26,8 @@ _LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent, Path(sysco
 
 @dataclass(frozen=True)
 class Source:
+    """The user's functions for building the model and for its loss, and the files that they came from, by name."""
+
     build: Callable[..., object]
     files: dict[str, bytes]
     loss: Callable[..., Any] | None = None
@@ -33,16 +35,16 @@ class Source:
 
 @contextmanager
 def load(job: Job, schema: Schema) -> Iterator[Source]:
-    """Inside this context the user's code can import its siblings, and what it prints goes to stderr."""
+    """Import the user's code. Inside this context it can import its siblings, and what it prints goes to stderr."""
     with redirect_stdout(sys.stderr), ExitStack() as imports:
         files: dict[str, bytes] = {}
         build = _find(job, "build", "width", imports, files)
         loss = _find(job, "loss", "output, target", imports, files) if job.model.loss else None
-        yield Source(_told(build, schema), files, loss)
+        yield Source(_with_job_facts(build, schema), files, loss)
 
 
 def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[str, bytes]) -> Callable[..., Any]:
-    """The function that a key of `[model]` names. Its file joins `files`."""
+    """Import the function that a key of `[model]` names. Its file joins `files`."""
     named = getattr(job.model, key)
     place, _, name = named.rpartition(":")
     if not place or not name:
@@ -61,23 +63,30 @@ def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[st
     if module.__file__ and (path or not _in_library(Path(module.__file__))):
         file = Path(module.__file__).name
         contents = Path(module.__file__).read_bytes()
-        files[file if files.get(file, contents) == contents else f"{key}_{file}"] = contents
+        if files.get(file, contents) != contents:  # Another file has that name.
+            file = f"{key}_{file}"
+        files[file] = contents
     return function
 
 
-def _told(build: Callable[..., object], schema: Schema) -> Callable[..., object]:
-    """A `build` gets what it asks for of the job, by keyword-only parameters."""
+def _with_job_facts(build: Callable[..., object], schema: Schema) -> Callable[..., object]:
+    """Bind the facts of the job that `build` asks for by keyword-only parameters."""
     facts = {"input": schema.input, "outputs": schema.outputs, "task": schema.task}
-    asked = {one.name for one in signature(build).parameters.values() if one.kind is one.KEYWORD_ONLY}
+    asked = {
+        parameter.name for parameter in signature(build).parameters.values() if parameter.kind is parameter.KEYWORD_ONLY
+    }
     return partial(build, **{name: facts[name] for name in asked & facts.keys()})
 
 
 def _in_library(path: Path) -> bool:
+    """Say whether a file belongs to this package, torch or the standard library, and so not to the user."""
     return any(path.is_relative_to(folder) for folder in _LIBRARIES)
 
 
 def _run(path: Path) -> ModuleType:
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    """Run a Python file as a new module."""
+    module = ModuleType(_MODULE)
+    sys.modules[_MODULE] = module
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
@@ -85,7 +94,10 @@ def _run(path: Path) -> ModuleType:
 
 @contextmanager
 def _importable(folder: Path, files: dict[str, bytes]) -> Iterator[None]:
-    """Afterwards the folder's modules join `files` and are forgotten, since the next job may reuse their names."""
+    """Let code import from a folder.
+
+    Afterwards the folder's modules join `files` and are forgotten, since the next job may reuse their names.
+    """
     known = set(sys.modules)
     no_bytecode = sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
@@ -113,6 +125,7 @@ def _lies_in(folder: Path, module: ModuleType) -> bool:
 
 @contextmanager
 def users_code(what: str, fix: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into a `UsageError` that says what failed and how to fix it."""
     try:
         yield
     except TierfedError:
@@ -122,7 +135,7 @@ def users_code(what: str, fix: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """The error in one line, with the last place in the user's code that it passed."""
+    """Put an error in one line, with the last place in the user's code that it passed."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     message = str(error).strip().partition("\n")[0][:200].rstrip(".")
@@ -130,6 +143,7 @@ def describe(error: BaseException) -> str:
 
 
 def location(error: BaseException) -> str:
+    """Name the last file and line of the user's in an error's traceback, as the start of a message."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
         if path.suffix == ".py" and not _in_library(path):

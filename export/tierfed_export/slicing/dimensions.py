@@ -21,7 +21,7 @@ class Dimension:
         self.parts: list[Run] | None = None
 
     def runs(self) -> Iterator["Run"]:
-        """The groups and fixed stretches that lie end to end along it."""
+        """Yield the groups and fixed stretches that lie end to end along this axis."""
         waiting = [Run(self)]
         while waiting:
             yield _next(waiting)
@@ -55,19 +55,20 @@ def join(whole: Dimension, parts: Sequence[Run]) -> None:
         if a.units is b.units:
             raise Conflict
         if (a.units.sizes * a.inner > b.units.sizes * b.inner).any():
-            a, b, left, right = b, a, right, left
-        right += _begin(b, a)
+            left += _begin(a, b)
+        else:
+            right += _begin(b, a)
 
 
 def _begin(long: Run, short: Run) -> list[Run]:
-    """Make the long run begin with the short one. What is left of it must itself shrink with the width."""
+    """Make the long run begin with the short one, and return what is left, which must shrink with the width."""
     step = lcm(long.inner, short.inner)
     count, odd = np.divmod(short.units.sizes * short.inner, step)
     rest = long.units.sizes - count * (step // long.inner)
     if odd.any() or rest[-1] < 0 or (np.diff(rest) > 0).any():
         raise Conflict
     shared = short.units
-    left_over = [Dimension(rest)] * bool(rest.any())
+    left_over = [Dimension(rest)] if rest.any() else []
     if step != short.inner:
         shared = Dimension(count)
         short.units.parts = [Run(shared, step // short.inner)]

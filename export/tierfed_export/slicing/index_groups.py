@@ -21,23 +21,26 @@ _ONLY_SIZES = "let the width change only the layers' sizes"
 
 @dataclass(frozen=True)
 class Groups:
+    """A model's index groups: the sets of units that narrow together, and the axes that run over them."""
+
     units: dict[str, dict[str, int]]
-    """By tier, each group's units."""
+    """The number of units in each group, by tier."""
     axes: dict[str, tuple[Pattern, ...]]
-    """By tensor."""
+    """The pattern of groups along each axis, by tensor."""
     additive: bool
     """Whether units only add to what follows them, so that one with no weights is as good as absent."""
     forward: Trace
-    """Of the widest tier."""
+    """The trace of the widest tier's forward pass."""
 
 
 def find_groups(networks: Mapping[str, Network]) -> Groups:
-    """The networks are by tier, widest first."""
+    """Find the index groups by comparing the tiers' networks, which are given widest first."""
     widest = next(iter(networks.values()))
     _check_nested(networks)
     traces = {tier: trace_forward(network) for tier, network in networks.items()}
     _check_alike(traces)
-    forward, *_ = in_order = list(traces.values())
+    in_order = list(traces.values())
+    forward = in_order[0]
     check_operators(forward)
     dimensions = tie_axes(in_order)
     names: dict[Dimension, str] = {}
@@ -49,12 +52,13 @@ def find_groups(networks: Mapping[str, Network]) -> Groups:
         for name in widest.shapes
     }
     units = {tier: {name: int(group.sizes[at]) for group, name in names.items()} for at, tier in enumerate(networks)}
-    additive = not any(_counts_units(nodes, dimensions) for nodes in zip(*(t.nodes for t in in_order), strict=True))
+    steps = zip(*(trace.nodes for trace in in_order), strict=True)
+    additive = not any(_counts_units(nodes, dimensions) for nodes in steps)
     return Groups(units, axes, additive, forward)
 
 
 def _pattern(dimension: Dimension, place: str, names: dict[Dimension, str]) -> Pattern:
-    """A group is named after the first place where it appears."""
+    """Describe an axis as the card does. A group is named after the first place where it appears."""
 
     def parts() -> Iterator[Axis | int]:
         for at, (run, repeats) in enumerate(groupby(dimension.runs())):
@@ -65,11 +69,13 @@ def _pattern(dimension: Dimension, place: str, names: dict[Dimension, str]) -> P
                 yield int(run.units.sizes[0])
 
     first, *others = parts()
-    return (first, *others) if others else first if isinstance(first, Axis) else None
+    if others:
+        return (first, *others)
+    return first if isinstance(first, Axis) else None
 
 
 def _counts_units(nodes: Sequence[Node], axes: Mapping[Node, Any]) -> bool:
-    """Whether a step, given in each tier, may depend on how many units there are."""
+    """Say whether a step, given in each tier, may depend on how many units there are."""
     node = nodes[0]
     operator = operator_name(nodes[0].target)
     if node.op == "get_attr":
@@ -85,6 +91,7 @@ def _counts_units(nodes: Sequence[Node], axes: Mapping[Node, Any]) -> bool:
 
 
 def _check_nested(networks: Mapping[str, Network]) -> None:
+    """Refuse tiers whose tensors differ in name, or do not each fit inside those of the next wider tier."""
     for (top, widest), (tier, network) in pairwise(networks.items()):
         for ours, theirs in zip_longest(network.shapes, widest.shapes):
             if ours != theirs:
@@ -100,6 +107,7 @@ def _check_nested(networks: Mapping[str, Network]) -> None:
 
 
 def _check_alike(traces: Mapping[str, Trace]) -> None:
+    """Refuse tiers whose forward passes do not run the same operators in the same order."""
     (top, widest), *others = traces.items()
     for tier, other in others:
         for ours, theirs in zip(other.nodes, widest.nodes, strict=False):

@@ -18,7 +18,7 @@ _SCALED = (*WEIGHTED, nn.Embedding, nn.MultiheadAttention, nn.RNNBase, nn.RNNCel
 
 
 def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
-    """The weights and biases of each layer whose output varies with the width.
+    """Name what the Scaler divides: the weights and biases of each layer whose output varies with the width.
 
     Also a table of positions, learned or fixed, so that it keeps its proportion to what it is added to.
     Whatever feeds a frozen norm is left out, because the stored statistics are those of values that were not scaled.
@@ -42,7 +42,7 @@ def scaled_tensors(widest: Network, groups: Groups) -> list[str]:
 
 
 def _before_frozen_norms(widest: Network, groups: Groups) -> set[str]:
-    """Names the tensors on which the input of any frozen norm depends."""
+    """Name the tensors on which the input of any frozen norm depends."""
     inputs = groups.forward.inputs
     upstream = {norm for mean, _ in widest.stored_statistics for norm in inputs[mean].users}
     for node in reversed(groups.forward.nodes):
@@ -52,19 +52,29 @@ def _before_frozen_norms(widest: Network, groups: Groups) -> set[str]:
 
 
 def _readers(node: Node) -> Iterator[str]:
-    """The operators that compute on a node's values."""
+    """Yield the operators that compute on a node's values."""
     for user in node.users:
         operator = operator_name(user.target)
-        yield from _readers(user) if operator in _MOVES else [operator]
+        if operator in _MOVES:
+            yield from _readers(user)
+        else:
+            yield operator
 
 
 def describe_tensors(widest: Network, groups: Groups, layers: tuple[Layer, ...]) -> tuple[Tensor, ...]:
-    """The head is the last dense or convolution layer, with any layer that follows it."""
+    """Describe each tensor for the card, with its axes and its role.
+
+    The head is the last dense or convolution layer, with any layer that follows it.
+    """
     module = widest.module
     schema = widest.schema
     names = uses(widest.module)
     weighted = [at for at, layer in enumerate(layers) if isinstance(module.get_submodule(layer.name), WEIGHTED)]
-    last, *after = layers[weighted[-1] :] if weighted else [layer for layer in layers if layer.tensors][-1:]
+    if weighted:
+        last, *after = layers[weighted[-1] :]
+    else:
+        last = [layer for layer in layers if layer.tensors][-1]
+        after = []
     head = {*last.tensors, *(name for layer in after if layer.name for name in layer.tensors)}
     by_label = set()
     if schema.has_classes:
@@ -74,7 +84,9 @@ def describe_tensors(widest: Network, groups: Groups, layers: tuple[Layer, ...])
         by_label |= {name for name in _token_tables(groups) if widest.shapes[name][0] - schema.outputs in (0, 1)}
 
     def role(name: str) -> Literal["extractor", "head", "frozen"]:
-        return "frozen" if name in widest.frozen else "head" if name in head else "extractor"
+        if name in widest.frozen:
+            return "frozen"
+        return "head" if name in head else "extractor"
 
     return tuple(
         Tensor(
@@ -89,7 +101,7 @@ def describe_tensors(widest: Network, groups: Groups, layers: tuple[Layer, ...])
 
 
 def _token_tables(groups: Groups) -> Iterator[str]:
-    """The tensors whose rows are looked up by the input, and not by position."""
+    """Yield the tensors whose rows are looked up by the input, and not by position."""
     names = {node: name for name, node in groups.forward.inputs.items()}
     from_input = {groups.forward.inputs[""]}
     for node in groups.forward.nodes:

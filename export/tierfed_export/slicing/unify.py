@@ -20,7 +20,7 @@ Axes = list[Dimension]
 
 
 def tie_axes(traces: Sequence[Trace]) -> dict[Node, Any]:
-    """The axes of each node of the first trace, given one trace for each tier, widest first.
+    """Find the axes of each node of the first trace, given one trace for each tier, widest first.
 
     A node with several results has a tuple of them.
     """
@@ -46,12 +46,14 @@ def tie_axes(traces: Sequence[Trace]) -> dict[Node, Any]:
 
 
 def _fresh(values: Sequence[Any]) -> Any:
+    """Make untied axes for a node's results, given its value in each tier."""
     if isinstance(values[0], Tensor):
         return [Dimension(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
     return tuple(map(_fresh, zip(*values, strict=False)))
 
 
 def _follow(operator: str, results: Any, args: Any, nodes: Sequence[Node]) -> None:
+    """Tie the axes of an operator's results to those of its arguments. `nodes` is that step in each tier."""
     several = results if isinstance(results, tuple) else (results,)
     out = several[0]
     if operator in RESHAPES:
@@ -65,7 +67,10 @@ def _follow(operator: str, results: Any, args: Any, nodes: Sequence[Node]) -> No
     elif operator == "convolution":
         x, weight, bias, *_, transposed, _, groups = args
         _broadcast(out[1:2], bias or [])
-        _convolution(*((x, out) if transposed else (out, x)), weight, groups)
+        if transposed:
+            _convolution(x, out, weight, groups)
+        else:
+            _convolution(out, x, weight, groups)
     elif operator == "native_batch_norm":
         _broadcast(out, args[0])
         _broadcast(out[1:2], *filter(None, args[1:5]))
@@ -85,7 +90,7 @@ def _follow(operator: str, results: Any, args: Any, nodes: Sequence[Node]) -> No
     elif operator == "split_with_sizes":
         _end_to_end(args[0], several, *args[2:])
     elif operator in ("slice", "select"):
-        _cut(out, args[0], [node.args[1:] for node in nodes])
+        _slice(out, args[0], [node.args[1:] for node in nodes])
     elif operator == "constant_pad_nd":
         pads = np.array([node.args[1] for node in nodes]).T
         for at, (whole, part) in enumerate(zip(reversed(out), reversed(args[0]), strict=True)):
@@ -102,6 +107,7 @@ def _is_tensor(arg: object) -> bool:
 
 
 def _broadcast(out: Axes, *operands: Axes) -> None:
+    """Tie each operand's axes to the result's, aligned from the last, except those of length 1."""
     for operand in operands:
         for result, axis in zip(reversed(out), reversed(operand), strict=False):
             if set(axis.sizes) != {1}:
@@ -109,24 +115,29 @@ def _broadcast(out: Axes, *operands: Axes) -> None:
 
 
 def reduced_axes(rank: int, reduced: int | Sequence[int] | None = None) -> set[int]:
-    return {axis % rank for axis in ([reduced] if isinstance(reduced, int) else reduced or range(rank))}
+    """Return the axes that a reduction's argument names, counted from the front. None means all of them."""
+    if isinstance(reduced, int):
+        return {reduced % rank}
+    return {axis % rank for axis in reduced or range(rank)}
 
 
 def _reduce(out: Axes, x: Axes, reduced: int | Sequence[int] | None = None) -> None:
+    """Tie the axes that a reduction leaves alone."""
     gone = reduced_axes(len(x), reduced)
     kept = [axis for index, axis in enumerate(x) if index not in gone]
     _broadcast([axis for index, axis in enumerate(out) if len(out) < len(x) or index not in gone], kept)
 
 
 def _end_to_end(whole: Axes, parts: Sequence[Axes], along: int = 0) -> None:
+    """Tie a tensor to the parts that it is joined from, or split into, along one axis."""
     parts = [part for part in parts if len(part) == len(whole)]
     for part in parts:
         _reduce(part[:along] + part[along:][1:], whole, along)
     join(whole[along], [Run(part[along]) for part in parts])
 
 
-def _cut(out: Axes, x: Axes, places: Sequence[Any]) -> None:
-    """`places` has the arguments of a slice or a select in each tier."""
+def _slice(out: Axes, x: Axes, places: Sequence[Any]) -> None:
+    """Tie a slice or a select to its source. `places` has the operator's arguments in each tier."""
     along = places[0][0] if places[0] else 0
     step = places[0][3] if places[0][3:] else 1
     _reduce(out, x, along)
@@ -137,6 +148,7 @@ def _cut(out: Axes, x: Axes, places: Sequence[Any]) -> None:
 
 
 def _inside(whole: Dimension, part: Dimension, start: Any, inner: int = 1) -> None:
+    """Record that `part` lies within `whole`, from a start that may differ by tier."""
     if whole.varies:
         after = whole.sizes - part.sizes * inner - start
         before = np.broadcast_to(start, after.shape)
@@ -146,6 +158,7 @@ def _inside(whole: Dimension, part: Dimension, start: Any, inner: int = 1) -> No
 
 
 def _convolution(out: Axes, x: Axes, weight: Axes, groups: int) -> None:
+    """Tie the channels of a convolution's output and input to its weight."""
     tie(out[1], weight[0])
     tie(out[0], x[0])
     if x[1].varies and not weight[1].varies:  # The number of groups grows, as in a depthwise layer.
@@ -158,10 +171,11 @@ def _convolution(out: Axes, x: Axes, weight: Axes, groups: int) -> None:
         tie(out[1], Dimension(out[1].sizes // groups), outer=groups)
 
 
-def _recur(out: Axes, x: Axes, state: Axes, cell: Axes, of_input: Axes, of_state: Axes, *biases: Axes) -> None:
-    _broadcast(out, state, cell, of_state[1:])
-    tie(x[-1], of_input[1])
-    for gates in (of_input, of_state, *biases):
+def _recur(out: Axes, x: Axes, state: Axes, cell: Axes, input_weight: Axes, state_weight: Axes, *biases: Axes) -> None:
+    """Tie a recurrent layer's units to its states, and to each gate of its weights."""
+    _broadcast(out, state, cell, state_weight[1:])
+    tie(x[-1], input_weight[1])
+    for gates in (input_weight, state_weight, *biases):
         tie(gates[0], out[-1], outer=int(gates[0].sizes[0] // out[-1].sizes[0]))
 
 
@@ -180,6 +194,6 @@ def _reshape(out: Axes, x: Axes) -> None:
 
 
 def _extents(axes: Axes) -> list[tuple[Dimension, int, int]]:
-    """Each varying axis with its stride, and its stride times its length, in the widest tier."""
+    """List each varying axis with its stride, and its stride times its length, in the widest tier."""
     sizes = [int(axis.sizes[0]) for axis in axes]
     return [(axis, prod(sizes[at + 1 :]), prod(sizes[at:])) for at, axis in enumerate(axes) if axis.varies]

@@ -28,7 +28,7 @@ DRAWS = 4
 
 
 def probe_weights(network: Network) -> Tensor:
-    """The first weights, shaken so that a layer that starts at zero or one hides nothing."""
+    """Return the first weights with noise added, so that a layer that starts at zero or one hides nothing."""
     variances = {variance for _, variance in network.stored_statistics}
     parts = []
     for name, tensor in network.module.named_parameters():
@@ -39,6 +39,7 @@ def probe_weights(network: Network) -> Tensor:
 
 
 def check_graph(network: Network, tier: str, name: str, graph: bytes, weights: Tensor) -> None:
+    """Refuse a graph that does not give what torch does on random inputs, at two batch sizes."""
     for batch in BATCHES:
         if problem := on_every_draw(partial(_compare, network, name, graph, weights, batch)):
             raise UsageError(
@@ -61,23 +62,25 @@ def check_slicing(wide: Network, network: Network, model: Model, tier: str, grou
         kept = coordinates(model, {name: np.sort(chosen) for name, chosen in units.items()})
         equals = [(network, weights[coordinates(model, units)], "its units change places")]
         if groups.additive and len(kept) < len(weights):
-            silenced = torch.zeros_like(weights)
-            silenced[kept] = weights[kept]
-            equals.insert(0, (wide, silenced, "unused units are removed"))
+            zeroed = torch.zeros_like(weights)
+            zeroed[kept] = weights[kept]
+            equals.insert(0, (wide, zeroed, "unused units are removed"))
         x = network.objective.samples(BATCHES[-1], draw)
-        found, levels = _observe(network, weights[kept], x)
+        found, l2_norms = _observe(network, weights[kept], x)
         for other, its_weights, change in equals:
-            expected, its_levels = _observe(other, its_weights, x)
+            expected, its_l2_norms = _observe(other, its_weights, x)
             if not close(found, expected, TOLERANCE):
                 changed = (
                     f"the input of {title(name, network.module.get_submodule(name))}"
-                    for (name, level), (_, its_level) in zip(levels, its_levels, strict=False)
-                    if not close(level, its_level, TOLERANCE)
+                    for (name, l2_norm), (_, its_l2_norm) in zip(l2_norms, its_l2_norms, strict=False)
+                    if not close(l2_norm, its_l2_norm, TOLERANCE)
                 )
                 return f"{next(changed, 'the output')} changes when {change}"
         return None
 
-    if model.groups and (problem := on_every_draw(compare)):
+    if not model.groups:
+        return
+    if problem := on_every_draw(compare):
         raise UsageError(
             f"tier {tier!r} is not a slice of the widest tier: {problem}. Before it, treat all units alike, "
             "and keep any table that has a value for each unit in a parameter or a persistent buffer"
@@ -85,10 +88,12 @@ def check_slicing(wide: Network, network: Network, model: Model, tier: str, grou
 
 
 def on_every_draw(find_problem: Callable[[int], str | None]) -> str | None:
+    """Return the last problem found if every random draw has one, and None as soon as a draw has none."""
     problem = None
     for draw in range(DRAWS):
         try:
-            if not (problem := find_problem(draw)):
+            problem = find_problem(draw)
+            if not problem:
                 break
         except UsageError:  # Some draws are negative, which a model that looks its input up cannot take.
             if draw == DRAWS - 1:
@@ -97,22 +102,24 @@ def on_every_draw(find_problem: Callable[[int], str | None]) -> str | None:
 
 
 def _observe(network: Network, weights: Tensor, x: Tensor) -> tuple[Tensor, list[tuple[str, Tensor]]]:
-    """The output, and the length of each weighted layer's output, to which silenced units add nothing."""
-    levels = []
+    """Return the output, and the L2 norm of each weighted layer's output, to which zeroed units add nothing."""
+    l2_norms = []
 
     def see(name: str, output: object) -> None:
         if isinstance(network.module.get_submodule(name), WEIGHTED) and isinstance(output, Tensor):
-            levels.append((name, output.norm()))
+            l2_norms.append((name, output.norm()))
 
     with watching(network.module, see), _eager():
-        return network.forward(network.unpack(weights), {"x": x}, Pass()), levels
+        return network.forward(network.unpack(weights), {"x": x}, Pass()), l2_norms
 
 
 _eager = partial(users_code, "the model failed on random samples", "It must take any batch of model.input")
 
 
 def _compare(network: Network, name: str, graph: bytes, weights: Tensor, batch: int, draw: int) -> str | None:
-    name = "infer" if name == "evaluate" else name  # Its ranges are reductions of the same values.
+    """Run a graph and torch on one random batch, and say how they differ, if they do."""
+    if name == "evaluate":  # Its ranges are reductions of the same values.
+        name = "infer"
     inputs = random_inputs(network, name, weights, batch, draw)
     with _eager():
         expected = network.run(name, inputs)
@@ -135,12 +142,14 @@ def _compare(network: Network, name: str, graph: bytes, weights: Tensor, batch: 
 
 
 def close(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    """Say whether the L2 norm of the difference is within `tolerance` of the expected tensor's, plus `floor`."""
     if found.shape != expected.shape:
         return False
     return bool((found - expected).double().norm() <= tolerance * expected.double().norm() + floor + 1e-7)
 
 
 def random_inputs(network: Network, name: str, weights: Tensor, batch: int, draw: int) -> Tensors:
+    """Draw the inputs of the graph of this name, around the given weights."""
     objective = network.objective
     inputs = {"weights": weights, "x": objective.samples(batch, draw)}
     if name == "infer" and network.norm_channels:

@@ -27,6 +27,7 @@ class _StandIn(nn.Module):
 
 
 def check_loss(objective: Objective, name: str) -> None:
+    """Refuse a user's loss that gives no usable number, cannot be traced, or changes when exported."""
     what = f"model.loss ({name})"
     network = Network(_StandIn(objective.shape), objective)
     _check_value(network, what)
@@ -52,6 +53,7 @@ def check_loss(objective: Objective, name: str) -> None:
 
 
 def _check_value(network: Network, what: str) -> None:
+    """Refuse a loss that does not give one finite float32 number with a finite gradient."""
     objective = network.objective
     inputs = {"x": objective.samples(_BATCH, 1)} | objective.targets("train", _BATCH)
     output, target = objective.compared(network.module(inputs["x"]), inputs)

@@ -11,6 +11,7 @@ _CHANNELS = (64, 128, 256, 512)
 
 
 def cnn(width: float, *, input: Sequence[int] = (1, 28, 28), outputs: int = 10, norm: bool = True) -> nn.Module:
+    """Build the paper's network of four convolutions, each with a batch norm unless `norm` is false."""
     check_input("cnn", input, "channels", "height", "width")
     sizes = [input[0], *scaled(_CHANNELS, width)]
     layers: list[nn.Module] = []
@@ -21,7 +22,7 @@ def cnn(width: float, *, input: Sequence[int] = (1, 28, 28), outputs: int = 10, 
 
 
 def resnet18(width: float, *, input: Sequence[int] = (3, 32, 32), outputs: int = 10) -> nn.Module:
-    """Pre-activation, with the 3x3 stem that suits small images."""
+    """Build a pre-activation ResNet-18, with the 3x3 stem that suits small images."""
     check_input("resnet18", input, "channels", "height", "width")
     sizes = scaled(_CHANNELS, width)
     layers: list[nn.Module] = [nn.Conv2d(input[0], sizes[0], 3, padding=1, bias=False)]
@@ -31,6 +32,8 @@ def resnet18(width: float, *, input: Sequence[int] = (3, 32, 32), outputs: int =
 
 
 class _Block(nn.Module):
+    """A pre-activation residual block of two convolutions."""
+
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(before), nn.ReLU())

@@ -11,28 +11,29 @@ from tierfed_export.zoo.sizes import check_input, scaled
 def sensor(
     width: float, *, input: Sequence[int], outputs: int, channels: Sequence[int] = (32, 64, 128), kernel: int = 5
 ) -> nn.Module:
+    """Build a stack of 1-D convolutions, each of which halves the window's length by pooling."""
     check_input("sensor", input, "channels", "length")
     sizes = [input[0], *scaled(channels, width)]
     layers: list[nn.Module] = []
     for before, after in pairwise(sizes):
-        layers += [nn.Conv1d(before, after, kernel, padding="same"), *_settle(after, 2)]
+        layers += [nn.Conv1d(before, after, kernel, padding="same"), *_norm_relu_pool(after, 2)]
     return nn.Sequential(*layers, *_head(sizes[-1], outputs))
 
 
 def keywords(
     width: float, *, input: Sequence[int], outputs: int, channels: Sequence[int] = (32, 64, 96, 128), hop: int = 16
 ) -> nn.Module:
-    """A learned filter bank that steps by `hop` samples, then depthwise separable convolutions."""
+    """Build a learned filter bank that steps by `hop` samples, followed by depthwise separable convolutions."""
     check_input("keywords", input, "channels", "samples")
     sizes = scaled(channels, width)
-    layers = [nn.Conv1d(input[0], sizes[0], 4 * hop, hop, 2 * hop, bias=False), *_settle(sizes[0], 4)]
+    layers = [nn.Conv1d(input[0], sizes[0], 4 * hop, hop, 2 * hop, bias=False), *_norm_relu_pool(sizes[0], 4)]
     for before, after in pairwise(sizes):
         depthwise = nn.Conv1d(before, before, 9, padding=4, groups=before, bias=False)
-        layers += [depthwise, nn.Conv1d(before, after, 1, bias=False), *_settle(after, 2)]
+        layers += [depthwise, nn.Conv1d(before, after, 1, bias=False), *_norm_relu_pool(after, 2)]
     return nn.Sequential(*layers, *_head(sizes[-1], outputs))
 
 
-def _settle(channels: int, pool: int) -> list[nn.Module]:
+def _norm_relu_pool(channels: int, pool: int) -> list[nn.Module]:
     return [nn.BatchNorm1d(channels), nn.ReLU(), nn.MaxPool1d(pool)]
 
 

@@ -21,7 +21,10 @@ def transformer(
     layers: int = 4,
     dropout: float = 0.2,
 ) -> nn.Module:
-    """Every tier has all the heads, and each head narrows. For the next token, attention looks only backward."""
+    """Build a Transformer encoder that predicts a token at each position.
+
+    Every tier has all the heads, and each head narrows. For the next token, attention looks only backward.
+    """
     check_input("transformer", input, "length")
     if not task.endswith("-token"):
         raise UsageError('the zoo\'s transformer needs task = "next-token" or "masked-token" under [model]')
@@ -40,6 +43,8 @@ def transformer(
 
 
 class _Embedding(nn.Module):
+    """The sum of a token's embedding and a learned one of its position."""
+
     def __init__(self, vocabulary: int, length: int, size: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, size)
@@ -51,6 +56,8 @@ class _Embedding(nn.Module):
 
 
 class _Layer(nn.Module):
+    """One encoder layer: self-attention and then a feed-forward network, each followed by a layer norm."""
+
     def __init__(self, size: int, heads: int, hidden: int, dropout: float, causal: bool) -> None:
         super().__init__()
         self.heads = heads
@@ -66,7 +73,8 @@ class _Layer(nn.Module):
         self.norm2 = nn.LayerNorm(size)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (one(x).unflatten(2, (self.heads, -1)).transpose(1, 2) for one in (self.query, self.key, self.value))
+        projections = (self.query, self.key, self.value)
+        q, k, v = (project(x).unflatten(2, (self.heads, -1)).transpose(1, 2) for project in projections)
         attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = self.norm1(x + self.dropout(self.merge(attended.transpose(1, 2).flatten(2))))
         output: Tensor = self.norm2(x + self.dropout(self.feed(x)))

@@ -11,11 +11,14 @@ _ROW = 24
 def c_files(
     tier: str, contents: bytes, shapes: tuple[Sequence[int], Sequence[int]], operators: Sequence[str], arena: int | None
 ) -> dict[str, bytes]:
-    """`shapes` are those of one sample and of its output."""
+    """Write a model's `.c` and `.h` files, by name. `shapes` are those of one sample and of its output."""
     name = "tierfed_" + re.sub(r"\W", "_", tier)
     macro = name.upper()
-    (given, made) = shapes
-    calls = ", \\\n    ".join(f"(resolver).Add{_METHODS.get(one, one.title().replace('_', ''))}()" for one in operators)
+    input_shape, output_shape = shapes
+    methods = [_METHODS.get(operator, operator.title().replace("_", "")) for operator in operators]
+    calls = ", \\\n    ".join(f"(resolver).Add{method}()" for method in methods)
+    sample = f"one unscaled sample of shape {list(input_shape)}"
+    layout = f"{sample}, in C order, and an output of shape {list(output_shape)}"
     arena_lines = f"""
 /* What the interpreter used on a 64-bit host with the reference kernels. Optimised kernels may need more. */
 #define {macro}_ARENA_BYTES {arena}
@@ -24,9 +27,9 @@ def c_files(
 #ifndef {macro}_H
 #define {macro}_H
 
-/* Floats in and out: one unscaled sample of shape {list(given)}, in C order, and an output of shape {list(made)}. */
-#define {macro}_INPUTS {prod(given)}
-#define {macro}_OUTPUTS {prod(made)}
+/* Floats in and out: {layout}. */
+#define {macro}_INPUTS {prod(input_shape)}
+#define {macro}_OUTPUTS {prod(output_shape)}
 #define {macro}_MODEL_BYTES {len(contents)}
 {arena_lines if arena else ""}
 /* For a tflite::MicroMutableOpResolver<{macro}_OPERATORS>. */

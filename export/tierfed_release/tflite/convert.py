@@ -24,30 +24,33 @@ import litert_torch
 
 @dataclass(frozen=True)
 class Converted:
+    """A float TFLite model, and which of its tensors may be quantized."""
+
     contents: bytes
     inner: set[int]
     """The tensors that the user's module computes. The rest scale data and fill in missing values."""
 
 
 def convert(network: Network, trained: TierModel) -> Converted:
+    """Convert a trained network to TFLite, with one input `x` and one output `output`."""
     sample = torch.zeros(1, *network.schema.input)
     made = litert_torch.convert(_Bounded(network, trained).eval(), (sample,))
     model = flatbuffer.parse(made.model_content())
     graph = model.subgraphs[0]
     signature = model.signatureDefs[0]
-    signature.outputs.sort(key=lambda one: one.name)
-    prediction, first, last = (one.tensorIndex for one in signature.outputs)
+    signature.outputs.sort(key=lambda output: output.name)
+    prediction, module_input, module_output = (output.tensorIndex for output in signature.outputs)
     graph.outputs = [prediction]
     del signature.outputs[1:]
     signature.inputs[0].name = b"x"
     signature.outputs[0].name = b"output"
     steps = flatbuffer.operators(model)
-    inner = flatbuffer.sources(steps, [last]) - flatbuffer.sources(steps, [first])
+    inner = flatbuffer.sources(steps, [module_output]) - flatbuffer.sources(steps, [module_input])
     return Converted(flatbuffer.serialize(model), inner)
 
 
 class _Bounded(nn.Module):
-    """Gives the module's own input and output as well, so that the converter fuses nothing across them."""
+    """A network that gives its module's own input and output too, so that the converter fuses nothing across them."""
 
     def __init__(self, network: Network, trained: TierModel) -> None:
         super().__init__()
@@ -73,11 +76,14 @@ class _FoldNorms(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.batch_norm and self._last:
             output, version, (x, weight, bias, *rest) = self._last
-            if args[0] is output and output._version == version:
-                gain = kwargs["weight"]
-                shift = kwargs["bias"]
-                factor = (args[2] + kwargs["eps"]).rsqrt() * (1 if gain is None else gain)
-                bias = ((0 if bias is None else bias) - args[1]) * factor + (0 if shift is None else shift)
+            norm_input, mean, variance = args[:3]
+            if norm_input is output and output._version == version:
+                gain = 1 if kwargs["weight"] is None else kwargs["weight"]
+                shift = 0 if kwargs["bias"] is None else kwargs["bias"]
+                if bias is None:
+                    bias = 0
+                factor = (variance + kwargs["eps"]).rsqrt() * gain
+                bias = (bias - mean) * factor + shift
                 return torch.conv1d(x, weight * factor[:, None, None], bias, *rest)
         result = func(*args, **kwargs)
         if func is torch.conv1d and len(args) > 2 and not kwargs:

@@ -16,9 +16,11 @@ _FLOAT32 = 0
 
 @dataclass(frozen=True)
 class Operator:
+    """One step of a TFLite graph, with its tensors by index."""
+
     kind: str
     inputs: tuple[int, ...]
-    """Without the constant ones."""
+    """The inputs that are not constant."""
     outputs: tuple[int, ...]
 
 
@@ -27,7 +29,10 @@ def parse(contents: bytes) -> Any:
 
 
 def serialize(model: Any) -> bytes:
-    """With short names, and all weights inside the flatbuffer, where TFLite Micro and older runtimes look."""
+    """Write a model with short names, and all weights inside the flatbuffer.
+
+    That is where TFLite Micro and older runtimes look for them.
+    """
     for number, graph in enumerate(model.subgraphs):
         for index, tensor in enumerate(graph.tensors):
             tensor.name = tensor_name(index, number).encode()
@@ -39,36 +44,37 @@ def tensor_name(index: int, graph: int = 0) -> str:
 
 
 def operators(model: Any) -> list[Operator]:
-    """Those of the main graph, in the order in which they run."""
+    """List the main graph's operators, in the order in which they run."""
     graph = model.subgraphs[0]
     variable = _activations(graph)
     return [
         Operator(
-            flatbuffer_utils.opcode_to_name(model, one.opcodeIndex),
-            tuple(index for index in one.inputs if index in variable),
-            tuple(one.outputs),
+            flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex),
+            tuple(index for index in operator.inputs if index in variable),
+            tuple(operator.outputs),
         )
-        for one in graph.operators
+        for operator in graph.operators
     ]
 
 
 def kinds(model: Any) -> list[str]:
-    used = {one.opcodeIndex for graph in model.subgraphs for one in graph.operators}
+    """List the kinds of operator that any of the model's graphs uses."""
+    used = {operator.opcodeIndex for graph in model.subgraphs for operator in graph.operators}
     return sorted({flatbuffer_utils.opcode_to_name(model, index) for index in used})
 
 
 def floats(model: Any) -> set[int]:
-    """The main graph's float activations."""
+    """Return the indices of the main graph's float activations."""
     graph = model.subgraphs[0]
     return {index for index in _activations(graph) if graph.tensors[index].type == _FLOAT32}
 
 
 def _activations(graph: Any) -> set[int]:
-    return {*graph.inputs, *(index for one in graph.operators for index in one.outputs)}
+    return {*graph.inputs, *(index for operator in graph.operators for index in operator.outputs)}
 
 
 def sources(steps: list[Operator], tensors: Iterable[int]) -> set[int]:
-    """These tensors, and all that they are computed from."""
+    """Return these tensors, and all that they are computed from."""
     found = set(tensors)
     for step in reversed(steps):
         if found.intersection(step.outputs):
@@ -77,7 +83,7 @@ def sources(steps: list[Operator], tensors: Iterable[int]) -> set[int]:
 
 
 def extremes(contents: bytes, x: Floats) -> dict[int, Floats]:
-    """For each float activation, `[samples, 2]`: its least and greatest value."""
+    """Measure each float activation's least and greatest value on each sample, as `[samples, 2]`."""
     model = parse(contents)
     found = {index: np.zeros((len(x), 2), np.float32) for index in floats(model)}
     runner = interpreter.Interpreter(
@@ -96,6 +102,6 @@ def extremes(contents: bytes, x: Floats) -> dict[int, Floats]:
 
 
 def most_memory(model: Any) -> int:
-    """More bytes than any interpreter needs for this model."""
+    """Return more bytes than any interpreter needs for this model."""
     tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     return (1 << 20) + sum(1024 + 8 * prod(tensor.shape or ()) for tensor in tensors)

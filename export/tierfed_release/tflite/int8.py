@@ -17,8 +17,9 @@ from tierfed_release.tflite.convert import Converted
 from tierfed_release.tflite.flatbuffer import Operator
 
 GOOD = 0.05
+"""An error, as a share of the outputs' standard deviation, that needs no more layers in float."""
 TOLERABLE = 0.25
-"""Errors, as shares of the outputs' standard deviation."""
+"""The largest error, as a share of the outputs' standard deviation, with which a model is released."""
 
 _MOST_CHANGED = 0.005
 """The share of predicted labels that may change, which bounds the loss of accuracy."""
@@ -33,6 +34,8 @@ _HUGE = 1e8  # Attention masks stand for minus infinity.
 
 @dataclass(frozen=True)
 class Quantized:
+    """An int8 model, and its error against the reference."""
+
     contents: bytes
     in_float: str | None
     """What was left in float for the sake of accuracy."""
@@ -57,6 +60,7 @@ def quantize(model: Converted, ranges: Ranges, reference: Reference) -> Quantize
 
 
 def _plans(steps: list[Operator]) -> Iterator[tuple[str | None, list[Operator]]]:
+    """Yield the sets of operators to try quantizing, each after the words for what it leaves in float."""
     weighted = [index for index, step in enumerate(steps) if step.kind in _WEIGHTED]
     if not weighted:
         raise Unmade("none of its layers has known ranges; pass --calibrate with some samples")
@@ -71,7 +75,7 @@ def _plans(steps: list[Operator]) -> Iterator[tuple[str | None, list[Operator]]]
 
 
 def _quantizable(model: Converted, ranges: Ranges) -> list[Operator]:
-    """The module's operators whose ranges are known, but for any scaling of its own that it starts with."""
+    """List the module's operators whose ranges are known, but for any scaling of its own that it starts with."""
     parsed = flatbuffer.parse(model.contents)
     floats = flatbuffer.floats(parsed)
     inner = set(model.inner)
@@ -87,6 +91,7 @@ def _quantizable(model: Converted, ranges: Ranges) -> list[Operator]:
 
 
 def _apply(contents: bytes, steps: Collection[Operator], ranges: Ranges) -> bytes:
+    """Quantize these operators' weights and activations to 8 bits, and leave the model's input and output in float."""
     names = "|".join(flatbuffer.tensor_name(step.outputs[0]) for step in steps)
     tool = quantizer.Quantizer(bytearray(contents))
     tool.add_static_config(rf"^({names})\b", qtyping.TFLOperationName.ALL_SUPPORTED, 8, 8)

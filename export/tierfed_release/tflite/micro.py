@@ -13,21 +13,24 @@ from tierfed_release.checks import Unmade
 
 
 def run_in_micro(contents: bytes, x: Floats, arena: int) -> tuple[Array, int]:
-    """The outputs, and the bytes of its arena that the interpreter used."""
+    """Run a model on `x`, and return its outputs and the bytes of the arena that the interpreter used."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "model").write_bytes(contents)
         np.save(Path(scratch, "x.npy"), x)
         done = subprocess.run([sys.executable, "-m", __name__, scratch, str(arena)], capture_output=True, text=True)
         log = done.stderr + done.stdout
-        if missing := re.search(r"opcode '(\w+)'|op code (\w+)", log) if done.returncode else None:
+        missing = re.search(r"opcode '(\w+)'|op code (\w+)", log)
+        if done.returncode and missing:
             raise Unmade(f"TFLite Micro has no operator {missing[1] or missing[2]}; use a model without it")
-        if done.returncode or not (used := re.search(r"Arena allocation total (\d+)", log)):
+        used = re.search(r"Arena allocation total (\d+)", log)
+        if done.returncode or not used:
             cause = "; ".join(log.partition("Traceback")[0].split("\n")[:2]) or log.strip().rpartition("\n")[2]
             raise Unmade(f"TFLite Micro cannot run it: {cause.strip('; ') or 'the interpreter crashed'}")
         return np.load(Path(scratch, "outputs.npy")), int(used[1])
 
 
 def _main(folder: Path, arena: int) -> None:
+    """Run the folder's model on its samples. This is the child process."""
     from tflite_micro import runtime
 
     interpreter = runtime.Interpreter.from_file(str(folder / "model"), arena_size=arena)

@@ -16,6 +16,8 @@ _FEW = 16
 
 @dataclass(frozen=True)
 class _Geometry:
+    """How a convolution's kernel moves over its input, with one entry for each spatial axis."""
+
     kernel: Sizes
     stride: Sizes
     padding: Sizes
@@ -25,8 +27,10 @@ class _Geometry:
     @classmethod
     def of(cls, weight: Value, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> "_Geometry":
         kernel = weight.shape[2:]
-        each = (np.broadcast_to(sizes, len(kernel)).tolist() for sizes in (stride, padding, dilation))
-        return cls(kernel, next(each), next(each), next(each), groups)
+        strides, pads, dilations = (
+            np.broadcast_to(sizes, len(kernel)).tolist() for sizes in (stride, padding, dilation)
+        )
+        return cls(kernel, strides, pads, dilations, groups)
 
     @property
     def attributes(self) -> dict[str, object]:
@@ -54,7 +58,7 @@ def _convolution(
     groups: int,
 ) -> Value:
     geometry = _Geometry.of(weight, stride, padding, dilation, groups)
-    inputs = (x, weight, *([bias] if bias else []))
+    inputs = (x, weight, bias) if bias else (x, weight)
     if transposed:
         extra = np.broadcast_to(output_padding, x.rank - 2).tolist()
         return g.op("ConvTranspose", *inputs, output_padding=extra, **geometry.attributes)
@@ -78,18 +82,19 @@ def _convolution_backward(
     _wanted: Sequence[bool],
 ) -> list[Value]:
     geometry = _Geometry.of(weight, stride, padding, dilation, groups)
-    of_bias = g.reduce("Sum", gradient, [0, *range(2, x.rank)])
+    bias_gradient = g.reduce("Sum", gradient, [0, *range(2, x.rank)])
     if transposed:  # It is itself the input gradient of a convolution, so the two sides change places.
-        of_input = g.op("Conv", gradient, weight, **geometry.attributes)
-        return [of_input, _weight_gradient(g, x, gradient, weight, geometry), of_bias]
+        input_gradient = g.op("Conv", gradient, weight, **geometry.attributes)
+        return [input_gradient, _weight_gradient(g, x, gradient, weight, geometry), bias_gradient]
     return [
         _input_gradient(g, gradient, x, weight, geometry),
         _weight_gradient(g, gradient, x, weight, geometry),
-        of_bias,
+        bias_gradient,
     ]
 
 
 def _input_gradient(g: Builder, gradient: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
+    """Write the gradient of a convolution's input, in whichever form onnxruntime runs fastest."""
     reach = np.multiply(geometry.dilation, np.subtract(geometry.kernel, 1))
     margins = reach - geometry.padding
     groups = geometry.groups
@@ -115,10 +120,10 @@ def _input_gradient(g: Builder, gradient: Value, x: Value, weight: Value, geomet
 
 
 def _weight_gradient(g: Builder, gradient: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
-    """One matrix product of the output gradient with the input's patches, over samples and positions.
+    """Write the weight's gradient as one product of the output gradient with the input's patches.
 
-    A single `Gather` copies the patches, and its time goes by the number of runs. So the channels come last, or
-    the samples where there are few channels.
+    The product sums over samples and positions. A single `Gather` copies the patches, and its time goes by the
+    number of runs. So the channels come last, or the samples where there are few channels.
     """
     if weight.shape[1] > _FEW:
         return _with_channels_last(g, gradient, x, weight, geometry)
@@ -134,8 +139,12 @@ def _samples_last(g: Builder, x: Value) -> Value:
 
 
 def _patches(g: Builder, x: Value, output: Sizes, geometry: _Geometry, order: int = 1) -> Value:
-    """For each group, a row for each channel and tap, and a column for each output position and sample."""
-    (batch, channels) = x.shape[:2]
+    """Gather the input's patches into a matrix for each group (im2col).
+
+    It has a row for each channel and kernel tap, and a column for each output position and sample. An `order` of -1
+    mirrors the kernel.
+    """
+    batch, channels = x.shape[:2]
     margins = [0, *geometry.padding, 0]
     padded = g.pad(g.reshape(_samples_last(g, x), [*x.shape[1:], batch]), margins, margins)
     starts, taps = _places(g, padded.shape[1:-1], output, geometry)
@@ -145,6 +154,7 @@ def _patches(g: Builder, x: Value, output: Sizes, geometry: _Geometry, order: in
 
 
 def _with_channels_last(g: Builder, gradient: Value, x: Value, weight: Value, geometry: _Geometry) -> Value:
+    """Write the weight's gradient from patches that have the channels as their last axis."""
     batch = x.shape[0]
     groups = geometry.groups
     positions = prod(gradient.shape[2:])
@@ -167,5 +177,6 @@ def _with_channels_last(g: Builder, gradient: Value, x: Value, weight: Value, ge
 
 
 def _places(g: Builder, padded: Sizes, output: Sizes, geometry: _Geometry) -> tuple[Value, list[int]]:
+    """Return where each window starts in a flattened, padded plane, and the offset of each kernel tap."""
     sizes = (padded, output, geometry.kernel, geometry.stride, [0] * len(padded), geometry.dilation)
     return window_places(g, [Windows(*along) for along in zip(*sizes, strict=True)])

@@ -6,8 +6,8 @@ from tierfed_export.graphs.operators.registry import rule
 
 @rule("mm")
 def _product(g: Builder, out: Value, a: Value, b: Value, *bias: Value) -> Value:
-    (a, flip_a) = g.untransposed(a)
-    (b, flip_b) = g.untransposed(b)
+    a, flip_a = g.untransposed(a)
+    b, flip_b = g.untransposed(b)
     flips = {name: 1 for name, flip in (("transA", flip_a), ("transB", flip_b)) if flip}
     return g.op("Gemm", a, b, *bias, **flips)
 

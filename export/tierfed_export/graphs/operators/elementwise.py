@@ -42,10 +42,12 @@ _COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "L
 
 
 def _typed(g: Builder, operand: Operand, dtype: str) -> Value:
+    """Make a tensor or a plain number into a value of this type."""
     return g.cast(operand, dtype) if isinstance(operand, Value) else g.number(operand, dtype)
 
 
 def _direct(kind: str, g: Builder, out: Value, *operands: Operand) -> Value:
+    """Write an operator that ONNX has under the name `kind`."""
     if kind == "Mul" and isinstance(operands[0], Value) and operands[1] == 1:
         return g.cast(operands[0], out.dtype)
     if out.dtype == "bool":
@@ -126,7 +128,11 @@ def _convert(g: Builder, out: Value, x: Value) -> Value:
 @rule("pow")
 def _power(g: Builder, out: Value, x: Operand, exponent: Operand) -> Value:
     x = _typed(g, x, out.dtype)
-    return x if exponent == 1 else g.op("Mul", x, x) if exponent == 2 else g.op("Pow", x, exponent)
+    if exponent == 1:
+        return x
+    if exponent == 2:
+        return g.op("Mul", x, x)
+    return g.op("Pow", x, exponent)
 
 
 @rule("rsqrt")
@@ -183,16 +189,22 @@ def _silu(g: Builder, out: Value, x: Value) -> Value:
 
 @rule("threshold_backward")
 def _relu_backward(g: Builder, out: Value, gradient: Value, x: Value, threshold: float) -> Value:
-    """Behind max pooling only the maxima have a gradient. Masking those spares keeping all of `x`."""
+    """Write the gradient of a ReLU.
+
+    Behind max pooling only the maxima have a gradient. Masking those spares keeping all of `x`.
+    """
 
     def masked(gradient: Value, x: Value) -> Value:
         return g.op("Mul", gradient, g.cast(Value(g.op("Greater", x, threshold).name, dtype="bool"), out.dtype))
 
     unpool = g.producer(gradient.name, "MaxUnpool")
     pool = g.pooled.get(g.unreshaped(Value(unpool.input[1])).name) if unpool else None
-    if not (unpool and pool) or pool[0].name != g.unreshaped(x).name:
+    if not (unpool and pool):
+        return masked(gradient, x)
+    pool_input, pool_output = pool
+    if pool_input.name != g.unreshaped(x).name:
         return masked(gradient, x)
     pooled, indices = map(Value, unpool.input)
-    maxima = g.op("Reshape", pool[1], g.op("Shape", indices))
+    maxima = g.op("Reshape", pool_output, g.op("Shape", indices))
     windows = {attribute.name: list(attribute.ints) for attribute in unpool.attribute}
     return g.reshape(g.op("MaxUnpool", masked(pooled, maxima), indices, **windows), out.shape)

@@ -26,7 +26,10 @@ def _embedding_backward(
 
 
 def _add_at(g: Builder, x: Value, axis: int, indices: Value, source: Value) -> Value:
-    """`ScatterND` would need fewer indices, but its threads race where one repeats."""
+    """Add `source` to `x` at these indices along one axis.
+
+    `ScatterND` would need fewer indices, but its threads race where one repeats.
+    """
     count = prod(indices.shape)
     shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]
     places = g.op("Expand", g.reshape(indices, [count, *[1] * (x.rank - axis - 1)]), g.sizes(shape))
@@ -44,7 +47,7 @@ def _index_add(g: Builder, out: Value, x: Value, axis: int, indices: Value, sour
 
 
 def _on_one_axis(g: Builder, x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value]:
-    """The tensor with its indexed axes merged, that axis, and the places along it."""
+    """Merge a tensor's indexed axes into one, and return the tensor, that axis and the indices along it."""
     given = [index for index in indices if index]
     axis = len(indices) - len(given)
     end = len(indices)

@@ -55,6 +55,7 @@ def _split(g: Builder, out: Value, x: Value, sizes: Sizes, axis: int = 0) -> lis
 
 
 def _length(shape: Sizes, axis: int) -> int:
+    """Return the length of an axis that is to be sliced, which must not be the batch axis."""
     if grows(shape[axis]):
         raise Unsupported("a part of the batch")
     return shape[axis]
@@ -89,7 +90,9 @@ def _slice_backward(
 
 @rule("select")
 def _select(g: Builder, out: Value, x: Value, axis: int, index: int) -> Value:
-    return g.op("Gather", x, g.ints(index and index % _length(x.shape, axis)), axis=axis)
+    if index != 0:  # The first entry is in the same place at any batch size.
+        index %= _length(x.shape, axis)
+    return g.op("Gather", x, g.ints(index), axis=axis)
 
 
 @rule("select_backward")
@@ -114,7 +117,11 @@ def _flip(g: Builder, out: Value, x: Value, axes: Sizes) -> Value:
 
 @rule("arange")
 def _range(g: Builder, out: Value, *bounds: float) -> Value:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if len(bounds) == 1:
+        bounds = (0, *bounds)
+    if len(bounds) == 2:
+        bounds = (*bounds, 1)
+    start, end, step = bounds
     dtype = "float32" if out.dtype.startswith("float") else "int64"
     numbers = g.op("Range", *(g.number(bound, dtype) for bound in (start, end, step)))
     return g.cast(Value(numbers.name, dtype=dtype), out.dtype)

@@ -8,10 +8,12 @@ from tierfed_export.graphs.operators.registry import rule
 
 
 def _other_axes(x: Value) -> list[int]:
+    """List every axis but that of the channels."""
     return [0, *range(2, x.rank)]
 
 
 def _per_channel(g: Builder, values: Value, x: Value) -> Value:
+    """Shape one value for each channel so that it broadcasts over `x`."""
     return g.reshape(values, [x.shape[1], *[1] * (x.rank - 2)])
 
 
@@ -28,7 +30,10 @@ def _batch_norm(
     _momentum: float,
     eps: float,
 ) -> list[Value]:
-    """The third result is the variance where torch has its inverse root. Only the rule below reads it."""
+    """Write a batch norm, and return its output, its mean and its variance.
+
+    Torch's third result is the inverse root of the variance. Only the rule below reads it.
+    """
     zeros = g.full(x.shape[1:2], 0)
     gain = gain or g.full(x.shape[1:2], 1)
     shift = shift or zeros
@@ -67,13 +72,15 @@ def _batch_norm_backward(
     statistics = (g.op("Div", total, count), variance)
     gain = gain or g.full(channels, 1)
     zeros = g.full(channels, 0)
-    of_input = g.op("BatchNormalization", rest, gain, zeros, *statistics, epsilon=eps)
-    return [of_input, g.op("Div", moment, g.op("Sqrt", spread)), total]
+    input_gradient = g.op("BatchNormalization", rest, gain, zeros, *statistics, epsilon=eps)
+    return [input_gradient, g.op("Div", moment, g.op("Sqrt", spread)), total]
 
 
 @rule("native_layer_norm")
 def _layer_norm(
     g: Builder, out: Value, x: Value, shape: Sizes, gain: Value | None, shift: Value | None, eps: float
 ) -> list[Value]:
-    affine = (gain or g.full(shape, 1), *([shift] if shift else []))
+    affine = [gain or g.full(shape, 1)]
+    if shift:
+        affine.append(shift)
     return g.ops("LayerNormalization", 3, x, *affine, axis=-len(shape), epsilon=eps)

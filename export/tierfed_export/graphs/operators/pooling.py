@@ -12,10 +12,12 @@ from tierfed_export.graphs.operators.windows import Windows, adaptive, average, 
 
 
 def _pair(sizes: Sizes) -> list[int]:
+    """Return a setting for both axes, which torch may give as one number."""
     return [sizes[0], sizes[-1]]
 
 
 def _pool(g: Builder, kind: str, x: Value, out: Value, windows: list[Windows], **extra: int) -> list[Value]:
+    """Write ONNX's `MaxPool` or `AveragePool`. Max pooling gives the indices as a second result."""
     if x.shape[-2] == 1 and x.rank == 4:
         x = g.reshape(x, [*x.shape[:2], x.shape[3]])
         windows = windows[1:]
@@ -38,7 +40,10 @@ def _pool(g: Builder, kind: str, x: Value, out: Value, windows: list[Windows], *
 
 
 def _first_maxima(g: Builder, x: Value, windows: list[Windows]) -> Value:
-    """MaxPool's indices, which onnxruntime finds four times as slowly. The planes come last, to make long runs."""
+    """Compute MaxPool's indices, which onnxruntime finds four times as slowly.
+
+    The planes come last, to make long runs.
+    """
     planes = prod(x.shape[:2])
     area = prod(x.shape[2:])
     starts, taps = window_places(g, windows)
@@ -56,12 +61,13 @@ def _first_maxima(g: Builder, x: Value, windows: list[Windows]) -> Value:
 def _sliding(
     x: Value, out: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)
 ) -> list[Windows]:
+    """Describe a pooling's windows along the last two axes."""
     sizes = (x.shape[-2:], out.shape[-2:], *map(_pair, (kernel, stride or kernel, padding, dilation)))
     return [Windows(*along) for along in zip(*sizes, strict=True)]
 
 
 def _tiles(x: Value, out: Value) -> list[Windows] | None:
-    """Adaptive pooling's windows, if they are equal and do not overlap."""
+    """Return adaptive pooling's windows, if they are equal and do not overlap."""
     kernel, rest = np.divmod(x.shape[-2:], out.shape[-2:])
     return None if rest.any() else _sliding(x, out, kernel.tolist(), (), (0,))
 
@@ -77,11 +83,15 @@ def _max_pool(
     dilation: Sizes = (1,),
     _ceil: bool = False,
 ) -> list[Value]:
-    """The indices are ONNX's, which count through the whole tensor. Only the gradient reads them."""
+    """Write a max pooling.
+
+    Its indices are ONNX's, which count through the whole tensor. Only the gradient reads them.
+    """
     return _pool(g, "MaxPool", x, out, _sliding(x, out, kernel, stride, padding, dilation))
 
 
 def _unpool(g: Builder, gradient: Value, indices: Value, shape: Sizes, overlap: bool) -> Value:
+    """Send each window's gradient to the position of its maximum."""
     if not overlap:  # The indices say where each value goes, so the kernel only has to give a plane its size.
         windows = prod(gradient.shape[-2:])
         area = prod(shape[-2:])
@@ -111,7 +121,7 @@ def _max_pool_backward(
 
 
 def _side_by_side(x: Value, out: Value) -> dict[int, list[int]]:
-    """By axis, the positions that lay adaptive windows end to end, each filled up to the longest."""
+    """List, for each axis, the positions that lay adaptive windows end to end, each filled up to the longest."""
     positions = {}
     for axis in (-2, -1):
         spans = [span for span, _ in adaptive(x.shape[axis], out.shape[axis])]

@@ -14,15 +14,16 @@ _KINDS: dict[str, tuple[str, list[int], dict[str, object]]] = {
 
 @rule("recur")
 def _recur(g: Builder, out: Value, kind: str, x: Value, state: Value, cell: Value, *tensors: Value) -> list[Value]:
-    (operator, order, attributes) = _KINDS[kind]
+    operator, order, attributes = _KINDS[kind]
     units = out.shape[-1]
 
     def reordered(tensor: Value) -> Value:
         gates = g.op("Gather", g.reshape(tensor, [len(order), units, *tensor.shape[1:]]), g.ints(order))
         return g.reshape(gates, [1, *tensor.shape])
 
-    of_input, of_state, *biases = map(reordered, tensors)
-    starts = [g.reshape(start, [1, *state.shape]) for start in (state, cell)[: 1 + (kind == "lstm")]]
-    inputs = (x, of_input, of_state, g.op("Concat", *biases, axis=1), Value(""), *starts)
+    input_weight, state_weight, *biases = map(reordered, tensors)
+    initial = (state, cell) if kind == "lstm" else (state,)
+    starts = [g.reshape(start, [1, *state.shape]) for start in initial]
+    inputs = (x, input_weight, state_weight, g.op("Concat", *biases, axis=1), Value(""), *starts)
     states, *ends = g.ops(operator, 3 if kind == "lstm" else 1, *inputs, hidden_size=units, **attributes)
     return [g.reshape(states, out.shape), g.reshape(ends[-1], cell.shape) if ends else cell]

@@ -8,6 +8,7 @@ from tierfed_export.graphs.operators.registry import RULES, Unsupported, rule
 
 
 def _axes(x: Value, axes: Sizes | None) -> list[int]:
+    """List the axes to reduce, counted from the front. None means all of them."""
     return sorted(axis % x.rank for axis in axes) if axes else list(range(x.rank))
 
 
@@ -16,6 +17,7 @@ def _reduce(kind: str, g: Builder, out: Value, x: Value, axes: Sizes | None = No
 
 
 def _extreme(kind: str, g: Builder, out: Value, x: Value, axis: int, keep: bool = False) -> list[Value]:
+    """Write a maximum or a minimum along an axis, and its index."""
     return [g.reduce(kind, x, [axis], keep), g.op(f"Arg{kind}", x, axis=axis, keepdims=int(keep))]
 
 

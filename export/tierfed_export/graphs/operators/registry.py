@@ -23,6 +23,8 @@ class Unsupported(Exception):
 
 
 def rule(*operators: str) -> Callable[[_R], _R]:
+    """Register the decorated function as the rule for these ATen operators."""
+
     def register(function: _R) -> _R:
         RULES.update(dict.fromkeys(operators, function))
         return function

@@ -14,6 +14,8 @@ Spans = Sequence[tuple[range, int]]
 
 @dataclass(frozen=True)
 class Windows:
+    """The `count` windows that a kernel visits along an axis of `length` positions."""
+
     length: int
     count: int
     kernel: int
@@ -23,6 +25,7 @@ class Windows:
 
     @property
     def reach(self) -> int:
+        """The number of positions from a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
@@ -32,7 +35,10 @@ class Windows:
 
 
 def window_places(g: Builder, windows: Sequence[Windows]) -> tuple[Value, list[int]]:
-    """In a flattened plane, where each window starts, which is worked out on loading, and each tap's offset."""
+    """Return where each window starts in a flattened plane, and the offset of each kernel tap.
+
+    The starts are not stored in the graph; the runtime works them out when it loads it.
+    """
     starts = g.number(0, "int32")
     taps = [0]
     for axis, along in enumerate(windows):
@@ -45,6 +51,7 @@ def window_places(g: Builder, windows: Sequence[Windows]) -> tuple[Value, list[i
 
 
 def sliding(windows: Windows, count_padding: bool) -> Spans:
+    """List the spans of an average pooling, whose divisors may count the padding."""
     spans = []
     for index in range(windows.count):
         start = index * windows.stride - windows.padding
@@ -55,16 +62,18 @@ def sliding(windows: Windows, count_padding: bool) -> Spans:
 
 
 def adaptive(length: int, count: int) -> Spans:
+    """List the spans with which adaptive pooling makes `count` values of `length`."""
     spans = (range(index * length // count, -(-(index + 1) * length // count)) for index in range(count))
     return [(span, len(span)) for span in spans]
 
 
 def average(g: Builder, x: Value, axis: int, spans: Spans) -> Value:
+    """Average `x` over each span along a negative axis."""
     return _mix(g, x, axis, [[(position, 1 / divisor) for position in span] for span, divisor in spans])
 
 
 def spread(g: Builder, gradient: Value, axis: int, spans: Spans, length: int) -> Value:
-    """The gradient of `average`."""
+    """Write the gradient of `average`, which shares each window's gradient among its positions."""
     size = length // len(spans)
     shape = list(gradient.shape)
     if list(spans) == [(range(start, start + size), size) for start in range(0, length, size or 1)]:

@@ -1,4 +1,4 @@
-"""A frozen batch norm keeps its stored mean and variance. Devices measure the statistics of every other one.
+"""A frozen batch norm keeps its stored mean and variance. Devices calibrate every other batch norm.
 
 The stored statistics become frozen parameters, so they are loaded, sliced, sent and released like any other weights.
 """
@@ -19,7 +19,7 @@ from tierfed_export.model.objectives import Tensors
 
 
 def find_stored_statistics(network: Network, tier: str) -> tuple[tuple[str, str], ...]:
-    """Names the mean and the variance of each frozen batch norm, whether it is a module or a call of the function."""
+    """Name the mean and the variance of each frozen batch norm, whether it is a module or a call of the function."""
     parameters: Tensors = dict(network.module.named_parameters())
     watch = _NormWatch(parameters, dict(network.module.named_buffers()))
     with torch.no_grad(), explained(network, tier, 2):
@@ -28,7 +28,7 @@ def find_stored_statistics(network: Network, tier: str) -> tuple[tuple[str, str]
 
 
 def keep_only(module: nn.Module, statistics: Collection[tuple[str, str]]) -> None:
-    """Turns these statistics into frozen parameters, and takes away those of every other batch norm."""
+    """Turn these statistics into frozen parameters, and take away those of every other batch norm."""
     kept = {name for pair in statistics for name in pair}
     for name, buffer in list(module.named_buffers()):
         if name in kept:

@@ -1,4 +1,4 @@
-"""`model.freeze`: the parameters that training leaves as they are."""
+"""Applying `model.freeze`, which names the parameters that training leaves as they are."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -12,7 +12,7 @@ from tierfed_export.model.layer_hooks import BATCH_NORM, DROPOUT
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern names parameters, or layers with all that they hold."""
+    """Freeze what the patterns match. A pattern names parameters, or layers with all that they hold."""
     holdings = _holdings(module)
     for pattern in patterns:
         places = [place for place in holdings if fnmatchcase(place, pattern)]
@@ -29,7 +29,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _holdings(module: nn.Module) -> dict[str, list[nn.Parameter]]:
-    """Maps each name that can be frozen to its parameters. A batch norm or a dropout may have none."""
+    """Map each name that can be frozen to its parameters. A batch norm or a dropout may have none."""
     holdings: dict[str, list[nn.Parameter]] = {}
     for name, tensor in module.named_parameters(remove_duplicate=False):
         for place in _places(name):
@@ -42,5 +42,5 @@ def _holdings(module: nn.Module) -> dict[str, list[nn.Parameter]]:
 
 
 def _places(name: str) -> list[str]:
-    """Lists the layers around a name, outermost first, and then the name itself."""
+    """List the layers around a name, outermost first, and then the name itself."""
     return list(accumulate(name.split("."), "{}.{}".format))
