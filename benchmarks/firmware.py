@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tierfed
 from datasets import DATA
+from firmware_sizes import core_size, flash_size
 from runs import ROOT, files, heading, options, row
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN, Tier
@@ -48,7 +49,7 @@ def main() -> None:
     given = parser.parse_args()
     heading("Chip", "Core, bytes of flash", "Whole image")
     for chip in TARGETS:
-        row(chip, f"{building.core_size(chip):,}", f"{building.flash_size(building.image(chip)):,}")
+        row(chip, f"{core_size(chip):,}", f"{flash_size(building.image(chip)):,}")
     heading(
         *("Tier", "Parameters", "Model in flash", f"Lean arena, batch {SMALLEST_BATCH}", "Of which not activations"),
         *(f"Batch {USEFUL_BATCH}", "Predict", "Train, lean", "With room", "For each multiply-add"),

@@ -10,6 +10,7 @@ from msgspec import structs
 
 import tierfed
 from datasets import DATA
+from firmware_sizes import variables_size
 from runs import ROOT, files, heading, options, row, run, spread
 from tierfed.card import MAIN
 from tierfed.data import read_data
@@ -75,7 +76,7 @@ def within(chip: str, ram: int, keys: list[str], count: int, out: Path) -> None:
     schema = bundle.card.data
     (tier,) = bundle.card.models[MAIN].tiers
     stack = TARGETS[chip].stack
-    variables = building.variables_size(building.image(chip))
+    variables = variables_size(building.image(chip))
     image = building.image(chip, arena=(ram - stack - variables) // 8 * 8)
     train, test = (read_data(DATA / "har" / f"{part}.npz", schema) for part in ("train", "test"))
     shares = [share.take(slice(None, None, -(-len(share) // count))) for share in split(train, "iid", 3, 0)]

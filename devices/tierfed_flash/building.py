@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -73,24 +72,6 @@ def for_chip(chip: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> P
     target = find_target(chip)
     fast = _INNER_LOOPS if "-mfloat-abi=hard" in target.flags else ()
     return compiled(ARM_GCC, sources, [*target.flags, *_SMALL, *_FREESTANDING, *flags], f"{chip}.elf", fast=fast)
-
-
-def core_size(chip: str, split: bool = True) -> int:
-    """Bytes of flash for every function in tierfed.h, with all that they take from libc, libm and libgcc."""
-    functions = re.findall(r"\b(tf_\w+)\(", (CORE / "tierfed.h").read_text())
-    kept = [f"-Wl,--entry={functions[0]}", *(f"-Wl,--undefined={name}" for name in functions)]
-    return flash_size(for_chip(chip, _files(CORE), [*kept, f"-DTF_SPLIT={split:d}"]))
-
-
-def flash_size(elf: Path) -> int:
-    text, data, *_ = _run(["arm-none-eabi-size", str(elf)]).splitlines()[1].split()
-    return int(text) + int(data)
-
-
-def variables_size(elf: Path) -> int:
-    """Bytes of RAM beside the stack and the arena."""
-    sections = _run(["arm-none-eabi-size", "-A", str(elf)])
-    return sum(map(int, re.findall(r"^\.(?:data|bss) +(\d+)", sections, re.MULTILINE)))
 
 
 def compiled(

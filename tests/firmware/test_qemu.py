@@ -1,6 +1,7 @@
 """Firmware images and the hosted client beside agents, over a real MQTT server."""
 
 import json
+import runpy
 import subprocess
 import sys
 from contextlib import closing
@@ -25,7 +26,8 @@ BEARINGS = Path(__file__).parents[2] / "examples/bearings"
 
 
 def test_the_core_takes_at_most_32_kb_of_flash():
-    assert 20_000 < building.core_size("stm32f4") <= 32 * 1024
+    core_size = runpy.run_path(Path(__file__).parents[2] / "benchmarks/firmware_sizes.py")["core_size"]
+    assert 20_000 < core_size("stm32f4") <= 32 * 1024
 
 
 def test_the_manuals_application_compiles(tmp_path):

@@ -29,7 +29,7 @@ class Bench(ExitStack):
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.server = Server(*listener.getsockname())
         self.embedded = self.enter_context(closing(EmbeddedServer(listener, Limits(**limits))))
-        self.exchange = self.embedded._loop._exchange
+        self.router = self.embedded._loop._router
 
     def stranger(self):
         return self.enter_context(Wire(self.server))
@@ -84,11 +84,11 @@ def test_silence_sends_the_will_and_counts_are_bounded(bench):
 
 
 def test_strangers_are_few_brief_and_small(bench):
-    bench.start(strangers=4, grace=0.2, sign_in=1.5)
+    bench.start(unauthenticated=4, grace=0.2, sign_in=1.5)
     crowd = [bench.stranger() for _ in range(12)]
     bench.client("_gateway", server=bench.embedded.server)
     assert bench.client("device").heard() == []
-    assert len(bench.embedded._loop._doors[0].strangers) <= 4
+    assert len(bench.embedded._loop._listeners[0].unauthenticated) <= 4
     assert all(wire.is_closed() for wire in crowd)
     began = time.monotonic()
     large = bench.stranger()
@@ -105,10 +105,10 @@ def test_a_slow_reader_misses_messages_and_is_then_dropped(bench):
     most = 0
     for _ in range(300):
         sender.publish("t", bytes(60_000))
-        most = max(most, bench.exchange.backlog)
+        most = max(most, bench.router.backlog)
     assert sender.message()[0] == "gone"
     assert 100_000 < most < 201_000
-    wait_for(lambda: bench.exchange.backlog == 0, 5)
+    wait_for(lambda: bench.router.backlog == 0, 5)
 
 
 def test_a_slow_gateway_loses_nothing(bench):
@@ -117,9 +117,9 @@ def test_a_slow_gateway_loses_nothing(bench):
     sender = bench.client("sender")
     flood = threading.Thread(target=lambda: [sender.publish("t", bytes([n]) * 60_000) for n in range(256)])
     flood.start()
-    wait_for(lambda: bench.exchange.congested, 10)
+    wait_for(lambda: bench.router.congested, 10)
     time.sleep(0.2)
-    assert bench.exchange.backlog < 400_000
+    assert bench.router.backlog < 400_000
     assert [gateway.message()[1][0] for _ in range(256)] == list(range(256))
     flood.join()
 
@@ -141,7 +141,7 @@ def test_malformed_packets_end_only_their_own_connection(bench, caplog):
     steady.publish("t")
     assert ("t", b"") in steady.heard()
     assert {record.levelname for record in caplog.records} == {"WARNING"} and len(caplog.records) == 20
-    wait_for(lambda: len(bench.exchange.seats) == 1, 5)
+    wait_for(lambda: len(bench.router.sessions) == 1, 5)
 
 
 def test_churn_leaves_nothing_behind(bench):
@@ -153,7 +153,7 @@ def test_churn_leaves_nothing_behind(bench):
                 wire.connect(name, will=name, clean=False)
                 wire.subscribe(f"a/{name}/+")
                 wire.publish(f"a/{name}/b", bytes(1000), retain=True)
-        wait_for(lambda: not bench.exchange.seats, 10)
+        wait_for(lambda: not bench.router.sessions, 10)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -1,1 +1,1 @@
-"""An MQTT 3.1.1 server in which everything has a bound. It keeps no sessions and no retained messages."""
+"""The gateway's side of MQTT: choosing an MQTT broker, the embedded one, and limits on what devices may send."""

@@ -29,6 +29,6 @@ def listen(address: str, option: str, insecure: bool) -> socket.socket:
 
 
 def local_address(listener: socket.socket) -> tuple[str, int]:
-    """Where this machine reaches the listener."""
+    """Return the host and port at which this machine reaches a listening socket."""
     host, port = listener.getsockname()[:2]
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port

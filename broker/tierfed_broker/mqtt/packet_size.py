@@ -1,6 +1,6 @@
-"""Finding the largest chunk that an MQTT server carries.
+"""Finding the largest chunk that an MQTT broker carries.
 
-MQTT 3.1.1 cannot announce a size limit, and a server enforces one by dropping the message or the client. So the
+MQTT 3.1.1 cannot announce a size limit, and a broker enforces one by dropping the message or the client. So the
 gateway sends itself ever larger messages, at QoS 0 so that paho never repeats one that was too large.
 """
 
@@ -16,7 +16,7 @@ from tierfed.protocol.topics import Topics
 from tierfed.util.names import MAX_ID
 
 SMALLEST_USABLE = 1024
-"""Tasks and reports must fit as well."""
+"""The smallest chunk size that will do, in bytes, since tasks and reports must fit in a packet as well."""
 CONNECT_TIMEOUT = 10.0
 ECHO_TIMEOUT = 3.0
 _PROBE = "_probe"  # No device id starts with an underscore.
@@ -24,7 +24,7 @@ _OVERHEAD = Chunk.HEADER.size + MAX_ID
 
 
 def wait_for_server(server: Server, topics: Topics) -> None:
-    """Return once the server has let the gateway in, however long it takes to start."""
+    """Return once the MQTT broker has let the gateway in, however long it takes to start."""
     inbox = Inbox[None]()
     subscription = topics.name("down", _PROBE, "+")
     with closing(Link(server, topics, inbox.put, name=_PROBE, subscription=subscription, waits=True)) as link:
@@ -33,6 +33,7 @@ def wait_for_server(server: Server, topics: Topics) -> None:
 
 
 def largest_chunk(server: Server, topics: Topics) -> int:
+    """Find the size of the largest chunk that the MQTT broker passes on, by doubling it until one is lost."""
     events: SimpleQueue[Connected | Disconnected | Packet] = SimpleQueue()
 
     def next_event(timeout: float) -> Connected | Disconnected | Packet:
@@ -44,7 +45,8 @@ def largest_chunk(server: Server, topics: Topics) -> int:
     link = Link(server, topics, events.put, name=_PROBE, subscription=topics.name("down", _PROBE, "+"))
     link.open()
     try:
-        if isinstance(first := next_event(CONNECT_TIMEOUT), Disconnected):
+        first = next_event(CONNECT_TIMEOUT)
+        if isinstance(first, Disconnected):
             raise link.refused(first.refusal)
         carried = 0
         size = MIN_CHUNK

@@ -1,4 +1,4 @@
-"""What is turned away before it is queued or parsed: a revoked device, an oversized message, and a flood."""
+"""Dropping packets before they are queued or parsed: a revoked device's, oversized ones, and floods."""
 
 import logging
 from collections.abc import Callable
@@ -9,29 +9,34 @@ from tierfed.protocol.messages import MAX_CHUNK, Chunk, Note, Offline, Pull
 from tierfed.util.names import check_id
 
 BURST = 10.0
-"""Seconds' worth of a device's rate that it may send at once."""
+"""A device may send this many seconds' worth of its rate at once."""
 LARGEST = MAX_CHUNK + Chunk.HEADER.size
 BACKLOG = 48e6
-"""Bytes that may wait for the coordinator. The protocol repeats whatever is dropped beyond them."""
+"""The most bytes that may wait for the coordinator. The protocol repeats whatever is dropped beyond them."""
 OVERHEAD = 400
-"""Of a queued message."""
+"""The bytes of memory that a queued packet takes, beyond its payload."""
 MOST_SENDERS = 50_000
 log = logging.getLogger(__name__)
 
 
 class RateLimiter:
-    """The network's thread calls `passes`, and the coordinator's `handled`. No field has two writers."""
+    """Decides which packets from devices reach the coordinator.
+
+    The network's thread calls `passes`, and the coordinator's `handled`. No field has two writers.
+    """
 
     def __init__(self, admits: Callable[[str], bool], rate: Callable[[], float]) -> None:
         self.dropped = 0
         self._admits = admits
         self._rate = rate
-        self._queued = self._handled = 0
+        self._queued = 0
+        self._handled = 0
         self._spent_until: dict[str, float] = {}
         """For each sender, when its allowance will be whole again."""
         self._complain = lru_cache(1024)(_complain)
 
     def passes(self, packet: Packet, now: float) -> bool:
+        """Say whether the packet may be queued. If it may, it counts as backlog until it is `handled`."""
         if reason := self._obstacle(packet, now):
             self.dropped += 1
             self._complain(packet.device[:80], reason)
@@ -40,9 +45,11 @@ class RateLimiter:
         return not reason
 
     def handled(self, packet: Packet) -> None:
+        """Take a packet that the coordinator has dealt with off the backlog."""
         self._handled += len(packet.payload) + OVERHEAD
 
     def _obstacle(self, packet: Packet, now: float) -> str | None:
+        """Charge the packet to its sender's allowance, and return the reason to drop it, if there is one."""
         try:
             name = check_id(packet.device)
         except ValueError:
@@ -51,8 +58,10 @@ class RateLimiter:
             return "it was revoked"
         if len(packet.payload) > LARGEST:
             return f"one is over {LARGEST:,} bytes"
-        cost = (0.1 if packet.kind in (Chunk.KIND, Pull.KIND, Note.KIND) else 1) / self._rate()
-        if (until := max(now, self._spent_until.get(name, now)) + cost) > now + BURST:
+        is_transfer = packet.kind in (Chunk.KIND, Pull.KIND, Note.KIND)
+        cost = (0.1 if is_transfer else 1) / self._rate()
+        until = max(now, self._spent_until.get(name, now)) + cost
+        if until > now + BURST:
             return "they come faster than limits.rate"
         if len(self._spent_until) >= MOST_SENDERS:
             self._spent_until = {}

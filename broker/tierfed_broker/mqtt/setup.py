@@ -1,4 +1,4 @@
-"""Choosing a gateway's MQTT server from its options and its site, and starting it if it is the embedded one."""
+"""Choosing a gateway's MQTT broker from its options and its site, and starting it if it is the embedded one."""
 
 import logging
 import ssl
@@ -13,32 +13,40 @@ from tierfed.protocol.topics import Topics
 from tierfed.site.accounts import LiveRoll, Settings
 from tierfed.site.site import Site
 from tierfed_broker.mqtt.listeners import listen, local_address
-from tierfed_broker.mqtt.server.auth import SiteGate
+from tierfed_broker.mqtt.server.auth import SiteAuthenticator
 from tierfed_broker.mqtt.server.embedded import EmbeddedServer
-from tierfed_broker.mqtt.server.loop import Door
+from tierfed_broker.mqtt.server.loop import Listener
 
 DEFAULT_LISTENER = "127.0.0.1:1883"
 log = logging.getLogger(__name__)
 
 
 class Service(NamedTuple):
+    """The MQTT broker that a gateway uses, whether it is the embedded one or not."""
+
     server: Server
-    """As the gateway signs in to it."""
+    """The address and credentials with which the gateway signs in."""
     endpoints: dict[str, str]
-    """As devices reach it."""
+    """The URLs at which devices reach it."""
     topics: Topics
     admits: Callable[[str], bool] = lambda device: True
+    """Says whether a device's packets are taken, which is so until it is revoked."""
 
 
 def open_service(
     stack: ExitStack, state: Path, address: str | None, url: str | None, insecure: bool, prefix: str
 ) -> Service:
-    """A site's embedded server asks everyone for credentials, on loopback too, unless `insecure`."""
+    """Choose the MQTT broker, and start it if it is the embedded one, which then runs until `stack` closes.
+
+    A site's embedded broker asks everyone for credentials, on loopback too, unless `insecure`.
+    """
     if address and url:
         raise UsageError("give --listen for the embedded MQTT server or --mqtt for another, not both")
-    if not (site := Site(state)).exists:
+    site = Site(state)
+    if not site.exists:
         topics = Topics(prefix)
-        return Service(*(_external(url) if url else _open(stack, address, insecure)), topics)
+        found = _external(url) if url else _start_open(stack, address, insecure)
+        return Service(*found, topics)
     roll = LiveRoll(site.roll_file)
     settings = roll.current().settings
     if prefix and prefix != settings.site:
@@ -53,40 +61,45 @@ def open_service(
         found = _external(url)
     elif insecure:
         log.warning("With --insecure, anyone is let in, and devices that have credentials cannot connect")
-        found = _open(stack, address, insecure)
+        found = _start_open(stack, address, insecure)
     else:
-        found = _guarded(stack, site, roll, address)
+        found = _start_guarded(stack, site, roll, address)
     return Service(*found, Topics(settings.site), roll.admits)
 
 
 def _external(url: str) -> tuple[Server, dict[str, str]]:
-    return (server := Server.from_url(url)), {"mqtt": str(server)}
+    server = Server.from_url(url)
+    return server, {"mqtt": str(server)}
 
 
-def _open(stack: ExitStack, address: str | None, insecure: bool) -> tuple[Server, dict[str, str]]:
-    listener = stack.enter_context(listen(address or DEFAULT_LISTENER, "--listen", insecure))
-    endpoints = {"mqtt": str(Server(*local_address(listener)))}
-    return stack.enter_context(closing(EmbeddedServer(listener))).server, endpoints
+def _start_open(stack: ExitStack, address: str | None, insecure: bool) -> tuple[Server, dict[str, str]]:
+    """Start an embedded MQTT broker that lets anyone in."""
+    listening = stack.enter_context(listen(address or DEFAULT_LISTENER, "--listen", insecure))
+    endpoints = {"mqtt": str(Server(*local_address(listening)))}
+    return stack.enter_context(closing(EmbeddedServer(listening))).server, endpoints
 
 
-def _guarded(stack: ExitStack, site: Site, roll: LiveRoll, address: str | None) -> tuple[Server, dict[str, str]]:
-    """`address` stands in for that of the port for certificates, and its host holds for the other ports too."""
+def _start_guarded(stack: ExitStack, site: Site, roll: LiveRoll, address: str | None) -> tuple[Server, dict[str, str]]:
+    """Start an embedded MQTT broker for a site's accounts, with a port for each way of signing in.
+
+    `address` stands in for that of the port for certificates, and its host holds for the other ports too.
+    """
     settings = roll.current().settings
-    gate = SiteGate(roll)
-    doors = list[Door]()
+    authenticator = SiteAuthenticator(roll)
+    listeners = list[Listener]()
     host = settings.bind
     endpoints = _endpoints(settings)
     for sign_in, port in settings.ports.items():
         tls = None if sign_in == "plain" else _tls(site, mutual=sign_in == "certificate")
         if address and sign_in == "certificate":
-            listener = stack.enter_context(listen(address, "--listen", True))
-            host = listener.getsockname()[0]
-            endpoints["mqtt"] = str(Server(settings.hosts[0], listener.getsockname()[1], True))
+            listening = stack.enter_context(listen(address, "--listen", True))
+            host = listening.getsockname()[0]
+            endpoints["mqtt"] = str(Server(settings.hosts[0], listening.getsockname()[1], True))
         else:
             place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            listener = stack.enter_context(listen(place, "`tierfed broker init`", True))
-        doors.append(Door(listener, gate, tls))
-    return stack.enter_context(closing(EmbeddedServer(doors))).server, endpoints
+            listening = stack.enter_context(listen(place, "`tierfed broker init`", True))
+        listeners.append(Listener(listening, authenticator, tls))
+    return stack.enter_context(closing(EmbeddedServer(listeners))).server, endpoints
 
 
 def _endpoints(settings: Settings) -> dict[str, str]:
@@ -94,6 +107,10 @@ def _endpoints(settings: Settings) -> dict[str, str]:
 
 
 def _tls(site: Site, mutual: bool) -> ssl.SSLContext:
+    """Make a listener's TLS context.
+
+    If it is `mutual`, each client must show a certificate from the site's authority.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0

@@ -1,4 +1,4 @@
-"""One connection to an MQTT server, on behalf of a board."""
+"""One connection to an MQTT broker, on behalf of a board."""
 
 import logging
 import selectors
@@ -11,23 +11,26 @@ from threading import Event, Thread
 
 from tierfed.link import diagnosis
 from tierfed.link.client import Server
+from tierfed.protocol import mqtt
 from tierfed.util.names import printable
-from tierfed_flash.bridge.framing import Connect, packet_size
+from tierfed_flash.bridge.framing import Connect
 from tierfed_flash.bridge.lines import Line
 
 HANG_UP = b"\x36"
-"""A PUBLISH at QoS 3, which MQTT obliges a client to answer by closing its connection."""
+"""A PUBLISH at QoS 3, which MQTT obliges a client to connack_code by closing its connection."""
 
 _BOARD_WAITS = 9.0
 """The client gives up on a CONNECT after ten seconds."""
-_RETRY = 0.25
+_RETRY_INTERVAL = 0.25
 _CONNECT_TIMEOUT = 3.0
 _SEND_TIMEOUT = 30.0
-_CONNACK = 0x20
 
 
 class Relay:
-    """Its thread alone touches the connection, as TLS requires. It passes the board whole packets only."""
+    """Carries packets between a board and the MQTT broker, for one connection.
+
+    Its thread alone touches the connection, as TLS requires. It passes the board whole packets only.
+    """
 
     def __init__(
         self, connect: Connect, line: Line, server: Server, tls: ssl.SSLContext | None, tell: Callable[[int, str], None]
@@ -52,7 +55,7 @@ class Relay:
             self._inlet.sendall(packet)
 
     def close(self) -> None:
-        """Without a DISCONNECT, so that the server sends the board's last will."""
+        """Close the connection without a DISCONNECT, so that the MQTT broker sends the board's last will."""
         self._closing.set()
         self._inlet.close()
         self._thread.join()
@@ -68,6 +71,7 @@ class Relay:
                         self._line.write(HANG_UP)
 
     def _reach(self) -> socket.socket | None:
+        """Keep trying to connect, for as long as the board will wait."""
         ends = time.monotonic() + _BOARD_WAITS
         while True:
             try:
@@ -75,7 +79,7 @@ class Relay:
             except (OSError, UnicodeError) as error:
                 why = diagnosis.of_error(self._server, error).text
                 self._tell(logging.WARNING, f"Still trying, but {why}")
-            if self._closing.wait(_RETRY) or time.monotonic() > ends:
+            if self._closing.wait(_RETRY_INTERVAL) or time.monotonic() > ends:
                 return None
 
     def _open(self) -> socket.socket:
@@ -87,42 +91,54 @@ class Relay:
         return connection
 
     def _carry(self, connection: socket.socket) -> None:
+        """Pass bytes both ways, until either side ends the connection."""
         received = bytearray()
-        answer = None
+        connack_code = None
         with selectors.DefaultSelector() as selector:
             selector.register(self._outlet, selectors.EVENT_READ)
             selector.register(connection, selectors.EVENT_READ)
             while True:
                 if any(key.fileobj is self._outlet for key, _ in selector.select()):
-                    if not (data := self._outlet.recv(1 << 16)):
+                    data = self._outlet.recv(1 << 16)
+                    if not data:
                         return
                     connection.sendall(data)
-                if (arrived := _receive(connection)) is None:
-                    return self._explain_end(answer)
+                arrived = _receive(connection)
+                if arrived is None:
+                    return self._explain_end(connack_code)
                 received += arrived
-                while (size := packet_size(received)) and size <= len(received):
-                    if answer is None and received[0] == _CONNACK:
-                        answer = received[size - 1]
-                        self._explain_answer(answer)
-                    self._line.write(bytes(received[:size]))
-                    del received[:size]
+                while packet := _take_packet(received):
+                    if connack_code is None and packet[0] == mqtt.CONNACK:
+                        connack_code = packet[-1]
+                        self._explain_connack(connack_code)
+                    self._line.write(packet)
 
-    def _explain_answer(self, code: int) -> None:
+    def _explain_connack(self, code: int) -> None:
         if code:
             remedy = "check the user name and password in its settings, and that it was not revoked"
             self._tell(logging.WARNING, f"{self._server} refused {self._name} (code {code}); {remedy}")
         else:
             self._tell(logging.INFO, f"{self._name} is connected to {self._server}")
 
-    def _explain_end(self, answer: int | None) -> None:
-        if answer is None:
+    def _explain_end(self, connack_code: int | None) -> None:
+        if connack_code is None:
             self._tell(logging.WARNING, diagnosis.of_hang_up(self._server, self._tls).text)
-        elif answer == 0:
+        elif connack_code == 0:
             self._tell(logging.WARNING, f"{self._server} ended the connection of {self._name}")
 
 
+def _take_packet(received: bytearray) -> bytes | None:
+    """Remove and return the first packet, if all of it has come."""
+    header = mqtt.read_header(received)
+    if header is None or header.end > len(received):
+        return None
+    packet = bytes(received[: header.end])
+    del received[: header.end]
+    return packet
+
+
 def _receive(connection: socket.socket) -> bytes | None:
-    """What is ready, or None at the end. A TLS record may hold no data, so this must not wait."""
+    """Read what is ready, or return None at the end. A TLS record may hold no data, so this must not wait."""
     connection.setblocking(False)
     try:
         return connection.recv(1 << 16) or None

@@ -1,1 +1,1 @@
-"""The embedded MQTT broker, whose memory and packet sizes are bounded."""
+"""The embedded MQTT 3.1.1 broker, in which everything has a bound. It stores no sessions and no retained messages."""

@@ -1,4 +1,4 @@
-"""Who may come in by a listener, and what they may then do."""
+"""Authenticating clients, and granting each the topics that it may read and write."""
 
 import secrets
 from collections import Counter
@@ -9,17 +9,20 @@ from tierfed.protocol.topics import Topics
 from tierfed.site import passwords
 from tierfed.site.accounts import Account, Accounts, LiveRoll, Rights
 from tierfed.site.sign_ins import SignIns
-from tierfed_broker.mqtt.server.packets import Answer, Connect
+from tierfed_broker.mqtt.server.packets import ConnackCode, Connect
 from tierfed_broker.mqtt.server.subscriptions import covers
 
 
-class Permit(NamedTuple):
-    seat: Hashable
-    """A new connection displaces the one that has its seat."""
+class Grant(NamedTuple):
+    """What an authenticated client may do."""
+
+    session_key: Hashable
+    """Identifies the session. A new connection displaces the account that has the same key."""
     name: str
     rights: Rights | None = None
-    """None for any topic."""
+    """The topics that the client may read and write, or None for any topic."""
     holds: Callable[[], bool] = lambda: True
+    """Says whether the credentials are still valid. It is asked again and again while the client is connected."""
     is_gateway: bool = False
 
     def may_read(self, wanted: str) -> bool:
@@ -30,34 +33,43 @@ class Permit(NamedTuple):
 
 
 class Denial(NamedTuple):
-    answer: Answer
+    """A refusal of a client: the code that it is sent, and the reason for the log."""
+
+    code: ConnackCode
     why: str
 
 
-class Gate(Protocol):
-    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Permit | Denial:
-        """TLS has verified any `certificate`."""
+class Authenticator(Protocol):
+    """Decides who may connect through a listener."""
+
+    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Grant | Denial:
+        """Grant or deny a client's CONNECT. TLS has already verified any `certificate`."""
 
 
-class OpenGate:
-    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Permit:
-        return Permit(("anyone", connect.client or object()), connect.client)
+class OpenAuthenticator:
+    """Lets anyone in, to any topic. A client with no id gets a session key of its own."""
+
+    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Grant:
+        return Grant(("anyone", connect.client or object()), connect.client)
 
 
-class GatewayGate:
-    """For the gateway in this process, which alone knows the password."""
+class GatewayAuthenticator:
+    """Lets in only the gateway in this process, which alone knows the password."""
 
     def __init__(self) -> None:
         self.password = passwords.new_password()
 
-    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Permit | Denial:
+    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Grant | Denial:
         if secrets.compare_digest(connect.password or b"", self.password.encode()):
-            return Permit(("gateway", connect.client), connect.client, is_gateway=True)
-        return Denial(Answer.BAD_PASSWORD, "that port is the gateway's own")
+            return Grant(("gateway", connect.client), connect.client, is_gateway=True)
+        return Denial(ConnackCode.BAD_PASSWORD, "that port is the gateway's own")
 
 
-class SiteGate:
-    """A seat goes by user, and not by the id that a client picks for itself."""
+class SiteAuthenticator:
+    """Lets in a site's accounts, by certificate or password.
+
+    Sessions go by user, and not by the id that a client picks for itself.
+    """
 
     def __init__(self, roll: LiveRoll) -> None:
         self._live = roll
@@ -66,28 +78,39 @@ class SiteGate:
         self._valid_accounts = Counter[str]()
         self._sign_ins = SignIns(roll.state)
 
-    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Permit | Denial:
-        user = dict(part[0] for part in certificate["subject"]).get("commonName") if certificate else connect.user
+    def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Grant | Denial:
+        user = _common_name(certificate) if certificate else connect.user
         if not user:
-            return Denial(Answer.NOT_AUTHORIZED, "it has no credentials")
+            return Denial(ConnackCode.NOT_AUTHORIZED, "it has no credentials")
         account = self._account(user, fresh=True)
         if certificate:
             if not account or f"{int(certificate['serialNumber'], 16):x}" not in account.serials:
-                return Denial(Answer.NOT_AUTHORIZED, f"the certificate of {user} is not on the site's list")
+                return Denial(ConnackCode.NOT_AUTHORIZED, f"the certificate of {user} is not on the site's list")
         elif not account:
-            return Denial(Answer.BAD_PASSWORD, f"there is no user {user}")
+            return Denial(ConnackCode.BAD_PASSWORD, f"there is no user {user}")
         elif not (account.password_hash and passwords.matches(connect.password or b"", account.password_hash)):
-            return Denial(Answer.BAD_PASSWORD, f"the password of {user} is wrong")
+            return Denial(ConnackCode.BAD_PASSWORD, f"the password of {user} is wrong")
         if not account.valid:
-            return Denial(Answer.NOT_AUTHORIZED, f"these credentials of {account.id} were revoked")
+            return Denial(ConnackCode.NOT_AUTHORIZED, f"these credentials of {account.id} were revoked")
         if user == account.user and self._valid_accounts[account.id] > 1:
             self._sign_ins.note(account)
         rights = account.rights(Topics(self._live.current().settings.site))[user]
-        return Permit(("user", user), account.id, rights, lambda: bool((now := self._account(user)) and now.valid))
+        return Grant(("user", user), account.id, rights, lambda: self._is_valid(user))
+
+    def _is_valid(self, user: str) -> bool:
+        account = self._account(user)
+        return account is not None and account.valid
 
     def _account(self, user: str, fresh: bool = False) -> Account | None:
-        if (roll := self._live.current(fresh)) is not self._roll:
+        """Find a user's account. The index by user is built again whenever the site's accounts have changed."""
+        roll = self._live.current(fresh)
+        if roll is not self._roll:
             self._roll = roll
-            self._accounts = {name: one for one in roll.accounts for name in (one.user, one.spare_user)}
+            self._accounts = {name: account for account in roll.accounts for name in (account.user, account.spare_user)}
             self._valid_accounts = Counter(account.id for account in roll.accounts if account.valid)
         return self._accounts.get(user)
+
+
+def _common_name(certificate: dict[str, Any]) -> str | None:
+    subject: dict[str, str] = dict(part[0] for part in certificate["subject"])
+    return subject.get("commonName")

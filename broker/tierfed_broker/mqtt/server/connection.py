@@ -8,63 +8,88 @@ from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
 
 from tierfed.errors import ProtocolError
+from tierfed.protocol import mqtt
 from tierfed.site.accounts import MAX_PACKET
 from tierfed_broker.mqtt.server import packets
-from tierfed_broker.mqtt.server.auth import Gate, Permit
+from tierfed_broker.mqtt.server.auth import Authenticator, Grant
 
 MAX_CONNECT = 4096
-KEEPING = 64
-"""What a queued packet takes, beyond its own bytes."""
-_READ = 1 << 17
-_WAIT = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+"""The largest packet, in bytes, that a client may send before it has authenticated."""
+QUEUE_OVERHEAD = 64
+"""The bytes of memory that a queued packet takes, beyond its own."""
+_READ_SIZE = 1 << 17
+_BATCH_SIZE = 1 << 14
+_TLS_HANDSHAKE = 0x16
+"""The first byte that a TLS client sends."""
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Connection:
-    def __init__(self, link: socket.socket, address: str, gate: Gate, now: float) -> None:
+    """One client's connection: its socket, its MQTT session, and its buffers."""
+
+    def __init__(self, link: socket.socket, address: str, authenticator: Authenticator, now: float) -> None:
         self.socket = link
         self.address = address
-        self.gate = gate
-        self.permit: Permit | None = None
+        self.authenticator = authenticator
+        self.grant: Grant | None = None
         self.will: packets.Message | None = None
         self.keepalive = 0
         self.filters: set[str] = set()
         self.unreleased: set[bytes] = set()
-        """Packets that came at QoS 2, and may come again."""
-        self.opened_at = self.heard_at = self.moved_at = now
-        self.backlog = self.watched = 0
-        self.closed = self.held = False
-        self._shaking = EVENT_READ if isinstance(link, ssl.SSLSocket) else 0
+        """The ids of packets that came at QoS 2, and may come again."""
+        self.opened_at = now
+        self.heard_at = now
+        self.moved_at = now
+        """When the client last took some of its backlog, or when that backlog began."""
+        self.backlog = 0
+        """The bytes that wait to be sent, with their overhead."""
+        self.watched = 0
+        """The events for which the selector now watches the socket."""
+        self.closed = False
+        self.held = False
+        """Whether reading is paused until the gateway has caught up."""
+        self._handshake_events = EVENT_READ if isinstance(link, ssl.SSLSocket) else 0
+        """The event for which the TLS handshake waits, or 0 if there is none under way."""
         self._in = bytearray()
         self._out: deque[bytes] = deque()
         self._sending = memoryview(b"")
-        self._number = 0
+        self._packet_id = 0
 
     def __str__(self) -> str:
-        return f"{self.permit.name} at {self.address}" if self.permit else self.address
+        return f"{self.grant.name} at {self.address}" if self.grant else self.address
 
     @property
     def events(self) -> int:
-        return self._shaking or EVENT_READ * (not self.held) | EVENT_WRITE * bool(self.backlog)
+        """The selector events for which the connection waits."""
+        if self._handshake_events:
+            return self._handshake_events
+        events = 0 if self.held else EVENT_READ
+        if self.backlog:
+            events |= EVENT_WRITE
+        return events
 
     @property
     def certificate(self) -> dict[str, Any] | None:
         return self.socket.getpeercert() if isinstance(self.socket, ssl.SSLSocket) else None
 
     def shake_hands(self) -> bool:
-        """True once TLS, if there is any, is ready."""
-        if self._shaking and isinstance(self.socket, ssl.SSLSocket):
+        """Go on with the TLS handshake, if there is one, and say whether the connection is ready for MQTT."""
+        if self._handshake_events and isinstance(self.socket, ssl.SSLSocket):
             try:
                 self.socket.do_handshake()
-                self._shaking = 0
-            except _WAIT as error:
-                self._shaking = EVENT_WRITE if isinstance(error, ssl.SSLWantWriteError) else EVENT_READ
-        return not self._shaking
+                self._handshake_events = 0
+            except _WOULD_BLOCK as error:
+                self._handshake_events = EVENT_WRITE if isinstance(error, ssl.SSLWantWriteError) else EVENT_READ
+        return not self._handshake_events
 
     def receive(self, now: float) -> Iterator[tuple[int, bytes]]:
-        """The first byte and the body of each packet that one read completes. That takes in a whole TLS record."""
+        """Read once, and yield the first byte and the body of each packet that this completes.
+
+        One read takes in a whole TLS record.
+        """
         try:
-            data = self.socket.recv(_READ)
-        except _WAIT:
+            data = self.socket.recv(_READ_SIZE)
+        except _WOULD_BLOCK:
             return
         if not data:
             raise ConnectionResetError
@@ -73,40 +98,44 @@ class Connection:
         at = 0
         waiting += data
         while at < len(waiting) and not self.closed:
-            if not self.permit and waiting[at] != packets.CONNECT:
-                raise ProtocolError("it speaks TLS on a plain port" if waiting[at] == 0x16 else "it is not MQTT")
-            place = packets.bounds(waiting, at, MAX_PACKET if self.permit else MAX_CONNECT)
-            if not place or place[1] > len(waiting):
+            if not self.grant and waiting[at] != mqtt.CONNECT:
+                is_tls = waiting[at] == _TLS_HANDSHAKE
+                raise ProtocolError("it speaks TLS on a plain port" if is_tls else "it is not MQTT")
+            header = packets.checked_header(waiting, at, MAX_PACKET if self.grant else MAX_CONNECT)
+            if not header or header.end > len(waiting):
                 break
-            yield waiting[at], bytes(waiting[place[0] : place[1]])
-            at = place[1]
+            yield waiting[at], bytes(waiting[header.body_start : header.end])
+            at = header.end
         del waiting[:at]
 
-    def next_number(self) -> int:
-        self._number = self._number % 65535 + 1
-        return self._number
+    def next_packet_id(self) -> int:
+        self._packet_id = self._packet_id % 65535 + 1
+        return self._packet_id
 
     def queue(self, packet: bytes, now: float) -> None:
         if not self.backlog:
             self.moved_at = now
         self._out.append(packet)
-        self.backlog += len(packet) + KEEPING
+        self.backlog += len(packet) + QUEUE_OVERHEAD
 
     def flush(self, now: float) -> None:
-        """Small packets go out together. TLS must be offered the same bytes again until it has taken them."""
+        """Send as much of the backlog as the socket takes.
+
+        Small packets go out together. TLS must be offered the same bytes again until it has taken them.
+        """
         while self._sending or self._out:
             if not self._sending:
                 batch = []
                 size = 0
-                while self._out and size < 1 << 14:
+                while self._out and size < _BATCH_SIZE:
                     batch.append(self._out.popleft())
                     size += len(batch[-1])
                 self._sending = memoryview(b"".join(batch))
-                self.backlog -= KEEPING * len(batch)
+                self.backlog -= QUEUE_OVERHEAD * len(batch)
             try:
                 sent = self.socket.send(self._sending)
-            except _WAIT:
+            except _WOULD_BLOCK:
                 return
             self._sending = self._sending[sent:] or memoryview(b"")
-            self.backlog = self.backlog - sent
+            self.backlog -= sent
             self.moved_at = now

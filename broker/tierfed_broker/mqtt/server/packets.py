@@ -1,31 +1,28 @@
-"""MQTT 3.1.1's packets. What breaks its rules raises `ProtocolError`."""
+"""Parsing the packets that MQTT 3.1.1 clients send. One that breaks the rules raises `ProtocolError`."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
 from tierfed.errors import ProtocolError
+from tierfed.protocol import mqtt
 
-CONNECT = 0x10
-CONNACK = 0x20
-PUBLISH = 0x30
-PUBACK = 0x40
-PUBREC = 0x50
-PUBREL = 0x62
-PUBCOMP = 0x70
-SUBSCRIBE = 0x82
-SUBACK = 0x90
-UNSUBSCRIBE = 0xA2
-UNSUBACK = 0xB0
-PINGREQ = 0xC0
-PINGRESP = 0xD0
-DISCONNECT = 0xE0
 DENIED = 0x80
+"""The return code in a SUBACK for a subscription that is refused."""
 MAX_TOPIC = 256
 MAX_LEVELS = 40
 
+# The flags of a CONNECT.
+_RESERVED = 0x01
+_HAS_WILL = 0x04
+_WILL_OPTIONS = 0x38
+_HAS_PASSWORD = 0x40
+_HAS_USER = 0x80
 
-class Answer(IntEnum):
-    WELCOME = 0
+
+class ConnackCode(IntEnum):
+    """The return code with which a CONNECT is answered."""
+
+    ACCEPTED = 0
     OTHER_VERSION = 1
     UNAVAILABLE = 3
     BAD_PASSWORD = 4
@@ -33,12 +30,16 @@ class Answer(IntEnum):
 
 
 class Message(NamedTuple):
+    """An application message, as it is published or left as a will."""
+
     topic: str
     payload: bytes
     qos: int
 
 
 class Connect(NamedTuple):
+    """The fields of a CONNECT packet."""
+
     client: str
     keepalive: int
     will: Message | None
@@ -46,31 +47,22 @@ class Connect(NamedTuple):
     password: bytes | None
 
 
-def frame(first: int, *parts: bytes) -> bytes:
-    header = bytearray([first])
-    length = sum(map(len, parts))
-    while length > 127:
-        header.append(length & 127 | 128)
-        length >>= 7
-    header.append(length)
-    return b"".join((header, *parts))
-
-
-def bounds(data: bytearray, at: int, largest: int) -> tuple[int, int] | None:
-    """Where the body of the packet at `at` starts and ends, or None until its header has come."""
-    length = 0
-    for place, digit in enumerate(data[at + 1 : at + 5]):
-        length |= (digit & 127) << 7 * place
-        if digit < 128:
-            if 2 + place + length > largest:
-                raise ProtocolError(f"it announced a packet of {length:,} bytes, and the limit is {largest:,}")
-            return at + 2 + place, at + 2 + place + length
-        if place == 3:
-            raise ProtocolError("it sent a length of more than four bytes")
-    return None
+def checked_header(data: bytearray, at: int, largest: int) -> mqtt.Header | None:
+    """Read the header of the packet at `at`, if it has come, and refuse a packet of over `largest` bytes."""
+    header = mqtt.read_header(data, at)
+    if header is None:
+        return None
+    if header.is_overlong:
+        raise ProtocolError("it sent a length of more than four bytes")
+    if header.end - at > largest:
+        length = header.end - header.body_start
+        raise ProtocolError(f"it announced a packet of {length:,} bytes, and the limit is {largest:,}")
+    return header
 
 
 class Fields:
+    """A reader of the fields in a packet's body, in order. It is true while any bytes are left."""
+
     def __init__(self, body: bytes) -> None:
         self._body = body
         self._at = 0
@@ -79,18 +71,21 @@ class Fields:
         return self._at < len(self._body)
 
     def take(self, count: int) -> bytes:
-        self._at += count
-        if self._at > len(self._body):
-            raise ProtocolError("it sent a packet that ends too soon")
-        return self._body[self._at - count : self._at]
+        start = self._at
+        self._move_to(start + count)
+        return self._body[start : self._at]
 
     def rest(self) -> bytes:
         return self.take(len(self._body) - self._at)
 
     def binary(self) -> bytes:
-        return self.take(int.from_bytes(self.take(2)))
+        """Read a string of any bytes."""
+        contents, end = mqtt.read_string(self._body, self._at)
+        self._move_to(end)
+        return contents
 
     def text(self) -> str:
+        """Read a string of UTF-8, which must be short and hold no NUL."""
         raw = self.binary()
         try:
             if len(raw) <= MAX_TOPIC and 0 not in raw:
@@ -100,46 +95,50 @@ class Fields:
         raise ProtocolError(f"it sent a name that is not text of up to {MAX_TOPIC} bytes")
 
     def topic(self) -> str:
-        if not (name := self.text()) or "+" in name or "#" in name:
+        """Read the name of a topic."""
+        name = self.text()
+        if not name or "+" in name or "#" in name:
             raise ProtocolError("it sent a topic that is empty or has a wildcard")
         return name
 
     def filter(self) -> str:
-        levels = (name := self.text()).split("/")
+        """Read a topic filter, in which each wildcard must be a whole level, and `#` the last."""
+        name = self.text()
+        levels = name.split("/")
         stray = any(len(level) > 1 and ("+" in level or "#" in level) for level in levels)
         if not name or stray or "#" in levels[:-1] or len(levels) > MAX_LEVELS:
             raise ProtocolError("it sent a malformed topic filter")
         return name
 
+    def _move_to(self, end: int) -> None:
+        if end > len(self._body):
+            raise ProtocolError("it sent a packet that ends too soon")
+        self._at = end
+
 
 def read_connect(body: bytes) -> Connect | None:
-    """None if it is for another version of MQTT."""
+    """Parse the body of a CONNECT, or return None if it is for another version of MQTT."""
     fields = Fields(body)
     if (fields.binary(), fields.take(1)) != (b"MQTT", b"\4"):
         return None
     flags = fields.take(1)[0]
     keepalive = int.from_bytes(fields.take(2))
     client = fields.text()
-    will = Message(fields.topic(), fields.binary(), flags >> 3 & 3) if flags & 4 else None
-    user = fields.text() if flags & 0x80 else None
-    password = fields.binary() if flags & 0x40 else None
-    if fields or flags & 1 or (will.qos == 3 if will else flags & 0x38):
+    will = Message(fields.topic(), fields.binary(), qos=(flags >> 3) & 3) if flags & _HAS_WILL else None
+    user = fields.text() if flags & _HAS_USER else None
+    password = fields.binary() if flags & _HAS_PASSWORD else None
+    has_bad_will = will.qos == 3 if will else bool(flags & _WILL_OPTIONS)
+    if fields or flags & _RESERVED or has_bad_will:
         raise ProtocolError("it sent a malformed CONNECT")
     return Connect(client, keepalive, will, user, password)
 
 
 def read_publish(first: int, body: bytes) -> tuple[Message, bytes]:
-    """The message, and its packet's id."""
-    if (qos := first >> 1 & 3) == 3:
+    """Parse a PUBLISH into its message and its packet id, which is empty at QoS 0."""
+    qos = (first >> 1) & 3
+    if qos == 3:
         raise ProtocolError("it published at QoS 3")
     fields = Fields(body)
     topic = fields.topic()
-    number = fields.take(2 if qos else 0)
-    return Message(topic, fields.rest(), qos), number
-
-
-def publish(message: Message, number: int | None) -> bytes:
-    """At QoS 1 if it has a number."""
-    topic = message.topic.encode()
-    numbered = b"" if number is None else number.to_bytes(2)
-    return frame(PUBLISH | len(numbered), len(topic).to_bytes(2), topic, numbered, message.payload)
+    packet_id = fields.take(2 if qos else 0)
+    return Message(topic, fields.rest(), qos), packet_id
