@@ -1,4 +1,4 @@
-"""`tierfed emulate` and `tierfed compare`."""
+"""The `tierfed emulate` and `tierfed compare` commands."""
 
 import json
 import logging
@@ -41,7 +41,8 @@ def _emulate(given: Namespace) -> None:
         from tierfed_broker.cli.status_table import ProgressLines, print_status
         from tierfed_emulator import emulation
 
-    for option in ("dask", "workers", "json", "overwrite") if given.join else ("prefix", "site", "credentials"):
+    other_mode = ("dask", "workers", "json", "overwrite") if given.join else ("prefix", "site", "credentials")
+    for option in other_mode:
         if getattr(given, option):
             raise UsageError(f"--{option} goes with {'--out' if given.join else '--join'}")
     job = load_job(given.job, given.settings)

@@ -1,4 +1,4 @@
-"""Runs or policies side by side, over seeds."""
+"""Comparing runs or policies side by side, over seeds."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -31,25 +31,30 @@ _SHOWN: dict[str, tuple[str, Callable[[float], str]]] = {
     "joules": ("Energy", energy),
     "battery_joules": ("From batteries", energy),
 }
+"""The heading and the format of each figure. The one with no heading takes that of the job's metric."""
 
 
 def widest(run: Status) -> str:
+    """Name the run's widest tier."""
     return max(run.tiers, key=lambda name: run.tiers[name].width)
 
 
 @dataclass
 class Comparison:
+    """The results of several runs, in rows that can be compared."""
+
     target: float | None
+    """The score up to which costs are counted, or None to count whole runs."""
     runs: dict[str, list[Status]] = field(default_factory=dict)
-    """By the label of their row. The runs of one row differ in nothing but their seed."""
+    """The runs, by the label of their row. The runs of one row differ in nothing but their seed."""
 
     @property
     def metric(self) -> Metric:
-        """What the first run goes by. The others are shown by the same."""
+        """The metric of the first run, by which the others are shown too."""
         return next(iter(self.runs.values()))[0].measure
 
     def figures(self, run: Status) -> dict[str, float | None]:
-        """The widest tier's last score, and the costs, up to any target. They are None if that was missed."""
+        """Give the widest tier's last score, and the costs up to any target. The costs are None if that was missed."""
         tier = widest(run)
         until: Status | RoundStatus | None = run
         if self.target:
@@ -66,17 +71,18 @@ class Comparison:
         }
 
     def rows(self) -> list[dict[str, str]]:
-        """Means, with the least and the greatest."""
+        """Format a row for each policy, with each figure's mean, least and greatest value."""
         found = {name: [self.figures(run) for run in runs] for name, runs in self.runs.items()}
-        shown = [key for key in _SHOWN if any(one[key] for seeds in found.values() for one in seeds)]
+        shown = [key for key in _SHOWN if any(figures[key] for seeds in found.values() for figures in seeds)]
         rows = []
         for name, seeds in found.items():
-            done = (
-                sum(one["seconds"] is not None for one in seeds)
-                if self.target
-                else sum(run.phase == "done" for run in self.runs[name])
-            )
-            row = {"Policy": name, "Reached" if self.target else "Finished": f"{done} of {len(seeds)}"}
+            row = {"Policy": name}
+            if self.target:
+                reached = sum(figures["seconds"] is not None for figures in seeds)
+                row["Reached"] = f"{reached} of {len(seeds)}"
+            else:
+                finished = sum(run.phase == "done" for run in self.runs[name])
+                row["Finished"] = f"{finished} of {len(seeds)}"
             for key in shown:
                 heading, show = _SHOWN[key]
                 row[heading or self.metric.heading] = _spread([figures[key] for figures in seeds], show)
@@ -107,10 +113,11 @@ def compare(
     dask: str | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Comparison:
-    """Sources are folders of runs, and job files, which are emulated under each policy's settings and kept in `out`.
+    """Compare runs over seeds, and write the page `compare.html` in `out`.
 
-    A kept run is used again only if nothing that went into it has changed. Runs share a row only if they differ in
-    nothing but their seed. The page is `compare.html` in `out`.
+    Sources are folders of runs, and job files, which are emulated under each policy's settings and kept in `out`. A
+    kept run is used again only if nothing that went into it has changed. Runs share a row only if they differ in
+    nothing but their seed.
     """
     out = Path(out)
     paths = [Path(source) for source in sources]
@@ -119,12 +126,7 @@ def compare(
     files = [path for path in paths if not path.is_dir()]
     if (policies or settings) and not files:
         raise UsageError("--policy and --set change a job file, and only finished runs were named")
-    jobs: dict[str, list[Job]] = {}
-    for path in files:
-        for name, own in (policies or {"": ()}).items():
-            label = f"{path} {name}".strip() if len(files) > 1 else name or str(path)
-            first = load_job(path, [*settings, *own]).seed
-            jobs[label] = [load_job(path, [*settings, *own, f"seed={first + seed}"]) for seed in range(seeds)]
+    jobs = _seeded_jobs(files, policies or {"": ()}, settings, seeds)
     rows = Rows()
     for path in filter(Path.is_dir, paths):
         rows.add(path)
@@ -132,7 +134,7 @@ def compare(
     for label, seeded in jobs.items():
         for job in seeded:
             origin = expected_origin(job, bundles)
-            folder = out / f"{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40].strip('-')}-{origin.name}".lstrip("-")
+            folder = out / _folder_name(label, origin.name)
             is_current = read_origin(folder) == origin
             if not is_current or read_status(folder).phase == "stopped":
                 progress(f"Emulating {label}, seed {job.seed}, in {folder}")
@@ -146,6 +148,24 @@ def compare(
         raise UsageError(f"the runs go by {' and by '.join(metrics)}, so one target cannot serve; give all one metric")
     _write(comparison, out / PAGE)
     return comparison
+
+
+def _seeded_jobs(
+    files: Sequence[Path], policies: Mapping[str, Sequence[str]], settings: Sequence[str], seeds: int
+) -> dict[str, list[Job]]:
+    """Load each job file under each policy with each seed, by the label of its row."""
+    jobs = {}
+    for path in files:
+        for name, own in policies.items():
+            label = f"{path} {name}".strip() if len(files) > 1 else (name or str(path))
+            first = load_job(path, [*settings, *own]).seed
+            jobs[label] = [load_job(path, [*settings, *own, f"seed={first + seed}"]) for seed in range(seeds)]
+    return jobs
+
+
+def _folder_name(label: str, origin_name: str) -> str:
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", label)[:40].strip("-")
+    return f"{slug}-{origin_name}" if slug else origin_name
 
 
 def _write(comparison: Comparison, page: Path) -> None:
@@ -173,6 +193,11 @@ def _write(comparison: Comparison, page: Path) -> None:
 
 
 def _spread(values: Sequence[float | None], show: Callable[[float], str]) -> str:
-    if not (known := [value for value in values if value is not None]):
+    """Format the mean of the values that are known, with their range if they differ."""
+    known = [value for value in values if value is not None]
+    if not known:
         return "-"
-    return show(fmean(known)) + f"\n({show(min(known))} to {show(max(known))})" * (min(known) < max(known))
+    text = show(fmean(known))
+    if min(known) < max(known):
+        text += f"\n({show(min(known))} to {show(max(known))})"
+    return text

@@ -1,4 +1,4 @@
-"""Running a whole job on an emulated fleet, or lending that fleet to a broker of the user's."""
+"""Running a whole job on an emulated fleet, or lending that fleet to a gateway of the user's."""
 
 import logging
 import shlex
@@ -49,8 +49,11 @@ from tierfed_emulator.transports.worker_pool import WorkerPool, cores
 Transport = Literal["virtual", "mqtt"]
 REPORT = "report.html"
 log = logging.getLogger(__name__)
-REAL_PATIENCE = 10.0
-"""Real seconds are too few for an emulated battery to recharge, so waiting for one is wasted."""
+REAL_TIME_TIMEOUT = 10.0
+"""The seconds for which a run in real time waits for an eligible device.
+
+Real seconds are too few for an emulated battery to recharge, so a longer wait is wasted.
+"""
 
 
 def emulate(
@@ -105,12 +108,10 @@ def emulate(
             exported = export_once(job, schema, {} if bundles is None else bundles)
         bundle = exported.bundle
         origin = origin_of(job, inputs, exported)
-        if len(bundle.job.tiers) == 1 < len(job.tiers):  # A build that takes no width makes only one.
+        if len(bundle.job.tiers) == 1 and len(job.tiers) > 1:  # A build that takes no width makes only one.
             job = job.model_copy(update={"tiers": bundle.job.tiers})
             devices = build_fleet(job, read_data(train, schema), boards)
-        reason = bundle.card.models.get(FRONT, bundle.card.models[MAIN]).no_table
-        if reason and any(entry.client != "agent" for entry in job.fleet):
-            raise UsageError(f'the C client cannot run this model: {reason}. Change it, or use client = "agent"')
+        _check_c_client(job, bundle)
         bundle = replace(bundle, job=job)
         start = time_of_day.seconds_of(job.emulation.start)
         options = Options(
@@ -131,7 +132,7 @@ def emulate(
             if transport == "virtual":
                 _run_virtually(bundle, out, options, devices, pool, progress)
             else:
-                _run_over_mqtt(bundle, out, replace(options, patience=REAL_PATIENCE, clock=None), devices, progress)
+                _run_over_mqtt(bundle, out, replace(options, patience=REAL_TIME_TIMEOUT, clock=None), devices, progress)
     if report:
         from tierfed_emulator.pages.report import write_report
 
@@ -177,7 +178,7 @@ def expected_origin(job: Job, bundles: Exports, boards: Mapping[str, Board] = BO
 
 
 def _one_cycle(job: Job) -> Job:
-    """In the emulator, one cycle of a job that runs for ever stands for all."""
+    """Make a job that runs for ever end after one cycle, which in the emulator stands for all."""
     return job.model_copy(update={"forever": False})
 
 
@@ -199,6 +200,7 @@ def _recording(origin: Origin | None, out: Path) -> Iterator[None]:
 
 
 def _check(job: Job, devices: Sequence[EmulatedDevice], transport: Transport) -> None:
+    """Refuse a job that this fleet or this transport cannot run."""
     if job.round.quorum and job.round.quorum > len(devices):
         raise UsageError(f"round.quorum is {job.round.quorum}, but the fleet has only {len(devices)} devices")
     names = [*job.tiers, *(device.id for device in devices)]
@@ -208,20 +210,33 @@ def _check(job: Job, devices: Sequence[EmulatedDevice], transport: Transport) ->
         )
     for fault in job.fault:
         struck(fault, devices)
-    unable = {
+    needs_agent = {
         "a personal model": job.is_personal,
         "secure aggregation": job.privacy.secure_aggregation,
         "noise on the device": job.privacy.noise_on == "device",
     }
-    if any(entry.client != "agent" for entry in job.fleet) and (what := next(filter(unable.get, unable), None)):
-        raise UsageError(f'{what} needs the Python agent; use client = "agent"')
+    for feature, is_used in needs_agent.items():
+        if is_used and _has_c_clients(job):
+            raise UsageError(f'{feature} needs the Python agent; use client = "agent"')
     if transport == "mqtt":
         check_fleet(job, devices)
     elif any(entry.client == "qemu" for entry in job.fleet):
         raise UsageError('firmware in QEMU runs in real time; use --transport mqtt, or client = "native"')
 
 
+def _check_c_client(job: Job, bundle: Bundle) -> None:
+    """Refuse a model that the C client cannot run, if the fleet has one."""
+    reason = bundle.card.models.get(FRONT, bundle.card.models[MAIN]).no_table
+    if reason and _has_c_clients(job):
+        raise UsageError(f'the C client cannot run this model: {reason}. Change it, or use client = "agent"')
+
+
+def _has_c_clients(job: Job) -> bool:
+    return any(entry.client != "agent" for entry in job.fleet)
+
+
 def _energy(devices: Sequence[EmulatedDevice]) -> tuple[float, float]:
+    """Add up the joules that the fleet has spent on the job: in all, and from batteries."""
     states = [device.hardware.state for device in devices]
     return sum(state.joules for state in states), sum(state.battery_joules for state in states)
 
@@ -252,7 +267,10 @@ def _run_over_mqtt(
 
 
 def _add_what_was_spent(gateway: Gateway, devices: Sequence[EmulatedDevice]) -> None:
-    """The gateway knows only what it was told. A device that never reached it is listed too."""
+    """Add each device's true energy and lowest charge to the status.
+
+    The gateway knows only what it was told. A device that never reached it is listed too.
+    """
     for device in devices:
         state = device.hardware.state
         known = gateway.status.devices.setdefault(
@@ -266,7 +284,7 @@ def _add_what_was_spent(gateway: Gateway, devices: Sequence[EmulatedDevice]) -> 
 
 
 def _remove_run(out: Path) -> None:
-    """Only what a run wrote: the user's own files in that folder stay."""
+    """Remove what an earlier run wrote. The user's own files in that folder stay."""
     if (out / DATABASE).exists():
         with claim(out, "run"):
             status = read_state(out, model=False).status

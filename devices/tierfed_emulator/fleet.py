@@ -25,15 +25,17 @@ DEFAULT_BOARD = "pi4"
 
 
 def data_path(job: Job, key: str) -> Path:
+    """Find the file or folder that `data.train` or `data.test` names."""
     if getattr(job.data, key) is None:
         raise UsageError(f'the emulator needs data: add {key} = "FILE" under [data]')
-    if not (path := job.locate(getattr(job.data, key))).exists():
+    path = job.locate(getattr(job.data, key))
+    if not path.exists():
         raise UsageError(f"data.{key} is {path}, which does not exist; paths are relative to the job file")
     return path
 
 
 def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: str = "") -> list[EmulatedDevice]:
-    """`data` is that of `[data]`."""
+    """Make the job's devices, and share out `data`, which is that of `[data]`. Each id starts with `prefix`."""
     entries = job.fleet or _default_fleet(job, data)
     found = [connected(board_of(entry, job, boards), entry) for entry in entries]
     size = sum(entry.count for entry in entries)
@@ -48,26 +50,24 @@ def build_fleet(job: Job, data: Dataset, boards: Mapping[str, Board], prefix: st
         for _ in range(entry.count):
             warm = entry.ambient + board.heat * board.idle_watts
             state = Condition(charge=entry.battery, temperature=warm, ambient=entry.ambient, slowdown=entry.slowdown)
-            members[_checked(f"{prefix}{kind}-{counted[kind]}")] = (
-                EmulatedHardware(board, entry, start, sunshine, state),
-                loss,
-            )
+            name = _checked(f"{prefix}{kind}-{counted[kind]}")
+            members[name] = (EmulatedHardware(board, entry, start, sunshine, state), loss)
             counted[kind] += 1
     shares = _shares(job, data, list(members))
-    return [
-        (NativeDevice if hardware.entry.client == "native" else EmulatedDevice)(
-            name, hardware, loss, shares[name], job.seed
-        )
-        for name, (hardware, loss) in members.items()
-    ]
+    devices: list[EmulatedDevice] = []
+    for name, (hardware, loss) in members.items():
+        device_class = NativeDevice if hardware.entry.client == "native" else EmulatedDevice
+        devices.append(device_class(name, hardware, loss, shares[name], job.seed))
+    return devices
 
 
 def _shares(job: Job, data: Dataset, names: list[str]) -> dict[str, Dataset]:
-    """A group with data of its own shares that out among its devices."""
+    """Split the data among the devices. A group with data of its own shares that out among its devices."""
     shares = dict[str, Dataset]()
     groups = {name: job.group_of(name) for name in names}
     for group, table in job.groups.items():
-        if not (members := [name for name in names if groups[name] == group]):
+        members = [name for name in names if groups[name] == group]
+        if not members:
             raise UsageError(f"groups.{group}.devices matches no device; the fleet's ids are like {names[-1]!r}")
         if table.data:
             own = job.for_group(group)
@@ -80,10 +80,12 @@ def _shares(job: Job, data: Dataset, names: list[str]) -> dict[str, Dataset]:
 
 
 def _holds_out(job: Job) -> bool:
+    """Say whether devices hold some of their samples out, to score models on."""
     return job.data.test is None or job.is_personal or bool(job.data.holdout)
 
 
 def board_of(entry: FleetTable, job: Job, boards: Mapping[str, Board]) -> Board:
+    """Find the profile of a `[[fleet]]` entry's board, with the entry's own battery if it names one."""
     try:
         board = find_board(entry.board, job.folder, boards)
     except UsageError as error:
@@ -99,8 +101,13 @@ def _checked(name: str) -> str:
 
 
 def _default_fleet(job: Job, data: Dataset) -> tuple[FleetTable, ...]:
-    """A device for each owner, or else one cohort's worth, dealt to the tiers in turn from the widest."""
-    by_owner = data.owners is not None and job.data.split in (None, "device")
-    size = len(np.unique(data.owners)) if data.owners is not None and by_owner else job.round.devices
+    """Make up a fleet for a job that has none.
+
+    It has a device for each owner in the data, or else one cohort's worth, dealt to the tiers in turn from the widest.
+    """
+    if data.owners is not None and job.data.split in (None, "device"):
+        size = len(np.unique(data.owners))
+    else:
+        size = job.round.devices
     tiers = sorted(job.tiers, key=lambda name: -job.tiers[name])
     return tuple(FleetTable(board=DEFAULT_BOARD, tier=tiers[index % len(tiers)]) for index in range(size))

@@ -4,6 +4,7 @@ _TIME_UNITS = ((2 * 86400, 86400, "days"), (2 * 3600, 3600, "h"), (300, 60, "min
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
+    """Choose the unit in which to show a duration, and return its length in seconds and its name."""
     return next((size, name) for least, size, name in _TIME_UNITS if seconds >= least)
 
 
@@ -15,9 +16,11 @@ def duration(seconds: float) -> str:
 def energy(joules: float | None) -> str:
     if joules is None:
         return "-"
-    return (
-        f"{joules / 1000:,.1f} kJ" if joules >= 10_000 else f"{joules:,.0f} J" if joules >= 100 else f"{joules:.3g} J"
-    )
+    if joules >= 10_000:
+        return f"{joules / 1000:,.1f} kJ"
+    if joules >= 100:
+        return f"{joules:,.0f} J"
+    return f"{joules:.3g} J"
 
 
 def percent(share: float | None) -> str:

@@ -21,7 +21,7 @@ def _tierfed_bundles() -> "Exports":
 def emulated_fleet(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, _tierfed_bundles: "Exports"
 ) -> Callable[..., "tierfed_emulator.Fleet"]:
-    """Makes a `tierfed_emulator.Fleet` from a job file and settings. The path is relative to pytest's root folder."""
+    """Make a `tierfed_emulator.Fleet` from a job file and settings. The path is relative to pytest's root folder."""
 
     def make(job: Path | str, *settings: str, **options: Any) -> "tierfed_emulator.Fleet":
         path = request.config.rootpath / job

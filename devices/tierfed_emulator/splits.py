@@ -4,7 +4,7 @@ import heapq
 import logging
 import re
 from collections.abc import Callable
-from math import nan
+from math import ceil, nan
 
 import numpy as np
 from numpy.random import Generator
@@ -16,10 +16,11 @@ from tierfed.util.arrays import Array, Indices
 from tierfed.util.names import suggest
 
 RUN_OVER_REACH = 40
+"""A run of windows that stay together is this many times as long as the reach of their overlap."""
 log = logging.getLogger(__name__)
 
 Shares = Callable[[Array, float, int, Generator], Array]
-"""(class sizes, the rule's number, devices, generator) -> `[devices, classes]` weights within each class."""
+"""A rule that maps (class sizes, its number, devices, generator) to `[devices, classes]` weights within each class."""
 
 
 def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: bool = False) -> list[Dataset]:
@@ -34,10 +35,10 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
         rule = "iid" if data.owners is None else "device"
     name, colon, number = (part.strip() for part in rule.lower().partition(":"))
     random = np.random.default_rng(seed)
-    run = RUN_OVER_REACH * overlap_reach(data.x) if keep_runs else 0
-    run = max(1, min(run, len(data) // devices))
+    run_length = RUN_OVER_REACH * overlap_reach(data.x) if keep_runs else 0
+    run_length = max(1, min(run_length, len(data) // devices))
     if name in _BY_LABEL:
-        holders = _by_label(data, name, number, devices, random, run)
+        holders = _by_label(data, name, number, devices, random, run_length)
     elif name not in ("device", "iid"):
         examples = ["device", "iid", "labels:2", "dirichlet:0.5", "dominant:0.4"]
         raise UsageError(f"data.split is {rule!r}, which is not a rule; {suggest(name, examples)}")
@@ -46,16 +47,19 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
     elif name == "device":
         holders = _by_owner(data, devices)
     else:
-        holders = (random.permutation(-(-len(data) // run)) % devices).repeat(run)[: len(data)]
+        runs = ceil(len(data) / run_length)
+        holders = (random.permutation(runs) % devices).repeat(run_length)[: len(data)]
     return [data.take(rows) for rows in _groups(holders, devices)]
 
 
 def _groups(keys: Array, count: int) -> list[Indices]:
+    """List the rows that have each key, from 0 to `count`, in their order."""
     ends = np.cumsum(np.bincount(keys, minlength=count))
     return np.split(np.argsort(keys, kind="stable"), ends[:-1])
 
 
 def _by_owner(data: Dataset, devices: int) -> Array:
+    """Give each row the index of its owner's device. Owners whose names are all numbers go in numerical order."""
     if data.owners is None:
         raise UsageError(
             'data.split is "device", but the data names no owners; add a device column or array, or use split = "iid"'
@@ -72,7 +76,8 @@ def _by_owner(data: Dataset, devices: int) -> Array:
     return holders
 
 
-def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generator, run: int) -> Array:
+def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generator, run_length: int) -> Array:
+    """Give each row the index of a device, by a rule that skews the labels. `text` is the rule's number."""
     shares, valid, needs = _BY_LABEL[name]
     try:
         number = float(text)
@@ -90,16 +95,18 @@ def _by_label(data: Dataset, name: str, text: str, devices: int, random: Generat
         # Evenly spaced points with a random start round each share up or down, favouring no device.
         points = (np.arange(len(rows)) + random.random()) / len(rows)
         ends = np.cumsum(weights)
-        holders[rows if run > 1 else random.permutation(rows)] = np.searchsorted(ends / ends[-1], points, side="right")
+        dealt = rows if run_length > 1 else random.permutation(rows)
+        holders[dealt] = np.searchsorted(ends / ends[-1], points, side="right")
     return holders
 
 
 def _shards(sizes: Array, labels: float, devices: int, random: Generator) -> Array:
+    """Cut the classes into shards, and deal `labels` of them to each device."""
     each = int(min(labels, len(sizes)))
     if each * devices < len(sizes):
         raise UsageError(
             f"data.split is 'labels:{each}', but {devices} devices cannot hold {len(sizes)} classes that "
-            f'way; add devices, or use "labels:{-(-len(sizes) // devices)}"'
+            f'way; add devices, or use "labels:{ceil(len(sizes) / devices)}"'
         )
     # The class with the largest shards gets one more, until there are enough.
     left = np.ones(len(sizes), np.int64)
@@ -120,10 +127,12 @@ def _shards(sizes: Array, labels: float, devices: int, random: Generator) -> Arr
 
 
 def _dirichlet(sizes: Array, alpha: float, devices: int, random: Generator) -> Array:
+    """Draw each class's shares from a symmetric Dirichlet distribution. A smaller `alpha` gives more skew."""
     return random.dirichlet(np.full(devices, alpha), len(sizes)).T
 
 
 def _dominant(sizes: Array, share: float, devices: int, random: Generator) -> Array:
+    """Give each device one class that makes up `share` of its samples, and the rest from the others."""
     if len(sizes) == 1:
         return np.ones((devices, 1))
     largest_first = np.argsort(-sizes - random.random(len(sizes)))
@@ -139,7 +148,7 @@ def _dominant(sizes: Array, share: float, devices: int, random: Generator) -> Ar
     if np.abs(reached - share).max() > 0.02:
         log.warning(
             f"With {devices} devices and these class sizes, dominant:{share:g} cannot be met; "
-            f"the shares run from {reached.min():.2f} to {reached.max():.2f}."
+            f"the shares run_length from {reached.min():.2f} to {reached.max():.2f}."
         )
     return rows
 
@@ -149,3 +158,4 @@ _BY_LABEL: dict[str, tuple[Shares, Callable[[float], bool], str]] = {
     "dirichlet": (_dirichlet, lambda n: 0 < n <= 1e9, 'a number above 0, up to 1e9, as in "dirichlet:0.5"'),
     "dominant": (_dominant, lambda n: 0 < n <= 1, 'a share above 0, up to 1, as in "dominant:0.4"'),
 }
+"""For each rule that skews the labels: its function, a check of its number, and that check in words."""

@@ -22,7 +22,10 @@ class Fleet:
         boards: Mapping[str, Board] = BOARDS,
         bundles: Exports | None = None,
     ) -> None:
-        """`settings` are as for `--set`. Fleets that share `bundles` export a model only when it is new or changed."""
+        """Load the job, with `settings` as for `--set`.
+
+        Fleets that share `bundles` export a model only when it is new or changed.
+        """
         self.job = load_job(job, settings)
         self.out = Path(out)
         self._boards = boards
@@ -30,28 +33,28 @@ class Fleet:
         self._added = False
 
     def add(self, board: str, count: int = 1, **keys: Any) -> Self:
-        """Devices called `<board>-<n>`, with any keys of `[[fleet]]`."""
+        """Add devices called `<board>-<n>`, with any keys of `[[fleet]]`."""
         job = self.job if self._added else self.job.model_copy(update={"fleet": ()})
         self.job = extend(job, "fleet", {"board": board, "count": count, **keys})
         self._added = True
         return self
 
     def fault(self, device: str, kind: str, **keys: Any) -> Self:
-        """With the keys of `[[fault]]`. It strikes at the start, unless `at` or `round` says when."""
+        """Add a fault, with the keys of `[[fault]]`. It strikes at the start, unless `at` or `round` says when."""
         when = {} if "at" in keys or "round" in keys else {"at": 0}
         self.job = extend(self.job, "fault", {"device": device, "kind": kind, **when, **keys})
         return self
 
     def drain(self, device: str, to: float, **when: float) -> Self:
-        """Set its battery's charge."""
+        """Set a device's battery to that charge."""
         return self.fault(device, "battery", value=to, **when)
 
     def cut(self, device: str, **when: float) -> Self:
-        """Its link, for `seconds` or for good."""
+        """Cut a device's link, for `seconds` or for good."""
         return self.fault(device, "outage", **when)
 
     def crash(self, device: str, **when: float) -> Self:
-        """Switch it off, for `seconds` or for good."""
+        """Switch a device off, for `seconds` or for good."""
         return self.fault(device, "crash", **when)
 
     def run(self, report: bool = False) -> Status:

@@ -12,13 +12,17 @@ LIBRARY = PORTS / "arduino"
 
 
 def write_library(folder: Path) -> None:
-    """With the core's sources in `src`, where the Arduino IDE looks for them, and the two projects in `examples`."""
+    """Write the Arduino library into a new or empty folder.
+
+    The core's sources go in `src`, where the Arduino IDE looks for them, and the two projects in `examples`.
+    """
     try:
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty; name a new folder")
         folder.mkdir(parents=True, exist_ok=True)
         for source in [*LIBRARY.glob("library.*"), *LIBRARY.glob("src/*"), *LIBRARY.glob("examples/*/[!.]*.*")]:
-            (copy := folder / source.relative_to(LIBRARY)).parent.mkdir(parents=True, exist_ok=True)
+            copy = folder / source.relative_to(LIBRARY)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
         for source in [*CORE.glob("*.[ch]"), *PORTS.glob("common/*.[ch]")]:
             shutil.copyfile(source, folder / "src" / source.name)

@@ -9,10 +9,12 @@ from tierfed_flash.chips import KB, Region
 
 @dataclass(frozen=True)
 class Target:
+    """What it takes to compile a chip's image, and to run it in QEMU."""
+
     flags: tuple[str, ...]
     ram: Region
     stack: int
-    """Bytes at the start of RAM, where an overflow faults and harms no data."""
+    """The size of the stack. It lies at the start of RAM, where an overflow faults and harms no data."""
     machine: str
     """QEMU's name for a board with this chip."""
 

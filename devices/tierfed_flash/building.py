@@ -40,16 +40,20 @@ _PACKAGES = {ARM_GCC: "gcc-arm-none-eabi and libnewlib-arm-none-eabi", "cc": "gc
 
 
 def posix_sources() -> list[Path]:
-    """Copied into one folder, these build with `cc -std=c99 -O2 *.c -lm`."""
+    """List the POSIX client's files. Copied into one folder, they build with `cc -std=c99 -O2 *.c -lm`."""
     return _files(CORE, PORTS / "common", PORTS / "posix")
 
 
 def posix_program() -> Path:
+    """Compile the POSIX client for this machine."""
     return compiled("cc", posix_sources(), ["-O2", "-fno-math-errno"], "tierfed-client")
 
 
 def image(chip: str, *, arena: int | None = None, main: Path | None = None) -> Path:
-    """An ELF file. Its arena is all the RAM that is left, or `arena` bytes. `main` replaces the stock application."""
+    """Compile a chip's firmware image, as an ELF file.
+
+    Its arena is all the RAM that is left, or `arena` bytes. `main` replaces the stock application.
+    """
     target = find_target(chip)
     shared = PORTS / "cortex-m"
     if arena is not None and not 0 < arena <= target.ram.size:
@@ -68,7 +72,10 @@ def image(chip: str, *, arena: int | None = None, main: Path | None = None) -> P
 
 
 def for_chip(chip: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> Path:
-    """An ELF file, compiled as the chip's image is. Without an FPU, unrolled loops would gain nothing."""
+    """Compile any sources into an ELF file, as the chip's image is compiled.
+
+    The inner loops are optimized for speed only on a chip with an FPU: without one, unrolling would gain nothing.
+    """
     target = find_target(chip)
     fast = _INNER_LOOPS if "-mfloat-abi=hard" in target.flags else ()
     return compiled(ARM_GCC, sources, [*target.flags, *_SMALL, *_FREESTANDING, *flags], f"{chip}.elf", fast=fast)
@@ -91,20 +98,22 @@ def compiled(
     toolchain = (compiler, _run([compiler, "--version"]))
 
     def translate(source: Path) -> Path:
-        options = [*STRICT, *(flag for flag in flags if not flag.startswith("-Wl,")), *["-O2"] * (source in fast)]
+        options = [*STRICT, *(flag for flag in flags if not flag.startswith("-Wl,"))]
+        if source in fast:
+            options.append("-O2")
         command = [compiler, *options, *(f"-I{folder}" for folder in folders), "-c", str(source)]
-        return _made(command, f"{source.stem}.o", (toolchain, options, headers, source.read_bytes()))
+        return _cached_output(command, f"{source.stem}.o", (toolchain, options, headers, source.read_bytes()))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(translate, [source for source in sources if source.suffix == ".c"]))
     scripts = [source for source in sources if source.suffix == ".ld"]
     command = [compiler, *flags, *(f"-T{script}" for script in scripts), *map(str, objects), "-lm"]
-    return _made(command, name, (toolchain, list(flags), objects, [script.read_bytes() for script in scripts]))
+    return _cached_output(command, name, (toolchain, list(flags), objects, [script.read_bytes() for script in scripts]))
 
 
-def _made(command: list[str], name: str, recipe: object) -> Path:
-    """What a command writes. It is run only if that recipe is new."""
-    result = _cache() / hashlib.sha256(repr(recipe).encode()).hexdigest()[:24] / name
+def _cached_output(command: list[str], name: str, inputs: object) -> Path:
+    """Return the file that a command writes. The command is run only if these inputs are new."""
+    result = _cache() / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24] / name
     if not result.exists():
         _cache().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_cache()) as scratch:

@@ -10,6 +10,8 @@ KB = 1024
 
 
 class Region(NamedTuple):
+    """A range of addresses in flash or RAM."""
+
     address: int
     size: int
 
@@ -20,14 +22,14 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Chip:
-    """No two regions share a sector, so that each can be erased alone."""
+    """The layout of one chip's flash. No two regions share a sector, so that each can be erased alone."""
 
     name: str
     image: Region
     settings: Region
     samples: Region
     slots: tuple[Region, Region]
-    """For the newest model and the one before it. They have the same size."""
+    """The places for the newest model and the one before it. They have the same size."""
 
     @property
     def regions(self) -> dict[str, Region]:
@@ -36,7 +38,7 @@ class Chip:
 
     @property
     def defines(self) -> list[str]:
-        """Compiler flags for `TF_SETTINGS_ADDRESS`, `TF_SLOT0_SIZE` and so on."""
+        """The compiler flags that define `TF_SETTINGS_ADDRESS`, `TF_SLOT0_SIZE` and so on."""
         return [
             f"-DTF_{name.upper()}_{part.upper()}={number:#x}u"
             for name, region in self.regions.items()
@@ -44,7 +46,9 @@ class Chip:
         ]
 
     def check_fit(self, region: str, contents: bytes) -> None:
-        if len(contents) > (room := self.regions[region].size):
+        """Refuse contents that are too large for the region of that name."""
+        room = self.regions[region].size
+        if len(contents) > room:
             raise UsageError(f"the {self.name} has {room:,} bytes of flash for {region}, not {len(contents):,}")
 
 

@@ -29,12 +29,14 @@ SUITED = {
     "pico-w": ("uf2", "pyocd", "openocd", "gdb"),
     "esp32": ("esptool",),
 }
+"""The loaders that can load each chip, in the order in which they are tried."""
 
 
 def steps(order: Order, board: str, via: str | None, port: str | None, image: Path | None) -> list[Step]:
-    """`port` is a serial port, a gdb server's address, a UF2 drive's folder or a probe's serial number.
+    """Check all that can be checked, and return the steps that load a microcontroller.
 
-    With no `image`, a board that has a stock image gets that, compiled into the cache, and any other keeps its own.
+    `port` is a serial port, a gdb server's address, a UF2 drive's folder or a probe's serial number. With no `image`, a
+    board that has a stock image gets that, compiled into the cache, and any other keeps its own.
     """
     chip = find_chip(board)
     if board not in TARGETS:
@@ -59,7 +61,10 @@ def _part(chip: Chip, region: str, name: str, contents: bytes) -> Part:
 
 
 def _check_network(order: Order, board: str) -> None:
-    """For a board that makes its own connection. The others leave that to `tierfed bridge`."""
+    """Check the network settings of a board that makes its own connection.
+
+    The others leave that to `tierfed bridge`.
+    """
     if not order.wifi:
         raise UsageError(f"the {board} joins over Wi-Fi; name the network with --wifi")
     if order.wifi_password and len(order.wifi_password.encode(errors="surrogateescape")) < 8:
@@ -78,12 +83,14 @@ def _check_network(order: Order, board: str) -> None:
 
 
 def _loader(chip: Chip, via: str | None, port: str | None) -> tuple[str, Load]:
+    """Prepare the loader that `via` names, or else the first suitable one that is installed. Return its name too."""
     if via is not None and via not in LOADERS:
         raise UsageError(f"there is no loader {via!r}; {suggest(via, LOADERS)}")
     if via is not None and via not in SUITED[chip.name]:
         raise UsageError(f"{via} cannot load the {chip.name}; use {' or '.join(SUITED[chip.name])}")
     missing = []
-    for name in [via] if via else _candidates(chip, port):
+    names = [via] if via else _candidates(chip, port)
+    for name in names:
         try:
             return name, LOADERS[name](chip, port)
         except NotInstalled as error:
@@ -94,7 +101,7 @@ def _loader(chip: Chip, via: str | None, port: str | None) -> tuple[str, Load]:
 
 
 def _candidates(chip: Chip, port: str | None) -> list[str]:
-    """The form of the port says what it leads to."""
+    """List the loaders to try. The form of the port says what it leads to."""
     suited = SUITED[chip.name]
     if port and "gdb" in suited and gdb.ADDRESS.fullmatch(port):
         return ["gdb"]

@@ -14,7 +14,7 @@ class Order:
 
     id: str
     server: Server
-    """The gateway's MQTT server, as the device reaches it."""
+    """The gateway's MQTT broker, as the device reaches it."""
     site: str = ""
     tier: str | None = None
     wifi: str | None = None
@@ -24,19 +24,22 @@ class Order:
     data: Path | None = None
     """Samples to put on the device."""
     bundle: Path | None = None
-    """Says how to read those samples, for a client that cannot read the user's files itself."""
+    """The job's bundle, which says how to read those samples, for a client that cannot read the user's files itself."""
 
 
 class Step(NamedTuple):
-    """Whatever makes steps has checked all that it can, and has changed nothing. `--dry-run` only prints them."""
+    """One step in flashing a device.
+
+    Whatever makes steps has checked all that it can, and has changed nothing. `--dry-run` only prints them.
+    """
 
     says: str
-    """What it will do, with no password in it."""
+    """A description of what the step will do, with no password in it."""
     run: Callable[[], None]
 
 
 class Retreat(NamedTuple):
-    """What came of going back after a failure."""
+    """The outcome of rolling a device back after a failure."""
 
     is_complete: bool
     """Whether the device is certain to be as it was."""

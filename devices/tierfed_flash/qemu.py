@@ -1,4 +1,4 @@
-"""A bare-metal image running in QEMU, with its UART bridged to an MQTT server."""
+"""A bare-metal image running in QEMU, with its UART bridged to an MQTT broker."""
 
 import json
 import shutil
@@ -28,10 +28,11 @@ _GUARD = ("sh", "-c", "read line; kill -s KILL 0")
 
 
 class Board:
-    """A context manager. With no `image` the board is blank, and stays halted until a debugger lets it go.
+    """A microcontroller in QEMU, which runs for the length of a `with` block.
 
-    With no `server`, `output` is all that the board prints. With one, it is the board's `tierfed: ` lines.
-    `gdb` opens a gdb server on 127.0.0.1, at `gdb_port`. `arguments` are added to QEMU's.
+    With no `image` the board is blank, and stays halted until a debugger lets it go. With no `server`, `output` is all
+    that the board prints. With one, it is the board's `tierfed: ` lines. `gdb` opens a gdb server on 127.0.0.1, at
+    `gdb_port`. `arguments` are added to QEMU's.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class Board:
             raise self._failure()
 
     def wait_for(self, text: str, seconds: float = 60) -> str:
-        """All of `output`, once it holds that text."""
+        """Wait until `output` holds that text, and return all of it."""
         with self._heard:
             self._heard.wait_for(lambda: text in self.output or self._silent, seconds)
             if text in self.output:
@@ -109,37 +110,40 @@ class Board:
         raise RunError(f"the board did not print {text!r} in {seconds:g} s; it printed {self.output[-400:]!r}")
 
     def read(self, address: int, size: int) -> bytes:
-        """RAM or flash, as the processor sees it."""
+        """Read RAM or flash, as the processor sees it."""
         with tempfile.NamedTemporaryFile(dir=self._folder) as file:
             self._ask("memsave", val=address, size=size, filename=file.name)
             return file.read()
 
     def stack_used(self) -> int:
-        """The most bytes that have been in use since the last reset."""
+        """Count the most bytes of stack that have been in use since the last reset."""
         stack = self.read(self._target.ram.address, self._target.stack)
-        starts = range(0, len(stack), len(STACK_PAINT))
-        return len(stack) - next((at for at in starts if not stack.startswith(STACK_PAINT, at)), len(stack))
+        untouched = 0
+        while stack.startswith(STACK_PAINT, untouched):
+            untouched += len(STACK_PAINT)
+        return len(stack) - untouched
 
     def reset(self) -> None:
-        """As the reset button does. What the board wrote to its flash stays."""
+        """Reset the board, as its button does. What it wrote to its flash stays."""
         self._ask("system_reset")
 
     def _start(self, stack: ExitStack, theirs: dict[str, socket.socket]) -> None:
+        """Start QEMU, and hand it its ends of the sockets."""
         guard = stack.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
         with (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                self._command({name: one.fileno() for name, one in theirs.items()}),
+                self._command({name: end.fileno() for name, end in theirs.items()}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[one.fileno() for one in theirs.values()],
+                pass_fds=[end.fileno() for end in theirs.values()],
                 process_group=guard.pid,
             )
         stack.callback(guard.kill)  # A process that was forked meanwhile would hold its input open.
         stack.enter_context(self._process)
         stack.callback(self._process.kill)
-        for one in theirs.values():
-            one.close()
+        for end in theirs.values():
+            end.close()
 
     def _command(self, sockets: dict[str, int]) -> list[str]:
         command = [QEMU, "-M", self._target.machine, "-nodefaults", "-display", "none", "-nic", "none"]
@@ -154,9 +158,11 @@ class Board:
                 file = str(self._folder / region).replace(",", ",,")
                 address = self._chip.regions[region].address
                 command += ["-device", f"loader,file={file},addr={address:#x},force-raw=on"]
-        return [*command, *(["-kernel", str(self._image)] if self._image else ["-S"]), *self._arguments]
+        command += ["-kernel", str(self._image)] if self._image else ["-S"]
+        return [*command, *self._arguments]
 
     def _listen(self, line: SocketLine) -> None:
+        """Bridge or record what the board prints, until QEMU ends."""
         with suppress(OSError):  # QEMU has ended.
             if self._bridge:
                 self._bridge.carry(line)
@@ -172,6 +178,7 @@ class Board:
             self._heard.notify_all()
 
     def _ask(self, command: str, **arguments: Any) -> None:
+        """Send a command to QEMU's monitor, and wait for its reply."""
         with self._asking, suppress(OSError):
             self._monitor.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
             for reply in map(json.loads, self._replies):
@@ -183,4 +190,5 @@ class Board:
 
     def _failure(self) -> RunError:
         said = (self._folder / "log").read_text(errors="replace").strip()
-        return RunError(f"the {self._chip.name} in QEMU has stopped" + f": {said[:600]}" * bool(said))
+        detail = f": {said[:600]}" if said else ""
+        return RunError(f"the {self._chip.name} in QEMU has stopped{detail}")

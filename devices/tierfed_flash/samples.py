@@ -20,11 +20,13 @@ _SHAPE = struct.Struct("<IIII")
 
 
 def encode(schema: Schema, dataset: Dataset) -> bytes:
+    """Encode a data set as the sealed record that the C client reads."""
     if not schema.needs_labels:
         raise UsageError(f"the C client trains classification and regression, and this job's task is {schema.task}")
     x = _narrowest(dataset.x)
     y = dataset.y.astype("<f4")
-    if (size := HEADER.size + _SHAPE.size + y.nbytes + x.nbytes) >= 1 << 31:
+    size = HEADER.size + _SHAPE.size + y.nbytes + x.nbytes
+    if size >= 1 << 31:
         raise UsageError(f"the samples take {size:,} bytes, and the C client reads less than 2 GiB")
     targets = schema.outputs if schema.task == "regression" else 1
     shape = _SHAPE.pack(len(dataset), prod(schema.input), targets, FORMS.index(x.dtype.str))
@@ -32,6 +34,7 @@ def encode(schema: Schema, dataset: Dataset) -> bytes:
 
 
 def from_order(order: Order) -> bytes:
+    """Read the order's data as its bundle says, and encode it."""
     if order.data is None:
         raise UsageError(f"{order.id} has no samples; name a file with --data")
     if order.bundle is None:
@@ -41,6 +44,7 @@ def from_order(order: Order) -> bytes:
 
 
 def _narrowest(x: Floats) -> Array:
+    """Convert the inputs to 16 bits if that loses nothing, and otherwise to float32."""
     for form in FORMS[1:]:
         with np.errstate(over="ignore", invalid="ignore"):
             narrow: Array = x.astype(form)

@@ -15,11 +15,12 @@ MAGIC = b"TFST"
 VERSION = 1
 MAX_SIZE = 4096
 MAX_CREDENTIALS = 200
-"""What the longest id and site leave of the client's packet buffer."""
+"""The bytes for a user name and a password: what the longest id and site leave of the client's packet buffer."""
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
 def encode(order: Order) -> bytes:
+    """Check an order's settings, and encode them as the sealed record that the C client reads."""
     _check_names(order)
     server = order.server
     if not 0 < server.port < 1 << 16:
@@ -67,13 +68,14 @@ def _text(what: str, text: str | None, longest: int) -> bytes:
 
 
 def authority(order: Order) -> bytes:
+    """Give the certificate of the authority that the device is to trust, as PEM, or nothing if it has none."""
     if own := order.server.credentials:
         return (own.authority or "").encode()
     return certificates(order.ca) if order.ca else b""
 
 
 def certificates(path: Path) -> bytes:
-    """Only the certificates: a PEM file may hold the authority's private key too."""
+    """Read only the certificates from a PEM file, which may hold the authority's private key too."""
     try:
         found = "".join(f"{block}\n" for block in _CERTIFICATE.findall(path.read_text("latin-1")))
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=found)

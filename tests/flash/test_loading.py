@@ -329,7 +329,7 @@ def test_a_failure_quotes_the_loader_but_not_the_flash(tools, monkeypatch):
     with pytest.raises(RunError, match=r"(?s)openocd failed; check the cables.*Verify Failed") as caught:
         load(ORDER, "pico-w")
     assert "0x6d" not in str(caught.value) and "\x1b" not in str(caught.value)
-    monkeypatch.setattr(programs, "PATIENCE", 0.0001)
+    monkeypatch.setattr(programs, "TIMEOUT", 0.0001)
     with pytest.raises(RunError, match="did not finish"):
         load(ORDER, "pico-w")
 

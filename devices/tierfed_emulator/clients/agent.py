@@ -26,11 +26,14 @@ from tierfed_emulator.physics.links import Wire
 
 @lru_cache(maxsize=32)
 def _session(graph: bytes) -> Session:
+    """Load an ONNX graph once for all the devices in this process."""
     return Session(graph)
 
 
 @dataclass(frozen=True)
 class _Share:
+    """A data source that gives one device's share of the data. Unlike a lambda, it can be sent to another process."""
+
     data: Dataset
 
     def __call__(self, _: Schema) -> Dataset:
@@ -38,11 +41,14 @@ class _Share:
 
 
 def _tampered(factor: float, context: TaskContext) -> Trained:
+    """Train as usual, and then scale the update by `factor`, as a faulty or hostile device might."""
     trained = sgd(context)
     return replace(trained, weights=context.weights + factor * (trained.weights - context.weights))
 
 
 class EmulatedDevice(Agent):
+    """The Python agent, with an emulated board, an emulated link and a share of the data."""
+
     def __init__(self, name: str, hardware: EmulatedHardware, loss: float, data: Dataset, seed: int) -> None:
         self.id = name
         self.hardware = hardware
@@ -50,15 +56,14 @@ class EmulatedDevice(Agent):
         self.data = data
         self.seed = [seed, crc32(name.encode())]
         self.wire = Wire(hardware.board, loss, [*self.seed, 0])
-        self.worker = Worker(
-            _Share(data), _session, sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper)
-        )
+        train = sgd if self.entry.tamper == 1 else partial(_tampered, self.entry.tamper)
+        self.worker = Worker(_Share(data), _session, train)
         self.state = AgentState()
         self.cache = Cache()
         self.recall: Callable[[], Residual] | None = None
-        """Set while its residual is on disk alone, as a real device's would be on its own."""
+        """Loads the error-feedback residual. It is set while that is only on disk, as a real device's would be."""
         self.folder: Path | None = None
-        """Where it keeps a personal model."""
+        """The folder in which the device keeps a personal model."""
         self.reboot()
 
     def reboot(self) -> None:
@@ -74,6 +79,7 @@ class EmulatedDevice(Agent):
         )
 
     def reachable(self, now: float) -> bool:
+        """Say whether the device is switched on, awake and has its link."""
         state = self.hardware.state
         return now >= max(state.off_until, state.asleep_until, state.cut_until)
 
@@ -86,7 +92,7 @@ class EmulatedDevice(Agent):
         return super().handle(event, now)
 
     def ahead(self, work: Work) -> Work:
-        """The work on a copy of the board, which can run ahead of the fleet's clock, and in another process."""
+        """Move the work to a copy of the board, which can run ahead of the fleet's clock, and in another process."""
         meter = copy(work.meter)
         meter.hardware = replace(self.hardware, state=copy(self.hardware.state))
         return replace(work, meter=meter)

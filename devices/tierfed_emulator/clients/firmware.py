@@ -1,4 +1,4 @@
-"""A device whose firmware image runs in QEMU, and reaches the MQTT server through its UART."""
+"""A device whose firmware image runs in QEMU, and reaches the MQTT broker through its UART."""
 
 import time
 from threading import Event
@@ -18,8 +18,10 @@ _CHECK_EVERY = 0.5
 
 
 class Firmware:
+    """An emulated device that runs the real firmware image in QEMU."""
+
     def __init__(self, device: EmulatedDevice, schema: Schema) -> None:
-        """Its arena is the board's memory, and its samples lie in its flash."""
+        """Build the image. Its arena is the board's memory, and its samples lie in its flash."""
         self._device = device
         self._chip = device.entry.board
         self._samples = samples.encode(schema, device.data)
@@ -31,7 +33,7 @@ class Firmware:
         self._ended.set()
 
     def run(self, server: Server, topics: Topics, until_done: bool) -> None:
-        """Until it is stopped, or `until_done` until the gateway tells it that the job has ended."""
+        """Run the board until it is stopped or, with `until_done`, until the gateway says that the job has ended."""
         device = self._device
         began = time.monotonic()
         record = settings.encode(Order(device.id, server, topics.site, device.entry.tier))

@@ -17,27 +17,37 @@ from tierfed_flash.building import CORE, PORTS, compiled
 
 WORKING = 1
 DONE = 4
+"""These two are values of the C client's status."""
 LARGEST_ARENA = 1 << 30
 _OUT = ctypes.c_char * (1 << 17)
 
 
 class _Power(ctypes.Structure):
+    """The battery's readings, as the C client takes them. A level that is unknown is -1."""
+
     _fields_ = (("charge", c_float), ("harvest", c_float), ("charging", c_bool), ("mains", c_bool))
 
 
 class World(ctypes.Structure):
-    """`tf_world` in ports/emulator/tf_hosted.c."""
+    """The memory that Python shares with the C client: `tf_world` in ports/emulator/tf_hosted.c."""
 
     _fields_ = (
-        *(("x", c_void_p), ("y", c_void_p), ("input", c_char_p), ("output", ctypes.POINTER(_OUT))),
+        ("x", c_void_p),
+        ("y", c_void_p),
+        ("input", c_char_p),
+        ("output", ctypes.POINTER(_OUT)),
         *((name, c_uint32) for name in ("count", "values", "targets", "in_size", "in_used", "out_size", "out_used")),
-        *(("milliseconds", c_uint32), ("power", _Power)),
-        *(("operations", c_float), ("status", c_uint32), ("idle_for", c_uint32)),
+        ("milliseconds", c_uint32),
+        ("power", _Power),
+        ("operations", c_float),
+        ("status", c_uint32),
+        ("idle_for", c_uint32),
     )
 
 
 @cache
 def library() -> ctypes.CDLL:
+    """Compile the C client as a shared library, and load it."""
     sources = [*sorted(CORE.glob("*.c")), PORTS / "emulator" / "tf_hosted.c"]
     flags = ["-O2", "-fno-math-errno", "-fPIC", "-shared"]
     loaded = ctypes.CDLL(str(compiled("cc", sources, flags, "libtierfed.so")))
@@ -47,11 +57,15 @@ def library() -> ctypes.CDLL:
 
 
 class HostedClient:
+    """One instance of the C client, which is given bytes, time and readings, and stepped from Python."""
+
     def __init__(
         self, name: str, tier: str | None, board: Board, data: Dataset, storage: ctypes.Structure | None = None
     ) -> None:
-        """Its arena is the board's memory. `storage` is a `tf_storage`."""
-        x, y = self._samples = np.ascontiguousarray(data.x, np.float32), np.ascontiguousarray(data.y, np.float32)
+        """Open a client whose arena is the board's memory. `storage` is a `tf_storage`."""
+        x = np.ascontiguousarray(data.x, np.float32)
+        y = np.ascontiguousarray(data.y, np.float32)
+        self._samples = (x, y)  # The client keeps pointers to these, to the names and to the storage.
         self._names = (name.encode(), (tier or "").encode())
         self._storage = storage
         self.world = World(x.ctypes.data, y.ctypes.data, b"", ctypes.pointer(_OUT()))
@@ -72,7 +86,7 @@ class HostedClient:
         weakref.finalize(self, library().tf_hosted_close, self._client).atexit = False
 
     def run(self, unread: bytes, milliseconds: int, readings: Readings) -> tuple[bytes, bytes]:
-        """Step until a batch ends or it has nothing to do. Returns what it left unread, and what it wrote."""
+        """Step until a batch ends or the client is idle. Return what it left unread, and what it wrote."""
         world = self.world
         world.input = unread
         world.in_size = len(unread)
@@ -92,12 +106,13 @@ class HostedClient:
         library().tf_sleep(self._client, c_uint32(seconds))
 
     def predict(self, x: Floats) -> Floats:
-        """For one unscaled sample."""
+        """Return the model's outputs for one unscaled sample."""
         info = (c_uint32 * 3)()
         x = np.ascontiguousarray(x, np.float32)
         self._check(library().tf_model(self._client, info))
-        outputs = np.empty(info[1], np.float32)
-        self._check(library().tf_predict(self._client, x.ctypes, c_size_t(x.size), outputs.ctypes, c_size_t(info[1])))
+        size = info[1]
+        outputs = np.empty(size, np.float32)
+        self._check(library().tf_predict(self._client, x.ctypes, c_size_t(x.size), outputs.ctypes, c_size_t(size)))
         return outputs
 
     @staticmethod

@@ -13,7 +13,9 @@ from tierfed_emulator.clients.peer import Peer, published
 
 
 class NativeDevice(EmulatedDevice):
-    """On the virtual clock, a batch is computed at once, and the device is then deaf for as long as its board would
+    """An emulated device that runs the C client in place of the Python agent.
+
+    On the virtual clock, a batch is computed at once, and the device then reads nothing for as long as its board would
     have taken. In real time the board is only charged for it.
     """
 
@@ -23,9 +25,9 @@ class NativeDevice(EmulatedDevice):
     def reboot(self) -> None:
         self.client = HostedClient(self.id, self.entry.tier, self.hardware.board, self.data, self.storage)
         self._peer: Peer | None = None
-        self._mail: list[Packet] = []
+        self._inbox: list[Packet] = []
         self._wake_at = inf
-        self._deaf_until = -inf
+        self._computing_until = -inf
 
     @property
     def wake_at(self) -> float:
@@ -41,21 +43,24 @@ class NativeDevice(EmulatedDevice):
                 self._peer = Peer()
                 self.client.reconnect()
             case Packet():
-                self._mail.append(event)
+                self._inbox.append(event)
             case Sleep():
-                self._deaf_until = -inf
+                self._computing_until = -inf
                 self.client.sleep(ceil(event.seconds))
-        return self._run(self._peer, now) if self._peer and now >= self._deaf_until else []
+        if self._peer and now >= self._computing_until:
+            return self._run(self._peer, now)
+        return []
 
     def _run(self, peer: Peer, now: float) -> list[Action]:
+        """Step the client until it has computed a batch or has no more to say, and return what it published."""
         world = self.client.world
         hardware = self.hardware
         milliseconds = int(1000 * now + 1e-3)
         actions: list[Action] = []
         while True:
             if peer.subscribed:
-                peer.unread = peer.unread + b"".join(map(published, self._mail))
-                self._mail = []
+                peer.unread = peer.unread + b"".join(map(published, self._inbox))
+                self._inbox = []
             peer.unread, written = self.client.run(peer.unread, milliseconds, hardware.read())
             actions += peer.hear(written)
             if world.operations or not written:
@@ -64,6 +69,11 @@ class NativeDevice(EmulatedDevice):
             hardware.worked(int(world.operations))
         else:
             hardware.working = world.operations > 0
-            self._deaf_until = now + hardware.seconds_for(world.operations)
-        self._wake_at = max(now, self._deaf_until) if world.operations else (milliseconds + world.idle_for) / 1000
-        return actions + [Done(rounds=0)] * (world.status == DONE)
+            self._computing_until = now + hardware.seconds_for(world.operations)
+        if world.operations:
+            self._wake_at = max(now, self._computing_until)
+        else:
+            self._wake_at = (milliseconds + world.idle_for) / 1000
+        if world.status == DONE:
+            actions.append(Done(rounds=0))
+        return actions

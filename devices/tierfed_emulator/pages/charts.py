@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from math import ceil
 from typing import Any, ParamSpec
 
 import matplotlib
@@ -34,6 +35,8 @@ Arguments = ParamSpec("Arguments")
 
 
 def _chart(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
+    """Make a function that draws a figure return it as base64 SVG, in the pages' style."""
+
     @wraps(draw)
     def encode(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> str:
         with matplotlib.rc_context(_STYLE), io.BytesIO() as file:
@@ -52,48 +55,51 @@ def _legend(figure: Figure, colours: Mapping[str, str]) -> None:
     figure.legend(lines, list(colours), loc="outside upper center", ncols=min(len(colours), 4))
 
 
+def _score_curve(
+    run: Status, tier: str, in_percent: bool, unit_seconds: float
+) -> tuple[list[tuple[float, float, float]], list[float]]:
+    """List the costs so far (time, megabytes and joules) and the score, for each round that scored the tier."""
+    costs = []
+    values = []
+    for entry in run.history:
+        score = entry.merit(tier) if in_percent else entry.rmse[tier]
+        if score is not None:
+            costs.append((entry.seconds / unit_seconds, (entry.bytes_up + entry.bytes_down) / 1e6, entry.joules))
+            values.append(100 * score if in_percent else score)
+    return costs, values
+
+
 @_chart
 def scores(lines: Mapping[str, Sequence[tuple[Status, str]]], target: float | None) -> Figure:
-    """Each named line is one tier of each of some runs, against time, bytes and joules."""
+    """Plot scores against time, bytes and joules. Each named line is entry tier of each of some runs."""
     runs = [run for members in lines.values() for run, _ in members]
-    accuracy = any(one is not None for run in runs for one in run.accuracy.values())
+    in_percent = any(accuracy is not None for run in runs for accuracy in run.accuracy.values())
     size, unit = time_unit(max(run.history[-1].seconds if run.history else 0 for run in runs))
     figure = Figure((11, 3.6))
     colours = _colours(list(lines))
     panels = figure.subplots(1, 3, sharey=True)
     for name, members in lines.items():
         for run, tier in members:
-            found = [(one, one.merit(tier) if accuracy else one.rmse[tier]) for one in run.history]
-            points = [
-                (
-                    one.seconds / size,
-                    (one.bytes_up + one.bytes_down) / 1e6,
-                    one.joules,
-                    score * (100 if accuracy else 1),
-                )
-                for one, score in found
-                if score is not None
-            ]
+            costs, values = _score_curve(run, tier, in_percent, size)
+            marker = "." if len(values) < 15 else ""
+            alpha = 1 if len(members) == 1 else 0.7
             for index, panel in enumerate(panels):
-                xs = [point[index] for point in points]
-                ys = [point[3] for point in points]
-                panel.plot(
-                    xs, ys, color=colours[name], marker="." * (len(xs) < 15), alpha=1 if len(members) == 1 else 0.7
-                )
+                panel.plot([cost[index] for cost in costs], values, color=colours[name], marker=marker, alpha=alpha)
     for panel, label in zip(panels, (f"Time, {unit}", "Bytes up and down, MB", "Training and radio, J"), strict=True):
         panel.set_xlabel(label)
         panel.set_xlim(left=0)
         if target:
             panel.axhline(100 * target, color="#526071", linestyle=":")
-    panels[0].set_ylabel(f"{runs[0].measure.heading}, %" if accuracy else "RMSE")
+    panels[0].set_ylabel(f"{runs[0].measure.heading}, %" if in_percent else "RMSE")
     _legend(figure, colours)
     return figure
 
 
 @_chart
 def batteries(curves: Mapping[str, Curve], reserve: float, seconds: float) -> Figure:
+    """Plot each battery's charge over time, in a colour for its kind of board."""
     figure = Figure((11, 3.6))
-    (size, unit) = time_unit(seconds)
+    size, unit = time_unit(seconds)
     kinds = {name: name.rpartition("-")[0] for name in curves}
     panel = figure.subplots()
     colours = _colours(list(dict.fromkeys(kinds.values())))
@@ -112,23 +118,24 @@ def batteries(curves: Mapping[str, Curve], reserve: float, seconds: float) -> Fi
 
 @_chart
 def participation(status: Status) -> Figure:
+    """Plot a row for each device, with a mark for each of its updates that was merged."""
     names = sorted(status.devices, key=in_number_order)
     rows = {name: row for row, name in enumerate(names)}
     figure = Figure((11, 1.3 + 0.17 * min(len(names), MOST_ROWS)))
-    (size, unit) = time_unit(status.history[-1].seconds)
+    size, unit = time_unit(status.history[-1].seconds)
     panel = figure.subplots()
     colours = _colours(list(status.tiers))
     marks = [
-        (one.seconds / size, rows[name], colours[tier])
-        for one in status.history
-        for name, tier in zip(one.devices, one.tiers, strict=True)
+        (entry.seconds / size, rows[name], colours[tier])
+        for entry in status.history
+        for name, tier in zip(entry.devices, entry.tiers, strict=True)
     ]
     times, places, shades = zip(*marks, strict=True)
     crowded = len(names) > MOST_ROWS
     panel.scatter(
         times, places, c=shades, s=2 if crowded else 70, marker="|", linewidths=2.5, rasterized=len(marks) > 3000
     )
-    labelled = names[:: -(-len(names) // MOST_ROWS)]
+    labelled = names[:: ceil(len(names) / MOST_ROWS)]
     panel.set_yticks([rows[name] for name in labelled], labelled)
     panel.set(xlabel=f"Time, {unit}", ylim=(len(names) - 0.3, -0.7), xlim=(0, None))
     _legend(figure, colours)
@@ -137,7 +144,7 @@ def participation(status: Status) -> Figure:
 
 @_chart
 def shares(bars: Mapping[str, Mapping[str, float]]) -> Figure:
-    """Each bar is divided among the tiers."""
+    """Plot bars that are each divided among the tiers."""
     figure = Figure((11, 1.1 + 0.4 * len(bars)))
     panel = figure.subplots()
     colours = _colours(list(next(iter(bars.values()))))
@@ -147,7 +154,8 @@ def shares(bars: Mapping[str, Mapping[str, float]]) -> Figure:
         for tier, part in parts.items():
             width = 100 * part / total
             bar = panel.barh(name, width, left=left, color=colours[tier])
-            panel.bar_label(bar, [f"{width:.0f}%" * (width >= 3)], label_type="center", color="white", weight="bold")
+            label = f"{width:.0f}%" if width >= 3 else ""
+            panel.bar_label(bar, [label], label_type="center", color="white", weight="bold")
             left += width
     panel.set(xlim=(0, 100), xlabel="Share, %")
     panel.invert_yaxis()

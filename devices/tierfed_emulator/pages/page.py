@@ -12,6 +12,8 @@ from tierfed.util.atomic_write import write_atomically
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a page: a title and a paragraph, then any chart, as base64 SVG, and any table."""
+
     title: str
     text: str
     chart: str | None = None
@@ -26,6 +28,7 @@ def write_page(
     warnings: Sequence[str] = (),
     figures: Mapping[str, str] | None = None,
 ) -> None:
+    """Write a page that needs no other file. `figures` are its headline numbers, by their labels."""
     template = Template(files(__package__).joinpath("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(title=title, subtitle=subtitle, sections=sections, warnings=warnings, figures=figures)
     write_atomically(path, page.encode())

@@ -20,10 +20,11 @@ MOST_WARNINGS = 10
 
 
 def write_report(run: Path, page: Path) -> None:
+    """Write the report of the run in that folder to `page`."""
     status = read_status(run)
     job = Bundle.load(run / "bundle").job
     saved = read_saved(run)
-    lowest = [one.battery_min for one in status.devices.values() if one.battery_min is not None]
+    lowest = [device.battery_min for device in status.devices.values() if device.battery_min is not None]
     totals = {
         "rounds": f"{status.rounds} of {status.rounds_planned}",
         "the fleet's time": duration(status.seconds),
@@ -35,9 +36,10 @@ def write_report(run: Path, page: Path) -> None:
         totals |= {"of that from batteries": energy(status.battery_joules), "lowest battery": percent(min(lowest))}
     sections = [_tiers(status, job), *_classes(status)]
     if saved and saved.curves:
-        some = f"{len(saved.curves)} of {len(lowest):,} batteries. " * (len(saved.curves) < len(lowest))
-        chart = charts.batteries(saved.curves, job.round.reserve, status.seconds)
-        sections.append(Section("Batteries", f"{some}Idling drains them too, and does not stop at the reserve.", chart))
+        text = "Idling drains them too, and does not stop at the reserve."
+        if len(saved.curves) < len(lowest):
+            text = f"{len(saved.curves)} of {len(lowest):,} batteries. {text}"
+        sections.append(Section("Batteries", text, charts.batteries(saved.curves, job.round.reserve, status.seconds)))
     if status.history:
         text = "A mark for each update in the shared model, when it was merged, in the colour of its tier."
         sections += [Section("Who took part", text, charts.participation(status)), _influence(status)]
@@ -48,18 +50,21 @@ def write_report(run: Path, page: Path) -> None:
 
 
 def _warnings(status: Status, job: Job) -> list[str]:
-    warnings = [f"The job stopped: {status.note}"] * (status.phase == "failed")
+    warnings = []
+    if status.phase == "failed":
+        warnings.append(f"The job stopped: {status.note}")
     if job.target and not status.reached:
         warnings.append(f"The widest tier did not reach the target of {percent(job.target)}.")
     for name, tier in status.tiers.items():
         if status.phase == "done" and (tier.version or 0) < status.rounds:
             model = f"is from round {tier.version}" if tier.version else "was never completed"
             warnings.append(f"The {name} model {model}: no device that is wide enough could take part at the end.")
-    for name, candidacy in status.versions[-1].tiers.items() if status.versions else ():
-        if candidacy.held_back:
-            warnings.append(f"The {name} model is not handed out: {candidacy.held_back}.")
+    if status.versions:
+        for name, candidacy in status.versions[-1].tiers.items():
+            if candidacy.held_back:
+                warnings.append(f"The {name} model is not handed out: {candidacy.held_back}.")
     warnings += [f"{line}." for line in suspicions(status)[:MOST_WARNINGS]]
-    if flat := [name for name, one in status.devices.items() if one.battery_min == 0]:
+    if flat := [name for name, device in status.devices.items() if device.battery_min == 0]:
         warnings.append(f"Batteries that ran flat: {len(flat):,}, such as {flat[0]}.")
     return warnings
 
@@ -81,18 +86,21 @@ def _tiers(status: Status, job: Job) -> Section:
     text += f" Models are compared by {status.measure.title}."
     if "Baseline" in headings:
         text += " The baseline is the accuracy of always giving the commonest answer."
-    text += " A narrow tier's last point is after it has trained alone." * (job.slicing.finish > 0 and len(rows) > 1)
+    if job.slicing.finish > 0 and len(rows) > 1:
+        text += " A narrow tier's last point is after it has trained alone."
     return Section("Tiers", text, charts.scores({name: [(status, name)] for name in status.tiers}, job.target), rows)
 
 
 def _classes(status: Status) -> list[Section]:
-    tables = {name: class_rows(tier.score, status.classes) for name, tier in status.tiers.items() if status.classes}
+    if not status.classes:
+        return []
+    tables = {name: class_rows(tier.score, status.classes) for name, tier in status.tiers.items()}
     text = "A row for each true class, with what its samples were taken for."
     return [Section(f"By class: {name}", text, rows=rows) for name, rows in tables.items() if rows]
 
 
 def _influence(status: Status) -> Section:
-    updates = Counter(tier for one in status.history for tier in one.tiers)
+    updates = Counter(tier for entry in status.history for tier in entry.tiers)
     bars: dict[str, dict[str, float]] = {
         "Updates": {name: updates[name] for name in status.tiers},
         "Influence": {name: tier.influence for name, tier in status.tiers.items()},
@@ -103,17 +111,19 @@ def _influence(status: Status) -> Section:
 
 def _devices(status: Status) -> Section:
     names = sorted(status.devices, key=in_number_order)
-    rows = [
-        {
-            "Device": name,
-            "Tier": one.tier or "-",
-            "Updates": str(one.updates),
-            "Energy": energy(one.joules),
-            "Lowest charge": percent(one.battery_min),
-            "Lowest in training": percent(one.battery_min_training),
-            "Last passed over": f"round {one.reason_round}: {one.reason}" if one.reason else "",
-        }
-        for name in names[:MOST_DEVICES]
-        for one in [status.devices[name]]
-    ]
-    return Section("Devices", f"The first {MOST_DEVICES} of {len(names):,}." * (len(names) > MOST_DEVICES), rows=rows)
+    rows = []
+    for name in names[:MOST_DEVICES]:
+        device = status.devices[name]
+        rows.append(
+            {
+                "Device": name,
+                "Tier": device.tier or "-",
+                "Updates": str(device.updates),
+                "Energy": energy(device.joules),
+                "Lowest charge": percent(device.battery_min),
+                "Lowest in training": percent(device.battery_min_training),
+                "Last passed over": f"round {device.reason_round}: {device.reason}" if device.reason else "",
+            }
+        )
+    text = f"The first {MOST_DEVICES} of {len(names):,}." if len(names) > MOST_DEVICES else ""
+    return Section("Devices", text, rows=rows)

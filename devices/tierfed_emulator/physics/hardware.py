@@ -12,15 +12,17 @@ from tierfed_agent.hardware.interface import Readings
 from tierfed_emulator.physics.sunshine import RATED, Sunshine
 
 LONGEST_STEP = 60.0
+"""The most seconds that are simulated in one step. A board at work takes steps a tenth as long."""
 CHARGING_SECONDS = 7200.0
-"""From empty to full, plugged in."""
+"""The time that a battery takes from empty to full, when it is plugged in."""
 FULL = 0.99
-"""From here a charger takes no more of the sunshine than it needs, and the rest is wasted."""
+"""From this charge on, a charger takes no more of the sunshine than it needs, and the rest is wasted."""
 WARMING_SECONDS = 60.0
+"""The time constant with which a board's temperature follows its power."""
 THROTTLE_FROM = 80.0
 THROTTLE_TO = 85.0
 SLOWEST = 0.4
-"""A Raspberry Pi's limits. Between them speed, and the power of work, fall in a line."""
+"""These are a Raspberry Pi's limits. Between the two temperatures, speed and the power of work fall linearly."""
 
 
 class Condition(Struct, kw_only=True):
@@ -32,18 +34,24 @@ class Condition(Struct, kw_only=True):
     slowdown: float
     seconds: float = 0.0
     joules: float = 0.0
+    """The energy spent on the job, for work and radio. Idling is not counted."""
     battery_joules: float = 0.0
     lowest: float | None = None
+    """The lowest charge so far."""
     lowest_training: float | None = None
     off_until: float = 0.0
     asleep_until: float = 0.0
     cut_until: float = 0.0
+    """The time until which the device's link is down."""
     day: int = 0
     bytes_that_day: int = 0
+    """The bytes carried on `day`, which count against a data cap."""
 
 
 @dataclass
 class EmulatedHardware:
+    """An emulated board. The agent reads it as it would real hardware, and the transport moves its time on."""
+
     board: Board
     entry: FleetTable
     start: float
@@ -74,41 +82,54 @@ class EmulatedHardware:
         return self.state.seconds
 
     def seconds_for(self, operations: float) -> float:
+        """Work out how long that many operations take, at the board's present temperature."""
         return operations * self.state.slowdown / (self.board.speed * self._throttle())
 
     def worked(self, operations: int) -> None:
+        """Move the board's time on by that many operations, and charge it for them."""
         self.working = True
         self.advance(self.state.seconds + self.seconds_for(operations))
         self.working = False
 
     def carried(self, airtime: float, training: bool) -> None:
-        """A message's energy is taken at once."""
-        self._pay(self.board.radio_watts * self.entry.cost, airtime, self.start + self.state.seconds, 0.0)
-        self._note(training)
+        """Charge the board for a message's seconds on the air. The energy is taken at once."""
+        self._spend(self.board.radio_watts * self.entry.cost, airtime, self.start + self.state.seconds, 0.0)
+        self._record_lowest(training)
 
     def advance(self, to: float) -> None:
+        """Simulate the battery and the temperature, step by step, up to that second of the run."""
         state = self.state
         board = self.board
-        while (left := to - state.seconds) > 0:
+        while state.seconds < to:
+            left = to - state.seconds
             step = min(left, LONGEST_STEP / 10 if self.working else LONGEST_STEP)
             middle = state.seconds + step / 2
-            resting = board.sleep_watts if middle < state.asleep_until else board.idle_watts
-            resting *= middle >= state.off_until
-            work = board.work_watts * self.entry.cost * self._throttle() * self.working
+            resting = self._resting_watts(middle)
+            work = board.work_watts * self.entry.cost * self._throttle() if self.working else 0.0
             warm = state.ambient + board.heat * (resting + work)
             state.temperature = warm + (state.temperature - warm) * exp(-step / WARMING_SECONDS)
-            self._pay(work, step, self.start + middle, resting, passing=True)
+            self._spend(work, step, self.start + middle, resting, passing=True)
             state.seconds = to if step == left else state.seconds + step
-            self._note(self.working)
+            self._record_lowest(self.working)
 
-    def _pay(self, watts: float, seconds: float, clock: float, resting: float, passing: bool = False) -> None:
-        """For the job's watts. If the seconds are `passing`, the board also rests and charges in them."""
+    def _resting_watts(self, seconds: float) -> float:
+        """Give the power that the board draws without the job, at that second of the run."""
+        if seconds < self.state.off_until:
+            return 0.0
+        return self.board.sleep_watts if seconds < self.state.asleep_until else self.board.idle_watts
+
+    def _spend(self, watts: float, seconds: float, clock: float, resting: float, passing: bool = False) -> None:
+        """Spend the job's `watts` for some seconds.
+
+        If those are `passing`, the board also rests and charges in them.
+        """
         state = self.state
         state.joules += watts * seconds
         if state.charge is None:
             return
         if self._plugged(clock):
-            state.charge = min(1.0, state.charge + passing * seconds / CHARGING_SECONDS)
+            if passing:
+                state.charge = min(1.0, state.charge + seconds / CHARGING_SECONDS)
             return
         sun = self._harvest(clock)
         wasted = max(0.0, sun - self.board.idle_watts) if state.charge >= FULL else 0.0
@@ -116,23 +137,29 @@ class EmulatedHardware:
         net = sun - resting - watts if passing else -max(0.0, watts - wasted)
         state.charge = min(1.0, max(0.0, state.charge + net * seconds / (3600 * self.board.battery_wh)))
 
-    def _note(self, training: bool) -> None:
+    def _record_lowest(self, training: bool) -> None:
         state = self.state
-        if state.charge is not None:
-            state.lowest = min(state.charge, 1.0 if state.lowest is None else state.lowest)
-            if training:
-                state.lowest_training = min(
-                    state.charge, 1.0 if state.lowest_training is None else state.lowest_training
-                )
+        if state.charge is None:
+            return
+        state.lowest = _lower(state.lowest, state.charge)
+        if training:
+            state.lowest_training = _lower(state.lowest_training, state.charge)
 
     def _plugged(self, clock: float) -> bool:
-        return self.state.charge is None or (
-            bool(self.entry.charging) and time_of_day.within(self.entry.charging, clock)
-        )
+        """Say whether the board has mains power at that time of day. One with no battery always has."""
+        if self.state.charge is None:
+            return True
+        return bool(self.entry.charging) and time_of_day.within(self.entry.charging, clock)
 
     def _harvest(self, clock: float) -> float:
+        """Give the solar panel's watts at that time of day."""
         return self.entry.solar * self.sunshine(clock) / RATED if self.entry.solar else 0.0
 
     def _throttle(self) -> float:
+        """Give the share of its full speed that the board's temperature allows."""
         over = (self.state.temperature - THROTTLE_FROM) / (THROTTLE_TO - THROTTLE_FROM)
         return 1 - (1 - SLOWEST) * min(1.0, max(0.0, over))
+
+
+def _lower(lowest: float | None, charge: float) -> float:
+    return min(charge, 1.0 if lowest is None else lowest)

@@ -10,18 +10,21 @@ from tierfed.boards import Board
 from tierfed.job.tables.emulation import FleetTable
 
 SEGMENT = 1400
+"""The bytes in a TCP segment."""
 LEAST_TIMEOUT = 0.2
-"""Seconds before TCP sends a segment again."""
+"""The fewest seconds for which TCP waits before it sends a segment again."""
 
 
 @dataclass(frozen=True)
 class Link:
+    """A kind of network link, with its one-way delay in seconds and the share of segments that it loses."""
+
     rate: float
-    """Bytes a second, each way."""
+    """The bytes that it carries in a second, each way."""
     delay: float
     loss: float
     watts: float | None = None
-    """Of its modem, in place of the board's radio."""
+    """The power of its modem, which replaces that of the board's radio."""
 
 
 LINKS = {
@@ -33,7 +36,10 @@ LINKS = {
 
 
 def connected(board: Board, entry: FleetTable) -> tuple[Board, float]:
-    """The board with its entry's link in place of its own, which also limits the rate, and that link's loss."""
+    """Return the board with its entry's link in place of its own, and that link's loss.
+
+    The board's own link still limits the rate.
+    """
     link = LINKS[entry.link] if entry.link else Link(board.link, board.latency, 0.0)
     board = replace(
         board,
@@ -45,13 +51,17 @@ def connected(board: Board, entry: FleetTable) -> tuple[Board, float]:
 
 
 class Wire:
-    """Carries one message at a time in each direction. MQTT runs over TCP, so loss costs time and energy, not data."""
+    """One device's connection, which carries one message at a time in each direction.
+
+    MQTT runs over TCP, so loss costs time and energy, not data.
+    """
 
     def __init__(self, board: Board, loss: float, seed: list[int]) -> None:
         self._board = board
         self._loss = loss
         self._seed = seed
-        self._free = [0.0, 0.0]
+        self._free_at = [0.0, 0.0]
+        """When each direction is next free: down, and up."""
         self._rate = board.link
 
     @cached_property
@@ -59,18 +69,20 @@ class Wire:
         return np.random.default_rng(self._seed)
 
     def send(self, size: int, up: bool, now: float) -> tuple[float, float]:
-        """When the message arrives, and its seconds on the air."""
+        """Queue a message, and return when it arrives and its seconds on the air."""
         board = self._board
         segments = max(1, ceil(size / SEGMENT))
         lost = int(self._rng.negative_binomial(segments, 1 - self._loss)) if self._loss else 0
         airtime = size * (1 + lost / segments) / self._rate
         # Later segments reveal a loss within a round trip. That of a lone one waits for a timeout.
         stall = lost * 2 * board.latency if segments > 1 else lost * max(LEAST_TIMEOUT, 2 * board.latency)
-        self._free[up] = max(now, self._free[up]) + airtime + stall
-        return self._free[up] + board.latency, airtime
+        self._free_at[up] = max(now, self._free_at[up]) + airtime + stall
+        return self._free_at[up] + board.latency, airtime
 
     def redraw(self, spread: float, round: int) -> None:
+        """Draw the link's rate for a round, within a share `spread` of its usual one."""
         self._rate = self._board.link * np.random.default_rng([*self._seed, 1, round]).uniform(1 - spread, 1 + spread)
 
     def drop(self) -> None:
-        self._free = [0.0, 0.0]
+        """Forget the messages that are under way, as when the connection is lost."""
+        self._free_at = [0.0, 0.0]

@@ -27,11 +27,15 @@ _CLOCK = re.compile(r"(?<!\d)(\d{1,2}:\d\d(?::\d\d)?)(?:\.\d+)?\s*([ap]m)?")
 
 
 class Sunshine(Protocol):
+    """The irradiance at a time, which is given in seconds from the midnight before the run."""
+
     def __call__(self, clock: float) -> float: ...
 
 
 @dataclass(frozen=True)
 class ClearDays:
+    """Sunshine that follows half a sine wave through the hours of daylight, the same every day."""
+
     daylight: str
 
     def __call__(self, clock: float) -> float:
@@ -41,7 +45,7 @@ class ClearDays:
 
 @dataclass(frozen=True)
 class Trace:
-    """Evenly spaced values, joined by lines. It starts again when it ends."""
+    """Measured sunshine, as evenly spaced values joined by lines. It starts again when it ends."""
 
     values: Array
     first: float
@@ -49,11 +53,13 @@ class Trace:
 
     def __call__(self, clock: float) -> float:
         index, part = divmod((clock - self.first) / self.step, 1)
-        before, after = (self.values[int(index + ahead) % len(self.values)] for ahead in (0, 1))
+        before = self.values[int(index) % len(self.values)]
+        after = self.values[int(index + 1) % len(self.values)]
         return float(before + part * (after - before))
 
 
 def sunshine_of(job: Job) -> Sunshine:
+    """Make the job's sunshine: its file of measurements, from `emulation.day` on, or else clear days."""
     emulation = job.emulation
     if emulation.sunshine is None:
         return ClearDays(emulation.daylight)
@@ -61,12 +67,14 @@ def sunshine_of(job: Job) -> Sunshine:
     if not path.is_file():
         raise UsageError(f"emulation.sunshine is {path}, which is not a file; paths are relative to the job file")
     trace = read_trace(path)
-    if emulation.day > (days := round(len(trace.values) * trace.step / time_of_day.DAY)):
+    days = round(len(trace.values) * trace.step / time_of_day.DAY)
+    if emulation.day > days:
         raise UsageError(f"emulation.day is {emulation.day}, but {path} has {days} days")
     return Trace(trace.values, trace.first - (emulation.day - 1) * time_of_day.DAY, trace.step)
 
 
 def read_trace(path: Path) -> Trace:
+    """Read a CSV file of times and irradiances, which must cover whole days in even steps."""
     sheet = open_sheet(path, (*_TIME, *_IRRADIANCE))
     time = _column(sheet, _TIME)
     irradiance = _column(sheet, _IRRADIANCE)
@@ -79,7 +87,8 @@ def read_trace(path: Path) -> Trace:
         raise UsageError(f"{path}, {error}") from error
     times, values = np.array([_read_row(path, line, *cells, numbers) for line, cells in rows]).T
     steps = np.diff(times) % time_of_day.DAY
-    if len(wrong := np.flatnonzero((steps != steps[0]) | (steps == 0) | (steps > LONGEST_STEP))):
+    wrong = np.flatnonzero((steps != steps[0]) | (steps == 0) | (steps > LONGEST_STEP))
+    if len(wrong):
         raise UsageError(f"{path}, line {rows[wrong[0] + 1][0]}: times must rise in even steps, of six hours at most")
     if len(values) * steps[0] % time_of_day.DAY:
         raise UsageError(f"{path} covers {len(values) * steps[0] / 3600:g} hours; give whole days, as it is repeated")
@@ -96,13 +105,17 @@ def _column(sheet: Sheet, names: tuple[str, ...]) -> int:
 
 
 def _read_row(path: Path, line: int, time: str, cell: str, numbers: Numbers) -> tuple[float, float]:
+    """Parse one row into its time of day, in seconds, and its irradiance."""
     try:
         found = _CLOCK.search(fold(time))
         seconds = time_of_day.seconds_of(found[1] if found else "")
     except ValueError as error:
         raise UsageError(f"{path}, line {line}: {quote(time)} has no time of day, such as 06:30") from error
     if found and found[2]:
-        seconds = seconds % (time_of_day.DAY / 2) + time_of_day.DAY / 2 * (found[2] == "pm")
+        noon = time_of_day.DAY / 2
+        seconds %= noon
+        if found[2] == "pm":
+            seconds += noon
     try:
         value = numbers.cell(cell)
     except ValueError:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,7 @@ from tierfed_emulator.physics.hardware import Condition
 
 FORMAT = 1
 SAVE_EVERY = 5.0
-"""Real seconds, and so the most that an interruption costs beside the round that was open."""
+"""The real seconds between saves, and so the most that an interruption costs beside the round that was open."""
 MOST_CURVES = 48
 MOST_POINTS = 600
 
@@ -31,6 +32,7 @@ class Curve(msgspec.Struct):
     step: float = 0.1
 
     def add(self, seconds: float, charge: float) -> None:
+        """Keep the point if enough time has passed since the last one, or if the charge has jumped."""
         if not self.points or seconds >= self.points[-1][0] + self.step or abs(charge - self.points[-1][1]) > 0.02:
             self.points.append((seconds, charge))
         if len(self.points) > MOST_POINTS:
@@ -39,19 +41,24 @@ class Curve(msgspec.Struct):
 
 
 class Saved(msgspec.Struct):
+    """The fleet's stored record: each device's physical state, and the battery curves, by device id."""
+
     format: int
     conditions: dict[str, Condition]
     curves: dict[str, Curve]
 
 
 class _SavedResidual(msgspec.Struct):
+    """A sparse vector as it is stored: an error-feedback residual, or a device's personal weights."""
+
     held: bytes
-    """A bit for each coordinate."""
+    """A bit for each coordinate, which is set if that coordinate has a value."""
     values: bytes
     tier: str
 
 
 def read_saved(folder: Path) -> Saved | None:
+    """Read the fleet's record from a run's folder, if it has one."""
     contents = read_emulation(folder, "fleet")
     if contents and msgspec.msgpack.decode(contents)["format"] > FORMAT:
         raise UsageError(f"{folder} was emulated by a newer tierfed; upgrade this one")
@@ -59,15 +66,18 @@ def read_saved(folder: Path) -> Saved | None:
 
 
 class Checkpoints:
+    """Saves the fleet's state with the gateway's, so that an interrupted run can be resumed."""
+
     def __init__(self, folder: Path, devices: Sequence[EmulatedDevice], status: Status) -> None:
-        """Puts the devices back as the folder has them, if it does."""
+        """Put the devices back as the folder has them, if it does."""
         self._folder = folder
         self._devices = devices
         self._saved_at = time.monotonic()
         self._written: dict[str, Residual] = {}
         self._own: dict[str, Residual] = {}
         batteries = [device.id for device in devices if device.entry.battery is not None]
-        self._curves = {name: Curve() for name in batteries[:: -(-len(batteries) // MOST_CURVES) or 1]}
+        stride = max(1, ceil(len(batteries) / MOST_CURVES))
+        self._curves = {name: Curve() for name in batteries[::stride]}
         if saved := read_saved(folder):
             self._curves = saved.curves
             for device in devices:
@@ -76,15 +86,20 @@ class Checkpoints:
                 device.recall = partial(self._residual, device.id)
 
     def watch(self, device: EmulatedDevice) -> None:
+        """Add the device's present charge to its curve, if it is one of those that have a curve."""
         state = device.hardware.state
         if state.charge is not None and device.id in self._curves:
             self._curves[device.id].add(state.seconds, state.charge)
 
     def due(self, status: Status) -> bool:
+        """Say whether it is time to save."""
         return status.phase in ("done", "failed") or time.monotonic() >= self._saved_at + SAVE_EVERY
 
     def rows(self, status: Status) -> Iterator[tuple[str, bytes]]:
-        """Residuals that the last save wrote also leave memory, which would otherwise fill as devices take turns."""
+        """Yield the records to save, each with its key.
+
+        Residuals that the last save wrote also leave memory, which would otherwise fill as devices take turns.
+        """
         written = self._written
         self._written = {}
         for device in self._devices:
@@ -108,7 +123,8 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def _residual(self, name: str, kind: str = "residual") -> Residual:
-        if not (contents := read_emulation(self._folder, f"{kind}/{name}")):
+        contents = read_emulation(self._folder, f"{kind}/{name}")
+        if not contents:
             return Residual()
         saved = msgspec.msgpack.decode(contents, type=_SavedResidual)
         coordinates = np.flatnonzero(np.unpackbits(np.frombuffer(saved.held, np.uint8)))

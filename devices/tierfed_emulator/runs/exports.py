@@ -15,6 +15,8 @@ _EXPORTED_KEYS = {"seed", "metric", "model", "tiers", "data", "slicing", "person
 
 
 class Exported(NamedTuple):
+    """An exported bundle, with a digest of the model from which it was made."""
+
     bundle: Bundle
     model: str
     """A digest that is the same for two bundles only if they differ in nothing but their seed."""
@@ -42,6 +44,7 @@ def bundle_digest(bundle: Bundle) -> str:
 
 
 def _key(job: Job) -> str:
+    """Describe all that export depends on, apart from the model's code."""
     keys = job.model_dump_json(include=_EXPORTED_KEYS)
     batch = job.train.batch if job.split.wanted else None  # It decides where a model is split.
     has_noise = bool(job.privacy.epsilon)  # Export refuses some models under noise.

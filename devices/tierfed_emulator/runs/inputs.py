@@ -44,7 +44,10 @@ def fleet_inputs(job: Job, boards: Mapping[str, Board]) -> dict[str, str]:
 
 
 def _data_digest(path: Path, job: Job) -> str:
-    """In a folder the files' names count too, since they say whose samples each file holds."""
+    """Digest a file of data, or a folder of them.
+
+    In a folder the files' names count too, since they say whose samples each file holds.
+    """
     if not path.is_dir():
         return _file_digest(path)
     files = data_files(path, stated_schema(job))

@@ -24,10 +24,14 @@ _MODEL = "the model"
 
 
 class _Format(Record, frozen=True):
+    """The one field of an origin that every version can read."""
+
     format: int
 
 
 class Origin(Record, frozen=True, kw_only=True):
+    """The record of all that went into a run, which is kept in its folder."""
+
     format: int = FORMAT
     run: str
     """The run's name, which is a digest of its settings."""
@@ -41,7 +45,7 @@ class Origin(Record, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """Two runs with the same name have the same result."""
+        """A digest of the whole origin. Two runs with the same name have the same result."""
         return digest(self.encode())
 
     def save(self, folder: Path) -> None:
@@ -57,7 +61,10 @@ class Origin(Record, frozen=True, kw_only=True):
         return changed
 
     def resumed_as(self, later: "Origin") -> "Origin":
-        """A run that goes on under a mended policy is a run of neither policy, and must match no other."""
+        """Give the origin that this run has once it is resumed.
+
+        A run that goes on under a mended policy is a run of neither policy, and must match no other.
+        """
         inputs = dict(self.inputs)
         if inputs.get(POLICY) != later.inputs.get(POLICY):
             inputs[POLICY] += f", then {later.inputs[POLICY]}"
@@ -69,6 +76,7 @@ def run_name(job: Job) -> str:
 
 
 def inputs_of(job: Job, boards: Mapping[str, Board], transport: str) -> dict[str, str]:
+    """Digest all that decides a run's result, apart from its settings and its model."""
     return export_inputs(job) | fleet_inputs(job, boards) | {"the transport": transport}
 
 

@@ -30,6 +30,7 @@ def load_current_policy(job: Job) -> OwnPolicy | None:
 
 
 def _forget_modules() -> None:
+    """Make Python import the policies' modules afresh."""
     files = set(map(str, _loaded))
     for name, module in list(sys.modules.items()):
         if getattr(module, "__dict__", {}).get("__file__") in files:

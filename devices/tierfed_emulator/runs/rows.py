@@ -12,6 +12,8 @@ from tierfed_emulator.runs.resuming import changed_keys
 
 @dataclass(frozen=True)
 class _Run:
+    """A run's folder, with what was read from it."""
+
     folder: Path
     policy: str | None
     """The label of the policy that it was emulated for. A run that the user named has none."""
@@ -32,10 +34,13 @@ class _Run:
 
 
 class Rows:
+    """The rows of a comparison, as runs are added to them."""
+
     def __init__(self) -> None:
         self._rows: list[list[_Run]] = []
 
     def add(self, folder: Path, policy: str | None = None) -> None:
+        """Add the run in that folder to the row that it fits, or to a new one. A folder counts only once."""
         run = _Run(folder, policy, read_status(folder), stored_bundle(folder).job, read_origin(folder))
         for row in (row for row in self._rows if row[0].policy == policy):
             if any(member.folder.samefile(folder) for member in row):
@@ -46,6 +51,7 @@ class Rows:
         self._rows.append([run])
 
     def first_target(self) -> float | None:
+        """Find the target score of the first row whose job has one."""
         return next((row[0].job.target for row in self._rows if row[0].job.target), None)
 
     def by_label(self) -> dict[str, list[Status]]:

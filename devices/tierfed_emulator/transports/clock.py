@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Clock:
+    """The virtual clock: a queue of calls, in the order of their times."""
+
     def __init__(self, now: float) -> None:
         self.now = now
         self._queue: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -18,10 +20,11 @@ class Clock:
         return self._queue[0][0] if self._queue else inf
 
     def at(self, time: float, call: Callable[..., None], *arguments: Any) -> None:
-        """Calls for the same time are made in the order in which they were set."""
+        """Schedule a call. Calls for the same time are made in the order in which they were set."""
         if time < inf:
             heapq.heappush(self._queue, (max(time, self.now), next(self._order), call, arguments))
 
     def step(self) -> None:
+        """Jump to the next call's time, and make that call."""
         self.now, _, call, arguments = heapq.heappop(self._queue)
         call(*arguments)

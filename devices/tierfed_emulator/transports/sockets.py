@@ -1,8 +1,8 @@
-"""The MQTT transport: every device a real client of a real server, in real time. Work is not slowed to its board's."""
+"""The MQTT transport: every device a real client of a real broker, in real time. Work is not slowed to its board's."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from tierfed.errors import UsageError
 from tierfed.job import Job
@@ -25,13 +25,16 @@ _VIRTUAL_ONLY = ("awake", "outages", "churn", "crashes", "data_cap", "rate_sprea
 
 
 def check_fleet(job: Job, devices: Sequence[EmulatedDevice]) -> None:
+    """Refuse a fleet that is too large for real sockets, or that has faults which need the virtual clock."""
     if len(devices) > MAX_DEVICES:
         raise UsageError(
             f"one process can put {MAX_DEVICES} devices on an MQTT server, not {len(devices)}; use --transport "
             "virtual, or several processes with --join and a --prefix each"
         )
     keys = [f"fleet.{key}" for key in _VIRTUAL_ONLY if any(getattr(entry, key) for entry in job.fleet)]
-    if keys := keys + ["[[fault]]"] * bool(job.fault):
+    if job.fault:
+        keys.append("[[fault]]")
+    if keys:
         raise UsageError(f"{keys[0]} needs the virtual clock; remove it, or use --transport virtual")
 
 
@@ -56,9 +59,11 @@ class _Client:
             hardware.worked(event.usage.operations)
         hardware.advance(now - self._started)
         actions = device.handle(event, now)
-        for one in (event, *actions):
-            if isinstance(one, Packet):
-                hardware.carried(len(one.payload) / hardware.board.link, one is not event and one.kind == Chunk.KIND)
+        if isinstance(event, Packet):
+            hardware.carried(len(event.payload) / hardware.board.link, training=False)
+        for action in actions:
+            if isinstance(action, Packet):
+                hardware.carried(len(action.payload) / hardware.board.link, training=action.kind == Chunk.KIND)
         return [device.ahead(action) if isinstance(action, Work) else action for action in actions]
 
 
@@ -69,12 +74,19 @@ def run_clients(
     topics: Topics,
     broker: Broker | None = None,
 ) -> None:
-    """Until the job ends. With a broker, that is run too. Devices that sign in each have their own `server`."""
+    """Run each device on a thread of its own, until the job ends.
+
+    If there is a `broker`, that is run too. Devices that sign in each have their own `server`.
+    """
     servers = {device.id: server for device in devices} if isinstance(server, Server) else server
     boards = {device.id: Firmware(device, schema) for device in devices if device.entry.client == "qemu"}
     hosted = [device for device in devices if device.entry.client != "qemu"]
     drivers = [AgentDriver(device.id, servers[device.id], topics, waits=False) for device in hosted]
-    stop: Callable[[], None] = broker.stop if broker else lambda: None
+
+    def stop_if_failed(run: Future[None]) -> None:
+        if broker and run.exception():
+            broker.stop()
+
     with ThreadPoolExecutor(len(devices)) as threads:
         runs = [
             threads.submit(driver.run, _Client(device), device.worker, None, exit_when_done=True)
@@ -84,7 +96,7 @@ def run_clients(
             threads.submit(board.run, servers[name], topics, until_done=not broker) for name, board in boards.items()
         ]
         for run in runs:
-            run.add_done_callback(lambda ended: stop() if ended.exception() else None)
+            run.add_done_callback(stop_if_failed)
         try:
             if broker:
                 broker.run(exit_when_done=True)

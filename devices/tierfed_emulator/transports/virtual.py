@@ -21,19 +21,22 @@ from tierfed_emulator.transports.worker_pool import WorkerPool, least_operations
 GATEWAY = ""
 """The gateway's name among the alarms, which no device can have."""
 WILL_AFTER = 45.0
-"""An MQTT server gives up on a silent client after one and a half keepalives."""
+"""The seconds after which an MQTT broker gives up on a silent client: one and a half keepalives."""
 
 
 @dataclass(frozen=True)
-class _Shift:
-    """Work under way."""
+class _RunningWork:
+    """A task that a device has begun, and that has not yet ended on the virtual clock."""
 
     began: float
     meter: Meter
     outcome: Callable[[], Finished]
+    """Waits for the arithmetic, and returns its result."""
 
 
 class VirtualNetwork:
+    """Carries packets between the gateway and its devices, and runs their timers and tasks, on the virtual clock."""
+
     def __init__(
         self,
         gateway: Gateway,
@@ -42,18 +45,18 @@ class VirtualNetwork:
         pool: WorkerPool | None = None,
         watch: Callable[[EmulatedDevice], None] = lambda _: None,
     ) -> None:
-        """`watch` sees a device whenever something happens to it."""
+        """Schedule every device's first connection. `watch` sees a device whenever something happens to it."""
         self.clock = Clock(gateway.status.seconds)
         self._gateway = gateway
-        self._workshop = pool or WorkerPool()
+        self._pool = pool or WorkerPool()
         self._watch = watch
         self._devices = {device.id: device for device in devices}
         self._alarms: defaultdict[str, float] = defaultdict(lambda: inf)
-        self._shifts: dict[str, _Shift] = {}
+        self._running: dict[str, _RunningWork] = {}
         self._connections = dict.fromkeys(self._devices, 0)
         """Counts each device's connections and disconnections, so that it is odd while the device is connected."""
         self.clock.at(self.now, self._feed_gateway, Connected())
-        self._mishaps = FaultInjector(self, devices, faults, gateway.status.rounds)
+        self._faults = FaultInjector(self, devices, faults, gateway.status.rounds)
         for device in devices:
             state = device.hardware.state
             for until in {self.now, state.off_until, state.asleep_until, state.cut_until}:
@@ -64,6 +67,7 @@ class VirtualNetwork:
         return self.clock.now
 
     def run(self) -> None:
+        """Run until the job has ended, and the devices have fetched their last models."""
         coordinator = self._gateway.coordinator
         while not coordinator.ended:
             self.step()
@@ -76,60 +80,80 @@ class VirtualNetwork:
         self.clock.step()
 
     def transmit(self, packet: Packet, up: bool) -> None:
+        """Send a packet over its device's link, up to the gateway or down.
+
+        It is lost if the device is not connected.
+        """
         device = self._devices[packet.device]
-        if not self._connections[device.id] % 2:
+        if not self._is_connected(device):
             return
         if device.entry.rate_spread and packet.kind == Task.KIND:
             device.wire.redraw(device.entry.rate_spread, self._gateway.status.rounds)
         arrives, airtime = device.wire.send(len(packet.payload), up, self.now)
         device.hardware.carried(airtime, training=up and packet.kind == Chunk.KIND)
         self.clock.at(arrives, self._deliver, device, packet, up, self._connections[device.id])
-        if cap := device.entry.data_cap:
-            state = device.hardware.state
-            (day, time) = divmod(device.hardware.start + self.now, DAY)
-            state.day, state.bytes_that_day = int(day), len(packet.payload) + state.bytes_that_day * (state.day == day)
-            if state.bytes_that_day > 1e6 * cap:
-                self.interrupt(device, "cut", DAY - time)
+        if device.entry.data_cap:
+            self._count_against_cap(device, len(packet.payload), device.entry.data_cap)
 
     def interrupt(self, device: EmulatedDevice, absence: Absence, seconds: float) -> None:
+        """Switch a device off, put it to sleep or cut its link, for that many seconds."""
         device.hardware.advance(self.now)
         state = device.hardware.state
         name = device.id
-        connected = self._connections[device.id] % 2
+        was_connected = self._is_connected(device)
         if absence == "asleep":
             self._feed(device, Sleep(seconds))
         elif absence == "off":
             device.hardware.working = False
-            self._shifts.pop(name, None)
+            self._running.pop(name, None)
             device.reboot()
-        setattr(state, f"{absence}_until", max(getattr(state, f"{absence}_until"), self.now + seconds))
+        field = f"{absence}_until"
+        setattr(state, field, max(getattr(state, field), self.now + seconds))
         self.clock.at(self.now + seconds, self._connect, device)
-        if connected and self._connections[name] % 2:
+        if was_connected and self._is_connected(device):
             self._connections[name] += 1
             device.wire.drop()
             if absence != "asleep":
                 self.clock.at(self.now + WILL_AFTER, self._will, name, self._connections[name])
 
     def changed(self, device: EmulatedDevice) -> None:
-        """Its battery or surroundings were set by hand: the agent notices at once."""
-        shift = self._shifts.get(device.id)
+        """Have the agent notice at once that a fault has set its battery or its surroundings."""
+        running = self._running.get(device.id)
         charge = device.hardware.state.charge
-        if shift and charge is not None and charge <= shift.meter.floor:
-            shift.meter.stopped = AT_THE_RESERVE
+        if running and charge is not None and charge <= running.meter.floor:
+            running.meter.stopped = AT_THE_RESERVE
         self._feed(device, Connected() if device.reachable(self.now) else Tick())
+
+    def _is_connected(self, device: EmulatedDevice) -> bool:
+        return self._connections[device.id] % 2 == 1
+
+    def _count_against_cap(self, device: EmulatedDevice, size: int, megabytes: float) -> None:
+        """Count bytes against the device's daily data cap, and cut its link until midnight once it is over."""
+        state = device.hardware.state
+        day, time = divmod(device.hardware.start + self.now, DAY)
+        if state.day != day:
+            state.day = int(day)
+            state.bytes_that_day = 0
+        state.bytes_that_day += size
+        if state.bytes_that_day > 1e6 * megabytes:
+            self.interrupt(device, "cut", DAY - time)
 
     def _connect(self, device: EmulatedDevice) -> None:
         device.hardware.advance(self.now)
-        if device.reachable(self.now) and not self._connections[device.id] % 2 and self._mishaps.can_boot(device):
+        if device.reachable(self.now) and not self._is_connected(device) and self._faults.can_boot(device):
             self._connections[device.id] += 1
             self._feed(device, Connected())
 
     def _will(self, name: str, connection: int) -> None:
+        """Give the gateway a device's last will, unless the device has connected again."""
         if self._connections[name] == connection:
             self._feed_gateway(Packet.of(name, Offline()))
 
     def _deliver(self, device: EmulatedDevice, packet: Packet, up: bool, connection: int) -> None:
-        """What is on its way is lost with its connection, but a device goes to sleep only once it has said so."""
+        """Hand over a packet that has arrived.
+
+        What is on its way is lost with its connection, but a device goes to sleep only once it has said so.
+        """
         if self._connections[device.id] == connection or (up and self.now < device.hardware.state.asleep_until):
             if up:
                 self._feed_gateway(packet)
@@ -137,6 +161,7 @@ class VirtualNetwork:
                 self._feed(device, packet)
 
     def _set_alarm(self, name: str, at: float) -> None:
+        """Have the gateway or a device sent a `Tick` at that time, unless it will get one sooner."""
         if at < self._alarms[name]:
             self._alarms[name] = max(at, self.now)
             self.clock.at(at, self._ring, name)
@@ -152,17 +177,18 @@ class VirtualNetwork:
     def _feed_gateway(self, event: Event) -> None:
         for packet in self._gateway.handle(event, self.now):
             self.transmit(packet, up=False)
-        self._mishaps.after_rounds(self._gateway.status.rounds)
+        self._faults.after_rounds(self._gateway.status.rounds)
         self._set_alarm(GATEWAY, self._gateway.coordinator.wake_at)
 
     def _feed(self, device: EmulatedDevice, event: Event | Finished | Sleep) -> None:
+        """Give a device an event, unless it is off or asleep, and carry out its actions."""
         device.hardware.advance(self.now)
         self._watch(device)
         state = device.hardware.state
         if self.now < state.off_until or (self.now < state.asleep_until and not isinstance(event, Finished)):
             return
         if state.charge == 0:
-            self._mishaps.ran_flat(device)
+            self._faults.ran_flat(device)
             return
         for action in device.handle(event, self.now):
             match action:
@@ -170,36 +196,46 @@ class VirtualNetwork:
                     self.transmit(action, up=True)
                 case Work():
                     self._begin(device, action)
-        if (shift := self._shifts.get(device.id)) and shift.meter.stopped:
-            self._end(device, shift)
+        running = self._running.get(device.id)
+        if running and running.meter.stopped:
+            self._end(device, running)
         self._set_alarm(device.id, device.wake_at)
 
     def _begin(self, device: EmulatedDevice, work: Work) -> None:
-        """Nothing can depend on the outcome before the work could have ended, so others' work starts meanwhile."""
-        hardware = device.hardware
+        """Start a device's task.
+
+        Nothing can depend on the outcome before the work could have ended, so others' work starts meanwhile.
+        """
+        soonest = self._least_seconds(device, work)
+        outcome = self._pool.start(device.worker, device.ahead(work))
+        running = _RunningWork(self.now, work.meter, outcome)
+        self._running[device.id] = running
+        device.hardware.working = True
+        self.clock.at(self.now + soonest, self._collect, device, running)
+        if not work.paused:
+            self._faults.began_task(device, work.task, soonest)
+
+    def _least_seconds(self, device: EmulatedDevice, work: Work) -> float:
+        """Give a time before which the work cannot end: by finishing, at its deadline, or at the battery's reserve."""
         state = device.hardware.state
         board = device.hardware.board
-        soonest = min(
-            least_operations(device.worker, work) * state.slowdown / board.speed, max(0, work.meter.ends - self.now) / 2
-        )
+        computing = least_operations(device.worker, work) * state.slowdown / board.speed
+        soonest = min(computing, max(0, work.meter.ends - self.now) / 2)
         if state.charge is not None and board.active_watts:
-            spare = (state.charge - work.meter.floor) * 3600 * board.battery_wh
-            soonest = min(soonest, spare / (2 * board.active_watts * max(1, device.entry.cost)))
-        outcome = self._workshop.start(device.worker, device.ahead(work))
-        self._shifts[device.id] = shift = _Shift(self.now, work.meter, outcome)
-        hardware.working = True
-        self.clock.at(self.now + soonest, self._collect, device, shift)
-        if not work.paused:
-            self._mishaps.began_task(device, work.task, soonest)
+            spare_joules = (state.charge - work.meter.floor) * 3600 * board.battery_wh
+            soonest = min(soonest, spare_joules / (2 * board.active_watts * max(1, device.entry.cost)))
+        return soonest
 
-    def _collect(self, device: EmulatedDevice, shift: _Shift) -> None:
-        if self._shifts.get(device.id) is shift:
-            self.clock.at(shift.began + shift.outcome().usage.seconds, self._end, device, shift)
+    def _collect(self, device: EmulatedDevice, running: _RunningWork) -> None:
+        """Wait for the work's outcome, which says how long it took, and schedule its end."""
+        if self._running.get(device.id) is running:
+            self.clock.at(running.began + running.outcome().usage.seconds, self._end, device, running)
 
-    def _end(self, device: EmulatedDevice, shift: _Shift) -> None:
-        if self._shifts.get(device.id) is shift:
-            del self._shifts[device.id]
+    def _end(self, device: EmulatedDevice, running: _RunningWork) -> None:
+        """Give the device the outcome of its work, unless a crash has discarded that work."""
+        if self._running.get(device.id) is running:
+            del self._running[device.id]
             device.hardware.advance(self.now)
             device.hardware.working = False
-            finished = shift.outcome()
-            self._feed(device, Finished(shift.meter.stopped, finished.usage) if shift.meter.stopped else finished)
+            finished = running.outcome()
+            self._feed(device, Finished(running.meter.stopped, finished.usage) if running.meter.stopped else finished)

@@ -12,17 +12,18 @@ from tierfed.util.lazy import needs_extra
 from tierfed_agent.tasks.worker import Finished, Work, Worker
 
 WORTH_SENDING = 5e7
-"""Operations. Less than this is done sooner here than another process can be told of it."""
+"""The fewest operations that go to another process. Fewer are done sooner here than it can be told of them."""
 CONNECT_TIMEOUT = 10
 IDLE_SECONDS = 60
 
 
 def cores() -> int:
+    """Count the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def least_operations(worker: Worker, work: Work) -> float:
-    """What the task takes at the least, unless it is stopped."""
+    """Give a lower bound on the operations that a task takes, unless it is stopped."""
     task = work.task
     model = work.model
     if task.has_exchanges or task.kind == "keep":
@@ -36,16 +37,18 @@ def least_operations(worker: Worker, work: Work) -> float:
 
 
 class WorkerPool:
+    """Runs devices' tasks: small ones in this process and large ones in others, or all on a Dask cluster."""
+
     def __init__(self, workers: int = 1, dask: str | None = None) -> None:
         self._workers = workers
-        self._everything = bool(dask)
+        self._sends_everything = bool(dask)
         self._resources = ExitStack()
         self._executor = self._join(dask) if dask else None
 
     def start(self, worker: Worker, work: Work) -> Callable[[], Finished]:
-        """Returns what waits for the outcome."""
-        worth = self._everything or (self._workers > 1 and least_operations(worker, work) >= WORTH_SENDING)
-        if work.task.has_exchanges or not worth:  # Paused work cannot leave its process.
+        """Start the work, and return a function that waits for its outcome."""
+        is_sent = self._sends_everything or (self._workers > 1 and least_operations(worker, work) >= WORTH_SENDING)
+        if work.task.has_exchanges or not is_sent:  # Paused work cannot leave its process.
             return cache(partial(worker.perform, work))
         self._executor = self._executor or self._processes()
         future = self._executor.submit(worker.perform, work)
@@ -88,4 +91,4 @@ class WorkerPool:
 
 
 def _load() -> None:
-    """Running this on a worker proves that it can import the emulator."""
+    """Do nothing. Running this on a worker proves that it can import the emulator."""

@@ -1,4 +1,4 @@
-"""Carrying a board's serial line to an MQTT server. The board speaks MQTT itself.
+"""Carrying a board's serial line to an MQTT broker. The board speaks MQTT itself.
 
 It signs in with its own password, or by a certificate that the bridge holds for it.
 """
@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Bridge:
-    """`overhear` is given every line that the board prints with `tierfed: ` before it."""
+    """Connects one board's serial line to an MQTT broker, with a new connection for each CONNECT that the board sends.
+
+    `overhear` is given every line that the board prints with `tierfed: ` before it.
+    """
 
     def __init__(
         self, server: Server, *, ca: Path | None = None, overhear: Callable[[str], None] = lambda _: None
@@ -39,14 +42,15 @@ class Bridge:
         self._relay: Relay | None = None
         self._noise = b""
         self._told = ""
-        self._hung_up_at = self._heard_at = -math.inf
+        self._hung_up_at = -math.inf
+        self._heard_at = -math.inf
         self._longest_silence = math.inf
 
     def stop(self) -> None:
         self._stopping.set()
 
     def run(self, open_line: Callable[[], Line]) -> None:
-        """Until stopped. The line must open the first time; after that, it may come and go."""
+        """Carry the line until stopped. It must open the first time; after that, it may come and go."""
         line: Line | None = open_line()
         while line:
             try:
@@ -57,7 +61,7 @@ class Bridge:
             line = self._reopen(open_line)
 
     def carry(self, line: Line) -> None:
-        """Until stopped, or until the line fails with an `OSError`."""
+        """Carry an open line until stopped, or until it fails with an `OSError`."""
         framer = Framer()
         try:
             self._hang_up(line)  # The board may believe that an earlier bridge's connection still stands.
@@ -79,10 +83,11 @@ class Bridge:
         return None
 
     def _handle(self, piece: Connect | Packet | Noise, line: Line) -> None:
+        """Start a relay for a CONNECT, pass a packet on to it, and hang up on anything else."""
         if isinstance(piece, Connect):
             self._end_relay()
             self._relay = Relay(piece, line, self._server, self._tls, self._tell)
-            self._longest_silence = 1.5 * piece.keepalive or math.inf
+            self._longest_silence = 1.5 * piece.keepalive if piece.keepalive else math.inf
         elif isinstance(piece, Packet) and self._relay and self._relay.alive:
             self._relay.send(piece.packet)
         else:
@@ -93,7 +98,10 @@ class Bridge:
                 self._read_notices(piece.raw)
 
     def _read_notices(self, noise: bytes) -> None:
-        """Other noise is never shown, since a damaged CONNECT still holds a password."""
+        """Log the board's `tierfed: ` lines.
+
+        Other noise is never shown, since a damaged CONNECT still holds a password.
+        """
         *notices, rest = _NOTICE.split(self._noise + noise)
         self._noise = rest[-_LONGEST_NOTICE:]
         for notice in map(bytes.decode, notices[1::2]):
@@ -110,6 +118,7 @@ class Bridge:
         self._relay = None
 
     def _tell(self, level: int, news: str) -> None:
+        """Log some news, unless it is the same as the last."""
         if news != self._told:
             log.log(level, "%s", news)
         self._told = news

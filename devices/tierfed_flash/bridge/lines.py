@@ -7,16 +7,19 @@ from typing import Protocol
 from tierfed.errors import UsageError
 
 BAUD = 115_200
-PATIENCE = 0.1
+READ_TIMEOUT = 0.1
 _WRITE_TIMEOUT = 30
-_MOST = 4096
+_READ_SIZE = 4096
 
 
 class Line(Protocol):
-    """One thread may read while another writes. Both raise `OSError` once the line has gone."""
+    """A serial line to a board.
+
+    One thread may read while another writes. Both raise `OSError` once the line has gone.
+    """
 
     def read(self) -> bytes:
-        """What has arrived, or nothing after about `PATIENCE` seconds."""
+        """Return what has arrived, or nothing after about `READ_TIMEOUT` seconds."""
 
     def write(self, data: bytes) -> None: ...
 
@@ -24,7 +27,7 @@ class Line(Protocol):
 
 
 class SerialLine:
-    """A device such as /dev/ttyUSB0 or COM3, or one of pyserial's URLs."""
+    """A real serial port: a device such as /dev/ttyUSB0 or COM3, or one of pyserial's URLs."""
 
     def __init__(self, port: str, baud: int = BAUD) -> None:
         import serial
@@ -33,7 +36,7 @@ class SerialLine:
             self._port = serial.serial_for_url(
                 port,
                 baud,
-                timeout=PATIENCE,
+                timeout=READ_TIMEOUT,
                 write_timeout=None if "rfc2217:" in port else _WRITE_TIMEOUT,
                 exclusive=True,
             )
@@ -42,7 +45,10 @@ class SerialLine:
 
     def read(self) -> bytes:
         data = self._port.read(1)
-        while data and len(data) < _MOST and (waiting := self._port.in_waiting):
+        while data and len(data) < _READ_SIZE:
+            waiting = self._port.in_waiting
+            if not waiting:
+                break
             data += self._port.read(waiting)
         return data
 
@@ -58,11 +64,11 @@ class SocketLine:
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
-        connected.settimeout(PATIENCE)
+        connected.settimeout(READ_TIMEOUT)
 
     def read(self) -> bytes:
         try:
-            data = self._socket.recv(_MOST)
+            data = self._socket.recv(_READ_SIZE)
         except TimeoutError:
             return b""
         if not data:
@@ -81,6 +87,7 @@ class SocketLine:
 
 
 def _remedy(error: Exception) -> str:
+    """Say why a port did not open, and what to do about it."""
     from serial.tools.list_ports import comports
 
     match getattr(error, "errno", None):

@@ -1,4 +1,4 @@
-"""`tierfed bridge`."""
+"""The `tierfed bridge` command."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`tierfed flash`."""
+"""The `tierfed flash` command."""
 
 import os
 import sys
@@ -68,7 +68,10 @@ def flash(parser: ArgumentParser) -> Command:
 
 def _fill_wheels_or_flash(given: Namespace) -> None:
     with needs_extra("flash"):
-        (_fill_wheels if given.fill_wheels else _flash)(given)
+        if given.fill_wheels:
+            _fill_wheels(given)
+        else:
+            _flash(given)
 
 
 def _fill_wheels(given: Namespace) -> None:
@@ -94,11 +97,17 @@ def _action(given: Namespace) -> Literal["flash", "uninstall", "go back", "wait"
     return "go back" if given.go_back else "flash"
 
 
+def _seconds_to_wait(given: Namespace) -> int:
+    if given.wait is not None:
+        return int(given.wait)
+    return WAIT_FOR_FIRST_BOOT if given.wait_only else WAIT
+
+
 def _flash(given: Namespace) -> None:
     from tierfed_flash.provisioning import results
     from tierfed_flash.provisioning.flashing import flash_all
     from tierfed_flash.provisioning.inventory import read_inventory
-    from tierfed_flash.provisioning.request import Manner, Request
+    from tierfed_flash.provisioning.request import FlashOptions, Request
 
     request = Request(**{field.name: getattr(given, field.name, None) for field in fields(Request)})
     if given.inventory and (request.id or request.targets):
@@ -114,16 +123,17 @@ def _flash(given: Namespace) -> None:
     )
     if given.wait_only and given.wait == 0:
         raise UsageError("--wait-only with --wait 0 has nothing to do")
-    manner = Manner(
+    options = FlashOptions(
         action=_action(given),
         dry_run=given.dry_run,
-        wait=(WAIT_FOR_FIRST_BOOT if given.wait_only else WAIT) if given.wait is None else given.wait,
+        wait=_seconds_to_wait(given),
         watch=given.watch or environment("TIERFED_WATCH"),
         watch_credentials=given.watch_credentials,
         jobs=given.jobs,
         may_prompt=sys.stdin.isatty() and not given.inventory,
     )
-    found = flash_all(read_inventory(given.inventory, request) if given.inventory else [request], manner)
+    requests = read_inventory(given.inventory, request) if given.inventory else [request]
+    found = flash_all(requests, options)
     errors = [result.error for result in found if result.error]
     if given.json:
         print(results.to_json(found))

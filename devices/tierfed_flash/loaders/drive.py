@@ -18,6 +18,7 @@ _GONE = (errno.EIO, errno.ENODEV, errno.ENXIO, errno.ENOENT)
 
 
 def prepare(chip: Chip, port: str | None) -> Load:
+    """Check that `port` is the folder of a Pico's boot drive, and return the function that loads it."""
     if not port:
         raise UsageError(f"no drive is named; {_HOW}")
     drive = Path(port).absolute()
@@ -42,7 +43,8 @@ def _check(drive: Path, chip: Chip) -> None:
         info = (drive / "INFO_UF2.TXT").read_text("latin-1")
     except OSError:
         raise UsageError(f"{drive} is not a UF2 drive, as it has no INFO_UF2.TXT; {_HOW}") from None
-    board = found[1] if (found := re.search(r"^Board-ID: *(\S+)", info, re.MULTILINE)) else ""
+    found = re.search(r"^Board-ID: *(\S+)", info, re.MULTILINE)
+    board = found[1] if found else ""
     if board != "RPI-RP2":
         raise UsageError(f"{drive} belongs to a board of the kind {board!r}, and a {chip.name} shows as 'RPI-RP2'")
     if not os.access(drive, os.W_OK):

@@ -14,6 +14,7 @@ _APPLICATION = 0
 
 
 def esp_image(chip: Chip, path: Path) -> list[Part]:
+    """Read and check an application, and the bootloader and partition table beside it."""
     application = _program(path)
     chip.check_fit("image", application)
     bootloader = _beside(path, "bootloader.bin")
@@ -30,6 +31,7 @@ def esp_image(chip: Chip, path: Path) -> list[Part]:
 
 
 def _program(path: Path) -> bytes:
+    """Read a file, and check that it is a program for the ESP32."""
     file = read_file(path)
     if len(file) < 24 or file[0] != 0xE9:
         raise UsageError(f"{path} is not an ESP32 program; give the firmware.bin from the build's folder")
@@ -39,7 +41,10 @@ def _program(path: Path) -> bytes:
 
 
 def _beside(application: Path, name: str) -> Path:
-    """PlatformIO writes `name`, and the Arduino IDE puts the sketch's name before it."""
+    """Find a file that the build left beside the application.
+
+    PlatformIO writes `name`, and the Arduino IDE puts the sketch's name before it.
+    """
     if application.name.endswith(name):
         raise UsageError(f"{application} is not the application; give the firmware.bin beside it")
     for path in (application.with_name(f"{application.stem}.{name}"), application.with_name(name)):
@@ -49,6 +54,7 @@ def _beside(application: Path, name: str) -> Path:
 
 
 def _check_table(chip: Chip, path: Path) -> None:
+    """Refuse a partition table that does not have each of the chip's regions where tierfed expects it."""
     file = read_file(path)
     found: dict[str, Region] = {}
     for magic, kind, address, size, label in _ENTRY.iter_unpack(file[: len(file) - len(file) % _ENTRY.size]):

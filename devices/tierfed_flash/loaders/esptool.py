@@ -10,11 +10,12 @@ from tierfed_flash.chips import Chip
 from tierfed_flash.loaders import programs
 from tierfed_flash.loaders.images import Part
 
-_FAST = 460_800
-_SAFE = 115_200
+_FAST_BAUD = 460_800
+_SAFE_BAUD = 115_200
 
 
 def prepare(chip: Chip, port: str | None) -> programs.Load:
+    """Check the serial port and find esptool, and return the function that loads the chip."""
     serial = _serial_port(port)
     program = programs.find("esptool", "esptool.py", install="run `pip install esptool`")
     version = programs.run([program, "version"], {}, "check its installation")
@@ -30,15 +31,18 @@ def prepare(chip: Chip, port: str | None) -> programs.Load:
             programs.run([program, *options, write, *places], files, advice)
 
         try:
-            attempt(_FAST)
+            attempt(_FAST_BAUD)
         except RunError:
-            attempt(_SAFE)
+            attempt(_SAFE_BAUD)
 
     return load
 
 
 def _serial_port(port: str | None) -> str:
-    """Left alone, esptool would reset whatever is on each port in turn."""
+    """Check the serial port, which the user must name.
+
+    Left alone, esptool would reset whatever is on each port in turn.
+    """
     if not port:
         raise UsageError("name the board's serial port with --port, such as /dev/ttyUSB0 or COM3")
     if os.name == "nt":

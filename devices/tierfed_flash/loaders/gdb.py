@@ -12,17 +12,28 @@ ADDRESS = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:]+\]|):([0-9]{1,
 
 
 def prepare(chip: Chip, port: str | None) -> programs.Load:
-    """The server is not tried yet, because a connection halts the board."""
+    """Check the gdb server's address and find gdb, and return the function that loads the chip.
+
+    The server is not tried yet, because a connection halts the board.
+    """
     found = ADDRESS.fullmatch(port or "")
     if not found or not 0 < int(found[2]) < 1 << 16:
         raise UsageError("give the gdb server's address with --port, as HOST:PORT")
     address = f"{found[1] or 'localhost'}:{found[2]}"
     program = programs.find("gdb-multiarch", "arm-none-eabi-gdb", install="on Debian, install gdb-multiarch")
     commands = (
-        *("set architecture arm", "set tcp auto-retry off", "set remotetimeout 30", "exec-file flash.hex"),
+        "set architecture arm",
+        "set tcp auto-retry off",
+        "set remotetimeout 30",
+        "exec-file flash.hex",
         f"target remote tcp:{address}",
+        "monitor reset halt",
+        "load",
+        "compare-sections",
         # gdb carries on after an error, so each server ignores the other kind's word for a reset.
-        *("monitor reset halt", "load", "compare-sections", "monitor reset", "monitor system_reset", "detach"),
+        "monitor reset",
+        "monitor system_reset",
+        "detach",
     )
     command = [program, "-nx", "-batch", *(word for line in commands for word in ("-ex", line))]
 

@@ -10,8 +10,8 @@ from tierfed_flash.chips import Chip
 from tierfed_flash.loaders import uf2
 
 _LARGEST = 256 << 20
-_ARM = 40
-_LOAD = 1
+_ELF_MACHINE_ARM = 40
+_ELF_SEGMENT_LOAD = 1
 
 
 class Part(NamedTuple):
@@ -22,7 +22,7 @@ class Part(NamedTuple):
     contents: bytes
 
     def __repr__(self) -> str:
-        """Without the contents, which may hold passwords."""
+        """Describe the part without its contents, which may hold passwords."""
         return f"{self.name} ({len(self.contents):,} bytes at {self.address:#x})"
 
 
@@ -36,7 +36,7 @@ def read_file(path: Path) -> bytes:
 
 
 def arm_image(chip: Chip, path: Path) -> Part:
-    """From an ELF file, a UF2 file or a raw binary."""
+    """Read an Arm chip's image from an ELF file, a UF2 file or a raw binary, and check that the chip would start it."""
     file = read_file(path)
     region = chip.image
     try:
@@ -55,38 +55,45 @@ def arm_image(chip: Chip, path: Path) -> Part:
                 f"{path} writes from {address:#x} to {address + len(contents):#x}, and the {chip.name}'s image must "
                 f"lie between {region.address:#x} and {region.end:#x}"
             )
-        image = image.ljust(offset := address - region.address, b"\xff")
+        offset = address - region.address
+        image = image.ljust(offset, b"\xff")
         image[offset : offset + len(contents)] = contents
-    if not (_has_second_stage(image) if chip.name == "pico-w" else _has_vectors(image, region.address)):
+    would_start = _has_second_stage(image) if chip.name == "pico-w" else _has_vectors(image, region.address)
+    if not would_start:
         raise UsageError(f"the {chip.name} would not start from {path}; give an ELF, UF2 or raw image built for it")
     return Part(f"the image {path.name}", region.address, bytes(image))
 
 
 def _segments(elf: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each at its load address, which for initialised data is not where it runs."""
+    """Yield an ELF file's segments, each at its load address, which for initialised data is not where it runs."""
     try:
         machine, table, stride, count = struct.unpack_from("<18xH8xI10xHH", elf)
-        if elf[4:6] != b"\1\1" or machine != _ARM:
+        if elf[4:6] != b"\1\1" or machine != _ELF_MACHINE_ARM:
             raise ValueError("is not built for a 32-bit Arm processor")
         for index in range(count):
             kind, offset, address, size = struct.unpack_from("<II4xII", elf, table + index * stride)
-            if kind == _LOAD and size:
+            if kind == _ELF_SEGMENT_LOAD and size:
                 yield address, struct.unpack_from(f"{size}s", elf, offset)[0]
     except struct.error:
         raise ValueError("is cut short") from None
 
 
 def _has_vectors(image: bytearray, address: int) -> bool:
-    """A Cortex-M starts at the Thumb address in the image's second word."""
+    """Say whether the image has a reset vector. A Cortex-M starts at the Thumb address in the image's second word."""
     reset = int.from_bytes(image[4:8], "little")
     return reset % 2 == 1 and address < reset < address + len(image)
 
 
 def _has_second_stage(image: bytearray) -> bool:
-    """The RP2040's ROM runs the first 252 bytes only if their CRC-32/MPEG-2 follows them."""
+    """Say whether the image has a second-stage bootloader.
+
+    The RP2040's ROM runs the first 252 bytes only if their CRC-32/MPEG-2 follows them.
+    """
     crc = 0xFFFF_FFFF
     for byte in image[:252]:
         crc ^= byte << 24
         for _ in range(8):
-            crc = crc << 1 ^ (0x1_04C1_1DB7 if crc >> 31 else 0)
+            crc <<= 1
+            if crc >> 32:
+                crc ^= 0x1_04C1_1DB7
     return image[252:256] == crc.to_bytes(4, "little")

@@ -12,14 +12,18 @@ _LINE = 32
 
 
 def encode(parts: Iterable[Part]) -> bytes:
-    """Parts start at multiples of 32, and are padded to them: some flash takes only whole words."""
+    """Encode the parts as one Intel HEX file.
+
+    Parts start at multiples of 32, and are padded to them: some flash takes only whole words.
+    """
     records = []
     upper = None
     for part in parts:
         for offset in range(0, len(part.contents), _LINE):
             high, low = divmod(part.address + offset, 1 << 16)
             if high != upper:
-                records.append(_record(_UPPER_ADDRESS, 0, struct.pack(">H", upper := high)))
+                upper = high
+                records.append(_record(_UPPER_ADDRESS, 0, struct.pack(">H", upper)))
             records.append(_record(_DATA, low, part.contents[offset : offset + _LINE].ljust(_LINE, b"\xff")))
     return "".join([*records, _record(_END, 0, b"")]).encode()
 

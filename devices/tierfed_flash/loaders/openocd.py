@@ -10,6 +10,7 @@ _SCRIPTS = {"stm32f4": ("stlink", "stm32f4x"), "nrf51": ("cmsis-dap", "nrf51"), 
 
 
 def prepare(chip: Chip, port: str | None) -> programs.Load:
+    """Find OpenOCD, and return the function that loads the chip. `port` is a probe's serial number."""
     probe = ["-c", f"adapter serial {programs.check_probe(port)}"] if port else []
     program = programs.find("openocd", install="on Debian, install openocd")
     interface, target = _SCRIPTS[chip.name]

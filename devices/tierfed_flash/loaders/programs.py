@@ -19,8 +19,9 @@ from tierfed.util.names import printable
 from tierfed_flash.loaders.images import Part
 
 Load = Callable[[Sequence[Part]], None]
-PATIENCE = 600
-"""Seconds. The slowest probes write a megabyte in about a third of that."""
+"""A function that writes parts to a chip's flash, and restarts it."""
+TIMEOUT = 600
+"""The seconds that a program may take. The slowest probes write a megabyte in about a third of that."""
 _SWEEPER = "import sys; sys.stdin.read(); import shutil; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _FLASH_CONTENTS = re.compile(r"diff \d+ address")
 """How OpenOCD starts a line that quotes the bytes of a failed verification."""
@@ -31,7 +32,10 @@ class NotInstalled(UsageError):
 
 
 def find(*names: str, install: str) -> str:
-    """On the PATH, or in tierfed's own virtual environment."""
+    """Find the first of these programs, on the PATH or in tierfed's own virtual environment.
+
+    `install` says how to get it.
+    """
     folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     for name in names:
         if found := shutil.which(name, path=folders):
@@ -46,7 +50,10 @@ def check_probe(serial: str) -> str:
 
 
 def run(command: Sequence[str], files: Mapping[str, bytes], advice: str) -> str:
-    """Returns all that it printed."""
+    """Run a program in a private folder that holds `files`, and return all that it printed.
+
+    `advice` goes into the error if it fails.
+    """
     name = Path(command[0]).name
     try:
         with _private_folder() as folder:
@@ -61,10 +68,10 @@ def run(command: Sequence[str], files: Mapping[str, bytes], advice: str) -> str:
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                timeout=PATIENCE,
+                timeout=TIMEOUT,
             )
     except subprocess.TimeoutExpired:
-        raise RunError(f"{name} did not finish in {PATIENCE} seconds; {advice}") from None
+        raise RunError(f"{name} did not finish in {TIMEOUT} seconds; {advice}") from None
     except OSError as error:
         raise RunError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
@@ -74,7 +81,7 @@ def run(command: Sequence[str], files: Mapping[str, bytes], advice: str) -> str:
 
 @contextmanager
 def _private_folder() -> Iterator[str]:
-    """If tierfed is killed, the sweeper's input closes and it removes the folder."""
+    """Make a temporary folder. If tierfed is killed, the sweeper's input closes and it removes the folder."""
     with tempfile.TemporaryDirectory(prefix="tierfed-") as folder:
         command = [sys.executable, "-IS", "-c", _SWEEPER, folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as sweeper:
@@ -85,5 +92,6 @@ def _private_folder() -> Iterator[str]:
 
 
 def last_words(output: str) -> str:
+    """Quote the end of a program's output, without any line that shows the contents of flash."""
     lines = [line for line in output.splitlines() if line.strip() and not _FLASH_CONTENTS.search(line)]
     return "\n".join(f"  {printable(line)}" for line in lines[-12:])

@@ -12,6 +12,7 @@ _FROM_PACKS = {"stm32f4": "stm32f407vg"}
 
 
 def prepare(chip: Chip, port: str | None) -> programs.Load:
+    """Find pyOCD, and return the function that loads the chip. `port` is a probe's serial number."""
     probe = [f"--uid={programs.check_probe(port)}"] if port else []
     program = programs.find("pyocd", install="run `pip install pyocd`")
     target = _BUILT_IN.get(chip.name) or _installed_target(program, _FROM_PACKS[chip.name])
@@ -25,7 +26,10 @@ def prepare(chip: Chip, port: str | None) -> programs.Load:
 
 
 def _installed_target(program: str, part: str) -> str:
-    """Some versions of a pack add the package's letters to the part's name."""
+    """Find pyOCD's name for a part that comes in a pack.
+
+    Some versions of a pack add the package's letters to the part's name.
+    """
     listing = programs.run([program, "list", "--targets", f"--name={part}"], {}, "check its installation")
     if found := re.search(rf"^\s*({part}\w*)\s", listing, re.MULTILINE):
         return found[1]

@@ -15,12 +15,14 @@ _SECTOR = 4096
 
 
 def encode(pieces: Iterable[tuple[int, bytes]]) -> bytes:
-    """Each piece starts a sector, and is padded to whole ones: the ROM erases by block number (erratum RP2040-E14)."""
-    pages = [
-        (address + offset, contents[offset : offset + _PAGE].ljust(_PAGE, b"\xff"))
-        for address, contents in sorted(pieces)
-        for offset in range(0, len(contents) + -len(contents) % _SECTOR, _PAGE)
-    ]
+    """Encode addresses and their bytes as a UF2 file.
+
+    Each piece starts a sector, and is padded to whole ones: the ROM erases by block number (erratum RP2040-E14).
+    """
+    pages = []
+    for address, contents in sorted(pieces):
+        padded = contents + b"\xff" * (-len(contents) % _SECTOR)
+        pages += [(address + offset, padded[offset : offset + _PAGE]) for offset in range(0, len(padded), _PAGE)]
     return b"".join(
         _BLOCK.pack(MAGIC, _SECOND_MAGIC, _HAS_FAMILY, address, _PAGE, index, len(pages), RP2040, page, _LAST_MAGIC)
         for index, (address, page) in enumerate(pages)
@@ -28,7 +30,7 @@ def encode(pieces: Iterable[tuple[int, bytes]]) -> bytes:
 
 
 def decode(file: bytes) -> Iterator[tuple[int, bytes]]:
-    """Addresses and their bytes. A ValueError's text follows the file's name."""
+    """Yield a UF2 file's addresses and their bytes. A `ValueError`'s text is written to follow the file's name."""
     if len(file) % _BLOCK.size:
         raise ValueError("is cut short")
     for first, second, flags, address, size, _, count, family, page, last in _BLOCK.iter_unpack(file):

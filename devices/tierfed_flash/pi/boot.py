@@ -18,16 +18,20 @@ _FAT_TYPES = (0x04, 0x06, 0x0B, 0x0C, 0x0E)
 
 
 class Boot(Protocol):
+    """The files at the top of a boot partition."""
+
     def names(self) -> set[str]: ...
 
     def read(self, name: str) -> bytes: ...
 
     def write(self, name: str, contents: bytes) -> None: ...
 
-    def free(self) -> int: ...
+    def free(self) -> int:
+        """Count the bytes that are free."""
 
 
 def open_boot(path: Path) -> Boot:
+    """Open a mounted card's boot folder, or the boot partition in an image file."""
     if not path.exists():
         raise UsageError(f"{path} does not exist; name the card's boot folder, usually `bootfs`, or an .img file")
     if not (path.is_dir() or path.is_file()):
@@ -38,6 +42,8 @@ def open_boot(path: Path) -> Boot:
 
 
 class Folder:
+    """A boot partition that is mounted as a folder."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -55,7 +61,9 @@ class Folder:
 
 
 class Image:
-    """mtools works on the file itself, so nothing is mounted and nobody need be root."""
+    """A boot partition inside an image file. mtools works on the file itself, so nothing is mounted and nobody need be
+    root.
+    """
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -84,7 +92,8 @@ class Image:
         self._run("mcopy", "-o", "-", f"::{name}", given=contents)
 
     def free(self) -> int:
-        return int(b"".join(re.findall(rb"([\d ]+) bytes free", self._run("mdir", "::"))[-1].split()))
+        digit_groups = re.findall(rb"([\d ]+) bytes free", self._run("mdir", "::"))[-1]
+        return int(digit_groups.replace(b" ", b""))
 
     def _run(self, tool: str, *arguments: str, given: bytes = b"") -> bytes:
         done = subprocess.run([tool, "-i", self._place, *arguments], input=given, capture_output=True)

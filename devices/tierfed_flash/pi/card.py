@@ -18,7 +18,10 @@ _SPARE = 1 << 20
 
 
 def steps(path: Path, order: Order, request: Request) -> list[Step]:
-    """The first boot is hooked last, so a card that is pulled out early still starts as it would have."""
+    """Check the card, and return the steps that write to it.
+
+    The first boot is hooked last, so a card that is pulled out early still starts as it would have.
+    """
     boot = open_boot(path)
     layout = recognise(boot, path)
     kit = Kit(order, request, layout.system)
@@ -32,7 +35,8 @@ def steps(path: Path, order: Order, request: Request) -> list[Step]:
 
     def write_kit() -> None:
         _check_room(boot, path, kit)
-        kit.pack(packed := io.BytesIO())
+        packed = io.BytesIO()
+        kit.pack(packed)
         boot.write(KIT, packed.getvalue())
         boot.write(hooks.SCRIPT, (SCRIPTS / "first-boot.sh").read_bytes())
 
@@ -45,7 +49,7 @@ def steps(path: Path, order: Order, request: Request) -> list[Step]:
 
 
 def _hooked(boot: Boot, layout: Layout) -> dict[str, str]:
-    """The files that must change, in the order in which it is safe to write them."""
+    """Give the new text of each file that must change, in the order in which it is safe to write them."""
     old = {name: _text(boot, name) for name in boot.names() & {"user-data", "firstrun.sh", "cmdline.txt"}}
     if layout.cloud_init:
         new = {"user-data": hooks.in_user_data(old["user-data"])}
@@ -62,7 +66,9 @@ def _text(boot: Boot, name: str) -> str:
 
 
 def _check_room(boot: Boot, path: Path, kit: Kit) -> None:
-    if (needed := kit.size() + _SPARE) > (free := boot.free()):
+    needed = kit.size() + _SPARE
+    free = boot.free()
+    if needed > free:
         raise UsageError(
             f"{path} has {free / 1e6:,.1f} MB free, and needs {needed / 1e6:,.1f}; "
             "leave out --data or --wheels, and bring them later with --ssh"

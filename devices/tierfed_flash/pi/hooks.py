@@ -22,7 +22,10 @@ exit 0
 
 
 def in_firstrun(script: str | None) -> str:
-    """Right at the top: on its way in, Bookworm cuts off the end of Imager's script."""
+    """Add the command to `firstrun.sh`, or make one.
+
+    It goes right at the top: on its way in, Bookworm cuts off the end of Imager's script.
+    """
     first, _, rest = (script or _OWN_FIRSTRUN).partition("\n")
     if not re.fullmatch(r"#!\S*(/env )?/?\S*\b(ba|da)?sh( -\w+)?", first):
         raise UsageError("the card's firstrun.sh is not a shell script with Unix line ends; write the card again")
@@ -30,7 +33,7 @@ def in_firstrun(script: str | None) -> str:
 
 
 def in_cmdline(line: str) -> str:
-    """The kernel reads only the first line."""
+    """Have `cmdline.txt` start `firstrun.sh`. The kernel reads only the first line."""
     if len(line.strip().splitlines()) != 1:
         raise UsageError("the card's cmdline.txt must be a single line")
     runs = [word for word in line.split() if word.startswith(("systemd.run=", "systemd.unit="))]
@@ -42,7 +45,10 @@ def in_cmdline(line: str) -> str:
 
 
 def in_user_data(text: str) -> str:
-    """At the head of `runcmd`. The text is edited, and not written anew, so that its comments stay."""
+    """Add the command at the head of `runcmd` in cloud-init's `user-data`.
+
+    The text is edited, and not written anew, so that its comments stay.
+    """
     config = _load(text)
     commands = config.get("runcmd") or []
     if _RUNCMD in commands:
@@ -61,13 +67,15 @@ def _load(text: str) -> dict[str, Any]:
         config = yaml.safe_load(text) or {}
     except (yaml.YAMLError, ValueError) as error:  # Its own message quotes the line, which may hold a password.
         mark = getattr(error, "problem_mark", None)
-        raise UsageError("the card's user-data is not YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
+        where = f", at line {mark.line + 1}" if mark else ""
+        raise UsageError(f"the card's user-data is not YAML{where}") from None
     if not isinstance(config, dict) or not isinstance(config.get("runcmd") or [], list):
         raise UsageError("the card's user-data must hold keys, and its runcmd a list")
     return config
 
 
 def _with_command(text: str) -> str:
+    """Insert the command into the text, whether `runcmd` is missing, empty, a flow list or a block list."""
     document = yaml.compose(text, yaml.SafeLoader)
     pairs = document.value if isinstance(document, yaml.MappingNode) else []
     found = next((value for key, value in pairs if key.value == "runcmd"), None)

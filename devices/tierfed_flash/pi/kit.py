@@ -1,7 +1,7 @@
-"""All that a Pi needs to set itself up, as one tar file.
+"""All that a Pi needs to set itself up, as source tar file.
 
 install.sh        builds the client, as root
-switch.sh         starts it, and can go back to the one before
+switch.sh         starts it, and can go back to the source before
 release           names the program, by a digest of all that goes into it
 program/          the agent's wheel, or the C client's sources. Left out if the Pi has that release
 wheels/           the agent's dependencies, from a wheel cache
@@ -34,8 +34,10 @@ _DATA_SUFFIXES = (".npz", ".csv", ".tsv", ".txt")
 
 
 class Kit:
+    """The files for source Pi, by their names in the tar file."""
+
     def __init__(self, order: Order, request: Request, system: System, installed: str | None = None) -> None:
-        """`installed` is the release that the Pi has."""
+        """Gather the files. `installed` is the release that the Pi has."""
         self.files: dict[str, bytes | Path] = {
             "install.sh": SCRIPTS / "install.sh",
             "switch.sh": SCRIPTS / "switch.sh",
@@ -56,14 +58,18 @@ class Kit:
         self.contents = system.client
         if system.runs_agent and self.release != installed:
             self.contents += f", with dependencies from {request.wheels or 'the internet'}"
-        self.contents += f"; give it the samples in {order.data}" * bool(order.data)
+        if order.data:
+            self.contents += f"; give it the samples in {order.data}"
 
     def preparations(self) -> list[Step]:
+        """List the steps that must run before the kit is packed."""
         return self._cache.steps() if self._cache else []
 
     def size(self) -> int:
-        """At most, once the preparations have run."""
-        sizes = [len(one) if isinstance(one, bytes) else one.stat().st_size for one in self._entries().values()]
+        """Give an upper bound on the tar file's bytes, once the preparations have run."""
+        sizes = [
+            len(source) if isinstance(source, bytes) else source.stat().st_size for source in self._entries().values()
+        ]
         return sum(sizes) + 4 * tarfile.BLOCKSIZE * len(sizes) + tarfile.RECORDSIZE
 
     def pack(self, output: IO[bytes]) -> None:
@@ -77,10 +83,12 @@ class Kit:
                     archive.addfile(entry, file)
 
     def _entries(self) -> dict[str, bytes | Path]:
-        return self.files | {f"wheels/{path.name}": path for path in (self._cache.wheels() if self._cache else ())}
+        wheels = self._cache.wheels() if self._cache else []
+        return self.files | {f"wheels/{path.name}": path for path in wheels}
 
 
 def _for_agent(order: Order) -> dict[str, bytes | Path]:
+    """Gather the agent's settings, credentials and data. With a bundle, the data is checked too."""
     files: dict[str, bytes | Path] = {"etc/environment": service.environment(order).encode()}
     if own := order.server.credentials:
         files["etc/credentials.pem"] = replace(own, mqtt=str(order.server)).to_file()
@@ -98,12 +106,14 @@ def _data_files(data: Path) -> list[Path]:
         raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
     paths = sorted(data.iterdir()) if data.is_dir() else [data]
     visible = [path for path in paths if path.is_file() and not path.name.startswith((".", "~$"))]
-    if not (found := [path for path in visible if path.suffix.lower() in _DATA_SUFFIXES]):
+    found = [path for path in visible if path.suffix.lower() in _DATA_SUFFIXES]
+    if not found:
         raise UsageError(f"{data} is not data; name a .npz, .csv or .txt file, or a folder of them")
     return found
 
 
 def _for_c_client(order: Order) -> dict[str, bytes | Path]:
+    """Gather the C client's settings and samples."""
     if order.server.tls:
         remedy = "enroll it with --sign-in plain" if order.server.credentials else "write mqtt://"
         raise UsageError(f"a 32-bit Pi gets the C client, which has no TLS; {remedy}, or use a 64-bit system")

@@ -15,18 +15,21 @@ _FIRST_BOOKWORM = "2023-10-10"
 _FIRST_TRIXIE = "2025-10-01"
 _NEW_BOOKWORM = "init=/usr/lib/raspberrypi-sys-mods/firstboot"
 _NEW_TRIXIE = "resize"
-"""Words of `cmdline.txt`, which the first boot takes out."""
+"""These two are words of a fresh card's `cmdline.txt`, which the first boot takes out."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A release of Raspberry Pi OS, and the way in which its first boot is set up."""
+
     name: str
     system: System
     cloud_init: bool
-    """Or else `firstrun.sh`."""
+    """Whether cloud-init sets it up, and not `firstrun.sh`."""
 
 
 def recognise(boot: Boot, path: Path) -> Layout:
+    """Tell which Raspberry Pi OS a boot partition starts, and refuse any whose first boot is not known."""
     names = boot.names()
     issue = "issue.txt" in names and re.match(rb"Raspberry Pi reference (\d{4}-\d\d-\d\d)", boot.read("issue.txt"))
     if not issue or not {"cmdline.txt", "config.txt"} <= names:
@@ -53,7 +56,10 @@ def recognise(boot: Boot, path: Path) -> Layout:
 
 
 def _layout(date: str, names: set[str], words: list[str]) -> Layout | None:
-    """Older releases are still being built, so the date is not enough. Bullseye has no initramfs."""
+    """Tell the release, if it is one that is known.
+
+    Older releases are still being built, so the date is not enough. Bullseye has no initramfs.
+    """
     if date < _FIRST_BOOKWORM or not any(name.startswith("initramfs") for name in names):
         return None
     if date < _FIRST_TRIXIE or _NEW_BOOKWORM in words:

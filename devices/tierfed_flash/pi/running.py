@@ -13,14 +13,16 @@ from tierfed_flash.pi.system import System
 from tierfed_flash.provisioning.request import Request
 
 FORMAT = "1"
-"""Of `/opt/tierfed`, as `install.sh` lays it out."""
+"""The version of the layout of `/opt/tierfed`, as `install.sh` makes it."""
 VENV_BYTES = 400 * 10**6
-_BRIEF = 120
-_INSTALLING = 3600
-_QUICK = ("survey", "journal")
+_QUICK_TIMEOUT = 120
+_INSTALL_TIMEOUT = 3600
+_QUICK_JOBS = ("survey", "journal")
 
 
 class RunningPi:
+    """A Pi that is reached over SSH. It is surveyed at once, and changed only by the steps that are made here."""
+
     def __init__(self, request: Request, may_prompt: bool) -> None:
         self._request = request
         self._password = request.sudo_password or ""
@@ -31,18 +33,28 @@ class RunningPi:
         self._need("systemd", f"{self._name} is not a Linux system with systemd")
         remedy = "correct TIERFED_SUDO_PASSWORD" if self._password else "put its password in TIERFED_SUDO_PASSWORD"
         self._need("root", f"{self._name} cannot use sudo; {remedy}, or log in as another user")
-        if (found := self._facts.get("format") or FORMAT) != FORMAT:
+        found = self._facts.get("format") or FORMAT
+        if found != FORMAT:
             raise UsageError(f"{self._name} has an installation of format {found}; flash it with a newer tierfed")
 
     def install(self, order: Order) -> list[Step]:
+        """Check that the Pi has room, and return the steps that install or upgrade its client and start it."""
         self._ssh.passwords.append(order.server.password)
         installed = self._facts.get("release")
         system = self._system()
         kit = Kit(order, self._request, system, installed)
-        needed = 2 * kit.size() + VENV_BYTES * (system.runs_agent and kit.release != installed)
-        if (free := int(self._facts.get("free") or 0) * 1024) < needed:
+        needed = 2 * kit.size()
+        if system.runs_agent and kit.release != installed:
+            needed += VENV_BYTES
+        free = int(self._facts.get("free") or 0) * 1024
+        if free < needed:
             raise UsageError(f"{self._name} has {free // 10**6:,} MB free, and needs {needed // 10**6 + 1:,}")
-        verb = "install" if not installed else "keep" if installed == kit.release else "upgrade to"
+        if not installed:
+            verb = "install"
+        elif installed == kit.release:
+            verb = "keep"
+        else:
+            verb = "upgrade to"
         return [
             *kit.preparations(),
             Step(f"On {self._name}, {verb} {kit.contents}", partial(self._change, "receive", kit)),
@@ -50,11 +62,13 @@ class RunningPi:
         ]
 
     def discard_previous(self) -> list[Step]:
+        """Return the step that removes the earlier client, if there was one. It is for when the new one has joined."""
         if not self._facts.get("service"):
             return []
         return [Step("Remove the earlier client", partial(self._change, "switch keep"))]
 
     def go_back(self) -> Retreat:
+        """Roll back to the earlier client at once, after a flash that has failed."""
         if not self._has_switched:
             return Retreat(is_complete=True)
         if not self._facts.get("service"):
@@ -67,6 +81,7 @@ class RunningPi:
         return Retreat(True, "It has gone back to its earlier client, settings and data.")
 
     def restore_previous(self) -> list[Step]:
+        """Return the step that rolls back to the earlier client, for `--go-back`."""
         self._need("previous", f"{self._name} has no earlier client; one is kept only until its successor has joined")
         says = f"On {self._name}, go back to the earlier client, settings and data"
         return [Step(says, partial(self._change, "switch go_back"))]
@@ -89,6 +104,7 @@ class RunningPi:
         self._change("switch start_next")
 
     def _system(self) -> System:
+        """Tell the Pi's system from the survey, and check that it has what its client needs."""
         facts = self._facts
         if facts.get("bits") not in ("32", "64"):
             raise RunError(f"{self._name} did not say whether it is a 32-bit or a 64-bit system")
@@ -101,6 +117,7 @@ class RunningPi:
         return system
 
     def _need(self, fact: str, complaint: str) -> None:
+        """Raise the complaint, unless the survey found that fact."""
         if not self._facts.get(fact):
             raise UsageError(complaint)
 
@@ -108,11 +125,11 @@ class RunningPi:
         self._run(job, kit)
 
     def _run(self, job: str, kit: Kit | None = None) -> str:
-        """One of the functions in `remote.sh`."""
+        """Run one of the functions in `remote.sh` on the Pi, and return what it prints."""
         with tempfile.TemporaryFile() as given:
             given.write(self._password.encode(errors="surrogateescape") + b"\n")
             if kit:
                 kit.pack(given)
             given.seek(0)
-            seconds = _BRIEF if job in _QUICK else _INSTALLING
+            seconds = _QUICK_TIMEOUT if job in _QUICK_JOBS else _INSTALL_TIMEOUT
             return self._ssh.run((SCRIPTS / "remote.sh").read_text() + job, given, seconds)

@@ -41,6 +41,7 @@ WantedBy=multi-user.target
 
 
 def unit(order: Order, request: Request, system: System) -> str:
+    """Write the text of the systemd unit that runs the Pi's client."""
     options = {"battery-file": request.battery_file}
     if request.battery_file and not request.battery_file.startswith("/"):
         raise UsageError(f"--battery-file {request.battery_file} is a path on the Pi; start it with /")
@@ -59,8 +60,12 @@ def unit(order: Order, request: Request, system: System) -> str:
 
 
 def environment(order: Order) -> str:
-    """Only root can read this, where anyone can read a unit or a command line."""
-    if (server := order.server).credentials:
+    """Write the text of the service's environment file, which holds any password.
+
+    Only root can read this, where anyone can read a unit or a command line.
+    """
+    server = order.server
+    if server.credentials:
         return ""
     account = ":".join(
         quote(part, safe="", errors="surrogateescape") for part in (server.username, server.password) if part
@@ -68,11 +73,14 @@ def environment(order: Order) -> str:
     url = str(server).replace("://", f"://{account}@") if account else str(server)
     if not url.isprintable() or set(url) & set(" \"'\\"):
         raise UsageError(f"{server.host!r} is not the name of a host")
-    return f"TIERFED_MQTT={url}\n" + "SSL_CERT_FILE=/etc/tierfed/ca.pem\n" * bool(order.ca)
+    text = f"TIERFED_MQTT={url}\n"
+    if order.ca:
+        text += "SSL_CERT_FILE=/etc/tierfed/ca.pem\n"
+    return text
 
 
 def _quoted(name: str, value: str) -> str:
-    """One word of `ExecStart`, in which systemd will expand nothing."""
+    """Quote a value as one word of `ExecStart`, in which systemd will expand nothing."""
     if not value.isprintable():
         raise UsageError(f"--{name} holds a control character")
     return '"' + value.translate(str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$", "@": "\\x40"})) + '"'

@@ -20,9 +20,12 @@ _REMEDIES = {
 
 
 class Ssh:
+    """The way to one Pi, by the system's `ssh`."""
+
     def __init__(self, destination: str, config: Path | None, may_prompt: bool, passwords: Sequence[str | None]):
-        """`passwords` are struck from whatever the Pi says."""
-        if not (parts := _DESTINATION.fullmatch(destination)):
+        """Check the destination, without connecting yet. `passwords` are struck from whatever the Pi says."""
+        parts = _DESTINATION.fullmatch(destination)
+        if not parts:
             raise UsageError("write the ssh address as HOST, USER@HOST or USER@HOST:PORT, with no password")
         if not shutil.which("ssh"):
             raise UsageError("ssh is not installed; on Debian, install openssh-client")
@@ -32,12 +35,18 @@ class Ssh:
         self.destination = destination
         self.passwords = list(passwords)
         self._command = ["ssh", "-T", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=15"]
-        for flag, value in (("-F", config), ("-l", user), ("-p", port), ("-o", not may_prompt and "BatchMode=yes")):
-            self._command += [flag, str(value)] if value else []
+        for flag, value in (("-F", config), ("-l", user), ("-p", port)):
+            if value:
+                self._command += [flag, str(value)]
+        if not may_prompt:
+            self._command += ["-o", "BatchMode=yes"]
         self._command += ["--", name or address]
 
     def run(self, script: str, given: IO[bytes], seconds: int) -> str:
-        """What the script prints. `given` is its standard input, which is the only way in for a secret."""
+        """Run a script on the Pi, and return what it prints.
+
+        `given` is its standard input, which is the only way in for a secret.
+        """
         command = [*self._command, shlex.join(["sh", "-c", script])]
         try:
             done = subprocess.run(command, stdin=given, capture_output=True, timeout=seconds)

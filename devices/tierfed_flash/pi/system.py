@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class System:
+    """A Pi's architecture and its version of Python."""
+
     machine: str
     bits: int
-    """Of its programs. A 32-bit Raspberry Pi OS may well run a 64-bit kernel."""
+    """The word size of its programs. A 32-bit Raspberry Pi OS may well run a 64-bit kernel."""
     python: str
 
     @property
     def runs_agent(self) -> bool:
-        """onnxruntime has no 32-bit build."""
+        """Whether it gets the Python agent, and not the C client. onnxruntime has no 32-bit build."""
         return self.bits == 64
 
     @property

@@ -1,4 +1,4 @@
-"""A wheel of the agent, packed from the copy of tierfed that is running. No index has one."""
+"""A wheel of the agent, packed from the copy of tierfed that is running. No index has entry."""
 
 import base64
 import hashlib
@@ -14,12 +14,12 @@ _FOR_AGENT = re.compile(r"""([^;]+)(?:; *extra == ['"]agent['"])?""")
 
 
 def requirements() -> list[str]:
-    """Those of tierfed itself and of its `agent` extra."""
+    """List the requirements of tierfed itself and of its `agent` extra."""
     return sorted(found[1] for found in map(_FOR_AGENT.fullmatch, distribution("tierfed").requires or ()) if found)
 
 
 def agent_wheel() -> tuple[str, bytes]:
-    """Its file name and contents. The same code always gives the same bytes."""
+    """Pack the wheel, and return its file name and contents. The same code always gives the same bytes."""
     contents = {}
     for package in _PACKAGES:
         folder = Path(str(files(package)))
@@ -30,13 +30,15 @@ def agent_wheel() -> tuple[str, bytes]:
     record = f"{name}.dist-info/RECORD"
     entries = [f"{path},sha256={_digest(data)},{len(data)}\n" for path, data in contents.items()]
     contents[record] = "".join([*entries, f"{record},,\n"]).encode()
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
         for file, data in contents.items():
             archive.writestr(zipfile.ZipInfo(file), data, zipfile.ZIP_DEFLATED)
     return f"{name}-py3-none-any.whl", packed.getvalue()
 
 
 def _metadata() -> dict[str, list[str]]:
+    """Give the lines of each file in the wheel's `.dist-info` folder, apart from `RECORD`."""
     installed = distribution("tierfed")
     commands = installed.entry_points.select(group="tierfed.commands")
     return {
@@ -50,7 +52,7 @@ def _metadata() -> dict[str, list[str]]:
             "[console_scripts]",
             "tierfed = tierfed.cli:main",
             "[tierfed.commands]",
-            *(f"{one.name} = {one.value}" for one in commands if one.module.startswith("tierfed_agent.")),
+            *(f"{entry.name} = {entry.value}" for entry in commands if entry.module.startswith("tierfed_agent.")),
         ],
     }
 

@@ -14,11 +14,16 @@ from tierfed_flash.pi.system import System
 from tierfed_flash.pi.wheel import requirements
 
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 35)))
-"""pip takes only those that are named. Every system with Python 3.11 has glibc 2.34 or later."""
+"""The platform tags to ask for, since pip takes only those that are named.
+
+Every system with Python 3.11 has glibc 2.34 or later.
+"""
 _filling = threading.Lock()
 
 
 class WheelCache:
+    """The folder of wheels for one kind of Pi and one set of requirements."""
+
     def __init__(self, root: Path, system: System) -> None:
         if root.exists() and not root.is_dir():
             raise UsageError(f"{root} is a file; a wheel cache is a folder")
@@ -27,7 +32,7 @@ class WheelCache:
 
     @property
     def is_full(self) -> bool:
-        """The folder appears whole, or not at all."""
+        """Whether the wheels have been downloaded. The folder appears whole, or not at all."""
         return self.folder.is_dir()
 
     def wheels(self) -> list[Path]:

@@ -7,7 +7,10 @@ from tierfed.errors import UsageError
 
 
 def connection(name: str, password: str | None) -> bytes:
-    """The name is written as numbers and the password as its WPA key, so neither needs escaping."""
+    """Write a NetworkManager connection file.
+
+    The name is written as numbers and the password as its WPA key, so neither needs escaping.
+    """
     ssid = name.encode(errors="surrogateescape")
     if len(ssid) > 32:
         raise UsageError(f"the Wi-Fi name takes {len(ssid)} bytes, and may take 32")
@@ -21,7 +24,10 @@ def connection(name: str, password: str | None) -> bytes:
 
 
 def country(given: str | None, cmdline: str) -> str:
-    """A Pi's radio stays off until it has one. Imager writes it to `cmdline.txt`."""
+    """Choose the Wi-Fi country's code: the one that is given, or else the card's.
+
+    A Pi's radio stays off until it has one. Imager writes it to `cmdline.txt`.
+    """
     imagers = re.search(r"cfg80211\.ieee80211_regdom=(\S*)", cmdline)
     code = given or (imagers[1] if imagers else "")
     if not re.fullmatch("[A-Za-z]{2}", code):
@@ -30,8 +36,10 @@ def country(given: str | None, cmdline: str) -> str:
 
 
 def _key(ssid: bytes, password: str) -> str:
+    """Derive the WPA key from a password, unless that is a key already."""
     if re.fullmatch("[0-9A-Fa-f]{64}", password):
         return password
-    if not 8 <= len(phrase := password.encode(errors="surrogateescape")) <= 63:
+    phrase = password.encode(errors="surrogateescape")
+    if not 8 <= len(phrase) <= 63:
         raise UsageError("a Wi-Fi password has 8 to 63 characters")
     return hashlib.pbkdf2_hmac("sha1", phrase, ssid, 4096, 32).hex()

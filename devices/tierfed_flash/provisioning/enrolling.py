@@ -18,28 +18,31 @@ from tierfed.site.site import Site
 from tierfed.util.names import suggest
 from tierfed_flash.order import Order, Retreat, Step
 from tierfed_flash.provisioning.plans import Plan, plan
-from tierfed_flash.provisioning.request import Manner, Request
-from tierfed_flash.provisioning.watching import PATIENCE
+from tierfed_flash.provisioning.request import FlashOptions, Request
+from tierfed_flash.provisioning.watching import CONNECT_TIMEOUT
 
 
-def plan_with_enrolment(request: Request, state: Path, manner: Manner) -> tuple[Order, Plan]:
+def plan_with_enrolment(request: Request, state: Path, options: FlashOptions) -> tuple[Order, Plan]:
+    """Issue credentials for a device, and plan its flashing with the steps that admit them and revoke its old ones."""
     if request.credentials:
         raise UsageError("--enroll makes new credentials; give either that or --credentials")
     site = Site(state)
-    if manner.action == "wait":
-        return _plan_waiting(request, site, manner)
+    if options.action == "wait":
+        return _plan_waiting(request, site, options)
     if not request.id:
         raise UsageError("name the device with --id")
-    if (sign_in := request.sign_in or ("password" if request.board else "certificate")) not in SIGN_INS:
+    usual = "password" if request.board else "certificate"
+    sign_in = request.sign_in or usual
+    if sign_in not in SIGN_INS:
         raise UsageError(f"a device cannot sign in by {sign_in!r}; {suggest(sign_in, SIGN_INS)}")
     if sign_in == "certificate" and request.board:
         raise UsageError("a microcontroller holds no certificate; use --sign-in password")
     account, issued = site.issue(request.id, cast(SignIn, sign_in))
     order = request.order(issued)
     earlier = site.roll().valid_accounts(account.id)
-    if earlier and request.board and order.wifi and request.mqtt and manner.wait and not manner.watch:
+    if earlier and request.board and order.wifi and request.mqtt and options.wait and not options.watch:
         _check_address(order)
-    planned = plan(request, order, manner)
+    planned = plan(request, order, options)
     enrol = Step(f"Enroll it in {site.folder}, to sign in by {sign_in}", partial(site.admit, account))
     planned = replace(planned, steps=[enrol, *planned.steps])
     if not earlier:
@@ -53,10 +56,11 @@ def plan_with_enrolment(request: Request, state: Path, manner: Manner) -> tuple[
     )
 
 
-def _plan_waiting(request: Request, site: Site, manner: Manner) -> tuple[Order, Plan]:
+def _plan_waiting(request: Request, site: Site, options: FlashOptions) -> tuple[Order, Plan]:
+    """Plan for `--wait-only`: watch with the gateway's credentials, and then revoke the device's outdated ones."""
     gateway = site.gateway()
     order = replace(request, mqtt=str(gateway)).order(gateway.credentials)
-    planned = plan(request, order, manner)
+    planned = plan(request, order, options)
     if len(site.roll().valid_accounts(order.id)) < 2:
         return order, planned
     revoke = Step("Revoke any credentials from before those that it uses", partial(_revoke_outdated, site, order.id))
@@ -64,7 +68,10 @@ def _plan_waiting(request: Request, site: Site, manner: Manner) -> tuple[Order, 
 
 
 def _revoke_outdated(site: Site, device: str) -> None:
-    """A report does not say which credentials sent it, and the device may still be running on its old card."""
+    """Revoke the credentials from before those with which the device last signed in.
+
+    A report does not say which credentials sent it, and the device may still be running on its old card.
+    """
     accounts = site.roll().valid_accounts(device)
     users = [account.user for account in accounts]
     in_use = SignIns(site.folder.parent).last_user(device)
@@ -73,7 +80,10 @@ def _revoke_outdated(site: Site, device: str) -> None:
 
 
 def _go_back(planned: Plan, site: Site, account: Account) -> Retreat:
-    """The new credentials are revoked only if it is certain that the device does not depend on them."""
+    """Roll the device back.
+
+    The new credentials are revoked only if it is certain that the device does not depend on them.
+    """
     retreat = planned.go_back()
     if retreat.is_complete:
         site.withdraw([account])
@@ -81,6 +91,7 @@ def _go_back(planned: Plan, site: Site, account: Account) -> Retreat:
 
 
 def _credentials_left(site: Site, device: str) -> str:
+    """Tell the user how to revoke the device's earlier credentials, if any are still valid."""
     if len(site.roll().valid_accounts(device)) < 2:
         return ""
     command = shlex.join(["tierfed", "revoke", device, "--earlier", "--state", str(site.folder.parent)])
@@ -91,9 +102,12 @@ def _credentials_left(site: Site, device: str) -> str:
 
 
 def _check_address(order: Order) -> None:
-    """A board has room for one set of settings, so it cannot go back from an address that is mistyped."""
+    """Refuse an MQTT broker that this machine cannot reach.
+
+    A board has room for one set of settings, so it cannot go back from an address that is mistyped.
+    """
     try:
-        socket.create_connection((order.server.host, order.server.port), PATIENCE).close()
+        socket.create_connection((order.server.host, order.server.port), CONNECT_TIMEOUT).close()
     except OSError as error:
         raise UsageError(
             f"cannot reach {order.server} ({error.strerror or error}), so the board keeps its settings. "

@@ -18,19 +18,23 @@ from tierfed_flash.provisioning.request import Request
 
 COLUMNS = get_type_hints(Request)
 _EXACT = ("mqtt_password", "wifi", "wifi_password", "sudo_password")
+"""The columns whose cells are taken exactly as they are written."""
 _UNSEEN = re.compile("[\x00-\x1f\x7f\xa0]")
 _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+")
+"""What a spreadsheet makes of a long number, such as 1.2E+15."""
 _QUOTED_ROW = re.compile(r"""(?:(?<=columns, but )|(?<=\d: ))(['"]).*\1(?= has \d+; | is data with)""")
 log = logging.getLogger(__name__)
 
 
 class BadRow(NamedTuple):
+    """A row that could not be read. It fails alone, and the other devices are still flashed."""
+
     id: str
     error: UsageError
 
 
 def read_inventory(path: Path, defaults: Request) -> list[Request | BadRow]:
-    """`defaults` fills the empty cells. Paths are relative to the file."""
+    """Read a request from each row. `defaults` fills the empty cells, and paths are relative to the file."""
     if not is_csv(path):
         raise UsageError(f"{path} is not a .csv or .tsv file; save it as CSV UTF-8")
     with reading(path), _rows_unquoted():
@@ -48,6 +52,7 @@ def read_inventory(path: Path, defaults: Request) -> list[Request | BadRow]:
 
 @contextmanager
 def _rows_unquoted() -> Iterator[None]:
+    """Take any quoted row out of the CSV reader's errors."""
     try:
         yield
     except UsageError as error:
@@ -55,7 +60,7 @@ def _rows_unquoted() -> Iterator[None]:
 
 
 def _places(path: Path, header: Sequence[str]) -> dict[str, int]:
-    """Where each known column is. `Wi-Fi password` is `wifi_password`."""
+    """Find where each known column is. The heading `Wi-Fi password` counts as `wifi_password`."""
     names = [re.sub("[ _-]+", "_", fold(name).replace("wi-fi", "wifi")) for name in header]
     if "id" not in names:
         raise UsageError(f"{path} has no column `id`; start it with a line such as `id,ssh,tier`")
@@ -82,6 +87,7 @@ def _request(path: Path, line: int, cells: dict[str, str], defaults: Request) ->
 
 
 def _value(folder: Path, name: str, cell: str) -> Any:
+    """Check a cell, and turn it into the value of the request's field of that name."""
     if _ROUNDED.fullmatch(cell.strip()):
         raise UsageError(f"a spreadsheet has rounded the {name} as a number; format the column as text, and retype it")
     if name in _EXACT and cell != cell.strip():
@@ -92,22 +98,26 @@ def _value(folder: Path, name: str, cell: str) -> Any:
         return cell
     if COLUMNS[name] == Path | None:
         return folder / os.path.expanduser(cell.strip())  # noqa: PTH111 - pathlib's raises for an unknown user
-    return (
-        fold(cell)
-        if name in ("board", "via", "sign_in")
-        else tidy(cell)
-        if name in ("id", "ssh", "tier")
-        else cell.strip()
-    )
+    if name in ("board", "via", "sign_in"):
+        return fold(cell)
+    if name in ("id", "ssh", "tier"):
+        return tidy(cell)
+    return cell.strip()
 
 
 def _refuse_repeats(path: Path, requests: dict[int, Request | BadRow]) -> None:
-    """Two devices with one id would knock each other off the server, and one place can hold only one device."""
+    """Refuse two rows with the same id or the same place.
+
+    Two devices with one id would knock each other off the MQTT broker, and one place can hold only one device.
+    """
     first: dict[tuple[str, object], int] = {}
     for line, request in requests.items():
         if isinstance(request, Request):
             card = request.card and request.card.resolve()
             board = request.board and (request.board, request.port)
             for what, value in (("id", request.id), ("ssh", request.ssh), ("card", card), ("board and port", board)):
-                if value and (earlier := first.setdefault((what, value), line)) != line:
+                if not value:
+                    continue
+                earlier = first.setdefault((what, value), line)
+                if earlier != line:
                     raise UsageError(f"{path}: lines {earlier} and {line} have the same {what}")

@@ -7,14 +7,16 @@ from tierfed.errors import UsageError
 from tierfed_flash.order import Order, Retreat, Step
 from tierfed_flash.pi import card
 from tierfed_flash.pi.running import RunningPi
-from tierfed_flash.provisioning.request import Manner, Request
+from tierfed_flash.provisioning.request import FlashOptions, Request
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps for one device, and what to do after they succeed or fail."""
+
     steps: list[Step]
     clue: Callable[[], str] = lambda: "Check its power and its network"
-    """What to look at, if the gateway does not see the device."""
+    """Says what to look at, if the gateway does not see the device."""
     once_joined: list[Step] = field(default_factory=list)
     """These discard what the device had before, so they run only when the gateway has seen it."""
     go_back: Callable[[], Retreat] = lambda: Retreat(is_complete=False)
@@ -23,9 +25,9 @@ class Plan:
     """This says what remains for the user, after a command that has succeeded."""
 
 
-def plan(request: Request, order: Order, manner: Manner) -> Plan:
-    """Checks all that it can, and changes nothing."""
-    if manner.action == "wait":
+def plan(request: Request, order: Order, options: FlashOptions) -> Plan:
+    """Plan the flashing of a device. This checks all that it can, and changes nothing."""
+    if options.action == "wait":
         return Plan([], lambda: f"Check its power and its network. A card whose setup failed holds {card.LOG}")
     request.target()
     if request.card:
@@ -37,17 +39,17 @@ def plan(request: Request, order: Order, manner: Manner) -> Plan:
         if order.wifi:
             return Plan(steps, lambda: "Check the Wi-Fi name and password")
         return Plan(steps, lambda: "A board on a serial port needs `tierfed bridge`")
-    pi = RunningPi(request, manner.may_prompt)
+    pi = RunningPi(request, options.may_prompt)
     return Plan(pi.install(order), pi.last_words, pi.discard_previous(), pi.go_back)
 
 
-def plan_removal(request: Request, manner: Manner) -> Plan:
+def plan_removal(request: Request, options: FlashOptions) -> Plan:
     if request.targets != ["ssh"]:
         raise UsageError("--uninstall is for a running Pi; name it with --ssh")
-    return Plan(RunningPi(request, manner.may_prompt).uninstall())
+    return Plan(RunningPi(request, options.may_prompt).uninstall())
 
 
-def plan_going_back(request: Request, manner: Manner) -> Plan:
+def plan_going_back(request: Request, options: FlashOptions) -> Plan:
     if request.targets != ["ssh"]:
         raise UsageError("--go-back is for a running Pi; name it with --ssh")
-    return Plan(RunningPi(request, manner.may_prompt).restore_previous())
+    return Plan(RunningPi(request, options.may_prompt).restore_previous())

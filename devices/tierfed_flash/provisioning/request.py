@@ -1,4 +1,4 @@
-"""What the user asks for: a request for each device, from options or an inventory's row, and one manner for all."""
+"""What the user asks for: a request for each device, from options or an inventory's row, and options for all."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,11 +22,13 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True)
-class Manner:
+class FlashOptions:
+    """The options of `tierfed flash` that hold for all its devices."""
+
     action: Literal["flash", "uninstall", "go back", "wait"]
     dry_run: bool
     wait: int
-    """Seconds for the gateway to see a device, from its last step on."""
+    """The seconds that the gateway has to see a device, from its last step on."""
     watch: str | None = field(repr=False)
     watch_credentials: Path | None
     jobs: int
@@ -36,7 +38,10 @@ class Manner:
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """Each field is a column of an inventory. All but `mqtt_user` and the passwords are options too."""
+    """What the user asks for one device.
+
+    Each field is a column of an inventory. All but `mqtt_user` and the passwords are options too.
+    """
 
     id: str | None = None
     ssh: str | None = None
@@ -70,6 +75,7 @@ class Request:
         return [name for name in TARGETS if getattr(self, name)]
 
     def target(self) -> str:
+        """Name the one way in which the device is flashed: `ssh`, `card` or `board`."""
         if not self.targets:
             raise UsageError("say what to flash, with --ssh, --card, --board or --inventory")
         if len(self.targets) > 1:
@@ -77,6 +83,7 @@ class Request:
         return self.targets[0]
 
     def refuse_strays(self) -> None:
+        """Refuse any option that does not go with the device's target."""
         target = self.target()
         if self.sign_in and not self.enroll:
             raise UsageError("--sign-in goes with --enroll; other credentials say how they sign in")
@@ -85,7 +92,7 @@ class Request:
                 raise UsageError(f"--{name.replace('_', '-')} is for --{' and --'.join(targets)}, not for --{target}")
 
     def order(self, issued: Credentials | None = None) -> Order:
-        """`issued` is what `enroll` has made for it."""
+        """Check the request, and settle the device's identity and settings. `issued` is what `enroll` made for it."""
         if not self.id and not (self.credentials and self.credentials.is_file()):
             raise UsageError("name the device with --id")
         for what, name, check in (("id", self.id, check_id), ("tier", self.tier, check_tier_name)):
@@ -111,6 +118,7 @@ class Request:
         )
 
     def _signed_in(self, own: Credentials) -> Server:
+        """Give the MQTT broker as a device with credentials reaches it."""
         if self.ca or self.mqtt_user or self.mqtt_password:
             raise UsageError("credentials hold the authority, user and password; leave those out")
         server = Server.from_url(self.mqtt, own)
@@ -119,6 +127,7 @@ class Request:
         return server
 
     def _server(self) -> Server:
+        """Give the MQTT broker as a device with no credentials file reaches it."""
         if not self.mqtt:
             raise UsageError("give --credentials or --enroll, or the MQTT server's URL with --mqtt or in TIERFED_MQTT")
         server = Server.from_url(self.mqtt)

@@ -12,6 +12,8 @@ Outcome = Literal["joined", "flashed", "written", "uninstalled", "restored", "pl
 
 @dataclass
 class Result:
+    """The outcome for one device, with the steps that were planned for it."""
+
     id: str
     outcome: Outcome = "planned"
     detail: str = ""
@@ -19,8 +21,13 @@ class Result:
     error: TierfedError | None = None
 
     def fail(self, error: TierfedError | OSError) -> None:
-        kind = UsageError if isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError) else RunError
-        self.error = error if isinstance(error, TierfedError) else kind(str(error))
+        """Record a failure. A file that is missing or forbidden counts as the user's mistake."""
+        if isinstance(error, TierfedError):
+            self.error = error
+        elif isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
+            self.error = UsageError(str(error))
+        else:
+            self.error = RunError(str(error))
         self.outcome = "failed"
         self.detail = str(error)
 
@@ -39,10 +46,13 @@ def to_json(results: Sequence[Result]) -> str:
 
 
 def to_text(results: Sequence[Result]) -> str:
-    width, outcomes = (max(len(getattr(result, key)) for result in results) for key in ("id", "outcome"))
+    id_width = max(len(result.id) for result in results)
+    outcome_width = max(len(result.outcome) for result in results)
     lines = []
     for result in results:
-        lines.append(f"{result.id:{width}}  {result.outcome:{outcomes}}  {result.detail}".replace("\n", "\n    "))
+        lines.append(
+            f"{result.id:{id_width}}  {result.outcome:{outcome_width}}  {result.detail}".replace("\n", "\n    ")
+        )
         if result.outcome == "planned":
             lines += [f"    {number}. {step}" for number, step in enumerate(result.steps, 1)]
     return "\n".join(lines)

@@ -20,20 +20,22 @@ from tierfed.protocol.topics import Topics
 from tierfed.site.site import Site
 from tierfed_flash.order import Order
 
-PATIENCE = 15
-"""Seconds for the server to take a connection."""
+CONNECT_TIMEOUT = 15
+"""The seconds that the MQTT broker has to take a connection."""
 MOST_WATCHES = 200
 """paho fails on file descriptors from 1,024 up, and each connection takes three."""
 
 
 class _Heard(NamedTuple):
+    """A device's last report."""
+
     report: Report
-    knocked_at: float
+    started_at: float
     """When the device last reported with no run, as a client does that has just started."""
 
 
 class Watch:
-    """One connection, for one device or for all those of a site."""
+    """A connection that reads the reports of one device, or of all those of a site."""
 
     def __init__(self, server: Server, site: str, ca: Path | None, device: str = "+") -> None:
         self.server = server
@@ -49,7 +51,7 @@ class Watch:
     def open(self) -> None:
         self._link.open()
         with self._changed:
-            first = self._changed.wait_for(lambda: self._first, PATIENCE)
+            first = self._changed.wait_for(lambda: self._first, CONNECT_TIMEOUT)
         if not isinstance(first, Connected):
             self.close()
             raise self._link.refused(first.refusal if first else None)
@@ -63,10 +65,14 @@ class Watch:
 
         def newest() -> Report | None:
             heard = self._heard.get(device)
-            return heard.report if heard and (started is None or heard.knocked_at > started) else None
+            return heard.report if heard and (started is None or heard.started_at > started) else None
+
+        def has_joined() -> bool:
+            report = newest()
+            return bool(report and report.run)
 
         with self._changed:
-            self._changed.wait_for(lambda: (report := newest()) and report.run, until - time.monotonic())
+            self._changed.wait_for(has_joined, until - time.monotonic())
             return newest()
 
     def close(self) -> None:
@@ -76,18 +82,24 @@ class Watch:
         with self._changed, suppress(ProtocolError):
             if isinstance(event, Packet):
                 report = Report.decode(event.payload)
-                now = time.monotonic()
                 last = self._heard.get(event.device)
-                knocked_at = now if report.run is None else last.knocked_at if last else -inf
-                self._heard[event.device] = _Heard(report, knocked_at)
+                started_at = last.started_at if last else -inf
+                if report.run is None:
+                    started_at = time.monotonic()
+                self._heard[event.device] = _Heard(report, started_at)
             else:
                 self._first = self._first or event
             self._changed.notify_all()
 
 
 class Watches:
+    """The open watches. Devices that can be watched through the same account share one."""
+
     def __init__(self, url: str | None, credentials: Path | None) -> None:
-        """With neither, each device is watched through its own server and account."""
+        """Take the URL and the credentials to watch with.
+
+        With neither, each device is watched through its own MQTT broker and account.
+        """
         self._url = url
         self._credentials = Credentials.read(credentials) if credentials else None
         if url:
@@ -96,8 +108,8 @@ class Watches:
         self._open: dict[tuple[Server, str, Path | None, str], Watch] = {}
 
     def open(self, order: Order, state: Path | None = None) -> Watch:
-        """`state` is the gateway's folder, if this machine has it."""
-        server, device = self._way(order, state)
+        """Open a watch that sees this device, or reuse one. `state` is the gateway's folder, if this machine has it."""
+        server, device = self._choose_account(order, state)
         key = (server, order.site, order.ca, device)
         with self._lock:
             if key not in self._open:
@@ -113,8 +125,8 @@ class Watches:
                 self._open[key] = watch
             return self._open[key]
 
-    def _way(self, order: Order, state: Path | None) -> tuple[Server, str]:
-        """A server, and whose reports its account may read."""
+    def _choose_account(self, order: Order, state: Path | None) -> tuple[Server, str]:
+        """Choose the MQTT broker and account to watch with, and whose reports it may read: an id, or `+` for all."""
         if self._credentials:
             return Server.from_url(self._url, self._credentials), "+"
         named = Server.from_url(self._url) if self._url else None
