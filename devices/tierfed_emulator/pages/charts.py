@@ -57,7 +57,7 @@ def _legend(figure: Figure, colours: Mapping[str, str]) -> None:
 
 def _score_curve(
     run: Status, tier: str, in_percent: bool, unit_seconds: float
-) -> tuple[list[tuple[float, float, float]], list[float]]:
+) -> tuple[list[tuple[float, float, float | None]], list[float]]:
     """List the costs so far (time, megabytes and joules) and the score, for each round that scored the tier."""
     costs = []
     values = []
