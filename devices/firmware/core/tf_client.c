@@ -3,9 +3,15 @@
  * Nothing depends on a message arriving once. A report says where the device stands, and the gateway answers with
  * whatever it has missed.
  */
+#include "tf_activity.h"
+#include "tf_arena.h"
 #include "tf_json.h"
+#include "tf_model_store.h"
 #include "tf_mqtt.h"
-#include "tf_parts.h"
+#include "tf_outbox.h"
+#include "tf_split.h"
+#include "tf_task.h"
+#include "tf_transfer.h"
 
 /* Reads of the stream in one step. */
 #define MOST_READS 64
@@ -43,7 +49,8 @@ tf_status tf_init(tf_client *client, const tf_config *config) {
     client->report_at = client->now = config->milliseconds(config->context);
     if (!tf_mqtt_init(&client->mqtt, config, client->now)) return TF_BAD_CONFIG;
     client->config = config;
-    tf_shelf_open(client);
+    tf_arena_open(client);
+    tf_model_store_open(client);
     return TF_OK;
 }
 
@@ -53,7 +60,7 @@ static void greet(tf_client *client) {
     if (!tf_equal(hello->name, client->run)) {
         tf_task_settle(client, false);
         tf_task_give_up(client, NULL);
-        tf_forget(&client->lesson);
+        tf_arena_forget(&client->training);
         memcpy(client->run, hello->name, TF_TOKEN);
         *client->task.name = 0;
     }
@@ -68,9 +75,9 @@ static void greet(tf_client *client) {
 
 static void serve(tf_client *client) {
     const tf_message *pull = &client->message;
-    uint32_t size = client->lesson.upload_size;
-    bool offers = client->activity == TF_PENDING || tf_asks(client);
-    if (!offers || !tf_same(&pull->blob, &client->lesson.upload) || !pull->size) return;
+    uint32_t size = client->training.upload_size;
+    bool offers = client->activity == TF_PENDING || tf_awaits_split_reply(client);
+    if (!offers || !tf_same(&pull->blob, &client->training.upload) || !pull->size) return;
     uint64_t end = pull->offset + (uint64_t)pull->count * pull->size;
     client->serve_at = pull->offset;
     client->serve_end = end < size ? (uint32_t)end : size;
@@ -84,10 +91,25 @@ static void judge(tf_client *client) {
     else tf_task_give_up(client, NULL);
 }
 
+/* Gives a piece of a `chunk` message to the download that expects it: the task's, or the offered model's. */
+static void receive_chunk(tf_client *client, const tf_piece *piece) {
+    tf_chunk chunk = {piece->bytes, piece->offset, piece->size};
+    tf_download *supply = &client->supply;
+    tf_download *offered = &client->offered;
+    if (!tf_strip_chunk_header(client, &chunk)) return;
+    if (tf_download_expects(client, supply, &chunk) && tf_download_receive(client, supply, &chunk)) {
+        if (!tf_same(&supply->blob, &client->task.table)) tf_time_link(client, supply);
+        tf_task_supplied(client);
+    }
+    if (!tf_download_expects(client, offered, &chunk)) return;
+    if (!offered->into && !tf_model_store_write(client, chunk.bytes, chunk.size)) return;
+    if (tf_download_receive(client, offered, &chunk)) tf_model_store_arrived(client);
+}
+
 static void receive(tf_client *client, const tf_piece *piece) {
     const char *kind = piece->kind;
     if (tf_equal(kind, "chunk")) {
-        tf_take_chunk(client, piece->bytes, piece->offset, piece->size);
+        receive_chunk(client, piece);
         return;
     }
     if (!piece->offset) tf_json_begin(&client->json, &client->message);
@@ -96,9 +118,9 @@ static void receive(tf_client *client, const tf_piece *piece) {
     if (tf_equal(kind, "hello")) greet(client);
     else if (tf_equal(kind, "task")) tf_task_arrived(client);
     else if (tf_equal(kind, "pull")) serve(client);
-    else if (TF_SPLIT && tf_equal(kind, "note")) tf_noted(client);
+    else if (TF_SPLIT && tf_equal(kind, "note")) tf_split_reply_announced(client);
     else if (tf_equal(kind, "verdict")) judge(client);
-    else if (tf_equal(kind, "offer")) tf_shelf_offered(client);
+    else if (tf_equal(kind, "offer")) tf_model_store_offered(client);
     else if (tf_equal(kind, "done")) client->done = true;
 }
 
@@ -124,7 +146,7 @@ tf_status tf_step(tf_client *client) {
     if (tf_mqtt_connected(&client->mqtt)) tf_report_if_due(client);
     tf_send_mail(client);
     if (!tf_mqtt_connected(&client->mqtt)) return client->mqtt.refused ? TF_REFUSED : TF_OFFLINE;
-    if (client->activity == TF_FETCHING || client->activity == TF_AT_WORK) return TF_WORKING;
+    if (tf_is_busy(client)) return TF_WORKING;
     return client->done && !client->offered.active && !client->owes ? TF_DONE : TF_OK;
 }
 
@@ -140,7 +162,7 @@ uint32_t tf_idle_for(const tf_client *client) {
 }
 
 void tf_sleep(tf_client *client, uint32_t seconds) {
-    if (client->activity == TF_FETCHING || client->activity == TF_AT_WORK)
+    if (tf_is_busy(client))
         tf_task_give_up(client, "it is going to sleep");
     client->wakes = tf_mqtt_connected(&client->mqtt) ? tf_min(seconds, 1000000000) : 0;
     client->owes |= TF_OWES_REPORT;

@@ -3,7 +3,7 @@
  * Neighbouring samples are alike, and overlapping windows even share readings. So whole stretches are held out, with a
  * margin on both sides that is not used. A sample's index decides, so it keeps its side as others come and go.
  */
-#include "tf_parts.h"
+#include "tf_holdout.h"
 
 #define LEAST_MARGIN 2
 #define LEAST_STRETCH 8
@@ -20,9 +20,9 @@ static bool has_tail_at(const tf_overlap *overlap, const float *x, uint32_t at) 
 
 /* The last values of a window come again in every later window that overlaps it, each time one stride earlier. */
 void tf_watch_overlap(tf_client *client, const float *x) {
-    tf_overlap *overlap = &client->lesson.survey.in_turn.overlap;
-    if (client->lesson.pass.shape.values < TF_TAIL) return;
-    uint32_t last = client->lesson.pass.shape.values - TF_TAIL;
+    tf_overlap *overlap = &client->training.survey.in_turn.overlap;
+    if (client->training.pass.shape.values < TF_TAIL) return;
+    uint32_t last = client->training.pass.shape.values - TF_TAIL;
     if (!overlap->reach) {
         uint32_t found = 0;
         while (found < overlap->at && !has_tail_at(overlap, x, found)) found++;
@@ -49,7 +49,7 @@ static int side_at(uint32_t place, uint32_t margin, uint32_t stretch) {
 
 int tf_side_of(const tf_client *client, uint32_t index) {
     if (!(client->task.holdout > 0)) return TF_TRAINED_ON;
-    uint32_t samples = client->lesson.samples;
+    uint32_t samples = client->training.samples;
     if (samples < FEWEST_FOR_MARGINS) return side_at(index - FIRST_STRETCH_AT, 0, FIRST_STRETCH);
     uint32_t margin = tf_max(client->reach, LEAST_MARGIN);
     uint32_t stretch = tf_max(2 * margin, LEAST_STRETCH);

@@ -1,5 +1,5 @@
 /* Watching a task's time and battery, and learning the device's speed and drain from it. */
-#include "tf_parts.h"
+#include "tf_meter.h"
 
 #define RESERVE_MARGIN 0.002f
 /* Of the time until the deadline. The rest is for the upload. */

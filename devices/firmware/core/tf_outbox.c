@@ -1,7 +1,11 @@
 /* What the client sends. Nothing is queued: it notes what it owes, and writes that once the buffer is free. */
+#include "tf_outbox.h"
+
+#include "tf_activity.h"
 #include "tf_json.h"
+#include "tf_meter.h"
 #include "tf_mqtt.h"
-#include "tf_parts.h"
+#include "tf_pass.h"
 
 #define CAN "train,poll,measure,evaluate,predict,table"
 #define FIRST_KNOCK 1000u
@@ -47,7 +51,7 @@ static void send_report(tf_client *client) {
                    (uint32_t)(config->arena_size > UINT32_MAX / 2 ? UINT32_MAX / 2 : config->arena_size));
     tf_write_whole(&out, "samples", client->told_samples = count_samples(config));
     if (client->activity != TF_IDLE) tf_write_text(&out, "task", client->task.name);
-    if (client->activity == TF_FETCHING || client->activity == TF_AT_WORK) tf_write_switch(&out, "busy", true);
+    if (tf_is_busy(client)) tf_write_switch(&out, "busy", true);
     tf_write_text(&out, "tier", config->tier);
     tf_write_real(&out, "battery", client->told_charge = power.charge);
     tf_write_digest(&out, "models", &client->models);
@@ -91,15 +95,15 @@ static void send_decline(tf_client *client) {
 }
 
 static void send_result(tf_client *client) {
-    const tf_lesson *lesson = &client->lesson;
+    const tf_training *training = &client->training;
     tf_writer out = begin(client, "result");
     tf_write_text(&out, "task", client->task.name);
-    tf_write_digest(&out, "upload", &lesson->upload);
-    tf_write_whole(&out, "size", lesson->upload_size);
-    tf_write_whole(&out, "samples", tf_min(lesson->rows, MOST_SAMPLES));
-    if (lesson->kind == TF_TRAIN) tf_write_whole(&out, "steps", lesson->steps);
-    if (lesson->steps && !client->task.quiet) tf_write_real(&out, "loss", lesson->losses / (float)lesson->steps);
-    tf_write_text(&out, "stopped", lesson->stopped);
+    tf_write_digest(&out, "upload", &training->upload);
+    tf_write_whole(&out, "size", training->upload_size);
+    tf_write_whole(&out, "samples", tf_min(training->rows, MOST_SAMPLES));
+    if (training->kind == TF_TRAIN) tf_write_whole(&out, "steps", training->steps);
+    if (training->steps && !client->task.quiet) tf_write_real(&out, "loss", training->losses / (float)training->steps);
+    tf_write_text(&out, "stopped", training->stopped);
     send(client, &out);
 }
 
@@ -112,19 +116,19 @@ static void send_pull(tf_client *client, tf_download *download) {
     tf_write_whole(&out, "size", window);
     send(client, &out);
     download->asked_to = download->have + window;
-    download->retry_at = client->now + download->patience;
+    download->retry_at = client->now + download->retry_interval;
     download->owes_pull = false;
 }
 
 /* All of the blob follows at once. */
 static void send_note(tf_client *client) {
-    const tf_lesson *lesson = &client->lesson;
+    const tf_training *training = &client->training;
     tf_writer out = begin(client, "note");
     tf_write_text(&out, "task", client->task.name);
-    tf_write_whole(&out, "step", lesson->batches);
-    tf_write_digest(&out, "blob", &lesson->upload);
-    tf_write_whole(&out, "size", client->serve_end = lesson->upload_size);
-    tf_write_whole(&out, "pushed", lesson->upload_size);
+    tf_write_whole(&out, "step", training->batches);
+    tf_write_digest(&out, "blob", &training->upload);
+    tf_write_whole(&out, "size", client->serve_end = training->upload_size);
+    tf_write_whole(&out, "pushed", training->upload_size);
     send(client, &out);
     client->serve_at = 0;
     client->serve_size = tf_min(client->chunk, DEFAULT_WINDOW);
@@ -134,8 +138,8 @@ static void send_note(tf_client *client) {
 static void send_chunk(tf_client *client) {
     uint32_t at = client->serve_at, size = tf_min(client->serve_size, client->serve_end - at);
     uint8_t *out =
-        memcpy(tf_mqtt_begin(&client->mqtt, client->config, "chunk"), &client->lesson.upload, sizeof(tf_digest));
-    tf_mqtt_publish(&client->mqtt, tf_put32(out + sizeof(tf_digest), at), client->lesson.upload_bytes + at, size);
+        memcpy(tf_mqtt_begin(&client->mqtt, client->config, "chunk"), &client->training.upload, sizeof(tf_digest));
+    tf_mqtt_publish(&client->mqtt, tf_put32(out + sizeof(tf_digest), at), client->training.upload_bytes + at, size);
     client->serve_at += size;
 }
 
@@ -156,7 +160,7 @@ void tf_send_mail(tf_client *client) {
         if (pays(client, TF_OWES_DECLINE)) send_decline(client);
         else if (pays(client, TF_OWES_RESULT)) send_result(client);
         else if (pays(client, TF_OWES_REPORT)) send_report(client);
-        else if (tf_asks(client) && wants(&client->supply)) send_note(client);
+        else if (tf_awaits_split_reply(client) && wants(&client->supply)) send_note(client);
         else if (wants(&client->supply)) send_pull(client, &client->supply);
         else if (wants(&client->offered)) send_pull(client, &client->offered);
         else send_chunk(client);

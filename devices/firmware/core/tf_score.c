@@ -1,8 +1,10 @@
 /* Scoring a model on the samples that are held out, in sums that the gateway adds up over devices. */
-#include "tf_parts.h"
+#include "tf_score.h"
 
-uint8_t *tf_class_counts(const tf_lesson *lesson) {
-    return (uint8_t *)lesson->pass.sgd.weights - tf_class_bytes(lesson->pass.shape.table->outputs, lesson->bin_bits);
+#include "tf_pass.h"
+
+uint8_t *tf_class_counts(const tf_training *training) {
+    return (uint8_t *)training->pass.sgd.weights - tf_class_bytes(training->pass.shape.table->outputs, training->bin_bits);
 }
 
 uint32_t tf_likeliest(const tf_pass *pass, uint32_t row) {
@@ -28,10 +30,10 @@ static float log_odds(const float *logits, uint32_t classes, uint32_t own) {
 /* A class's row has its row of the confusion matrix, and then histograms of its log odds: among its own samples, and
  * among the others.
  */
-static void count_by_class(const tf_lesson *lesson, const float *logits, uint32_t label, uint32_t answer) {
-    uint32_t classes = lesson->pass.shape.table->outputs;
-    uint32_t bins = 1u << lesson->bin_bits;
-    uint16_t *counts = (uint16_t *)(void *)tf_class_counts(lesson);
+static void count_by_class(const tf_training *training, const float *logits, uint32_t label, uint32_t answer) {
+    uint32_t classes = training->pass.shape.table->outputs;
+    uint32_t bins = 1u << training->bin_bits;
+    uint16_t *counts = (uint16_t *)(void *)tf_class_counts(training);
     for (uint32_t own = 0; own < classes; own++) {
         uint16_t *row = counts + own * (classes + 2 * bins);
         float odds = log_odds(logits, classes, own);
@@ -43,25 +45,25 @@ static void count_by_class(const tf_lesson *lesson, const float *logits, uint32_
     }
 }
 
-void tf_score_batch(tf_lesson *lesson) {
-    const tf_pass *pass = &lesson->pass;
+void tf_score_batch(tf_training *training) {
+    const tf_pass *pass = &training->pass;
     const tf_table *table = pass->shape.table;
     for (uint32_t row = 0; row < pass->rows; row++) {
         const float *out = pass->view.out + row * table->outputs;
         const float *y = tf_target(pass, row);
-        lesson->scored += pass->shape.targets;
+        training->scored += pass->shape.targets;
         for (uint32_t i = 0; i < table->outputs; i++) {
-            if (!tf_finite(out[i])) lesson->losses = INFINITY;
+            if (!tf_finite(out[i])) training->losses = INFINITY;
             if (!table->regression) continue;
             float error = tf_unscaled(table, i, out[i]) - y[i];
             float error_of_mean = tf_unscaled(table, i, 0) - y[i];
-            lesson->losses += error * error;
-            lesson->variation += error_of_mean * error_of_mean;
+            training->losses += error * error;
+            training->variation += error_of_mean * error_of_mean;
         }
         if (table->regression) continue;
         uint32_t label = (uint32_t)*y;
         uint32_t answer = tf_likeliest(pass, row);
-        if (answer == label) lesson->correct++;
-        if (lesson->bin_bits) count_by_class(lesson, out, label, answer);
+        if (answer == label) training->correct++;
+        if (training->bin_bits) count_by_class(training, out, label, answer);
     }
 }

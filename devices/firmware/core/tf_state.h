@@ -57,7 +57,7 @@ typedef struct {
     tf_digest blob;
     /* NULL if it goes to storage. */
     uint8_t *into;
-    uint32_t size, have, asked_to, began, retry_at, patience;
+    uint32_t size, have, asked_to, began, retry_at, retry_interval;
     bool active, owes_pull;
 } tf_download;
 
@@ -161,7 +161,7 @@ typedef struct {
     const char *stopped, *failure;
     uint8_t labels[TF_MOST_CLASSES / 8];
     tf_survey survey;
-} tf_lesson;
+} tf_training;
 
 /* The time and charge that work takes. */
 typedef struct {
@@ -170,19 +170,24 @@ typedef struct {
     bool timing;
 } tf_meter;
 
+/* The boundary in the arena between training and a model that is kept there. */
+typedef struct {
+    /* Where the arena's share for training ends, which is at a model that is kept there. */
+    size_t limit;
+    /* The bytes that the model takes at the arena's end, or zero if it lies in storage. */
+    uint32_t model_size;
+} tf_arena;
+
+/* The newest model, and the writing of the next to storage. */
 typedef struct {
     /* The model to predict with, or NULL. */
     const uint8_t *model;
     uint32_t size, sequence;
-    /* Where the arena's share for training ends, which is at a model that is kept there. */
-    size_t limit;
-    /* The bytes that the model takes at the arena's end, or zero if it lies in storage. */
-    uint32_t in_arena;
     uint8_t block[TF_STORAGE_BLOCK];
     /* The slot that the next model goes to. */
     uint8_t slot;
     bool broken;
-} tf_shelf;
+} tf_model_store;
 
 typedef struct {
     const tf_config *config;
@@ -193,14 +198,15 @@ typedef struct {
     /* The most later samples that one has been seen to overlap. It never falls, so that samples keep their sides. */
     uint32_t reach;
     uint32_t serve_at, serve_end, serve_size;
-    tf_shelf shelf;
+    tf_arena arena;
+    tf_model_store store;
     /* The task's blob, and the offered model. */
     tf_download offered, supply;
     tf_digest models;
     float link, told_charge;
     tf_meter meter;
     tf_message task;
-    tf_lesson lesson;
+    tf_training training;
     tf_message message;
     tf_json json;
     uint8_t chunk_header[12];

@@ -1,5 +1,9 @@
 /* What the device's samples look like, for the gateway to compare with the fleet's. All values here are scaled. */
-#include "tf_parts.h"
+#include "tf_survey.h"
+
+#include "tf_pass.h"
+#include "tf_score.h"
+#include "tf_sections.h"
 
 #define FEWEST_SAMPLES 16
 
@@ -17,13 +21,13 @@ static float scaled_input(const tf_table *table, const float *x, uint32_t at) {
 
 static uint32_t count_bands(const tf_table *table) { return tf_min(table->input.channels, TF_MOST_BANDS); }
 
-bool tf_is_beyond(tf_lesson *lesson, const float *x) {
-    const tf_shape *shape = &lesson->pass.shape;
-    tf_survey *survey = &lesson->survey;
+bool tf_is_beyond(tf_training *training, const float *x) {
+    const tf_shape *shape = &training->pass.shape;
+    tf_survey *survey = &training->survey;
     bool beyond = false;
     for (uint32_t at = 0; at < shape->values; at++) {
         float value = scaled_input(shape->table, x, at);
-        if (fabsf(value) > lesson->limit) beyond = true;
+        if (fabsf(value) > training->limit) beyond = true;
         if (fabsf(value) > fabsf(survey->header.peak)) {
             survey->header.peak = value;
             survey->header.peak_channel = channel_of(shape->table, at);
@@ -40,11 +44,11 @@ static void pool(tf_band *band, float value) {
     band->squares += gap * (value - band->mean);
 }
 
-void tf_survey_sample(tf_lesson *lesson, const float *x, const float *y) {
-    const tf_table *table = lesson->pass.shape.table;
-    tf_survey *survey = &lesson->survey;
+void tf_survey_sample(tf_training *training, const float *x, const float *y) {
+    const tf_table *table = training->pass.shape.table;
+    tf_survey *survey = &training->survey;
     uint32_t bands = count_bands(table);
-    for (uint32_t at = 0; at < lesson->pass.shape.values; at++)
+    for (uint32_t at = 0; at < training->pass.shape.values; at++)
         pool(survey->bands + channel_of(table, at) * bands / table->input.channels, scaled_input(table, x, at));
     if (!table->regression) {
         survey->classes[(uint32_t)*y % TF_MOST_BANDS]++;
@@ -55,9 +59,9 @@ void tf_survey_sample(tf_lesson *lesson, const float *x, const float *y) {
         pool(survey->bands + bands, scaled(y[at], target_means, table->target_scales, at));
 }
 
-void tf_note_guesses(tf_lesson *lesson) {
-    const tf_pass *pass = &lesson->pass;
-    tf_survey *survey = &lesson->survey;
+void tf_note_guesses(tf_training *training) {
+    const tf_pass *pass = &training->pass;
+    tf_survey *survey = &training->survey;
     for (uint32_t row = 0; row < pass->rows && survey->guessed < TF_MOST_GUESSES; row++) {
         uint8_t *pair = survey->in_turn.guesses[survey->guessed++];
         pair[0] = (uint8_t)*tf_target(pass, row);
@@ -65,13 +69,13 @@ void tf_note_guesses(tf_lesson *lesson) {
     }
 }
 
-uint8_t *tf_put_survey(tf_lesson *lesson, uint8_t *section) {
-    const tf_table *table = lesson->pass.shape.table;
-    tf_survey *survey = &lesson->survey;
+uint8_t *tf_put_survey(tf_training *training, uint8_t *section) {
+    const tf_table *table = training->pass.shape.table;
+    tf_survey *survey = &training->survey;
     if (survey->guessed) section = tf_put_section(section, "guesses", survey->in_turn.guesses, 2 * survey->guessed);
-    if (lesson->samples < FEWEST_SAMPLES) return section;
+    if (training->samples < FEWEST_SAMPLES) return section;
 
-    survey->header.samples = lesson->samples;
+    survey->header.samples = training->samples;
     uint8_t *at = tf_put_section(section, "inputs", &survey->header, sizeof survey->header);
     const tf_band *end = survey->bands + count_bands(table) + (table->regression ? 1 : 0);
     for (const tf_band *band = survey->bands; band < end; band++) {

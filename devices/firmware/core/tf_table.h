@@ -77,6 +77,11 @@ static inline uint32_t tf_fan_in(const tf_stage *stage) {
     return (uint32_t)(stage->in.channels / stage->groups) * stage->filter[0].size * stage->filter[1].size;
 }
 
+/* Says whether a model takes the inputs and targets that the device's samples have. */
+static inline bool tf_suits_samples(const tf_shape *shape, const tf_samples *samples) {
+    return shape->values == samples->values && shape->targets == samples->targets;
+}
+
 /* Checks the table that starts `size` aligned bytes. One that passes stays within its weights and work area. */
 bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size);
 

@@ -1,31 +1,40 @@
 /* A task from its arrival to its verdict: the table, the norm statistics and the weights are fetched in turn. */
+#include "tf_task.h"
+
+#include "tf_activity.h"
+#include "tf_arena.h"
 #include "tf_codec.h"
-#include "tf_parts.h"
+#include "tf_meter.h"
+#include "tf_outbox.h"
+#include "tf_pass.h"
+#include "tf_reasons.h"
+#include "tf_split.h"
+#include "tf_training.h"
+#include "tf_transfer.h"
 
 static const char *const KINDS[] = {"train", "poll", "measure", "evaluate"};
 static const char *const IMPOSSIBLE = "the task's settings are impossible";
-const char TF_MISSHAPEN[] = "its samples do not have the model's shape";
 
 void tf_task_give_up(tf_client *client, const char *reason) {
     if (client->activity == TF_AT_WORK) tf_meter_end(client);
     if (reason) tf_decline(client, client->task.name, reason);
     client->activity = TF_IDLE;
-    client->supply.active = client->lesson.in_batch = false;
+    client->supply.active = client->training.in_batch = false;
     if (TF_SPLIT) client->serve_end = 0;
     client->owes |= TF_OWES_REPORT;
 }
 
 /* There is no room for the residual from before the task, so an update that was not used leaves none. */
 void tf_task_settle(tf_client *client, bool used) {
-    if (!used && client->lesson.kind == TF_TRAIN) client->lesson.owed = false;
+    if (!used && client->training.kind == TF_TRAIN) client->training.owed = false;
     client->activity = TF_IDLE;
     client->serve_end = client->serve_at = 0;
     client->owes &= (uint8_t)~TF_OWES_RESULT;
 }
 
 static const char *fetch(tf_client *client, const tf_digest *blob, uint32_t size) {
-    uint8_t *end = (uint8_t *)client->config->arena + client->lesson.blob_end;
-    if (!size || size > (size_t)(end - (uint8_t *)client->lesson.pass.sgd.weights))
+    uint8_t *end = (uint8_t *)client->config->arena + client->training.blob_end;
+    if (!size || size > (size_t)(end - (uint8_t *)client->training.pass.sgd.weights))
         return "a blob does not fit its arena";
     tf_download_begin(client, &client->supply, blob, size, end - size);
     return NULL;
@@ -34,42 +43,42 @@ static const char *fetch(tf_client *client, const tf_digest *blob, uint32_t size
 static const char *fetch_table(tf_client *client) {
     const tf_message *task = &client->task;
     if (!task->table_size || task->table_size > client->config->arena_size) return "the table does not fit its arena";
-    if (task->table_size > client->shelf.limit) tf_shelf_evict(client);
-    uint8_t kind = client->lesson.kind;
-    tf_forget(&client->lesson);
-    client->lesson.kind = kind;
-    client->lesson.blob_end = task->table_size;
+    if (task->table_size > client->arena.limit) tf_arena_evict_model(client);
+    uint8_t kind = client->training.kind;
+    tf_arena_forget(&client->training);
+    client->training.kind = kind;
+    client->training.blob_end = task->table_size;
     tf_download_begin(client, &client->supply, &task->table, task->table_size, client->config->arena);
     return NULL;
 }
 
-static size_t weight_bytes(const tf_lesson *lesson) { return sizeof(float) * lesson->pass.shape.table->parameters; }
+static size_t weight_bytes(const tf_training *training) { return sizeof(float) * training->pass.shape.table->parameters; }
 
 /* Fetches the next thing that the task lacks, or starts work. */
 static const char *proceed(tf_client *client) {
     const tf_message *task = &client->task;
-    tf_lesson *lesson = &client->lesson;
-    uint32_t channels = lesson->pass.shape.norm_channels;
-    if (lesson->kind == TF_INFER && channels && !client->has_norm)
+    tf_training *training = &client->training;
+    uint32_t channels = training->pass.shape.norm_channels;
+    if (training->kind == TF_INFER && channels && !client->has_norm)
         return tf_given(&task->norm) ? fetch(client, &task->norm, TF_DENSE_HEADER + 8 * channels)
                                      : "it got no statistics";
-    if (!tf_given(&task->check) || !tf_given(&lesson->held_check)) return fetch(client, &task->weights, task->size);
-    if (!tf_same(&task->check, &lesson->held_check)) {
+    if (!tf_given(&task->check) || !tf_given(&training->held_check)) return fetch(client, &task->weights, task->size);
+    if (!tf_same(&task->check, &training->held_check)) {
         bool patches = tf_given(&task->patch) && !client->patch_failed;
         return patches ? fetch(client, &task->patch, task->patch_size) : fetch(client, &task->weights, task->size);
     }
-    memcpy(lesson->pass.sgd.weights, lesson->held, weight_bytes(lesson));
-    tf_lesson_begin(client);
+    memcpy(training->pass.sgd.weights, training->held, weight_bytes(training));
+    tf_training_begin(client);
     return NULL;
 }
 
 static const char *with_table(tf_client *client) {
-    const tf_shape *shape = &client->lesson.pass.shape;
-    if (!tf_suits_samples(client, shape)) return client->problem = TF_MISSHAPEN;
-    uint32_t kind = client->lesson.kind, bits = client->task.cut_bits;
+    const tf_shape *shape = &client->training.pass.shape;
+    if (!tf_suits_samples(shape, &client->config->samples)) return client->problem = TF_MISSHAPEN;
+    uint32_t kind = client->training.kind, bits = client->task.cut_bits;
     bool coded = !bits || bits == TF_FLOAT_BITS || (bits >= 2 && bits <= 8);
     if (tf_is_front(shape) && !(coded && (kind == TF_TRAIN || kind == TF_MEASURE))) return IMPOSSIBLE;
-    const char *failure = tf_lay_out(client);
+    const char *failure = tf_arena_lay_out(client);
     return failure ? failure : proceed(client);
 }
 
@@ -77,9 +86,9 @@ static bool is_absent_or(const char *text, const char *known) { return !*text ||
 
 static const char *accept(tf_client *client) {
     const tf_message *task = &client->task;
-    tf_lesson *lesson = &client->lesson;
-    for (lesson->kind = 0; lesson->kind <= TF_INFER && !tf_equal(task->kind, KINDS[lesson->kind]);) lesson->kind++;
-    if (lesson->kind > TF_INFER || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
+    tf_training *training = &client->training;
+    for (training->kind = 0; training->kind <= TF_INFER && !tf_equal(task->kind, KINDS[training->kind]);) training->kind++;
+    if (training->kind > TF_INFER || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
         *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
     bool coded = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
@@ -88,7 +97,7 @@ static const char *accept(tf_client *client) {
     tf_meter_begin(client);
     const char *failure = tf_meter_check(client);
     if (failure) return failure;
-    return tf_same(&task->table, &lesson->table) ? with_table(client) : fetch_table(client);
+    return tf_same(&task->table, &training->table) ? with_table(client) : fetch_table(client);
 }
 
 /* Reads one number of a task's id, and moves past the dot that follows it. */
@@ -129,39 +138,39 @@ void tf_task_arrived(tf_client *client) {
 
 static bool decoded(tf_client *client, float *out, bool patch) {
     const tf_download *supply = &client->supply;
-    const tf_lesson *lesson = &client->lesson;
-    if (!tf_decode(supply->into, supply->size, out, lesson->pass.shape.table->parameters, patch)) return false;
-    tf_digest found = tf_digest_of(out, weight_bytes(lesson));
+    const tf_training *training = &client->training;
+    if (!tf_decode(supply->into, supply->size, out, training->pass.shape.table->parameters, patch)) return false;
+    tf_digest found = tf_digest_of(out, weight_bytes(training));
     return !tf_given(&client->task.check) || tf_same(&found, &client->task.check);
 }
 
 static const char *unpack(tf_client *client) {
     const tf_message *task = &client->task;
     const tf_download *supply = &client->supply;
-    tf_lesson *lesson = &client->lesson;
-    tf_pass *pass = &lesson->pass;
+    tf_training *training = &client->training;
+    tf_pass *pass = &training->pass;
     tf_digest found = tf_digest_of(supply->into, supply->size);
     if (!tf_same(&found, &supply->blob)) return "a blob does not match its checksum";
-    if (TF_SPLIT && lesson->in_batch) return tf_answered(client);
-    if (!tf_given(&lesson->table)) {
+    if (TF_SPLIT && training->in_batch) return tf_split_resume(client);
+    if (!tf_given(&training->table)) {
         if (!tf_table_open(&pass->shape, supply->into, supply->size)) return "it cannot read the layer table";
-        lesson->table = found;
+        training->table = found;
         return with_table(client);
     }
-    if (lesson->kind == TF_INFER && pass->shape.norm_channels && !client->has_norm) {
+    if (training->kind == TF_INFER && pass->shape.norm_channels && !client->has_norm) {
         client->has_norm = tf_decode(supply->into, supply->size, pass->moments, 2 * pass->shape.norm_channels, false);
         return client->has_norm ? proceed(client) : "it cannot read the statistics";
     }
     bool is_patch = !tf_same(&found, &task->weights);
-    memset(&lesson->held_check, 0, sizeof lesson->held_check);
+    memset(&training->held_check, 0, sizeof training->held_check);
     if (is_patch) {
-        client->patch_failed = !decoded(client, lesson->held, true);
-        if (!client->patch_failed) lesson->held_check = task->check;
+        client->patch_failed = !decoded(client, training->held, true);
+        if (!client->patch_failed) training->held_check = task->check;
         return proceed(client);
     }
     if (!decoded(client, pass->sgd.weights, false)) return "it cannot read the weights";
-    if (lesson->held) memcpy(lesson->held, pass->weights, weight_bytes(lesson)), lesson->held_check = task->check;
-    tf_lesson_begin(client);
+    if (training->held) memcpy(training->held, pass->weights, weight_bytes(training)), training->held_check = task->check;
+    tf_training_begin(client);
     return NULL;
 }
 
@@ -173,9 +182,9 @@ void tf_task_supplied(tf_client *client) {
 void tf_task_work(tf_client *client) {
     if (client->activity == TF_FETCHING && tf_due(client->now, client->meter.ends))
         tf_task_give_up(client, "the download did not end before the deadline");
-    if (client->activity != TF_AT_WORK || !tf_lesson_work(client)) return;
-    if (client->lesson.failure) {
-        tf_task_give_up(client, client->lesson.failure);
+    if (client->activity != TF_AT_WORK || !tf_training_work(client)) return;
+    if (client->training.failure) {
+        tf_task_give_up(client, client->training.failure);
         return;
     }
     tf_meter_end(client);

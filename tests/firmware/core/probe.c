@@ -107,8 +107,8 @@ static void numbers(const array *given) {
 /* samples, the values in each, the share to hold out as a float -> a byte for each sample's side */
 static void sides(const array *given) {
     tf_client *client = calloc(1, sizeof *client);
-    uint32_t values = client->lesson.pass.shape.values = tf_get32(given[1].at);
-    uint32_t count = client->lesson.samples = given[0].size / 4 / values;
+    uint32_t values = client->training.pass.shape.values = tf_get32(given[1].at);
+    uint32_t count = client->training.samples = given[0].size / 4 / values;
     uint8_t *found = malloc(count);
     client->task.holdout = *(float *)given[2].at;
     for (uint32_t i = 0; i < count; i++) tf_watch_overlap(client, (float *)given[0].at + i * values);

@@ -6,8 +6,9 @@
 #include <stdlib.h>
 
 #include "tf_codec.h"
+#include "tf_holdout.h"
 #include "tf_json.h"
-#include "tf_parts.h"
+#include "tf_pass.h"
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
 
