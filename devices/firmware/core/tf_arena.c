@@ -2,9 +2,9 @@
  *
  *     table | residual | held weights | norm statistics | momentum | gradient | counts | weights | work ... | a model
  *
- * During training the residual's place holds the start weights minus the residual, so the update is one subtraction.
- * Downloads end a little past the weights and are decoded in place, and the upload is written over the weights.
- * The counts by class are sent from where they lie, as the upload's first section.
+ * During training the error-feedback residual's place holds the start weights minus the residual, so the update is one
+ * subtraction. Downloads end a little past the weights and are decoded in place, and the upload is written over the
+ * weights. The counts by class are sent from where they lie, as the upload's first section.
  */
 #include "tf_arena.h"
 
@@ -15,7 +15,9 @@
 #define MOST_BIN_BITS 5
 #define FEWEST_BIN_BITS 4
 
-/* Floats by which a blob may outgrow the weights: a run that is being decoded, headers, positions and statistics. */
+/* Returns the floats by which a blob may outgrow the weights: a run that is being decoded, headers, positions and
+ * statistics.
+ */
 static uint32_t slack(const tf_shape *shape) {
     const tf_table *table = shape->table;
     return 256 + table->parameters / 128 + table->parameters / 32 + 8u * table->stages + 2 * shape->norm_channels;
@@ -83,37 +85,67 @@ const char *tf_arena_lay_out(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
     const tf_shape *shape = &pass->shape;
-    uint32_t parameters = shape->table->parameters, one = slack(shape) + shape->fixed + shape->each;
-    bool trains = training->kind == TF_TRAIN, moves = trains && task->momentum > 0, pulled = trains && task->proximal > 0;
+    uint32_t parameters = shape->table->parameters;
+    bool trains = training->kind == TF_TRAIN;
+    bool has_momentum = trains && task->momentum > 0;
+    bool has_proximal = trains && task->proximal > 0;
     training->samples = client->config->samples.count(client->config->samples.context);
     /* Scores do not depend on the batch, so a batch of one leaves the most room for the counts. */
     bool counts = counts_by_class(client);
     pass->capacity = counts ? 1 : tf_max(1, tf_min(task->batch, training->samples));
+
+    /* First comes what the task cannot do without. The work area must hold a prediction beside a blob, too. */
+    uint32_t least_work = slack(shape) + shape->fixed + shape->each;
     uint64_t work = shape->fixed + (uint64_t)pass->capacity * shape->each;
-    if (work < one) work = one;
-    uint64_t need = shape->bytes / 4 + (2u + moves + pulled) * parameters + 2 * shape->norm_channels + work;
+    if (work < least_work) work = least_work;
+    uint32_t vectors = 2; /* These are the weights and the residual. */
+    if (has_momentum) vectors++;
+    if (has_proximal) vectors++;
+    uint64_t need = shape->bytes / 4 + vectors * parameters + 2 * shape->norm_channels + work;
     if (need > client->config->arena_size / 4 || need > UINT32_MAX / 4) return "the task does not fit its arena";
     if (need > client->arena.limit / 4) tf_arena_evict_model(client);
 
+    /* What is spare goes to the counts by class, then to a copy of the weights, and then to the gradient. */
     size_t spare = client->arena.limit / 4 - (size_t)need;
     training->bin_bits = 0;
     uint32_t class_floats = counts ? fit_class_counts(training, spare) : 0;
     spare -= class_floats;
-    bool holds = pulled || (tf_given(&task->check) && spare >= parameters);
-    bool keeps_gradient = trains && task->clip > 0 && spare >= parameters * (holds && !pulled ? 2 : 1);
-    float *start = client->config->arena, *next = training->residual = start + shape->bytes / 4;
-    next += parameters;
-    training->held = holds ? next : NULL;
-    if (holds) next += parameters;
-    else memset(&training->held_check, 0, sizeof training->held_check);
+    bool holds_weights = has_proximal;
+    if (!holds_weights && tf_given(&task->check) && spare >= parameters) {
+        holds_weights = true;
+        spare -= parameters;
+    }
+    bool keeps_gradient = trains && task->clip > 0 && spare >= parameters;
+
+    float *start = client->config->arena;
+    training->residual = start + shape->bytes / 4;
+    float *next = training->residual + parameters;
+    if (holds_weights) {
+        training->held = next;
+        next += parameters;
+    } else {
+        training->held = NULL;
+        memset(&training->held_check, 0, sizeof training->held_check);
+    }
     training->kept_end = 4 * (size_t)(next - start);
     pass->known = pass->moments = next;
     next += 2 * shape->norm_channels;
-    pass->sgd =
-        (tf_sgd){task->lr, task->momentum, task->decay, task->clip, task->proximal, NULL, NULL, NULL, NULL, NULL};
-    pass->sgd.start = training->held;
-    if (moves) pass->sgd.velocity = next, next += parameters;
-    if (keeps_gradient) pass->sgd.gradient = next, next += parameters;
+    pass->sgd = (tf_sgd){
+        .lr = task->lr,
+        .momentum = task->momentum,
+        .decay = task->decay,
+        .clip = task->clip,
+        .proximal = task->proximal,
+        .start = training->held,
+    };
+    if (has_momentum) {
+        pass->sgd.velocity = next;
+        next += parameters;
+    }
+    if (keeps_gradient) {
+        pass->sgd.gradient = next;
+        next += parameters;
+    }
     memset(next, 0, sizeof *next * class_floats);
     next += class_floats;
     pass->weights = pass->sgd.weights = next;

@@ -1,16 +1,19 @@
-/* newlib's own versions of these are tuned for speed, and would add 2 KB of flash. */
+/* Small string and math functions. newlib's own are tuned for speed, and would add 2 KB of flash. */
 #include "tf_basics.h"
 
 #define LN2_HIGH 0.693145752f
 #define LN2_LOW 1.42860677e-6f
 
 bool tf_equal(const char *a, const char *b) {
-    while (*a && *a == *b) a++, b++;
+    while (*a && *a == *b) {
+        a++;
+        b++;
+    }
     return *a == *b;
 }
 
 size_t tf_length(const char *text) {
-    const volatile char *end = text; /* Or the compiler would call strlen. */
+    const volatile char *end = text; /* Without `volatile`, the compiler would call strlen. */
     while (end && *end) end++;
     return end ? (size_t)(end - text) : 0;
 }
@@ -22,7 +25,7 @@ float tf_power_of_two(int exponent) {
     return value;
 }
 
-/* A power of two, times the Taylor series of what is left. */
+/* The result is a power of two, times the Taylor series of what is left. */
 float tf_exp(float x) {
     if (!(x > -87 && x < 88)) return x < 0 ? 0 : x * INFINITY;
     int twos = (int)(x * 1.44269504f + 127.5f) - 127;
@@ -31,10 +34,11 @@ float tf_exp(float x) {
     return (1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * tail)))) * tf_power_of_two(twos);
 }
 
-/* Halved to near 1, and then the series of 2 atanh. */
+/* This halves `x` until it is near 1, and then sums the series of 2 atanh. */
 float tf_log(float x) {
     float twos = 0;
     for (; x > 1.4f && twos < 128; twos++) x /= 2;
-    float s = (x - 1) / (x + 1), q = s * s;
+    float s = (x - 1) / (x + 1);
+    float q = s * s;
     return twos * (LN2_HIGH + LN2_LOW) + s * (2 + q * (2.0f / 3 + q * (0.4f + q * (2.0f / 7))));
 }

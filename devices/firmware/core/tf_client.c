@@ -13,7 +13,7 @@
 #include "tf_task.h"
 #include "tf_transfer.h"
 
-/* Reads of the stream in one step. */
+/* One step reads the stream at most this often. */
 #define MOST_READS 64
 #define LONGEST_NAME 64
 #define LONGEST_TIER 16
@@ -24,28 +24,39 @@ const char *tf_status_text(tf_status status) {
     return (unsigned)status < TF_STATUS_COUNT ? TEXTS[status] : "unknown status";
 }
 
-/* A site may have slashes too. */
+/* Says whether a text may be part of a topic. `also` is a further character to allow, such as a site's slash, or 0.
+ * Only a name with such a character may start with a mark.
+ */
 static bool is_name(const char *text, size_t longest, char also) {
     for (size_t i = 0; text && text[i]; i++) {
-        char c = text[i], lower = (char)(c | 0x20);
-        bool mark = c == '-' || c == '_' || c == '.' || c == also;
-        if (i == longest || !((c >= '0' && c <= '9') || (lower >= 'a' && lower <= 'z') || (mark && (i || also))))
-            return false;
+        char c = text[i];
+        char lower = (char)(c | 0x20);
+        bool is_alphanumeric = (c >= '0' && c <= '9') || (lower >= 'a' && lower <= 'z');
+        bool is_mark = c == '-' || c == '_' || c == '.' || c == also;
+        if (i == longest || !(is_alphanumeric || (is_mark && (i || also)))) return false;
     }
     return true;
 }
 
-tf_status tf_init(tf_client *client, const tf_config *config) {
+static bool has_valid_names(const tf_config *config) {
+    return tf_length(config->id) && is_name(config->id, LONGEST_NAME, 0) && is_name(config->site, LONGEST_NAME, '/') &&
+           is_name(config->tier, LONGEST_TIER, 0);
+}
+
+/* Says whether the config has every callback that it needs, and memory that is aligned. */
+static bool is_complete(const tf_config *config) {
     const tf_storage *storage = &config->storage;
+    uintptr_t addresses = (uintptr_t)config->arena | (uintptr_t)storage->slots[0] | (uintptr_t)storage->slots[1];
+    if (!config->arena || addresses % 4) return false;
+    if (!config->milliseconds || !config->stream.read || !config->stream.write) return false;
+    if (!config->samples.count || !config->samples.read) return false;
+    return !storage->write || (storage->erase && storage->slots[0] && storage->slots[1]);
+}
+
+tf_status tf_init(tf_client *client, const tf_config *config) {
     memset(client, 0, sizeof *client);
-    if (!tf_length(config->id) || !is_name(config->id, LONGEST_NAME, 0) || !is_name(config->site, LONGEST_NAME, '/') ||
-        !is_name(config->tier, LONGEST_TIER, 0))
-        return TF_BAD_NAME;
-    if (!config->arena ||
-        ((uintptr_t)config->arena | (uintptr_t)storage->slots[0] | (uintptr_t)storage->slots[1]) % 4 ||
-        !config->milliseconds || !config->stream.read || !config->stream.write || !config->samples.count ||
-        !config->samples.read || (storage->write && !(storage->erase && storage->slots[0] && storage->slots[1])))
-        return TF_BAD_CONFIG;
+    if (!has_valid_names(config)) return TF_BAD_NAME;
+    if (!is_complete(config)) return TF_BAD_CONFIG;
     client->report_at = client->now = config->milliseconds(config->context);
     if (!tf_mqtt_init(&client->mqtt, config, client->now)) return TF_BAD_CONFIG;
     client->config = config;
@@ -54,7 +65,8 @@ tf_status tf_init(tf_client *client, const tf_config *config) {
     return TF_OK;
 }
 
-static void greet(tf_client *client) {
+/* Takes the job's settings from the gateway's greeting. A new run ends any task of the old one. */
+static void receive_hello(tf_client *client) {
     const tf_message *hello = &client->message;
     if (!*hello->name || !hello->chunk) return;
     if (!tf_equal(hello->name, client->run)) {
@@ -73,7 +85,8 @@ static void greet(tf_client *client) {
     client->owes |= TF_OWES_REPORT;
 }
 
-static void serve(tf_client *client) {
+/* Notes which range of the upload the gateway asks for, so that the outbox sends it. */
+static void receive_pull(tf_client *client) {
     const tf_message *pull = &client->message;
     uint32_t size = client->training.upload_size;
     bool offers = client->activity == TF_PENDING || tf_awaits_split_reply(client);
@@ -84,7 +97,8 @@ static void serve(tf_client *client) {
     client->serve_size = tf_min(tf_min(pull->size, client->chunk), 0x10000);
 }
 
-static void judge(tf_client *client) {
+/* Ends the task that a verdict names, whether or not its work was done. */
+static void receive_verdict(tf_client *client) {
     const tf_message *verdict = &client->message;
     if (client->activity == TF_IDLE || !tf_equal(verdict->name, client->task.name)) return;
     if (client->activity == TF_PENDING) tf_task_settle(client, tf_equal(verdict->used, "true"));
@@ -106,6 +120,7 @@ static void receive_chunk(tf_client *client, const tf_piece *piece) {
     if (tf_download_receive(client, offered, &chunk)) tf_model_store_arrived(client);
 }
 
+/* Takes one piece of a message, and acts on the message once it is whole. */
 static void receive(tf_client *client, const tf_piece *piece) {
     const char *kind = piece->kind;
     if (tf_equal(kind, "chunk")) {
@@ -115,15 +130,16 @@ static void receive(tf_client *client, const tf_piece *piece) {
     if (!piece->offset) tf_json_begin(&client->json, &client->message);
     tf_json_feed(&client->json, &client->message, piece->bytes, piece->size);
     if (!piece->last || !tf_json_whole(&client->json)) return;
-    if (tf_equal(kind, "hello")) greet(client);
+    if (tf_equal(kind, "hello")) receive_hello(client);
     else if (tf_equal(kind, "task")) tf_task_arrived(client);
-    else if (tf_equal(kind, "pull")) serve(client);
+    else if (tf_equal(kind, "pull")) receive_pull(client);
     else if (TF_SPLIT && tf_equal(kind, "note")) tf_split_reply_announced(client);
-    else if (tf_equal(kind, "verdict")) judge(client);
+    else if (tf_equal(kind, "verdict")) receive_verdict(client);
     else if (tf_equal(kind, "offer")) tf_model_store_offered(client);
     else if (tf_equal(kind, "done")) client->done = true;
 }
 
+/* Reads what the stream has. After a new connection, whatever may have been lost is sent again. */
 static void listen(tf_client *client) {
     tf_mqtt_event event = TF_MQTT_BUSY;
     for (int reads = 0; event != TF_MQTT_QUIET && reads < MOST_READS; reads++) {
@@ -158,12 +174,12 @@ uint32_t tf_idle_for(const tf_client *client) {
     if (!tf_mqtt_connected(&client->mqtt)) return idle;
     if (client->supply.active) idle = tf_min(idle, tf_until(now, client->supply.retry_at));
     if (client->offered.active) idle = tf_min(idle, tf_until(now, client->offered.retry_at));
-    return tf_has_mail(client) && !tf_mqtt_sending(&client->mqtt) ? 0 : tf_min(idle, tf_until(now, client->report_at));
+    if (tf_has_mail(client) && !tf_mqtt_sending(&client->mqtt)) return 0;
+    return tf_min(idle, tf_until(now, client->report_at));
 }
 
 void tf_sleep(tf_client *client, uint32_t seconds) {
-    if (tf_is_busy(client))
-        tf_task_give_up(client, "it is going to sleep");
+    if (tf_is_busy(client)) tf_task_give_up(client, "it is going to sleep");
     client->wakes = tf_mqtt_connected(&client->mqtt) ? tf_min(seconds, 1000000000) : 0;
     client->owes |= TF_OWES_REPORT;
 }

@@ -1,4 +1,4 @@
-/* Vectors as docs/protocol.md specifies them. */
+/* The compression of updates and the decoding of weights, as docs/protocol.md specifies them. */
 #ifndef TF_CODEC_H
 #define TF_CODEC_H
 

@@ -16,29 +16,50 @@ static const uint32_t ROUNDS[64] = {
     0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2,
 };
 
-static inline uint32_t turn(uint32_t x, int by) { return x >> by | x << (32 - by); }
+static inline uint32_t rotate(uint32_t x, int by) { return x >> by | x << (32 - by); }
 
+/* Mixes one block of 64 bytes into the state. */
 static void absorb(uint32_t *state, const uint8_t *block) {
-    uint32_t w[16], a = state[0], b = state[1], c = state[2], d = state[3];
-    uint32_t e = state[4], f = state[5], g = state[6], h = state[7];
+    uint32_t w[16];
+    uint32_t a = state[0];
+    uint32_t b = state[1];
+    uint32_t c = state[2];
+    uint32_t d = state[3];
+    uint32_t e = state[4];
+    uint32_t f = state[5];
+    uint32_t g = state[6];
+    uint32_t h = state[7];
     for (unsigned i = 0; i < 64; i++) {
         uint32_t word;
         if (i < 16) {
             word = (uint32_t)block[0] << 24 | (uint32_t)block[1] << 16 | (uint32_t)block[2] << 8 | block[3];
             block += 4;
         } else {
-            uint32_t far = w[(i + 1) % 16], near = w[(i + 14) % 16];
-            word = w[i % 16] + w[(i + 9) % 16] + (turn(far, 7) ^ turn(far, 18) ^ far >> 3);
-            word += turn(near, 17) ^ turn(near, 19) ^ near >> 10;
+            uint32_t far = w[(i + 1) % 16];
+            uint32_t near = w[(i + 14) % 16];
+            word = w[i % 16] + w[(i + 9) % 16] + (rotate(far, 7) ^ rotate(far, 18) ^ far >> 3);
+            word += rotate(near, 17) ^ rotate(near, 19) ^ near >> 10;
         }
         w[i % 16] = word;
-        uint32_t sum = h + (turn(e, 6) ^ turn(e, 11) ^ turn(e, 25)) + (g ^ (e & (f ^ g))) + ROUNDS[i] + word;
-        uint32_t mixed = (turn(a, 2) ^ turn(a, 13) ^ turn(a, 22)) + ((a & b) | (c & (a | b)));
-        h = g, g = f, f = e, e = d + sum;
-        d = c, c = b, b = a, a = sum + mixed;
+        uint32_t sum = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + (g ^ (e & (f ^ g))) + ROUNDS[i] + word;
+        uint32_t mixed = (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + ((a & b) | (c & (a | b)));
+        h = g;
+        g = f;
+        f = e;
+        e = d + sum;
+        d = c;
+        c = b;
+        b = a;
+        a = sum + mixed;
     }
-    state[0] += a, state[1] += b, state[2] += c, state[3] += d;
-    state[4] += e, state[5] += f, state[6] += g, state[7] += h;
+    state[0] += a;
+    state[1] += b;
+    state[2] += c;
+    state[3] += d;
+    state[4] += e;
+    state[5] += f;
+    state[6] += g;
+    state[7] += h;
 }
 
 tf_digest tf_digest_of(const void *bytes, size_t size) {
@@ -63,7 +84,10 @@ tf_digest tf_digest_of(const void *bytes, size_t size) {
 }
 
 void tf_digest_text(const tf_digest *digest, char *text) {
-    for (unsigned i = 0; i < 2 * sizeof *digest; i++)
-        *text++ = "0123456789abcdef"[digest->bytes[i / 2] >> (~i & 1) * 4 & 15];
+    static const char HEX[] = "0123456789abcdef";
+    for (unsigned i = 0; i < sizeof digest->bytes; i++) {
+        *text++ = HEX[digest->bytes[i] >> 4];
+        *text++ = HEX[digest->bytes[i] & 15];
+    }
     *text = 0;
 }

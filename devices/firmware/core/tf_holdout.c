@@ -41,7 +41,7 @@ void tf_watch_overlap(tf_client *client, const float *x) {
     }
 }
 
-/* `place` counts from the start of the margin that comes before a stretch. */
+/* Returns the side of a sample near a held-out stretch. `place` counts from the start of the margin before it. */
 static int side_at(uint32_t place, uint32_t margin, uint32_t stretch) {
     if (place >= stretch + 2 * margin) return TF_TRAINED_ON;
     return place >= margin && place < margin + stretch ? TF_HELD_OUT : TF_UNUSED;

@@ -1,3 +1,4 @@
+/* A state machine that reads a flat JSON object into a tf_message. */
 #include "tf_json.h"
 #include "tf_wide.h"
 
@@ -8,7 +9,7 @@
 enum { OPENING, FIRST_KEY, NEXT_KEY, KEY, COLON, VALUE, QUOTED, BARE, COMMA, CLOSED, BROKEN };
 enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
 
-/* Each key, its member of tf_message, and its kind. */
+/* This lists each key, with its member of tf_message and its kind. */
 #define FIELDS(X)                                                                                                      \
     X(id, name, TEXT) X(task, name, TEXT) X(run, name, TEXT) X(catalog, blob, DIGEST) X(used, used, TEXT)              \
     X(kind, kind, TEXT) X(tier, tier, TEXT) X(measure, measure, TEXT) X(slice, slice, TEXT) X(codec, codec, TEXT)      \
@@ -28,6 +29,7 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
 #define SPLIT_FIELDS(X)
 #endif
 
+/* A field is the kind, size and offset of place member of tf_message. */
 typedef struct {
     uint8_t kind, size;
     uint16_t at;
@@ -44,7 +46,7 @@ typedef struct {
     int exponent;
 } decimal;
 
-/* None of the fields can be negative, so a minus is refused. */
+/* Reads a whole text as a number, and says whether it is place. No field can be negative, so a minus is refused. */
 static bool read_decimal(const char *text, decimal *number) {
     bool is_fraction = false;
     if (!is_digit(*text)) return false;
@@ -67,7 +69,7 @@ static bool read_decimal(const char *text, decimal *number) {
     return !*text;
 }
 
-/* A short decimal comes out as the nearest double. */
+/* Converts a decimal to a tf_wide. A short decimal comes out as the nearest double. */
 static tf_wide value_of(const decimal *number) {
     tf_wide digits = tf_wide_from(number->digits, 0);
     tf_wide power = TF_WIDE_ONE;
@@ -84,13 +86,18 @@ static bool read_digest(const char *text, uint8_t *bytes) {
     return !*text;
 }
 
+/* Writes the value that has been read to its member, and says whether it is of the right kind. */
 static bool convert(const tf_json *json, const field *wanted, void *to) {
     if (wanted->kind == TEXT) {
         memcpy(to, json->value, wanted->size - 1u);
         return true;
     }
     if (json->quoted) return wanted->kind == DIGEST && read_digest(json->value, to);
-    if (wanted->kind == SWITCH) return (*(bool *)to = tf_equal(json->value, "true")) || tf_equal(json->value, "false");
+    if (wanted->kind == SWITCH) {
+        bool is_true = tf_equal(json->value, "true");
+        *(bool *)to = is_true;
+        return is_true || tf_equal(json->value, "false");
+    }
     decimal number = {0, 0};
     if (wanted->kind == DIGEST || json->value_size == TF_TOKEN || !read_decimal(json->value, &number)) return false;
     if (wanted->kind == WHOLE) {
@@ -104,12 +111,13 @@ static bool convert(const tf_json *json, const field *wanted, void *to) {
     return rough <= 1e30f;
 }
 
+/* Stores the value that has been read, if its key is known, and returns the next state. */
 static uint8_t store(const tf_json *json, tf_message *message) {
     if (!json->quoted && tf_equal(json->value, "null")) return COMMA;
     static const field PLACES[] = {FIELDS(PLACE)};
-    const field *one = PLACES;
-    for (const char *key = FIELDS(KEY_OF); *key; key += tf_length(key) + 1, one++)
-        if (tf_equal(key, json->key)) return convert(json, one, (char *)message + one->at) ? COMMA : BROKEN;
+    const field *place = PLACES;
+    for (const char *key = FIELDS(KEY_OF); *key; key += tf_length(key) + 1, place++)
+        if (tf_equal(key, json->key)) return convert(json, place, (char *)message + place->at) ? COMMA : BROKEN;
     return COMMA;
 }
 
@@ -117,6 +125,7 @@ static void append(char *text, uint8_t *size, size_t room, char c) {
     if (*size < room - 1) text[(*size)++] = c;
 }
 
+/* Takes one character within quotes, and returns the next state. */
 static uint8_t in_string(tf_json *json, tf_message *message, char c) {
     bool ends = c == '"' && !json->escaped;
     json->escaped = c == '\\' && !json->escaped;
@@ -126,6 +135,7 @@ static uint8_t in_string(tf_json *json, tf_message *message, char c) {
     return c ? json->state : BROKEN;
 }
 
+/* Takes one character, and returns the next state. */
 static uint8_t after(tf_json *json, tf_message *message, char c) {
     bool bare = is_digit(c) || (c >= 'a' && c <= 'z') || c == '-' || c == '+' || c == '.' || c == 'E';
     uint8_t state = json->state;
@@ -140,7 +150,10 @@ static uint8_t after(tf_json *json, tf_message *message, char c) {
         memset(json, 0, sizeof *json);
         return KEY;
     }
-    if (c == '"' && state == VALUE) return json->quoted = true, QUOTED;
+    if (c == '"' && state == VALUE) {
+        json->quoted = true;
+        return QUOTED;
+    }
     if (c == '{' && state == OPENING) return FIRST_KEY;
     if (c == ':' && state == COLON) return VALUE;
     if (c == ',' && state == COMMA) return NEXT_KEY;
@@ -152,7 +165,8 @@ void tf_json_begin(tf_json *json, tf_message *message) {
     memset(message, 0, sizeof *message);
     message->density = TF_WIDE_ONE;
     message->bits = 32;
-    message->count = message->slowdown = 1;
+    message->count = 1;
+    message->slowdown = 1;
 }
 
 void tf_json_feed(tf_json *json, tf_message *message, const uint8_t *bytes, uint32_t size) {

@@ -1,3 +1,4 @@
+/* The writing of a flat JSON object into a buffer of fixed size. */
 #include "tf_json.h"
 
 tf_writer tf_write_object(uint8_t *start, uint8_t *end) {
@@ -10,7 +11,8 @@ uint8_t *tf_write_end(tf_writer *writer) {
     return writer->at + 1;
 }
 
-/* Text that came over the network may be echoed, so whatever would need escaping is replaced. */
+/* Writes a key or a value. Text that came over the network may be echoed, so whatever would need escaping is replaced.
+ */
 static void put(tf_writer *writer, const char *text, bool quoted) {
     if (quoted) *writer->at++ = '"';
     for (; *text; text++) {
@@ -20,6 +22,7 @@ static void put(tf_writer *writer, const char *text, bool quoted) {
     if (quoted) *writer->at++ = '"';
 }
 
+/* Writes a key with its value, if both fit. */
 static void pair(tf_writer *writer, const char *key, const char *value, bool quoted) {
     if (tf_length(key) + tf_length(value) + 6 > (size_t)(writer->end - writer->at)) return;
     if (writer->at > writer->start + 1) *writer->at++ = ',';
@@ -28,10 +31,12 @@ static void pair(tf_writer *writer, const char *key, const char *value, bool quo
     put(writer, value, quoted);
 }
 
-/* Writes backwards, and returns the start. */
+/* Writes a number's digits so that they end at `end`, and returns their start. */
 static char *digits(char *end, uint32_t value) {
-    do *--end = (char)('0' + value % 10);
-    while (value /= 10);
+    do {
+        *--end = (char)('0' + value % 10);
+        value /= 10;
+    } while (value);
     return end;
 }
 
@@ -55,7 +60,8 @@ void tf_write_whole(tf_writer *writer, const char *key, uint32_t value) {
 }
 
 void tf_write_real(tf_writer *writer, const char *key, float value) {
-    char text[12] = {0}, *at = text + 11;
+    char text[12] = {0};
+    char *at = text + 11;
     int exponent = 0;
     if (!tf_finite(value) || value < 0) return;
     for (; value >= 1e5f; exponent++) value /= 10;

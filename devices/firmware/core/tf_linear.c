@@ -11,30 +11,48 @@ TF_ONCE float tf_sum(const float *values, uint32_t count) {
     return sum;
 }
 
-/* The products of `shared` with one or four rows that lie `gap` apart, added to `sums`, which lie `apart`. */
+/* This plans the dot products of one shared vector with one or four rows. */
 typedef struct {
-    uint32_t lanes, count, gap, stride;
-    /* The same again for further lines, which start so much later. */
+    /* There are `lanes` rows of `count` values, which start `gap` apart. */
+    uint32_t lanes, count, gap;
+    /* The shared vector's values lie this far apart. */
+    uint32_t stride;
+    /* The sums run over so many lines. In each, the shared vector and the rows start so much later than in the last. */
     uint32_t lines, shared_line, row_line;
 } products;
 
+/* Adds the planned dot products of `shared` with `rows` to `sums`, whose entries lie `apart`. */
 TF_ONCE static void dots(const products *plan, const float *shared, const float *rows, float *sums, uint32_t apart) {
-    uint32_t stride = plan->stride, gap = plan->gap;
+    uint32_t stride = plan->stride;
+    uint32_t gap = plan->gap;
     float a = 0, b = 0, c = 0, d = 0;
     for (uint32_t line = 0; line < plan->lines; line++) {
-        const float *x = shared + line * plan->shared_line, *p = rows + line * plan->row_line, *end = p + plan->count;
+        const float *x = shared + line * plan->shared_line;
+        const float *p = rows + line * plan->row_line;
+        const float *end = p + plan->count;
         if (plan->lanes == 1) {
-            for (a += *x * *p++; p < end; a += *x * *p++) x += stride;
+            a += *x * *p++;
+            while (p < end) {
+                x += stride;
+                a += *x * *p++;
+            }
             continue;
         }
         for (const float *q = p + gap, *r = q + gap, *s = r + gap;; x += stride) {
             float value = *x;
-            a += value * *p++, b += value * *q++, c += value * *r++, d += value * *s++;
+            a += value * *p++;
+            b += value * *q++;
+            c += value * *r++;
+            d += value * *s++;
             if (p == end) break;
         }
     }
     sums[0] += a;
-    if (plan->lanes > 1) sums[apart] += b, sums[2 * apart] += c, sums[3 * apart] += d;
+    if (plan->lanes > 1) {
+        sums[apart] += b;
+        sums[2 * apart] += c;
+        sums[3 * apart] += d;
+    }
 }
 
 TF_ONCE float tf_dot(const float *a, const float *b, uint32_t count) {
@@ -45,11 +63,15 @@ TF_ONCE float tf_dot(const float *a, const float *b, uint32_t count) {
 
 /* Adds to `sum` so many rows that lie `gap` apart, each times its factor. The factors lie `apart`. */
 TF_ONCE static void add_rows(float *sum, uint32_t count, const float *rows, uint32_t gap, uint32_t lines,
-                          const float *factors, uint32_t apart) {
+                             const float *factors, uint32_t apart) {
     float *end = sum + count;
     uint32_t line = 0;
     for (; line + TF_LANES <= lines; line += TF_LANES) {
-        const float *p = rows + line * gap, *q = p + gap, *r = q + gap, *s = r + gap, *factor = factors + line * apart;
+        const float *p = rows + line * gap;
+        const float *q = p + gap;
+        const float *r = q + gap;
+        const float *s = r + gap;
+        const float *factor = factors + line * apart;
         float a = factor[0], b = factor[apart], c = factor[2 * apart], d = factor[3 * apart];
         for (float *at = sum; at < end; at++) *at += a * *p++ + b * *q++ + (c * *r++ + d * *s++);
     }
@@ -60,41 +82,62 @@ TF_ONCE static void add_rows(float *sum, uint32_t count, const float *rows, uint
     }
 }
 
-/* Of `most` places, which start at `start` and go on by `step`: those within the input, and where the first lies. */
+/* A span is the places along one axis that fall within the input: `count` of them from number `from`, the first at
+ * input `at`.
+ */
 typedef struct {
     uint32_t from, count, at;
 } span;
 
+/* Returns the span of `most` places, which start at input `start` and go on by `step`. */
 TF_ONCE static span inside(int32_t start, uint32_t step, uint32_t most, int32_t inputs) {
     uint32_t from = start < 0 ? ((uint32_t)-start + step - 1) / step : 0;
     uint32_t to = start < inputs ? tf_min(most, ((uint32_t)(inputs - start) + step - 1) / step) : 0;
     return (span){from, to > from ? to - from : 0, (uint32_t)start + from * step};
 }
 
+/* Returns the taps of the filter that fall within the input, for one output. */
 static span taps(const tf_window *window, uint32_t output, int32_t inputs) {
     return inside((int32_t)(output * window->stride) - window->pad, window->dilation, window->size, inputs);
 }
 
+/* Returns the outputs for which one tap of the filter falls within the input. */
 static span outputs(const tf_window *window, uint32_t tap, uint32_t most, int32_t inputs) {
     return inside((int32_t)(tap * window->dilation) - window->pad, window->stride, most, inputs);
 }
 
 /* Copies a group's inputs under the filter into the patch, or with `back` adds the patch to them. */
 TF_ONCE static void move_patch(const tf_stage *stage, uint32_t position, float *inputs, float *patch, bool back) {
-    const tf_window *down = stage->filter, *across = down + 1;
+    const tf_window *down = stage->filter;
+    const tf_window *across = down + 1;
     span y = taps(down, position / stage->mid.width, stage->in.height);
     span x = taps(across, position % stage->mid.width, stage->in.width);
-    uint32_t width = stage->in.width, plane = tf_plane(&stage->in), area = (uint32_t)down->size * across->size;
-    uint32_t channels = (uint32_t)stage->in.channels / stage->groups, step = across->dilation;
+    uint32_t width = stage->in.width;
+    uint32_t plane = tf_plane(&stage->in);
+    uint32_t area = (uint32_t)down->size * across->size;
+    uint32_t channels = (uint32_t)stage->in.channels / stage->groups;
+    uint32_t step = across->dilation;
     if (!back && x.count * y.count < area) memset(patch, 0, sizeof *patch * channels * area);
     for (uint32_t line = 0; x.count && line < y.count; line++) {
-        uint32_t from = (y.at + line * down->dilation) * width + x.at, to = (y.from + line) * across->size + x.from;
+        uint32_t from = (y.at + line * down->dilation) * width + x.at;
+        uint32_t to = (y.from + line) * across->size + x.from;
         for (uint32_t left = channels; left--; from += plane, to += area) {
-            float *input = inputs + from, *at = patch + to, *end = at + x.count;
-            if (back)
-                for (*input += *at++; at < end; *input += *at++) input += step;
-            else
-                for (*at++ = *input; at < end; *at++ = *input) input += step;
+            float *input = inputs + from;
+            float *at = patch + to;
+            float *end = at + x.count;
+            if (back) {
+                *input += *at++;
+                while (at < end) {
+                    input += step;
+                    *input += *at++;
+                }
+            } else {
+                *at++ = *input;
+                while (at < end) {
+                    input += step;
+                    *at++ = *input;
+                }
+            }
         }
     }
 }
@@ -102,26 +145,34 @@ TF_ONCE static void move_patch(const tf_stage *stage, uint32_t position, float *
 uint32_t tf_linear(const tf_pass *pass, uint32_t place) {
     const tf_view *view = &pass->view;
     const tf_stage *stage = view->stage;
-    bool back = pass->phase == TF_LINEAR_BACK, dense = tf_dense(stage);
-    uint32_t plane = view->plane, row = place / plane, first = place % plane, last = tf_min(first + 16, plane);
-    uint32_t fan_in = tf_fan_in(stage), channels = (uint32_t)stage->mid.channels / stage->groups;
+    bool back = pass->phase == TF_LINEAR_BACK;
+    bool dense = tf_dense(stage);
+    uint32_t plane = view->plane;
+    uint32_t row = place / plane;
+    uint32_t first = place % plane;
+    uint32_t last = tf_min(first + 16, plane);
+    uint32_t fan_in = tf_fan_in(stage);
+    uint32_t channels = (uint32_t)stage->mid.channels / stage->groups;
     uint32_t volume = tf_volume(&stage->in);
     for (uint32_t group = 0; group < stage->groups; group++) {
         float *inputs = (back ? tf_carried(pass) : view->in) + row * volume + group * (volume / stage->groups);
-        float *patch = dense ? inputs : pass->work, *z = tf_z(view, row, group * channels);
+        float *patch = dense ? inputs : pass->work;
+        float *z = tf_z(view, row, group * channels);
         const float *weights = pass->weights + stage->tensors[TF_WEIGHT] + group * channels * fan_in;
-        for (uint32_t at = first; back && at < last; at++) {
-            if (!dense) memset(patch, 0, sizeof *patch * fan_in);
-            add_rows(patch, fan_in, weights, fan_in, channels, z + at, plane);
-            if (!dense) move_patch(stage, at, inputs, patch, true);
+        if (back) {
+            for (uint32_t at = first; at < last; at++) {
+                if (!dense) memset(patch, 0, sizeof *patch * fan_in);
+                add_rows(patch, fan_in, weights, fan_in, channels, z + at, plane);
+                if (!dense) move_patch(stage, at, inputs, patch, true);
+            }
+            continue;
         }
-        if (back) continue;
         for (uint32_t channel = 0; channel < channels; channel++) {
             float bias = tf_entry(pass, TF_BIAS, group * channels + channel);
             for (uint32_t at = first; at < last; at++) z[channel * plane + at] = bias;
         }
         for (uint32_t at = first; at < last; at++) {
-            products plan = {TF_LANES, fan_in, fan_in, 1, 1, 0, 0};
+            products plan = {.lanes = TF_LANES, .count = fan_in, .gap = fan_in, .stride = 1, .lines = 1};
             if (!dense) move_patch(stage, at, inputs, patch, false);
             for (uint32_t channel = 0; channel < channels; channel += plan.lanes) {
                 if (channels - channel < TF_LANES) plan.lanes = 1;
@@ -137,10 +188,15 @@ uint32_t tf_linear(const tf_pass *pass, uint32_t place) {
 void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, float *gradient) {
     const tf_view *view = &pass->view;
     const tf_stage *stage = view->stage;
-    const tf_window *down = stage->filter, *across = down + 1;
-    uint32_t fan_in = tf_fan_in(stage), volume = tf_volume(&stage->in), area = (uint32_t)down->size * across->size;
-    uint32_t group = channel / ((uint32_t)stage->mid.channels / stage->groups), produced = tf_volume(&stage->mid);
-    const float *inputs = view->in + group * (volume / stage->groups), *z = tf_z(view, 0, channel);
+    const tf_window *down = stage->filter;
+    const tf_window *across = down + 1;
+    uint32_t fan_in = tf_fan_in(stage);
+    uint32_t volume = tf_volume(&stage->in);
+    uint32_t area = (uint32_t)down->size * across->size;
+    uint32_t group = channel / ((uint32_t)stage->mid.channels / stage->groups);
+    uint32_t produced = tf_volume(&stage->mid);
+    const float *inputs = view->in + group * (volume / stage->groups);
+    const float *z = tf_z(view, 0, channel);
     memset(gradient, 0, sizeof *gradient * lanes * fan_in);
     if (tf_dense(stage)) {
         add_rows(gradient, fan_in, inputs, volume, pass->rows, z, produced);
@@ -149,7 +205,7 @@ void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, f
     for (uint32_t tap = 0; tap < area; tap++) {
         span y = outputs(down, tap / across->size, stage->mid.height, stage->in.height);
         span x = outputs(across, tap % across->size, stage->mid.width, stage->in.width);
-        /* Its lines are the samples, which leaves a signal no further loop. */
+        /* The plan's lines are the samples, so a one-dimensional signal needs no further loop. */
         products plan = {lanes, x.count, view->plane, across->stride, pass->rows, volume, produced};
         for (uint32_t line = 0; x.count && line < y.count; line++) {
             uint32_t from = (y.at + line * down->stride) * stage->in.width + x.at;

@@ -2,11 +2,11 @@
 #include "tf_meter.h"
 
 #define RESERVE_MARGIN 0.002f
-/* Of the time until the deadline. The rest is for the upload. */
+/* Work gets this share of the time until the deadline. The rest is for the upload. */
 #define SHARE_FOR_WORK 0.9f
 
 tf_power tf_read_power(const tf_config *config) {
-    tf_power power = {-1, -1, false, false};
+    tf_power power = {.charge = -1, .harvest = -1};
     if (config->power) config->power(config->context, &power);
     if (power.charge > 1) power.charge = 1;
     return power;
@@ -26,14 +26,20 @@ void tf_meter_count(tf_client *client, float operations) {
     client->meter.timing = true;
 }
 
-/* A batch lasts until the step after it, since the application's share of the time slows training too. */
+/* Adds the time of any batch that has ended. A batch lasts until the step after it, since the application's share of
+ * the time slows training too.
+ */
 static void time_batch(tf_meter *meter, uint32_t now) {
-    if (meter->timing) meter->seconds += (float)(meter->batch_took = now - meter->batch_began) / 1000;
+    if (meter->timing) {
+        meter->batch_took = now - meter->batch_began;
+        meter->seconds += (float)meter->batch_took / 1000;
+    }
     meter->batch_began = now;
     meter->timing = false;
 }
 
-static void watch(tf_meter *meter, const tf_power *power) {
+/* Adds the last batch to the estimate of the battery's drain. Any charging starts the estimate afresh. */
+static void watch_drain(tf_meter *meter, const tf_power *power) {
     float fall = meter->charge - power->charge;
     if (power->mains || power->charging || power->harvest > 0 || fall < -0.02f) {
         meter->fallen = meter->watched = 0;
@@ -51,7 +57,7 @@ const char *tf_meter_check(tf_client *client) {
     bool after_batch = meter->timing;
     time_batch(meter, client->now);
     if (power.charge >= 0) {
-        if (after_batch && meter->charge >= 0) watch(meter, &power);
+        if (after_batch && meter->charge >= 0) watch_drain(meter, &power);
         meter->charge = power.charge;
         if (power.charge - 2 * meter->drop <= client->task.reserve + RESERVE_MARGIN)
             return "the battery reached the reserve";

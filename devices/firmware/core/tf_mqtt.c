@@ -5,7 +5,9 @@ enum { TYPE, LENGTH, BODY };
 enum { CONNECT = 0x10, CONNACK = 0x20, PUBLISH = 0x30, PUBACK = 0x40, SUBSCRIBE = 0x82, SUBACK = 0x90, PINGREQ = 0xc0 };
 enum { QOS_1 = 0x02, QOS_BITS = 0x06, BAD_CREDENTIALS = 4, SUBSCRIPTION_REFUSED = 0x80 };
 enum { CLEAN_WITH_A_WILL = 0x0e, HAS_PASSWORD = 0x40, HAS_USERNAME = 0x80 };
+/* The buffer keeps this much room before a body, for the longest fixed header. */
 #define HEADER 5
+#define PROTOCOL_LEVEL 4
 #define CONNECT_OVERHEAD 48
 #define CONNECT_TIMEOUT 10000u
 #define FIRST_PAUSE 1000u
@@ -26,7 +28,7 @@ static uint8_t *put(uint8_t *at, const char *text) {
 
 static uint8_t *put_string(uint8_t *at, const char *text) { return put(put16(at, tf_length(text)), text); }
 
-/* A topic, or with no `direction` the client's id. */
+/* Writes a topic as an MQTT string, or with no `direction` the client's id. */
 static uint8_t *put_name(uint8_t *start, const tf_config *config, const char *direction, const char *kind) {
     uint8_t *at = start + 2;
     if (tf_length(config->site)) at = put(put(at, config->site), "/");
@@ -45,21 +47,30 @@ static void seal(tf_mqtt *mqtt, uint8_t type, const uint8_t *end) {
     while (length >> 7 * digits) digits++;
     mqtt->out_at = (uint16_t)(HEADER - 1 - digits);
     uint8_t *at = mqtt->out + mqtt->out_at;
-    for (*at++ = type; digits--; length >>= 7) *at++ = (uint8_t)((length & 127) | (digits ? 128 : 0));
+    *at++ = type;
+    for (; digits--; length >>= 7) *at++ = (uint8_t)((length & 127) | (digits ? 128 : 0));
 }
 
 static void send_connect(tf_mqtt *mqtt, const tf_config *config) {
-    bool named = tf_length(config->username) > 0, secret = named && tf_length(config->password);
+    bool has_username = tf_length(config->username) > 0;
+    bool has_password = has_username && tf_length(config->password);
     uint8_t *at = put_string(mqtt->out + HEADER, "MQTT");
-    *at++ = 4;
-    *at++ = (uint8_t)(CLEAN_WITH_A_WILL | (named ? HAS_USERNAME : 0) | (secret ? HAS_PASSWORD : 0));
-    at = put_name(put16(at, keepalive(config)), config, NULL, NULL);
-    at = put_string(put_name(at, config, "up/", "offline"), "{}");
-    if (named) at = put_string(at, config->username);
-    if (secret) at = put_string(at, config->password);
+    uint8_t flags = CLEAN_WITH_A_WILL;
+    if (has_username) flags |= HAS_USERNAME;
+    if (has_password) flags |= HAS_PASSWORD;
+    *at++ = PROTOCOL_LEVEL;
+    *at++ = flags;
+    at = put16(at, keepalive(config));
+    at = put_name(at, config, NULL, NULL);
+    /* The last will is an empty `offline` message. */
+    at = put_name(at, config, "up/", "offline");
+    at = put_string(at, "{}");
+    if (has_username) at = put_string(at, config->username);
+    if (has_password) at = put_string(at, config->password);
     seal(mqtt, CONNECT, at);
 }
 
+/* Writes a new packet identifier, which is never zero. */
 static uint8_t *put_id(tf_mqtt *mqtt, uint8_t *at) {
     mqtt->our_id = (uint16_t)(mqtt->our_id % 65535 + 1);
     return put16(at, mqtt->our_id);
@@ -94,20 +105,23 @@ void tf_mqtt_drop(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
 
 bool tf_mqtt_connected(const tf_mqtt *mqtt) { return mqtt->link == UP; }
 bool tf_mqtt_sending(const tf_mqtt *mqtt) { return mqtt->out_at < mqtt->out_end || mqtt->tail_size; }
+
+/* Returns when to ping, which is after half the keep-alive interval. */
 static uint32_t ping_at(const tf_mqtt *mqtt, const tf_config *config) {
     return mqtt->sent_at + 500 * keepalive(config);
 }
 
+/* Returns when a silent MQTT broker counts as lost. */
 static uint32_t gives_up_at(const tf_mqtt *mqtt, const tf_config *config) {
     return mqtt->heard_at + (mqtt->link == UP ? 1500 * keepalive(config) : CONNECT_TIMEOUT);
 }
 
-/* Starts a packet of MQTT's own, if one is due. */
-static bool keep_house(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
+/* Starts a subscription, an acknowledgement or a ping, if one is due, and says whether it did. */
+static bool start_control_packet(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
     uint8_t *body = mqtt->out + HEADER;
     if (mqtt->link == SUBSCRIBING) {
         uint8_t *end = put_name(put_id(mqtt, body), config, "down/", "+");
-        *end++ = 1;
+        *end++ = 1; /* This asks for QoS 1. */
         seal(mqtt, SUBSCRIBE, end);
         mqtt->link = AWAITING_SUBACK;
     } else if (mqtt->owes_ack) {
@@ -120,8 +134,9 @@ static bool keep_house(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
 }
 
 bool tf_mqtt_flush(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
-    while (tf_mqtt_sending(mqtt) || keep_house(mqtt, config, now)) {
-        uint32_t buffered = (uint32_t)(mqtt->out_end - mqtt->out_at), size = buffered ? buffered : mqtt->tail_size;
+    while (tf_mqtt_sending(mqtt) || start_control_packet(mqtt, config, now)) {
+        uint32_t buffered = (uint32_t)(mqtt->out_end - mqtt->out_at);
+        uint32_t size = buffered ? buffered : mqtt->tail_size;
         int sent = config->stream.write(config->stream.context, buffered ? mqtt->out + mqtt->out_at : mqtt->tail, size);
         if (sent < 0) tf_mqtt_drop(mqtt, config, now);
         if (sent <= 0) return false;
@@ -149,7 +164,9 @@ static void open_stream(tf_mqtt *mqtt, const tf_config *config, uint32_t now) {
     }
 }
 
-/* A serial line may still hold the end of an earlier connection, so this looks for the packet at every byte. */
+/* Takes one byte in search of the CONNACK, and returns false if the broker refuses. A serial line may still hold the
+ * end of an earlier connection, so the packet may start at any byte.
+ */
 static bool await_connack(tf_mqtt *mqtt, uint8_t byte) {
     mqtt->length = mqtt->length << 8 | byte;
     if (mqtt->length >> 8 != ((uint32_t)CONNACK << 16 | 0x200) || byte > 5) return true;
@@ -158,6 +175,7 @@ static bool await_connack(tf_mqtt *mqtt, uint8_t byte) {
     return !byte;
 }
 
+/* Takes one byte of a packet's fixed header, and says whether the header is still valid. */
 static bool read_header(tf_mqtt *mqtt, uint8_t byte) {
     if (mqtt->part == TYPE) {
         mqtt->type = byte;
@@ -171,9 +189,13 @@ static bool read_header(tf_mqtt *mqtt, uint8_t byte) {
     return byte < 128 || mqtt->shift < 28;
 }
 
-static uint32_t payload_at(const tf_mqtt *mqtt) { return 2 + mqtt->topic_end + (mqtt->type & QOS_1); }
+/* Returns where a message's payload starts. At QoS 1, a packet identifier lies between the topic and it. */
+static uint32_t payload_at(const tf_mqtt *mqtt) {
+    uint32_t id_size = mqtt->type & QOS_1 ? 2 : 0;
+    return 2 + mqtt->topic_end + id_size;
+}
 
-/* Of the topic, only the last level is kept. */
+/* Takes one byte of what comes before a payload. Of the topic, only the last level is kept. */
 static void read_topic(tf_mqtt *mqtt, uint8_t byte) {
     if (mqtt->at < 2) mqtt->topic_end = mqtt->topic_end << 8 | byte;
     else if (mqtt->at >= 2 + mqtt->topic_end) mqtt->their_id = (uint16_t)(mqtt->their_id << 8 | byte);
@@ -181,6 +203,7 @@ static void read_topic(tf_mqtt *mqtt, uint8_t byte) {
     else if (mqtt->kind_size < sizeof mqtt->kind) mqtt->kind[mqtt->kind_size++] = (char)byte;
 }
 
+/* Takes the next bytes of a packet's body. Those of a payload are given as a piece. */
 static tf_mqtt_event read_body(tf_mqtt *mqtt, tf_piece *piece) {
     const uint8_t *bytes = mqtt->in + mqtt->in_at;
     bool is_publish = (mqtt->type & 0xf0) == PUBLISH;
@@ -188,14 +211,15 @@ static tf_mqtt_event read_body(tf_mqtt *mqtt, tf_piece *piece) {
     uint32_t size = 1;
     if (is_publish && mqtt->at >= payload_at(mqtt)) {
         size = tf_min((uint32_t)(mqtt->in_end - mqtt->in_at), mqtt->length - mqtt->at);
-        mqtt->kind[mqtt->kind_size % sizeof mqtt->kind] = 0; /* One that is too long becomes empty. */
+        mqtt->kind[mqtt->kind_size % sizeof mqtt->kind] = 0; /* A kind that is too long becomes empty. */
         *piece = (tf_piece){mqtt->kind, bytes, mqtt->at - payload_at(mqtt), size, mqtt->at + size == mqtt->length};
         event = TF_MQTT_PIECE;
     } else if (is_publish) {
         read_topic(mqtt, *bytes);
     }
     mqtt->in_at = (uint16_t)(mqtt->in_at + size);
-    if ((mqtt->at += size) < mqtt->length) return event;
+    mqtt->at += size;
+    if (mqtt->at < mqtt->length) return event;
     mqtt->part = TYPE;
     mqtt->owes_ack = is_publish && mqtt->type & QOS_1;
     if (mqtt->type != SUBACK || mqtt->link != AWAITING_SUBACK) return event;
@@ -212,23 +236,23 @@ tf_mqtt_event tf_mqtt_poll(tf_mqtt *mqtt, const tf_config *config, uint32_t now,
         return TF_MQTT_QUIET;
     }
     tf_mqtt_flush(mqtt, config, now);
-    bool sound = true;
+    bool is_valid = true;
     if (mqtt->link != DOWN && mqtt->in_at == mqtt->in_end) {
         int size = config->stream.read(config->stream.context, mqtt->in, sizeof mqtt->in);
         mqtt->in_at = 0;
         mqtt->in_end = size > 0 ? (uint16_t)size : 0;
-        sound = size >= 0;
+        is_valid = size >= 0;
     }
     tf_mqtt_event event = TF_MQTT_QUIET;
-    while (sound && event <= TF_MQTT_BUSY && mqtt->in_at < mqtt->in_end && !mqtt->owes_ack) {
+    while (is_valid && event <= TF_MQTT_BUSY && mqtt->in_at < mqtt->in_end && !mqtt->owes_ack) {
         event = TF_MQTT_BUSY;
         if (mqtt->link == UP) mqtt->heard_at = now;
-        if (mqtt->link == AWAITING_CONNACK) sound = await_connack(mqtt, mqtt->in[mqtt->in_at++]);
-        else if (mqtt->part != BODY) sound = read_header(mqtt, mqtt->in[mqtt->in_at++]);
+        if (mqtt->link == AWAITING_CONNACK) is_valid = await_connack(mqtt, mqtt->in[mqtt->in_at++]);
+        else if (mqtt->part != BODY) is_valid = read_header(mqtt, mqtt->in[mqtt->in_at++]);
         else event = read_body(mqtt, piece);
     }
     if (event == TF_MQTT_CONNECTED) mqtt->heard_at = now;
-    if (mqtt->link == DOWN || (sound && !tf_due(now, gives_up_at(mqtt, config)))) return event;
+    if (mqtt->link == DOWN || (is_valid && !tf_due(now, gives_up_at(mqtt, config)))) return event;
     tf_mqtt_drop(mqtt, config, now);
     return TF_MQTT_QUIET;
 }

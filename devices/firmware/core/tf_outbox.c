@@ -7,14 +7,16 @@
 #include "tf_mqtt.h"
 #include "tf_pass.h"
 
-#define CAN "train,poll,measure,evaluate,predict,table"
-#define FIRST_KNOCK 1000u
-#define LONGEST_KNOCK 30000u
+#define ABILITIES "train,poll,measure,evaluate,predict,table"
+/* Until the gateway greets it, the device reports at intervals that double. */
+#define FIRST_JOIN_INTERVAL 1000u
+#define LONGEST_JOIN_INTERVAL 30000u
 #define DEFAULT_WINDOW 4096u
 #define LEAST_CHUNK 64u
 #define LARGEST_CHUNK 65536u
 #define MOST_SAMPLES 10000000u
 
+/* Starts a message of that kind, whose payload is a JSON object. */
 static tf_writer begin(tf_client *client, const char *kind) {
     return tf_write_object(tf_mqtt_begin(&client->mqtt, client->config, kind), client->mqtt.out + TF_BUFFER_OUT);
 }
@@ -23,6 +25,7 @@ static void send(tf_client *client, tf_writer *writer) {
     tf_mqtt_publish(&client->mqtt, tf_write_end(writer), NULL, 0);
 }
 
+/* Writes an estimate, unless it is zero, which stands for unknown. */
 static void write_known(tf_writer *writer, const char *key, float value) {
     if (value > 0) tf_write_real(writer, key, value);
 }
@@ -46,14 +49,16 @@ static void send_report(tf_client *client) {
     tf_power power = tf_read_power(config);
     tf_writer out = begin(client, "report");
     tf_write_text(&out, "run", client->run);
-    tf_write_text(&out, "can", TF_SPLIT ? CAN ",split" : CAN);
-    tf_write_whole(&out, "memory",
-                   (uint32_t)(config->arena_size > UINT32_MAX / 2 ? UINT32_MAX / 2 : config->arena_size));
-    tf_write_whole(&out, "samples", client->told_samples = count_samples(config));
+    tf_write_text(&out, "can", TF_SPLIT ? ABILITIES ",split" : ABILITIES);
+    size_t memory = config->arena_size > UINT32_MAX / 2 ? UINT32_MAX / 2 : config->arena_size;
+    tf_write_whole(&out, "memory", (uint32_t)memory);
+    client->told_samples = count_samples(config);
+    tf_write_whole(&out, "samples", client->told_samples);
     if (client->activity != TF_IDLE) tf_write_text(&out, "task", client->task.name);
     if (tf_is_busy(client)) tf_write_switch(&out, "busy", true);
     tf_write_text(&out, "tier", config->tier);
-    tf_write_real(&out, "battery", client->told_charge = power.charge);
+    client->told_charge = power.charge;
+    tf_write_real(&out, "battery", power.charge);
     tf_write_digest(&out, "models", &client->models);
     if (client->wakes) tf_write_whole(&out, "wakes", client->wakes);
     tf_write_text(&out, "problem", client->problem);
@@ -66,19 +71,23 @@ static void send_report(tf_client *client) {
     if (meter->fallen > 2 * meter->tick) write_known(&out, "drain", meter->fallen / meter->watched);
     if (*client->run && !*client->task.name) write_profile(&out, &config->profile);
     send(client, &out);
-    if (!*client->run) client->every = tf_min(2 * tf_max(client->every, FIRST_KNOCK), LONGEST_KNOCK);
+    if (!*client->run) client->every = tf_min(2 * tf_max(client->every, FIRST_JOIN_INTERVAL), LONGEST_JOIN_INTERVAL);
     client->report_at = client->now + (client->wakes ? tf_milliseconds((float)client->wakes) : client->every);
-    client->skipped = client->wakes = 0;
+    client->skipped = 0;
+    client->wakes = 0;
 }
 
-/* A routine report is left out if it has no news. */
+/* Says whether the device has a task, or has changed since its last report. */
+static bool has_news(const tf_client *client) {
+    if (client->activity != TF_IDLE || count_samples(client->config) != client->told_samples) return true;
+    return fabsf(tf_read_power(client->config).charge - client->told_charge) >= 0.005f;
+}
+
 void tf_report_if_due(tf_client *client) {
     if (!tf_due(client->now, client->report_at)) return;
     client->report_at = client->now + tf_max(client->every, 1);
-    if (++client->skipped >= client->slowdown || client->activity != TF_IDLE ||
-        count_samples(client->config) != client->told_samples ||
-        fabsf(tf_read_power(client->config).charge - client->told_charge) >= 0.005f)
-        client->owes |= TF_OWES_REPORT;
+    client->skipped++;
+    if (client->skipped >= client->slowdown || has_news(client)) client->owes |= TF_OWES_REPORT;
 }
 
 void tf_decline(tf_client *client, const char *name, const char *reason) {
@@ -107,6 +116,7 @@ static void send_result(tf_client *client) {
     send(client, &out);
 }
 
+/* Asks the gateway for the next window of a download. */
 static void send_pull(tf_client *client, tf_download *download) {
     uint32_t window = client->config->window ? client->config->window : DEFAULT_WINDOW;
     window = tf_min(tf_max(window, LEAST_CHUNK), LARGEST_CHUNK);
@@ -120,49 +130,55 @@ static void send_pull(tf_client *client, tf_download *download) {
     download->owes_pull = false;
 }
 
-/* All of the blob follows at once. */
+/* Announces the activations at the cut layer. All of their blob follows at once, with no pull. */
 static void send_note(tf_client *client) {
     const tf_training *training = &client->training;
     tf_writer out = begin(client, "note");
     tf_write_text(&out, "task", client->task.name);
     tf_write_whole(&out, "step", training->batches);
     tf_write_digest(&out, "blob", &training->upload);
-    tf_write_whole(&out, "size", client->serve_end = training->upload_size);
+    tf_write_whole(&out, "size", training->upload_size);
     tf_write_whole(&out, "pushed", training->upload_size);
     send(client, &out);
     client->serve_at = 0;
+    client->serve_end = training->upload_size;
     client->serve_size = tf_min(client->chunk, DEFAULT_WINDOW);
     client->supply.owes_pull = false;
 }
 
+/* Sends the next chunk of the upload: its digest, the offset, and then the bytes from where they lie. */
 static void send_chunk(tf_client *client) {
-    uint32_t at = client->serve_at, size = tf_min(client->serve_size, client->serve_end - at);
-    uint8_t *out =
-        memcpy(tf_mqtt_begin(&client->mqtt, client->config, "chunk"), &client->training.upload, sizeof(tf_digest));
-    tf_mqtt_publish(&client->mqtt, tf_put32(out + sizeof(tf_digest), at), client->training.upload_bytes + at, size);
+    uint32_t at = client->serve_at;
+    uint32_t size = tf_min(client->serve_size, client->serve_end - at);
+    uint8_t *out = tf_mqtt_begin(&client->mqtt, client->config, "chunk");
+    memcpy(out, &client->training.upload, sizeof(tf_digest));
+    out = tf_put32(out + sizeof(tf_digest), at);
+    tf_mqtt_publish(&client->mqtt, out, client->training.upload_bytes + at, size);
     client->serve_at += size;
 }
 
-static bool wants(const tf_download *download) { return download->active && download->owes_pull; }
+static bool wants_pull(const tf_download *download) { return download->active && download->owes_pull; }
 
 bool tf_has_mail(const tf_client *client) {
-    return client->owes || wants(&client->supply) || wants(&client->offered) || client->serve_at < client->serve_end;
+    if (client->owes || wants_pull(&client->supply) || wants_pull(&client->offered)) return true;
+    return client->serve_at < client->serve_end;
 }
 
-static bool pays(tf_client *client, uint8_t debt) {
-    bool owed = client->owes & debt;
-    client->owes &= (uint8_t)~debt;
+/* Says whether that message was owed, and marks it as owed no longer. */
+static bool take_owed(tf_client *client, uint8_t message) {
+    bool owed = client->owes & message;
+    client->owes &= (uint8_t)~message;
     return owed;
 }
 
 void tf_send_mail(tf_client *client) {
     while (tf_mqtt_flush(&client->mqtt, client->config, client->now) && tf_has_mail(client)) {
-        if (pays(client, TF_OWES_DECLINE)) send_decline(client);
-        else if (pays(client, TF_OWES_RESULT)) send_result(client);
-        else if (pays(client, TF_OWES_REPORT)) send_report(client);
-        else if (tf_awaits_split_reply(client) && wants(&client->supply)) send_note(client);
-        else if (wants(&client->supply)) send_pull(client, &client->supply);
-        else if (wants(&client->offered)) send_pull(client, &client->offered);
+        if (take_owed(client, TF_OWES_DECLINE)) send_decline(client);
+        else if (take_owed(client, TF_OWES_RESULT)) send_result(client);
+        else if (take_owed(client, TF_OWES_REPORT)) send_report(client);
+        else if (tf_awaits_split_reply(client) && wants_pull(&client->supply)) send_note(client);
+        else if (wants_pull(&client->supply)) send_pull(client, &client->supply);
+        else if (wants_pull(&client->offered)) send_pull(client, &client->offered);
         else send_chunk(client);
     }
 }

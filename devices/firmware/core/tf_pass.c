@@ -1,19 +1,30 @@
+/* The order of a pass's phases and stages, and the losses. */
 #include "tf_pass.h"
 
+/* Points the view at one stage's arrays, which follow those of all earlier stages. */
 static void look_at(tf_pass *pass, uint32_t index) {
     tf_view *view = &pass->view;
-    uint32_t rows = pass->capacity, moments = 0;
+    uint32_t rows = pass->capacity;
+    uint32_t moments = 0;
     float *next = tf_input(pass, rows - 1) + pass->shape.values;
     view->out = tf_input(pass, 0);
     for (uint32_t i = 0; i <= index; i++) {
-        const tf_stage *stage = view->stage = tf_stages(pass->shape.table) + i;
+        const tf_stage *stage = tf_stages(pass->shape.table) + i;
         uint32_t channels = stage->mid.channels;
+        view->stage = stage;
         view->in = view->z = view->out;
-        if (tf_has(stage, TF_WEIGHT)) view->out = view->z = next, next += rows * tf_volume(&stage->mid);
-        if (!tf_bare(stage)) view->out = next, next += rows * tf_volume(&stage->out);
+        if (tf_has(stage, TF_WEIGHT)) {
+            view->out = view->z = next;
+            next += rows * tf_volume(&stage->mid);
+        }
+        if (!tf_bare(stage)) {
+            view->out = next;
+            next += rows * tf_volume(&stage->out);
+        }
         view->first_moment = moments;
         view->sums = next;
-        view->inverses = next += stage->norm ? 2 * channels : 0;
+        if (stage->norm) next += 2 * channels;
+        view->inverses = next;
         if (stage->norm) next += stage->norm == TF_GROUP_NORM ? rows * stage->norm_groups : channels;
         if (stage->norm == TF_BATCH_NORM) moments += channels;
     }
@@ -22,6 +33,7 @@ static void look_at(tf_pass *pass, uint32_t index) {
     pass->index = index;
 }
 
+/* Starts a phase at one stage, and clears what that phase adds to. */
 static void enter(tf_pass *pass, uint8_t phase, uint32_t index) {
     look_at(pass, index);
     const tf_stage *stage = pass->view.stage;
@@ -37,7 +49,7 @@ static void enter(tf_pass *pass, uint8_t phase, uint32_t index) {
 
 void tf_pass_take(tf_pass *pass) {
     tf_prepare(pass);
-    if (pass->shape.front) {
+    if (pass->shape.eager_stages) {
         look_at(pass, 0);
         for (uint32_t channel = 0; channel < pass->view.stage->mid.channels; channel++)
             tf_plane_forward(pass, pass->rows, channel);
@@ -47,9 +59,10 @@ void tf_pass_take(tf_pass *pass) {
 
 void tf_pass_begin(tf_pass *pass) {
     pass->loss = pass->squares = 0;
-    enter(pass, TF_LINEAR, pass->shape.front);
+    enter(pass, TF_LINEAR, pass->shape.eager_stages);
 }
 
+/* Returns one sample's mean squared error, and writes its gradient, times `share`, to `back`. */
 static float squared_error(const float *out, const float *y, float *back, uint32_t count, float share) {
     for (uint32_t i = 0; i < count; i++) back[i] = out[i] - y[i];
     float loss = tf_dot(back, back, count) / (float)count;
@@ -57,31 +70,44 @@ static float squared_error(const float *out, const float *y, float *back, uint32
     return loss;
 }
 
-/* HeteroFL's masked loss sets the logit of an absent class to zero. */
+static bool is_unmasked(const tf_pass *pass, uint32_t label) { return !pass->mask || tf_bit(pass->mask, label); }
+
+/* Returns one sample's cross-entropy, and writes its share of the batch's gradient to `back`.
+ * HeteroFL's masked loss sets the logit of an absent class to zero.
+ */
 static float cross_entropy(const float *out, uint32_t label, float *back, uint32_t count, const tf_pass *pass) {
     float greatest = -INFINITY;
     for (uint32_t i = 0; i < count; i++) {
-        back[i] = out[i] * (float)(!pass->mask || tf_bit(pass->mask, i));
+        back[i] = out[i];
+        if (!is_unmasked(pass, i)) back[i] *= 0; /* A logit that is not finite still shows in the loss. */
         if (back[i] > greatest) greatest = back[i];
     }
     float picked = back[label] - greatest;
     for (uint32_t i = 0; i < count; i++) back[i] = tf_exp(back[i] - greatest);
     float total = tf_sum(back, count);
-    for (uint32_t i = 0; i < count; i++)
-        back[i] =
-            !pass->mask || tf_bit(pass->mask, i) ? (back[i] / total - (float)(i == label)) / (float)pass->rows : 0;
+    for (uint32_t i = 0; i < count; i++) {
+        float error = back[i] / total;
+        if (i == label) error -= 1;
+        back[i] = is_unmasked(pass, i) ? error / (float)pass->rows : 0;
+    }
     return tf_log(total) - picked;
 }
 
+/* Adds one sample to the batch's loss, and returns about how many multiplications that took. */
 static uint32_t take_loss(tf_pass *pass, uint32_t row) {
     uint32_t count = pass->shape.table->outputs;
-    const float *out = pass->view.out + row * count, *y = tf_target(pass, row);
-    float *back = tf_carried(pass) + row * count, share = 1 / (float)pass->rows;
-    pass->loss += share * (pass->shape.table->regression ? squared_error(out, y, back, count, share)
-                                                         : cross_entropy(out, (uint32_t)*y, back, count, pass));
+    const float *out = pass->view.out + row * count;
+    const float *y = tf_target(pass, row);
+    float *back = tf_carried(pass) + row * count;
+    float share = 1 / (float)pass->rows;
+    float loss;
+    if (pass->shape.table->regression) loss = squared_error(out, y, back, count, share);
+    else loss = cross_entropy(out, (uint32_t)*y, back, count, pass);
+    pass->loss += share * loss;
     return 16 * count;
 }
 
+/* Returns how many items the present phase has at the present stage. */
 static uint32_t items(const tf_pass *pass) {
     const tf_stage *stage = pass->view.stage;
     switch (pass->phase) {
@@ -97,13 +123,21 @@ static uint32_t items(const tf_pass *pass) {
     }
 }
 
+/* Returns the phase that follows the last stage's forward pass. */
+static uint8_t phase_after_forward(const tf_pass *pass) {
+    if (tf_is_client_half(&pass->shape)) return TF_CUT;
+    return pass->mode <= TF_POLL ? TF_LOSS : TF_ENDED;
+}
+
+/* Enters the next phase or stage, once the present one has no items left. */
 static void move_on(tf_pass *pass) {
-    uint32_t index = pass->index, first = pass->shape.first;
-    bool last = index + 1 == pass->shape.table->stages;
+    uint32_t index = pass->index;
+    uint32_t first = pass->shape.first;
+    bool is_last = index + 1 == pass->shape.table->stages;
     switch (pass->phase) {
     case TF_LINEAR: enter(pass, TF_PLANES, index); break;
     case TF_PLANES:
-        if (last) enter(pass, tf_is_front(&pass->shape) ? TF_CUT : pass->mode <= TF_POLL ? TF_LOSS : TF_ENDED, index);
+        if (is_last) enter(pass, phase_after_forward(pass), index);
         else enter(pass, TF_LINEAR, index + 1);
         break;
 #if TF_SPLIT
@@ -111,18 +145,22 @@ static void move_on(tf_pass *pass) {
 #endif
     case TF_LOSS: enter(pass, pass->mode == TF_TRAIN ? TF_PLANES_BACK : TF_ENDED, index); break;
     case TF_PLANES_BACK:
-        enter(pass, index > first ? TF_LINEAR_BACK : pass->sgd.clip > 0 ? TF_SIZE : TF_STEP, index);
+        if (index > first) enter(pass, TF_LINEAR_BACK, index);
+        else enter(pass, pass->sgd.clip > 0 ? TF_SIZE : TF_STEP, index);
         break;
     case TF_LINEAR_BACK: enter(pass, TF_PLANES_BACK, index - 1); break;
-    default:
-        if (!last) enter(pass, pass->phase, index + 1);
+    default: /* TF_SIZE and TF_STEP each go through all the stages that learn. */
+        if (!is_last) enter(pass, pass->phase, index + 1);
         else enter(pass, (uint8_t)(pass->phase + 1), first);
     }
 }
 
 uint32_t tf_pass_step(tf_pass *pass) {
     const tf_stage *stage = pass->view.stage;
-    if (pass->item >= items(pass)) return move_on(pass), 16;
+    if (pass->item >= items(pass)) {
+        move_on(pass);
+        return 16;
+    }
     uint32_t item = pass->item++;
     switch (pass->phase) {
     case TF_PLANES: return 4 * tf_set_forward(pass, item);
@@ -133,5 +171,6 @@ uint32_t tf_pass_step(tf_pass *pass) {
     uint32_t done = learns ? tf_learn(pass, item) : tf_linear(pass, item);
     uint32_t times = done * (learns ? pass->rows * pass->view.plane : stage->mid.channels);
     pass->item = item + done;
-    return 16 + tf_min(times, 0xffff) * (tf_has(stage, TF_WEIGHT) ? tf_min(tf_fan_in(stage), 0xffff) : 0);
+    if (!tf_has(stage, TF_WEIGHT)) return 16;
+    return 16 + tf_min(times, 0xffff) * tf_min(tf_fan_in(stage), 0xffff);
 }

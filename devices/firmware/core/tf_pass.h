@@ -8,15 +8,21 @@
 
 #include "tf_table.h"
 
-/* All but inference normalise by the batch, unless the norm is frozen. Training alone has dropout. */
+/* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration. All
+ * but inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
+ */
 enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER };
+/* These are its phases: forward, the loss, backward, the gradient's L2 norm, and the step of the weights. */
 enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_SIZE, TF_STEP, TF_ENDED };
-/* In place of the loss, a front waits at its cut. Then it goes on as a loss with no rows would. */
+/* In place of the loss, a client half waits at its cut layer. Then it goes on as a loss with no rows would. */
 enum { TF_CUT = TF_ENDED + 1, TF_ANSWERED };
 
-static inline bool tf_is_front(const tf_shape *shape) { return TF_SPLIT && shape->note; }
+/* Says whether the table is the device's half of a split model. */
+static inline bool tf_is_client_half(const tf_shape *shape) { return TF_SPLIT && shape->note; }
 
-/* The work area starts with scratch, and then has the gradient between two stages, the targets and the samples. */
+/* Returns the gradient that is carried between two stages. The work area starts with scratch, and then has this
+ * gradient, the targets and the samples.
+ */
 static inline float *tf_carried(const tf_pass *pass) { return pass->work + pass->shape.scratch; }
 
 static inline float *tf_target(const tf_pass *pass, uint32_t row) {
@@ -24,49 +30,55 @@ static inline float *tf_target(const tf_pass *pass, uint32_t row) {
 }
 
 static inline float *tf_input(const tf_pass *pass, uint32_t row) {
-    return tf_target(pass, pass->capacity) + (pass->shape.front ? 0 : row * pass->shape.values);
+    return tf_target(pass, pass->capacity) + (pass->shape.eager_stages ? 0 : row * pass->shape.values);
 }
 
-/* The key of a stream of random draws within the batch. */
+/* Returns the key of a stream of random draws within the batch. */
 static inline uint32_t tf_key(const tf_pass *pass, uint32_t stream) { return tf_mix(pass->noise ^ tf_mix(stream)); }
 
 /* Adds the sample that was read into `tf_input(pass, pass->rows)` to the batch. */
 void tf_pass_take(tf_pass *pass);
+/* Starts the pass, once the batch has all its samples. */
 void tf_pass_begin(tf_pass *pass);
 /* Does one unit, and returns about how many multiplications it took. The outputs end in `view.out`. */
 uint32_t tf_pass_step(tf_pass *pass);
 
-/* tf_input.c: augments and scales the next row, and undoes the scaling of a regression's output. */
+/* tf_input.c: Augments and scales the next row. */
 void tf_prepare(const tf_pass *pass);
+/* Undoes the scaling of a regression's output. A logit is returned as it is. */
 float tf_unscaled(const tf_table *table, uint32_t output, float value);
 
-/* tf_linear.c: goes forward or back, as the phase says, at some positions of one sample, and returns how many. */
+/* tf_linear.c: Goes forward or back, as the phase says, at some positions of one sample, and returns how many. */
 uint32_t tf_linear(const tf_pass *pass, uint32_t place);
-/* For one channel, or TF_LANES of a convolution's group. */
+/* Computes the gradient of the weights of one channel, or of TF_LANES channels of a convolution's group. */
 void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, float *gradient);
 float tf_sum(const float *values, uint32_t count);
 float tf_dot(const float *a, const float *b, uint32_t count);
 
-/* tf_planes.c: from one plane of `z` to the stage's output, and from `tf_carried` back to the norm's output. */
+/* tf_planes.c: Takes one plane of `z` through the gain, activation, pool and dropout, to the stage's output. */
 void tf_plane_forward(const tf_pass *pass, uint32_t row, uint32_t channel);
+/* Takes one plane of `tf_carried` back to the norm's output, and returns that gradient, which lies in scratch. */
 const float *tf_plane_back(const tf_pass *pass, uint32_t row, uint32_t channel);
 /* Applies dropout to one plane of the stage's output, or with the same draws to that of its gradient. */
 void tf_drop(const tf_pass *pass, float *values, uint32_t row, uint32_t channel);
 
-/* tf_norm.c: a set is the planes that are normalised together. These return its size. */
+/* tf_norm.c: Returns the number of sets in the stage. A set is the planes that are normalized together. */
 uint32_t tf_sets(const tf_pass *pass);
+/* These take one set forward or back through all of the stage but its linear part, and return its size in floats. */
 uint32_t tf_set_forward(const tf_pass *pass, uint32_t set);
 uint32_t tf_set_back(const tf_pass *pass, uint32_t set);
 
-/* tf_sgd.c: adds some channels' gradient to `squares`, or steps their weights, and returns how many. */
+/* tf_sgd.c: Adds some channels' gradient to `squares`, or steps their weights, and returns how many. */
 uint32_t tf_learn(tf_pass *pass, uint32_t channel);
 
-/* A channel's bias, gain or shift. */
+/* Returns a channel's bias, gain or shift. If the stage has none, it returns the value that changes nothing. */
 static inline float tf_entry(const tf_pass *pass, int tensor, uint32_t channel) {
     const tf_stage *stage = pass->view.stage;
-    return tf_has(stage, tensor) ? pass->weights[stage->tensors[tensor] + channel] : (float)(tensor == TF_GAIN);
+    if (tf_has(stage, tensor)) return pass->weights[stage->tensors[tensor] + channel];
+    return tensor == TF_GAIN ? 1.0f : 0.0f;
 }
 
+/* Returns one plane of `z`, which is one channel of one sample. */
 static inline float *tf_z(const tf_view *view, uint32_t row, uint32_t channel) {
     return view->z + (row * view->stage->mid.channels + channel) * view->plane;
 }

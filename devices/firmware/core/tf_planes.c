@@ -2,8 +2,13 @@
 #include "tf_pass.h"
 
 TF_ONCE static float sigmoid(float x) { return 1 / (1 + tf_exp(-x)); }
-static float clamped(float x) { return x < 0 ? 0 : x > 6 ? 6 : x; }
 
+static float clamped(float x) {
+    if (x < 0) return 0;
+    return x > 6 ? 6 : x;
+}
+
+/* Applies any activation but ReLU. */
 TF_ONCE static float activated(const tf_stage *stage, float x) {
     switch (stage->activation) {
     case TF_RELU6: return clamped(x);
@@ -15,77 +20,96 @@ TF_ONCE static float activated(const tf_stage *stage, float x) {
     }
 }
 
-TF_ONCE static float slope_at(const tf_stage *stage, float x) {
+/* Returns the derivative of any activation but ReLU. */
+TF_ONCE static float derivative_at(const tf_stage *stage, float x) {
     float s;
     switch (stage->activation) {
-    case TF_RELU6: return x > 0 && x < 6;
-    case TF_SIGMOID: return s = sigmoid(x), s * (1 - s);
-    case TF_TANH: return s = sigmoid(2 * x), 4 * s * (1 - s);
-    case TF_SILU: return s = sigmoid(x), s * (1 + x * (1 - s));
-    case TF_HARDSWISH: return x <= -3 ? 0 : x >= 3 ? 1 : x / 3 + 0.5f;
+    case TF_RELU6: return x > 0 && x < 6 ? 1.0f : 0.0f;
+    case TF_SIGMOID:
+        s = sigmoid(x);
+        return s * (1 - s);
+    case TF_TANH:
+        s = sigmoid(2 * x);
+        return 4 * s * (1 - s);
+    case TF_SILU:
+        s = sigmoid(x);
+        return s * (1 + x * (1 - s));
+    case TF_HARDSWISH:
+        if (x <= -3) return 0;
+        return x >= 3 ? 1 : x / 3 + 0.5f;
     default: return 1;
     }
 }
 
-/* A channel's way from `z` to the activation's output. */
+/* A neuron is what takes one channel from `z` to the activation's output. */
 typedef struct {
     const tf_stage *stage;
     const float *z;
     float gain, shift;
-} unit;
+} neuron;
 
-/* ReLU is spared the call. */
-static inline float forward(const unit *one, float z) {
-    float x = one->gain * z + one->shift;
-    return one->stage->activation != TF_RELU ? activated(one->stage, x) : x < 0 ? x * one->stage->slope : x;
+/* Returns the neuron's output. ReLU is the usual activation, so it is spared a call. */
+static inline float forward(const neuron *self, float z) {
+    float x = self->gain * z + self->shift;
+    if (self->stage->activation != TF_RELU) return activated(self->stage, x);
+    return x < 0 ? x * self->stage->slope : x;
 }
 
-static inline float backward(const unit *one, float z) {
-    float x = one->gain * z + one->shift;
-    return one->stage->activation != TF_RELU ? slope_at(one->stage, x) : x > 0 ? 1 : one->stage->slope;
+/* Returns the derivative of the neuron's activation. */
+static inline float backward(const neuron *self, float z) {
+    float x = self->gain * z + self->shift;
+    if (self->stage->activation != TF_RELU) return derivative_at(self->stage, x);
+    return x > 0 ? 1 : self->stage->slope;
 }
 
 typedef struct {
     uint32_t from, to;
 } span;
 
-/* What one output of a pool covers along an axis. */
+/* Returns the inputs that one output of a pool covers along an axis. */
 static span covered(const tf_window *window, uint32_t at, uint32_t inputs, uint32_t outputs) {
     if (!window->stride) return (span){at * inputs / outputs, ((at + 1) * inputs + outputs - 1) / outputs};
-    uint32_t from = at * window->stride, pad = window->pad;
+    uint32_t from = at * window->stride;
+    uint32_t pad = window->pad;
     return (span){tf_max(from, pad) - pad, tf_min(tf_max(from + window->size, pad) - pad, inputs)};
 }
 
 /* Fills `out`, or with `back` adds each of `out` to the places that it came from. A max pool follows only activations
  * that never fall, so it can choose first, and activate what it chose.
  */
-static void pool(unit one, float *out, float *back) {
-    const tf_stage *stage = one.stage;
+static void pool(neuron self, float *out, float *back) {
+    const tf_stage *stage = self.stage;
     uint32_t width = stage->mid.width;
     for (uint32_t line = 0; line < stage->out.height; line++) {
         span y = covered(stage->pool, line, stage->mid.height, stage->out.height);
         for (uint32_t column = 0; column < stage->out.width; column++, out++) {
             span x = covered(stage->pool + 1, column, width, stage->out.width);
-            uint32_t first = y.from * width + x.from, end = y.to * width, count = x.to - x.from;
+            uint32_t first = y.from * width + x.from;
+            uint32_t end = y.to * width;
+            uint32_t count = x.to - x.from;
             if (y.from >= y.to || x.from >= x.to) {
                 *out = 0;
             } else if (stage->pooling == TF_MAX_POOL) {
-                const float *best = one.z + first;
-                float greatest = one.gain * *best;
-                for (; first < end; first += width)
-                    for (const float *at = one.z + first, *stop = at + count; at < stop; at++)
-                        if (one.gain * *at > greatest) greatest = one.gain * *(best = at);
-                if (back) back[best - one.z] += *out * backward(&one, *best);
-                else *out = forward(&one, *best);
+                const float *best = self.z + first;
+                float greatest = self.gain * *best;
+                for (; first < end; first += width) {
+                    for (const float *at = self.z + first, *stop = at + count; at < stop; at++) {
+                        if (self.gain * *at > greatest) {
+                            best = at;
+                            greatest = self.gain * *at;
+                        }
+                    }
+                }
+                if (back) back[best - self.z] += *out * backward(&self, *best);
+                else *out = forward(&self, *best);
             } else {
-                bool whole = stage->pooling == TF_MEAN_OF_WINDOW;
-                float size =
-                    (float)(whole ? (uint32_t)stage->pool[0].size * stage->pool[1].size : (y.to - y.from) * count);
+                uint32_t window = (uint32_t)stage->pool[0].size * stage->pool[1].size;
+                float size = (float)(stage->pooling == TF_MEAN_OF_WINDOW ? window : (y.to - y.from) * count);
                 float sum = back ? *out / size : 0;
                 for (; first < end; first += width)
                     for (uint32_t at = first; at < first + count; at++)
-                        if (back) back[at] += sum * backward(&one, one.z[at]);
-                        else sum += forward(&one, one.z[at]);
+                        if (back) back[at] += sum * backward(&self, self.z[at]);
+                        else sum += forward(&self, self.z[at]);
                 if (!back) *out = sum / size;
             }
         }
@@ -95,7 +119,9 @@ static void pool(unit one, float *out, float *back) {
 void tf_drop(const tf_pass *pass, float *values, uint32_t row, uint32_t channel) {
     const tf_stage *stage = pass->view.stage;
     if (pass->mode != TF_TRAIN || !(stage->dropout > 0)) return;
-    uint32_t key = tf_key(pass, pass->index), count = pass->view.pooled, plane = row * stage->mid.channels + channel;
+    uint32_t key = tf_key(pass, pass->index);
+    uint32_t count = pass->view.pooled;
+    uint32_t plane = row * stage->mid.channels + channel;
     values += plane * count;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t place = stage->flags & TF_DROPS_CHANNELS ? plane : plane * count + i;
@@ -103,17 +129,21 @@ void tf_drop(const tf_pass *pass, float *values, uint32_t row, uint32_t channel)
     }
 }
 
-/* Forward into `out`, or from `out` into `back`. */
+/* Takes one plane forward into `out`. With `back`, `out` is a gradient, and is taken backward into `back`. */
 TF_ONCE static void through(const tf_pass *pass, uint32_t row, uint32_t channel, float *out, float *back) {
     const tf_view *view = &pass->view;
-    const float *z = tf_z(view, pass->index < pass->shape.front ? 0 : row, channel), *end = z + view->plane;
-    unit one = {view->stage, z, tf_entry(pass, TF_GAIN, channel), tf_entry(pass, TF_SHIFT, channel)};
+    const float *z = tf_z(view, pass->index < pass->shape.eager_stages ? 0 : row, channel);
+    const float *end = z + view->plane;
+    neuron self = {view->stage, z, tf_entry(pass, TF_GAIN, channel), tf_entry(pass, TF_SHIFT, channel)};
     out += (row * view->stage->mid.channels + channel) * view->pooled;
-    if (view->stage->pooling) pool(one, out, back ? memset(back, 0, sizeof *back * view->plane) : NULL);
-    else if (back)
-        while (z < end) *back++ = *out++ * backward(&one, *z++);
-    else
-        while (z < end) *out++ = forward(&one, *z++);
+    if (view->stage->pooling) {
+        if (back) memset(back, 0, sizeof *back * view->plane);
+        pool(self, out, back);
+    } else if (back) {
+        while (z < end) *back++ = *out++ * backward(&self, *z++);
+    } else {
+        while (z < end) *out++ = forward(&self, *z++);
+    }
 }
 
 void tf_plane_forward(const tf_pass *pass, uint32_t row, uint32_t channel) {

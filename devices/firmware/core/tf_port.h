@@ -11,15 +11,15 @@
 #define TF_SPLIT 1
 #endif
 
-/* Bytes to and from an MQTT server. No callback should wait. */
+/* A stream carries bytes to and from an MQTT broker. No callback should wait. */
 typedef struct {
     void *context;
-    /* 1 once connected, 0 to be asked again, or -1 on failure. NULL for a line that is always open. */
+    /* Returns 1 once connected, 0 to be asked again, or -1 on failure. It is NULL for a line that is always open. */
     int (*open)(void *context);
     /* These return the bytes moved, 0 to be asked again, or -1 if the connection is lost. */
     int (*read)(void *context, uint8_t *bytes, size_t most);
     int (*write)(void *context, const uint8_t *bytes, size_t most);
-    /* May be NULL. */
+    /* Ends the connection. It may be NULL. */
     void (*close)(void *context);
 } tf_stream;
 
@@ -43,45 +43,51 @@ typedef struct {
     void *context;
     const uint8_t *slots[2];
     size_t slot_size;
-    /* Makes at least the slot's first `size` bytes writable. Both return false on failure. */
+    /* Makes at least the slot's first `size` bytes writable. This and `write` return false on failure. */
     bool (*erase)(void *context, int slot, size_t size);
-    /* One block of TF_STORAGE_BLOCK bytes, at a multiple of that. Each is written once after an erase; block 0 last. */
+    /* Writes TF_STORAGE_BLOCK bytes, at a multiple of that. A block is written once after an erase; block 0 last. */
     bool (*write)(void *context, int slot, size_t offset, const uint8_t *block);
 } tf_storage;
 
+/* One reading of the device's power supply. */
 typedef struct {
-    /* From 0 to 1. This and `harvest` stay negative if they are unknown. */
+    /* The battery's charge is from 0 to 1. This and `harvest` stay negative if they are unknown. */
     float charge;
-    /* Watts that a solar panel offers. */
+    /* The harvest is the watts that a solar panel offers. */
     float harvest;
     bool charging, mains;
 } tf_power;
 
 /* What the gateway plans with until it has measurements, in the units of a board profile. Zero is unknown. */
 typedef struct {
-    float speed, link, battery_wh, idle_watts, work_watts, radio_watts;
+    float speed, link;
+    float battery_wh;
+    float idle_watts, work_watts, radio_watts;
 } tf_profile;
 
+/* All that the client needs from the application. */
 typedef struct {
     const char *id;
-    /* NULL or empty if there is none. A tier pins the widest that the device trains. */
+    /* Each of these is NULL or empty if there is none. A tier pins the widest that the device trains. */
     const char *site, *username, *password, *tier;
-    /* Seconds. Zero means 30. */
+    /* MQTT's keep-alive interval, in seconds. Zero means 30. */
     uint16_t keepalive;
     /* The most bytes of a download to ask for at once. Zero means 4,096. */
     uint32_t window;
-    /* Aligned to 4 bytes. `tierfed export` prints what each tier needs. */
+    /* The arena is the client's working memory, aligned to 4 bytes. `tierfed export` prints what each tier needs. */
     void *arena;
     size_t arena_size;
-    /* For the next two callbacks. */
+    /* This is passed to the next two callbacks. */
     void *context;
-    /* A steady clock, which may wrap around. */
+    /* Reads a steady clock, which may wrap around. */
     uint32_t (*milliseconds)(void *context);
-    /* May be NULL. It is called before each batch and each report. */
+    /* Reads the power supply, before each batch and each report. It may be NULL. */
     void (*power)(void *context, tf_power *reading);
     tf_stream stream;
     tf_samples samples;
-    /* All zero if there is none. The newest model then stays in the arena, for as long as training leaves it room. */
+    /* This is all zero if there is no storage. The newest model then stays in the arena, for as long as training leaves
+     * it room.
+     */
     tf_storage storage;
     tf_profile profile;
 } tf_config;

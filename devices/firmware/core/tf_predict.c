@@ -12,7 +12,9 @@ tf_status tf_model(const tf_client *client, tf_model_info *info) {
     return TF_OK;
 }
 
-/* The end of what a prediction must not overwrite. What is only kept for the next task gives way. */
+/* Tries to free the arena from the offset `start` on, and returns the end of what a prediction must not overwrite. A
+ * batch in the way is finished, and what is only kept for the next task is dropped.
+ */
 static size_t make_room(tf_client *client, size_t start) {
     tf_training *training = &client->training;
     while (training->in_batch && training->end > start) {
@@ -30,16 +32,19 @@ tf_status tf_predict(tf_client *client, const float *x, size_t values, float *ou
     memset(&pass, 0, sizeof pass);
     if (!tf_open_model(&pass.shape, store->model, store->size)) return TF_NO_MODEL;
     if (values != pass.shape.values || count != pass.shape.table->outputs) return TF_WRONG_SHAPE;
-    size_t need = tf_prediction_bytes(&pass.shape), start = client->arena.limit - need;
+    size_t need = tf_prediction_bytes(&pass.shape);
+    size_t start = client->arena.limit - need;
     if (need > client->arena.limit || make_room(client, start) > start) return TF_NO_ROOM;
     pass.work = (float *)client->config->arena + start / 4;
+    /* After the table comes one word for the round, and then the statistics. */
     pass.known = (const float *)(const void *)store->model + pass.shape.bytes / 4 + 1;
     pass.weights = pass.known + 2 * pass.shape.norm_channels;
     pass.capacity = 1;
     pass.mode = TF_INFER;
     memcpy(tf_input(&pass, 0), x, values * sizeof *x);
     tf_pass_take(&pass);
-    for (tf_pass_begin(&pass); pass.phase != TF_ENDED;) tf_pass_step(&pass);
+    tf_pass_begin(&pass);
+    while (pass.phase != TF_ENDED) tf_pass_step(&pass);
     for (uint32_t i = 0; i < count; i++) outputs[i] = tf_unscaled(pass.shape.table, i, pass.view.out[i]);
     return TF_OK;
 }

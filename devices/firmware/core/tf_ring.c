@@ -1,3 +1,4 @@
+/* A ring of the newest samples that the application has recorded. */
 #include "tf_basics.h"
 
 static float *place(const tf_ring *ring, uint32_t index) {

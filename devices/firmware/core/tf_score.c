@@ -4,7 +4,8 @@
 #include "tf_pass.h"
 
 uint8_t *tf_class_counts(const tf_training *training) {
-    return (uint8_t *)training->pass.sgd.weights - tf_class_bytes(training->pass.shape.table->outputs, training->bin_bits);
+    const tf_pass *pass = &training->pass;
+    return (uint8_t *)pass->sgd.weights - tf_class_bytes(pass->shape.table->outputs, training->bin_bits);
 }
 
 uint32_t tf_likeliest(const tf_pass *pass, uint32_t row) {
@@ -27,8 +28,8 @@ static float log_odds(const float *logits, uint32_t classes, uint32_t own) {
     return logits[own] - greatest - tf_log(total);
 }
 
-/* A class's row has its row of the confusion matrix, and then histograms of its log odds: among its own samples, and
- * among the others.
+/* Adds one sample to the counts by class. A class has its row of the confusion matrix, and then histograms of its log
+ * odds: among its own samples, and among the others.
  */
 static void count_by_class(const tf_training *training, const float *logits, uint32_t label, uint32_t answer) {
     uint32_t classes = training->pass.shape.table->outputs;

@@ -4,7 +4,8 @@
 #define FRAME 5
 
 uint8_t *tf_open_section(uint8_t *section, const char *name, const char *suffix) {
-    size_t name_size = tf_length(name), suffix_size = tf_length(suffix);
+    size_t name_size = tf_length(name);
+    size_t suffix_size = tf_length(suffix);
     *section = (uint8_t)(name_size + suffix_size);
     memcpy(section + FRAME, name, name_size);
     memcpy(section + FRAME + name_size, suffix, suffix_size);

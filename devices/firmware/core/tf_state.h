@@ -15,50 +15,85 @@
 #define TF_MOST_GUESSES 64
 #define TF_TAIL 4
 
-/* The bits of a double. tf_wide.h has the arithmetic. */
+/* A tf_wide holds the bits of a double. tf_wide.h has the arithmetic. */
 typedef uint64_t tf_wide;
 
-/* The first bytes of a SHA-256. All zero stands for none. */
+/* A digest names a blob by the first bytes of its SHA-256. All zero stands for none. */
 typedef struct {
     uint8_t bytes[8];
 } tf_digest;
 
+/* The connection to the MQTT broker, with the packet that is coming in and the one that is going out. */
 typedef struct {
-    uint8_t link, part, type, shift, kind_size;
-    bool owes_ack, refused;
+    /* How far the connection has come. */
+    uint8_t link;
+    /* Which part of a packet is being read, the packet's first byte, and the bits of its length that have come. */
+    uint8_t part, type, shift;
+    uint8_t kind_size;
+    bool owes_ack;
+    bool refused;
+    /* The last level of the topic, which is the kind of message. */
     char kind[8];
-    uint16_t in_at, in_end, out_at, out_end, their_id, our_id;
+    uint16_t in_at, in_end;
+    uint16_t out_at, out_end;
+    /* The packet identifiers of the last message that came, and of the last that went. */
+    uint16_t their_id, our_id;
     /* The rest of the packet that is going out, which is sent from where it lies. */
     const uint8_t *tail;
     uint32_t tail_size;
+    /* The size of the incoming packet's body, the bytes of it that have been read, and the size of its topic. */
     uint32_t length, at, topic_end;
-    uint32_t sent_at, heard_at, retry_at, pause;
+    uint32_t sent_at, heard_at, retry_at;
+    /* The milliseconds before a reconnection, which double with each failure. */
+    uint32_t pause;
     uint8_t in[TF_BUFFER_IN], out[TF_BUFFER_OUT];
 } tf_mqtt;
 
+/* The state of the JSON reader, with the key and the value that it is in the middle of. */
 typedef struct {
-    uint8_t state, key_size, value_size;
+    uint8_t state;
+    uint8_t key_size, value_size;
     bool escaped, quoted;
     char key[14], value[TF_TOKEN + 1];
 } tf_json;
 
-/* The fields of every message from the gateway. `name` is a task's id, a verdict's task or a hello's run. */
+/* The fields of every message from the gateway, as docs/protocol.md specifies them. `name` is a task's id, a verdict's
+ * task or a hello's run.
+ */
 typedef struct {
     tf_wide density;
     tf_digest blob, weights, check, patch, norm, table;
-    uint32_t size, patch_size, table_size, offset, count, chunk, slowdown, seed, batch, samples, epochs, steps, bits;
-    uint32_t cut_bits;
-    float every, seconds, reserve, holdout, lr, momentum, decay, clip, proximal, feedback, limit;
-    char name[TF_TOKEN], used[TF_TOKEN], kind[10], tier[17], measure[18], slice[8], codec[7], nested[2], curved[2];
-    bool alone, mask_loss, mask_rows, survey, classes, quiet;
+    uint32_t size, patch_size, table_size;
+    uint32_t offset, count;
+    uint32_t chunk, slowdown;
+    uint32_t seed, batch, samples, epochs, steps;
+    uint32_t bits, cut_bits;
+    float every, seconds;
+    float reserve;
+    float holdout;
+    float lr, momentum, decay, clip, proximal;
+    float feedback;
+    float limit;
+    char name[TF_TOKEN], used[TF_TOKEN];
+    char kind[10];
+    char tier[17], measure[18];
+    /* These are read only to decline a task that asks for what the C client cannot do. */
+    char slice[8], codec[7], nested[2], curved[2];
+    bool alone;
+    bool mask_loss, mask_rows;
+    bool survey, classes, quiet;
 } tf_message;
 
+/* A blob that is being pulled from the gateway. */
 typedef struct {
     tf_digest blob;
-    /* NULL if it goes to storage. */
+    /* The bytes go here, or to storage if this is NULL. */
     uint8_t *into;
-    uint32_t size, have, asked_to, began, retry_at, retry_interval;
-    bool active, owes_pull;
+    /* Of the blob's `size` bytes, `have` have come, and those up to `asked_to` have been asked for. */
+    uint32_t size, have, asked_to;
+    uint32_t began, retry_at, retry_interval;
+    bool active;
+    bool owes_pull;
 } tf_download;
 
 typedef struct tf_table tf_table;
@@ -67,28 +102,45 @@ typedef struct tf_stage tf_stage;
 /* A checked layer table, and its sizes in floats. */
 typedef struct {
     const tf_table *table;
-    uint32_t bytes, values, targets, norm_channels;
-    /* The work area is `fixed`, and `each` for every sample. The next two are parts of those. */
-    uint32_t fixed, each, scratch, carried;
-    /* The part of `each` that a front needs for its exchanges. */
+    /* The size of the table itself, in bytes. */
+    uint32_t bytes;
+    /* The floats in one sample's input, and in its target. */
+    uint32_t values, targets;
+    /* The channels of all the batch norms that need calibration. */
+    uint32_t norm_channels;
+    /* The work area takes `fixed` floats, and `each` more for every sample in a batch. */
+    uint32_t fixed, each;
+    /* `scratch` is a part of `fixed`. `carried`, the gradient between two stages, is a part of `each`. */
+    uint32_t scratch, carried;
+    /* The client half of a split model needs this part of `each` for its exchanges. It is zero in a whole model. */
     uint32_t note;
-    /* The first stage that learns, and 1 if the very first is run on each sample as it is read. */
-    uint32_t first, front;
+    /* The index of the first stage that learns. */
+    uint32_t first;
+    /* This is 1 if the very first stage is run on each sample as it is read, and otherwise 0. */
+    uint32_t eager_stages;
 } tf_shape;
 
-/* Where one stage's arrays lie, and the floats in a plane before and after pooling. */
+/* A view says where one stage's arrays lie in the work area. */
 typedef struct {
     const tf_stage *stage;
-    float *in, *z, *out, *sums, *inverses;
-    uint32_t first_moment, plane, pooled;
+    /* The stage's input, the output of its linear part, and its own output. */
+    float *in, *z, *out;
+    /* The gradients of the norm's shifts and gains, and the inverses of its standard deviations. */
+    float *sums, *inverses;
+    /* Where the stage's channels start among the batch-norm statistics. */
+    uint32_t first_moment;
+    /* The floats in one channel of one sample, before and after pooling. */
+    uint32_t plane, pooled;
 } tf_view;
 
+/* The settings and arrays of stochastic gradient descent. */
 typedef struct {
     float lr, momentum, decay, clip, proximal;
     /* `velocity` is NULL without momentum, and `gradient` if there is no room to keep one. */
     float *weights, *velocity, *gradient;
+    /* The weights that FedProx's proximal term pulls towards. */
     const float *start;
-    /* A bit for each class whose row is trained, or NULL for all. */
+    /* This has a bit for each class whose row is trained, or is NULL for all. */
     const uint8_t *rows;
 } tf_sgd;
 
@@ -96,14 +148,23 @@ typedef struct {
 typedef struct {
     uint8_t mode, phase;
     tf_shape shape;
-    uint32_t capacity, rows, seen, noise, index, item;
+    /* The batch has room for `capacity` samples, and holds `rows`. */
+    uint32_t capacity, rows;
+    /* The samples that calibration has pooled into `moments`. */
+    uint32_t seen;
+    /* The seed of the batch's random draws. */
+    uint32_t noise;
+    /* The present stage, and the next unit of work within its phase. */
+    uint32_t index, item;
     tf_view view;
-    /* Norm statistics are `known` to inference. Measuring pools them into `moments`, which are of `seen` samples. */
+    /* Inference reads the batch-norm statistics from `known`, and calibration writes them to `moments`. */
     const float *weights, *known;
     float *work, *moments;
-    /* A bit for each class whose logit counts, or NULL for all. */
+    /* This has a bit for each class whose logit counts, or is NULL for all. */
     const uint8_t *mask;
-    float loss, squares;
+    float loss;
+    /* The squared L2 norm of the batch's gradient. */
+    float squares;
     tf_sgd sgd;
 } tf_pass;
 
@@ -111,16 +172,17 @@ typedef struct {
 typedef struct {
     float tail[TF_TAIL];
     /* The tail was last seen `at` this value, and has come again in `reach` windows. */
-    uint32_t at, stride, reach, last_reach;
+    uint32_t at, stride;
+    uint32_t reach, last_reach;
 } tf_overlap;
 
-/* The values of some neighbouring channels. `squares` sums their squared distances from the mean. */
+/* A band sums up the values of some neighbouring channels. `squares` sums their squared distances from the mean. */
 typedef struct {
     uint32_t count;
     float mean, squares;
 } tf_band;
 
-/* What a task finds out about the samples. */
+/* The survey is what a task finds out about the samples. */
 typedef struct {
     /* This is laid out as the `inputs` section begins. */
     struct {
@@ -139,34 +201,63 @@ typedef struct {
     } in_turn;
 } tf_survey;
 
-/* One task's arithmetic. */
+/* The state of a task's passes over the samples, and what is kept of it for the next task. */
 typedef struct {
-    uint8_t kind, part;
+    /* The task's kind is one of tf_pass.h's modes. */
+    uint8_t kind;
+    /* Which of the passes over the samples is under way. */
+    uint8_t part;
     /* A histogram of the class counts has two to this power of bins. Zero means that nothing is counted by class. */
     uint8_t bin_bits;
-    bool owed, owed_alone, in_batch, fruitful;
+    /* Whether `residual` holds error feedback, and whether that came from per-tier fine-tuning. */
+    bool has_residual, residual_alone;
+    bool in_batch;
+    bool epoch_has_batch;
     tf_pass pass;
-    /* `held` is NULL if there is no room to keep the weights as they were sent. */
-    float *residual, *held;
-    /* Offsets in the arena: the end of what lasts from task to task, of any blob, and of all that a batch uses. */
+    /* The residual of error feedback is what compression has left out of earlier updates. */
+    float *residual;
+    /* These are the weights as they were sent, or NULL if there is no room to keep them. */
+    float *held;
+    /* These offsets in the arena end what lasts from task to task, any blob, and all that a batch uses. */
     size_t kept_end, blob_end, end;
     tf_digest table, held_check, upload;
     const uint8_t *upload_bytes;
+    uint32_t upload_size;
     /* Of the device's `samples`, it trains on `rows` and scores `held_out`. */
-    uint32_t upload_size, samples, rows, held_out, cursor, left, epochs, batches, steps, correct, scored;
-    /* `squares` is the squared length of the last batch's gradient. */
-    float losses, squares, variation;
+    uint32_t samples, rows, held_out;
+    /* The next place in this epoch's order, and the samples that the epoch has yet to take. */
+    uint32_t cursor, left;
+    uint32_t epochs, batches, steps;
+    uint32_t correct, scored;
+    /* This sums the batches' losses in training, and a regression's squared errors in scoring. */
+    float losses;
+    /* The squared L2 norm of the last batch's gradient. */
+    float squares;
+    /* The sum of the squared errors that always predicting the mean would make. */
+    float variation;
     /* A sample with a scaled value of a greater magnitude is left out. It is infinite if none is. */
     float limit;
+    /* `stopped` says why the work ended early, and `failure` why it has no result. */
     const char *stopped, *failure;
+    /* This has a bit for each class that the device trains on. */
     uint8_t labels[TF_MOST_CLASSES / 8];
     tf_survey survey;
 } tf_training;
 
-/* The time and charge that work takes. */
+/* The meter measures the time and the battery charge that work takes. */
 typedef struct {
-    uint32_t ends, batch_began, batch_took;
-    float operations, seconds, charge, drop, fallen, watched, tick, speed;
+    /* The time by which the task's work must end. */
+    uint32_t ends;
+    uint32_t batch_began, batch_took;
+    /* The work of this task so far, and the time that it took. */
+    float operations, seconds;
+    /* The battery's last reading, and its least fall between two batches of this task. */
+    float charge, drop;
+    /* The battery has `fallen` so far in `watched` seconds of work. Its gauge moves in steps of `tick`. */
+    float fallen, watched, tick;
+    /* The estimate of operations a second. */
+    float speed;
+    /* Whether a batch has ended whose time is yet to be added. */
     bool timing;
 } tf_meter;
 
@@ -182,35 +273,60 @@ typedef struct {
 typedef struct {
     /* The model to predict with, or NULL. */
     const uint8_t *model;
-    uint32_t size, sequence;
+    uint32_t size;
+    /* Each model in storage has a number that is one above the last's. */
+    uint32_t sequence;
     uint8_t block[TF_STORAGE_BLOCK];
     /* The slot that the next model goes to. */
     uint8_t slot;
+    /* Whether storage has failed, so that models go to the arena. */
     bool broken;
 } tf_model_store;
 
+/* The whole state of one client. */
 typedef struct {
     const tf_config *config;
+    /* tf_activity.h names the values of `activity`, and tf_outbox.h the bits of `owes`. */
     uint8_t activity, owes;
-    bool has_norm, patch_failed, done;
+    /* Whether the task's batch-norm statistics have come, and whether a patch to the held weights has failed. */
+    bool has_norm, patch_failed;
+    /* Whether the job has ended. */
+    bool done;
+    /* `reason` goes with the next decline. A `problem` bars the device from the whole job, and is in each report. */
     const char *reason, *problem;
-    uint32_t now, chunk, every, slowdown, skipped, report_at, wakes, told_samples;
+    uint32_t now;
+    /* The most bytes to send in one chunk. */
+    uint32_t chunk;
+    /* A report is due after `every` milliseconds. With no news, only one in `slowdown` is sent. */
+    uint32_t every, slowdown, skipped, report_at;
+    /* The seconds of sleep that the next report announces. */
+    uint32_t wakes;
+    /* The number of samples in the last report. */
+    uint32_t told_samples;
     /* The most later samples that one has been seen to overlap. It never falls, so that samples keep their sides. */
     uint32_t reach;
+    /* The range of the upload that is yet to be sent, and the size of its chunks. */
     uint32_t serve_at, serve_end, serve_size;
     tf_arena arena;
     tf_model_store store;
-    /* The task's blob, and the offered model. */
+    /* `offered` downloads a model to predict with, and `supply` each blob that the task needs. */
     tf_download offered, supply;
+    /* The last model that was kept or refused, which the gateway need not offer again. */
     tf_digest models;
-    float link, told_charge;
+    /* The link's estimated rate, in bytes a second. */
+    float link;
+    /* The battery's charge in the last report. */
+    float told_charge;
     tf_meter meter;
     tf_message task;
     tf_training training;
+    /* The message that is being read. */
     tf_message message;
     tf_json json;
     uint8_t chunk_header[12];
-    char run[TF_TOKEN], declined[TF_TOKEN];
+    char run[TF_TOKEN];
+    /* The name of the task or model that the next decline is for. */
+    char declined[TF_TOKEN];
     tf_mqtt mqtt;
 } tf_client;
 

@@ -9,7 +9,7 @@
 
 static uint32_t channel_of(const tf_table *table, uint32_t value) { return value / tf_plane(&table->input); }
 
-/* `means` has so many entries, and then as many deviations. */
+/* Standardizes one value of a channel. `means` has `count` entries, and then as many standard deviations. */
 static float scaled(float value, const float *means, uint32_t count, uint32_t channel) {
     const float *mean = means + channel % count;
     return (value - *mean) / mean[count];
@@ -36,11 +36,14 @@ bool tf_is_beyond(tf_training *training, const float *x) {
     return beyond;
 }
 
-/* This is Welford's method, in which a large mean does not cancel the variance. A missing value is passed over. */
+/* Adds a value to a band by Welford's method, in which a large mean does not cancel the variance. A missing value is
+ * passed over.
+ */
 static void pool(tf_band *band, float value) {
     if (value != value) return;
     float gap = value - band->mean;
-    band->mean += gap / (float)++band->count;
+    band->count++;
+    band->mean += gap / (float)band->count;
     band->squares += gap * (value - band->mean);
 }
 
@@ -77,7 +80,8 @@ uint8_t *tf_put_survey(tf_training *training, uint8_t *section) {
 
     survey->header.samples = training->samples;
     uint8_t *at = tf_put_section(section, "inputs", &survey->header, sizeof survey->header);
-    const tf_band *end = survey->bands + count_bands(table) + (table->regression ? 1 : 0);
+    const tf_band *end = survey->bands + count_bands(table);
+    if (table->regression) end++;
     for (const tf_band *band = survey->bands; band < end; band++) {
         float mean = band->count >= FEWEST_SAMPLES ? band->mean : NAN;
         float deviation = sqrtf(band->squares / (float)band->count);

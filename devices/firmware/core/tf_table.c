@@ -1,25 +1,29 @@
+/* The checks on a layer table that has come over the network, and the count of the memory that it needs. */
 #include "tf_table.h"
 
 #define MOST_FLOATS (1u << 24)
 #define MOST_STAGES 255
 
-static bool sound(const tf_dims *dims) {
+static bool is_valid_shape(const tf_dims *dims) {
     return dims->channels && tf_plane(dims) && tf_plane(dims) <= MOST_FLOATS / dims->channels;
 }
 
-static bool sound_filter(const tf_stage *stage) {
-    const tf_window *y = stage->filter, *x = y + 1;
+static bool is_valid_filter(const tf_stage *stage) {
+    const tf_window *y = stage->filter;
+    const tf_window *x = y + 1;
     if (!tf_has(stage, TF_WEIGHT)) return !tf_has(stage, TF_BIAS) && !memcmp(&stage->in, &stage->mid, sizeof stage->in);
     if (!stage->groups || stage->in.channels % stage->groups || stage->mid.channels % stage->groups) return false;
     tf_dims taps = {(uint16_t)(stage->in.channels / stage->groups), y->size, x->size};
     for (const tf_window *axis = y; axis <= x; axis++)
         if (!axis->stride || axis->stride > 4096 || !axis->dilation || axis->dilation > 4096) return false;
-    return sound(&taps) && tf_fan_in(stage) <= MOST_FLOATS / stage->mid.channels;
+    return is_valid_shape(&taps) && tf_fan_in(stage) <= MOST_FLOATS / stage->mid.channels;
 }
 
-static bool sound_stage(const tf_stage *stage, uint32_t values, uint32_t parameters) {
+/* Says whether a stage takes `values` inputs, and stays within the model's `parameters` weights. */
+static bool is_valid_stage(const tf_stage *stage, uint32_t values, uint32_t parameters) {
     uint32_t channels = stage->mid.channels;
-    if (!sound(&stage->in) || !sound(&stage->mid) || !sound(&stage->out) || !sound_filter(stage)) return false;
+    if (!is_valid_shape(&stage->in) || !is_valid_shape(&stage->mid) || !is_valid_shape(&stage->out)) return false;
+    if (!is_valid_filter(stage)) return false;
     if (stage->norm >= TF_NORMS || stage->activation >= TF_ACTIVATIONS || stage->pooling >= TF_POOLS) return false;
     if (!stage->norm && (tf_has(stage, TF_GAIN) || tf_has(stage, TF_SHIFT))) return false;
     if (stage->norm == TF_GROUP_NORM && (!stage->norm_groups || channels % stage->norm_groups)) return false;
@@ -34,15 +38,17 @@ static bool sound_stage(const tf_stage *stage, uint32_t values, uint32_t paramet
     return tf_volume(&stage->in) == values && stage->out.channels == channels && stage->dropout < 1;
 }
 
-static bool sound_header(const tf_table *table) {
-    uint32_t targets = table->target_scales;
-    return !memcmp(table->magic, "TFL1", 4) && table->parameters && table->parameters <= MOST_FLOATS &&
-           sound(&table->input) && table->stages && table->stages <= MOST_STAGES &&
-           (table->scales == 1 || table->scales == table->input.channels) &&
-           (targets == 1 || targets == table->outputs) && (table->regression || table->outputs <= TF_MOST_CLASSES);
+static bool is_valid_header(const tf_table *table) {
+    if (memcmp(table->magic, "TFL1", 4) || !table->parameters || table->parameters > MOST_FLOATS) return false;
+    if (!is_valid_shape(&table->input) || !table->stages || table->stages > MOST_STAGES) return false;
+    if (table->scales != 1 && table->scales != table->input.channels) return false;
+    if (table->target_scales != 1 && table->target_scales != table->outputs) return false;
+    return table->regression || table->outputs <= TF_MOST_CLASSES;
 }
 
-/* sdk/tierfed/table.py counts the same, and tf_pass.c lays it out. */
+/* Adds one stage's memory to the shape. sdk/tierfed/submodels/layer_table.py counts the same, and tf_pass.c lays it
+ * out.
+ */
 static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
     bool linear = tf_has(stage, TF_WEIGHT);
     for (int tensor = 0; tensor < TF_TENSORS; tensor++)
@@ -50,7 +56,8 @@ static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
     if (index >= shape->first) shape->carried = tf_max(shape->carried, tf_volume(&stage->out));
     if (linear) shape->scratch = tf_max(shape->scratch, tf_fan_in(stage) * (tf_dense(stage) ? 1 : TF_LANES));
     shape->scratch = tf_max(shape->scratch, tf_plane(&stage->mid));
-    shape->each += (linear ? tf_volume(&stage->mid) : 0) + (tf_bare(stage) ? 0 : tf_volume(&stage->out));
+    if (linear) shape->each += tf_volume(&stage->mid);
+    if (!tf_bare(stage)) shape->each += tf_volume(&stage->out);
     if (stage->norm) shape->fixed += 2u * stage->mid.channels;
     if (stage->norm == TF_GROUP_NORM) shape->each += stage->norm_groups;
     else if (stage->norm) shape->fixed += stage->mid.channels;
@@ -60,25 +67,35 @@ static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
 bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
     const tf_table *table = bytes;
     memset(shape, 0, sizeof *shape);
-    if (size < sizeof *table || !sound_header(table)) return false;
-    uint32_t values = shape->values = tf_volume(&table->input), scales = (uint32_t)table->scales + table->target_scales;
+    if (size < sizeof *table || !is_valid_header(table)) return false;
+    uint32_t values = tf_volume(&table->input);
+    uint32_t scales = (uint32_t)table->scales + table->target_scales;
+    shape->values = values;
     shape->bytes = (uint32_t)(sizeof *table + table->stages * sizeof(tf_stage)) + 8 * scales;
     shape->targets = table->regression ? table->outputs : 1;
     shape->first = table->stages;
     if (shape->bytes > size) return false;
     const tf_stage *stages = tf_stages(table);
-    for (uint32_t i = 0; i < table->stages; values = tf_volume(&stages[i++].out)) {
-        if (!sound_stage(stages + i, values, table->parameters) || shape->each > 4 * MOST_FLOATS) return false;
+    for (uint32_t i = 0; i < table->stages; i++) {
+        if (!is_valid_stage(stages + i, values, table->parameters) || shape->each > 4 * MOST_FLOATS) return false;
         if (stages[i].flags & TF_LABEL_ROWS && (table->regression || stages[i].mid.channels != table->outputs))
             return false;
         count(shape, stages + i, i);
+        values = tf_volume(&stages[i].out);
     }
-    shape->front = !tf_has(stages, TF_WEIGHT) && !stages->norm && !tf_bare(stages);
-    shape->fixed += shape->scratch + (shape->front ? shape->values : 0);
-    shape->each += shape->targets + shape->carried + (shape->front ? 0 : shape->values);
+    shape->fixed += shape->scratch;
+    shape->each += shape->targets + shape->carried;
+    /* A first stage with no weights and no norm runs on each sample as it is read, so only one input is kept. */
+    if (!tf_has(stages, TF_WEIGHT) && !stages->norm && !tf_bare(stages)) {
+        shape->eager_stages = 1;
+        shape->fixed += shape->values;
+    } else {
+        shape->each += shape->values;
+    }
     if (TF_SPLIT && table->cut) {
         shape->fixed += TF_NOTE_ROOM;
-        shape->each += shape->note = values + values / 16 + shape->targets;
+        shape->note = values + values / 16 + shape->targets;
+        shape->each += shape->note;
     } else if (values != table->outputs) {
         return false;
     }

@@ -5,9 +5,9 @@
 #include "tf_basics.h"
 
 #define TF_ABSENT UINT32_MAX
-/* The channels of a convolution that are computed together. */
+/* So many channels of a convolution are computed together. */
 #define TF_LANES 4
-/* Floats for a note's headers and labels. */
+/* Split learning keeps so many floats for a note's headers and labels. */
 #define TF_NOTE_ROOM 64
 
 enum { TF_NO_NORM, TF_BATCH_NORM, TF_GROUP_NORM, TF_FROZEN_BATCH_NORM, TF_NORMS };
@@ -21,30 +21,45 @@ typedef struct {
     uint16_t channels, height, width;
 } tf_dims;
 
-/* A pool with a stride of 0 is adaptive. */
+/* A window is a filter or a pool along one axis. A pool with a stride of 0 is adaptive. */
 typedef struct {
     uint16_t size, stride, pad, dilation;
 } tf_window;
 
-/* A dense layer or convolution, a norm, an activation, a pool and dropout, in that order. Any may be left out. */
+/* A stage is a dense layer or convolution, a norm, an activation, a pool and dropout, in that order. Any may be left
+ * out.
+ */
 struct tf_stage {
+    /* Where each tensor starts in the weights, or TF_ABSENT. */
     uint32_t tensors[TF_TENSORS];
+    /* These are the Scaler's factor, the norm's epsilon, a leaky ReLU's slope, and the dropout rate. */
     float scale, eps, slope, dropout;
+    /* `mid` is the shape after the linear part, and before the pool. */
     tf_dims in, mid, out;
     uint16_t groups, norm_groups;
     tf_window filter[2], pool[2];
-    uint8_t norm, activation, pooling, flags, statistics_high, spare;
+    uint8_t norm, activation, pooling;
+    uint8_t flags;
+    uint8_t statistics_high;
+    uint8_t spare;
 };
 
-/* The stages follow, then the input's means and deviations, and then the targets'. */
+/* This is a table's header. The stages follow, then the input's means and deviations, and then the targets'. */
 struct tf_table {
     char magic[4];
     uint32_t parameters;
-    float train_operations, infer_operations, noise;
+    float train_operations, infer_operations;
+    float noise;
     tf_dims input;
-    uint16_t stages, outputs, scales, target_scales, crop;
+    uint16_t stages, outputs;
+    /* The input and the targets have so many means each. */
+    uint16_t scales, target_scales;
+    uint16_t crop;
+    uint8_t regression;
+    uint8_t flip;
     /* A `cut` table is a model's first layers, and its `outputs` are the whole model's. */
-    uint8_t regression, flip, cut, spare;
+    uint8_t cut;
+    uint8_t spare;
 };
 
 static inline const tf_stage *tf_stages(const tf_table *table) { return (const tf_stage *)(table + 1); }
@@ -53,26 +68,29 @@ static inline uint32_t tf_plane(const tf_dims *dims) { return (uint32_t)dims->he
 static inline uint32_t tf_volume(const tf_dims *dims) { return dims->channels * tf_plane(dims); }
 static inline bool tf_has(const tf_stage *stage, int tensor) { return stage->tensors[tensor] != TF_ABSENT; }
 
+/* Says whether a stage has that tensor, and it is not frozen. */
 static inline bool tf_learns(const tf_stage *stage, int tensor) {
     return tf_has(stage, tensor) && !(stage->flags >> tensor & 1);
 }
 
-/* Where a frozen batch norm's means start in the weights. Its variances follow them. */
+/* Returns where a frozen batch norm's means start in the weights. Its variances follow them. */
 static inline uint32_t tf_statistics(const tf_stage *stage) {
     return (uint32_t)stage->statistics_high << 16 | stage->norm_groups;
 }
 
-/* Whether a stage's output is its linear part's, in the same memory. */
+/* Says whether a stage is only a linear part, whose output is then the stage's own, in the same memory. */
 static inline bool tf_bare(const tf_stage *stage) {
     return !stage->norm && !stage->activation && !stage->pooling && !(stage->dropout > 0);
 }
 
+/* Says whether a stage's linear part is a dense layer, and not a convolution. */
 static inline bool tf_dense(const tf_stage *stage) {
-    const tf_window *y = stage->filter, *x = y + 1;
+    const tf_window *y = stage->filter;
+    const tf_window *x = y + 1;
     return (tf_plane(&stage->in) | tf_plane(&stage->mid) | y->size | x->size) == 1 && !(y->pad | x->pad);
 }
 
-/* The weights of one output channel. */
+/* Returns the number of weights of one output channel. */
 static inline uint32_t tf_fan_in(const tf_stage *stage) {
     return (uint32_t)(stage->in.channels / stage->groups) * stage->filter[0].size * stage->filter[1].size;
 }

@@ -1,4 +1,4 @@
-/* A task from its arrival to its verdict: the table, the norm statistics and the weights are fetched in turn. */
+/* A task, from its arrival to its verdict. Its layer table, batch-norm statistics and weights are fetched in turn. */
 #include "tf_task.h"
 
 #include "tf_activity.h"
@@ -12,6 +12,7 @@
 #include "tf_training.h"
 #include "tf_transfer.h"
 
+/* These are in the order of tf_pass.h's modes. */
 static const char *const KINDS[] = {"train", "poll", "measure", "evaluate"};
 static const char *const IMPOSSIBLE = "the task's settings are impossible";
 
@@ -19,19 +20,21 @@ void tf_task_give_up(tf_client *client, const char *reason) {
     if (client->activity == TF_AT_WORK) tf_meter_end(client);
     if (reason) tf_decline(client, client->task.name, reason);
     client->activity = TF_IDLE;
-    client->supply.active = client->training.in_batch = false;
+    client->supply.active = false;
+    client->training.in_batch = false;
     if (TF_SPLIT) client->serve_end = 0;
     client->owes |= TF_OWES_REPORT;
 }
 
 /* There is no room for the residual from before the task, so an update that was not used leaves none. */
 void tf_task_settle(tf_client *client, bool used) {
-    if (!used && client->training.kind == TF_TRAIN) client->training.owed = false;
+    if (!used && client->training.kind == TF_TRAIN) client->training.has_residual = false;
     client->activity = TF_IDLE;
     client->serve_end = client->serve_at = 0;
     client->owes &= (uint8_t)~TF_OWES_RESULT;
 }
 
+/* Starts to download a blob to the end of the weights' room, from where it can be decoded in place. */
 static const char *fetch(tf_client *client, const tf_digest *blob, uint32_t size) {
     uint8_t *end = (uint8_t *)client->config->arena + client->training.blob_end;
     if (!size || size > (size_t)(end - (uint8_t *)client->training.pass.sgd.weights))
@@ -40,6 +43,7 @@ static const char *fetch(tf_client *client, const tf_digest *blob, uint32_t size
     return NULL;
 }
 
+/* Starts to download a new layer table, which makes all that was kept from earlier tasks useless. */
 static const char *fetch_table(tf_client *client) {
     const tf_message *task = &client->task;
     if (!task->table_size || task->table_size > client->config->arena_size) return "the table does not fit its arena";
@@ -52,16 +56,19 @@ static const char *fetch_table(tf_client *client) {
     return NULL;
 }
 
-static size_t weight_bytes(const tf_training *training) { return sizeof(float) * training->pass.shape.table->parameters; }
+static size_t weight_bytes(const tf_training *training) {
+    return sizeof(float) * training->pass.shape.table->parameters;
+}
 
 /* Fetches the next thing that the task lacks, or starts work. */
 static const char *proceed(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     uint32_t channels = training->pass.shape.norm_channels;
-    if (training->kind == TF_INFER && channels && !client->has_norm)
-        return tf_given(&task->norm) ? fetch(client, &task->norm, TF_DENSE_HEADER + 8 * channels)
-                                     : "it got no statistics";
+    if (training->kind == TF_INFER && channels && !client->has_norm) {
+        if (!tf_given(&task->norm)) return "it got no statistics";
+        return fetch(client, &task->norm, TF_DENSE_HEADER + 8 * channels);
+    }
     if (!tf_given(&task->check) || !tf_given(&training->held_check)) return fetch(client, &task->weights, task->size);
     if (!tf_same(&task->check, &training->held_check)) {
         bool patches = tf_given(&task->patch) && !client->patch_failed;
@@ -72,32 +79,39 @@ static const char *proceed(tf_client *client) {
     return NULL;
 }
 
-static const char *with_table(tf_client *client) {
+/* Checks the task against its layer table, lays out the arena, and goes on to the other blobs. */
+static const char *start_with_table(tf_client *client) {
     const tf_shape *shape = &client->training.pass.shape;
-    if (!tf_suits_samples(shape, &client->config->samples)) return client->problem = TF_MISSHAPEN;
-    uint32_t kind = client->training.kind, bits = client->task.cut_bits;
-    bool coded = !bits || bits == TF_FLOAT_BITS || (bits >= 2 && bits <= 8);
-    if (tf_is_front(shape) && !(coded && (kind == TF_TRAIN || kind == TF_MEASURE))) return IMPOSSIBLE;
+    if (!tf_suits_samples(shape, &client->config->samples)) {
+        client->problem = TF_MISSHAPEN;
+        return TF_MISSHAPEN;
+    }
+    uint32_t kind = client->training.kind;
+    uint32_t bits = client->task.cut_bits;
+    bool has_valid_bits = !bits || bits == TF_FLOAT_BITS || (bits >= 2 && bits <= 8);
+    if (tf_is_client_half(shape) && !(has_valid_bits && (kind == TF_TRAIN || kind == TF_MEASURE))) return IMPOSSIBLE;
     const char *failure = tf_arena_lay_out(client);
     return failure ? failure : proceed(client);
 }
 
 static bool is_absent_or(const char *text, const char *known) { return !*text || tf_equal(text, known); }
 
+/* Checks the task's settings, the battery and the deadline, and starts on the task if all allow it. */
 static const char *accept(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
-    for (training->kind = 0; training->kind <= TF_INFER && !tf_equal(task->kind, KINDS[training->kind]);) training->kind++;
+    training->kind = 0;
+    while (training->kind <= TF_INFER && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
     if (training->kind > TF_INFER || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
         *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
-    bool coded = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
-    if (!coded || task->density > TF_WIDE_ONE || !task->batch) return IMPOSSIBLE;
+    bool has_valid_bits = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
+    if (!has_valid_bits || task->density > TF_WIDE_ONE || !task->batch) return IMPOSSIBLE;
     client->has_norm = client->patch_failed = false;
     tf_meter_begin(client);
     const char *failure = tf_meter_check(client);
     if (failure) return failure;
-    return tf_same(&task->table, &training->table) ? with_table(client) : fetch_table(client);
+    return tf_same(&task->table, &training->table) ? start_with_table(client) : fetch_table(client);
 }
 
 /* Reads one number of a task's id, and moves past the dot that follows it. */
@@ -108,7 +122,7 @@ static uint32_t next_number(const char **id) {
     return number;
 }
 
-/* Within a run, a gateway's task ids are dotted numbers that only rise. */
+/* Says whether one task is older than another. Within a run, task ids are dotted numbers that only rise. */
 static bool precedes(const char *id, const char *other) {
     while (*id && *other) {
         uint32_t number = next_number(&id);
@@ -136,6 +150,7 @@ void tf_task_arrived(tf_client *client) {
     if (failure) tf_task_give_up(client, failure);
 }
 
+/* Decodes the downloaded weights or patch into `out`, and says whether the result has the task's checksum. */
 static bool decoded(tf_client *client, float *out, bool patch) {
     const tf_download *supply = &client->supply;
     const tf_training *training = &client->training;
@@ -144,6 +159,7 @@ static bool decoded(tf_client *client, float *out, bool patch) {
     return !tf_given(&client->task.check) || tf_same(&found, &client->task.check);
 }
 
+/* Uses the blob that has come: a reply from the cut layer, the layer table, the statistics, a patch or the weights. */
 static const char *unpack(tf_client *client) {
     const tf_message *task = &client->task;
     const tf_download *supply = &client->supply;
@@ -155,7 +171,7 @@ static const char *unpack(tf_client *client) {
     if (!tf_given(&training->table)) {
         if (!tf_table_open(&pass->shape, supply->into, supply->size)) return "it cannot read the layer table";
         training->table = found;
-        return with_table(client);
+        return start_with_table(client);
     }
     if (training->kind == TF_INFER && pass->shape.norm_channels && !client->has_norm) {
         client->has_norm = tf_decode(supply->into, supply->size, pass->moments, 2 * pass->shape.norm_channels, false);
@@ -169,7 +185,10 @@ static const char *unpack(tf_client *client) {
         return proceed(client);
     }
     if (!decoded(client, pass->sgd.weights, false)) return "it cannot read the weights";
-    if (training->held) memcpy(training->held, pass->weights, weight_bytes(training)), training->held_check = task->check;
+    if (training->held) {
+        memcpy(training->held, pass->weights, weight_bytes(training));
+        training->held_check = task->check;
+    }
     tf_training_begin(client);
     return NULL;
 }

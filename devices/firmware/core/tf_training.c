@@ -1,7 +1,7 @@
 /* A task's passes over the samples.
  *
  * Screening looks for wild values and overlapping windows. The census then counts each side, and surveys the samples.
- * Norm statistics follow if they are asked for, and then the task's own pass.
+ * Batch-norm calibration follows if it is asked for, and then the task's own pass.
  */
 #include "tf_training.h"
 
@@ -15,11 +15,11 @@
 #include "tf_survey.h"
 #include "tf_upload.h"
 
-enum { SCREENING, CENSUS, STATISTICS, MAIN, UPLOAD };
-/* Multiplications in one step, beyond which no further unit is started. */
+enum { SCREENING, CENSUS, CALIBRATION, MAIN, UPLOAD };
+/* Once a step has done this many multiplications, it starts no further unit of work. */
 #define BUDGET 16384
 
-static bool sound_target(const tf_shape *shape, const float *y) {
+static bool is_valid_target(const tf_shape *shape, const float *y) {
     if (!shape->table->regression) return *y >= 0 && *y < shape->table->outputs && *y == (float)(uint32_t)*y;
     for (uint32_t i = 0; i < shape->targets; i++)
         if (!tf_finite(y[i])) return false;
@@ -31,24 +31,25 @@ static bool read_sample(tf_client *client, uint32_t index) {
     const tf_samples *source = &client->config->samples;
     tf_training *training = &client->training;
     const tf_pass *pass = &training->pass;
-    float *x = tf_input(pass, pass->rows), *y = tf_target(pass, pass->rows);
+    float *x = tf_input(pass, pass->rows);
+    float *y = tf_target(pass, pass->rows);
     if (index >= training->samples || index >= source->count(source->context)) return false;
     source->read(source->context, index, x, y);
-    if (!sound_target(&pass->shape, y)) {
+    if (!is_valid_target(&pass->shape, y)) {
         training->failure = TF_BAD_TARGET;
         return false;
     }
     return !tf_is_beyond(training, x);
 }
 
-/* The power of two, less one, up to which `shuffled` is one to one. */
+/* Returns the last place of the shuffle, which is the least power of two that covers the samples, less one. */
 static uint32_t last_place(uint32_t samples) {
     uint32_t last = 1;
     while (last < samples - 1) last = 2 * last + 1;
     return last;
 }
 
-/* A shuffle that needs no list. Places beyond the samples are passed over. */
+/* Returns the sample at one place of a shuffle that needs no list. The caller passes over any beyond the samples. */
 static uint32_t shuffled(uint32_t place, uint32_t last, uint32_t key) {
     for (int round = 0; round < 4; round++) {
         key = tf_mix(key + 1);
@@ -62,39 +63,45 @@ static void begin_epoch(tf_client *client) {
     tf_training *training = &client->training;
     uint8_t mode = training->pass.mode;
     training->cursor = 0;
-    training->fruitful = false;
-    training->left = mode == TF_TRAIN   ? training->rows
-                   : mode == TF_INFER ? training->held_out
-                                      : tf_min(training->rows, client->task.samples);
+    training->epoch_has_batch = false;
+    if (mode == TF_TRAIN) training->left = training->rows;
+    else if (mode == TF_INFER) training->left = training->held_out;
+    else training->left = tf_min(training->rows, client->task.samples);
 }
 
-/* From here the residual's place holds what the trained weights are to be measured from. */
+/* Clears the momentum, and applies error feedback. From here the residual's place holds the start weights minus the
+ * residual, which is what the update is measured from.
+ */
 static void begin_training(tf_client *client) {
     tf_training *training = &client->training;
     const tf_sgd *sgd = &training->pass.sgd;
-    bool owed = training->owed && training->owed_alone == client->task.alone && client->task.feedback > 0;
+    bool is_same_stage = training->residual_alone == client->task.alone;
+    bool feeds_back = training->has_residual && is_same_stage && client->task.feedback > 0;
     for (uint32_t i = 0; i < training->pass.shape.table->parameters; i++) {
-        training->residual[i] = sgd->weights[i] - (owed ? training->residual[i] : 0);
+        training->residual[i] = sgd->weights[i] - (feeds_back ? training->residual[i] : 0);
         if (sgd->velocity) sgd->velocity[i] = 0;
     }
-    training->owed = false;
+    training->has_residual = false;
 }
 
+/* Moves on to the next pass that this task needs. */
 static void next_part(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
-    bool measures = (pass->shape.norm_channels || tf_is_front(&pass->shape)) && training->kind != TF_INFER &&
-                    tf_equal(task->measure, task->tier);
-    if (++training->part == STATISTICS && !measures) training->part++;
+    bool may_have_norms = pass->shape.norm_channels || tf_is_client_half(&pass->shape);
+    bool calibrates = may_have_norms && training->kind != TF_INFER && tf_equal(task->measure, task->tier);
+    training->part++;
+    if (training->part == CALIBRATION && !calibrates) training->part++;
     if (training->part == MAIN && training->kind == TF_MEASURE) training->part++;
-    pass->mode = training->part == STATISTICS ? TF_MEASURE : training->kind;
+    pass->mode = training->part == CALIBRATION ? TF_MEASURE : training->kind;
     training->epochs = 0;
-    if (training->part == STATISTICS) memset(pass->moments, 0, 8 * pass->shape.norm_channels);
+    if (training->part == CALIBRATION) memset(pass->moments, 0, 8 * pass->shape.norm_channels);
     if (training->part == MAIN && training->kind == TF_TRAIN) begin_training(client);
     begin_epoch(client);
 }
 
+/* Looks at the next sample for wild values and overlap, or ends the screening. */
 static void screen(tf_client *client) {
     tf_training *training = &client->training;
     uint32_t *beyond = &training->survey.header.beyond;
@@ -103,12 +110,13 @@ static void screen(tf_client *client) {
         tf_watch_overlap(client, tf_input(&training->pass, 0));
         return;
     }
-    /* What most samples have is no glitch. */
+    /* If most samples are beyond the limit, such values are no glitch, and so none is left out. */
     if (*beyond > training->samples / 2) training->limit = INFINITY;
     training->part = CENSUS;
     training->cursor = 0;
 }
 
+/* Adds one sample to the survey, and to the count of its side. */
 static void count_sample(tf_client *client, uint32_t index) {
     tf_training *training = &client->training;
     const tf_pass *pass = &training->pass;
@@ -122,6 +130,7 @@ static void count_sample(tf_client *client, uint32_t index) {
     if (!pass->shape.table->regression) tf_set_bit(training->labels, (uint32_t)*y);
 }
 
+/* Counts the next sample, or ends the census. */
 static void take_census(tf_client *client) {
     tf_training *training = &client->training;
     if (training->cursor < training->samples) {
@@ -137,46 +146,60 @@ static void take_census(tf_client *client) {
     }
 }
 
+/* Adds up what a finished batch gave. A loss that is not finite ends the work. */
 static void end_batch(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
     const tf_table *table = pass->shape.table;
-    if (pass->mode == TF_MEASURE) pass->seen += pass->rows;
-    else if (pass->mode == TF_INFER) tf_score_batch(training);
-    else training->losses += pass->loss, training->steps++;
+    if (pass->mode == TF_MEASURE) {
+        pass->seen += pass->rows;
+    } else if (pass->mode == TF_INFER) {
+        tf_score_batch(training);
+    } else {
+        training->losses += pass->loss;
+        training->steps++;
+    }
     if (!tf_finite(training->losses)) training->part = UPLOAD;
-    tf_meter_count(client,
-                   (float)pass->rows * (pass->mode == TF_TRAIN ? table->train_operations : table->infer_operations));
+    float operations_each = pass->mode == TF_TRAIN ? table->train_operations : table->infer_operations;
+    tf_meter_count(client, (float)pass->rows * operations_each);
     if (TF_SPLIT) training->squares = pass->squares;
     training->in_batch = false;
-    training->fruitful = true;
+    training->epoch_has_batch = true;
 }
 
-/* A last batch of one is left out, because batch norm can learn nothing from it. */
+/* Starts an empty batch, or ends the pass if it has done enough or must stop. */
 static void begin_batch(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
-    bool trains = pass->mode == TF_TRAIN, over = trains && task->steps && training->steps >= task->steps;
-    if (!training->left || (training->left == 1 && training->fruitful && pass->mode != TF_INFER)) {
+    bool trains = pass->mode == TF_TRAIN;
+    bool is_over = trains && task->steps && training->steps >= task->steps;
+    /* A last batch of one is left out, because batch norm can learn nothing from it. */
+    bool skips_last = training->left == 1 && training->epoch_has_batch && pass->mode != TF_INFER;
+    if (!training->left || skips_last) {
         training->epochs++;
-        over |= !trains || !training->fruitful || (task->epochs ? training->epochs >= task->epochs : !task->steps);
+        bool was_last_epoch = task->epochs ? training->epochs >= task->epochs : !task->steps;
+        if (!trains || !training->epoch_has_batch || was_last_epoch) is_over = true;
         begin_epoch(client);
     }
-    if (over || (training->stopped = tf_meter_check(client))) {
+    if (!is_over) training->stopped = tf_meter_check(client);
+    if (is_over || training->stopped) {
         next_part(client);
         return;
     }
     training->in_batch = true;
-    pass->noise = tf_mix(task->seed) + ++training->batches;
+    training->batches++;
+    pass->noise = tf_mix(task->seed) + training->batches;
     pass->rows = 0;
     pass->phase = TF_ENDED;
 }
 
+/* Tries the next sample of the epoch's order for the batch, and starts the batch's pass once no more will come. */
 static void load(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
-    uint32_t last = last_place(training->samples), key = tf_mix(client->task.seed ^ training->part) + training->epochs;
+    uint32_t last = last_place(training->samples);
+    uint32_t key = tf_mix(client->task.seed ^ training->part) + training->epochs;
     int wanted = pass->mode == TF_INFER ? TF_HELD_OUT : TF_TRAINED_ON;
     uint32_t index = shuffled(training->cursor, last, tf_mix(key));
     if (tf_side_of(client, index) == wanted && read_sample(client, index)) {
@@ -192,29 +215,33 @@ void tf_training_begin(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
-    bool classes = !pass->shape.table->regression;
+    bool has_classes = !pass->shape.table->regression;
     memset(training->labels, 0, sizeof training->labels);
     memset(&training->survey, 0, sizeof training->survey);
-    training->rows = training->held_out = training->cursor = training->batches = training->steps = 0;
+    training->rows = training->held_out = 0;
+    training->cursor = 0;
+    training->batches = training->steps = 0;
     training->correct = training->scored = 0;
     training->losses = training->squares = training->variation = 0;
     training->limit = task->limit > 0 ? task->limit : INFINITY;
     training->stopped = training->failure = NULL;
     training->part = SCREENING;
     pass->rows = pass->seen = 0;
-    pass->mask = classes && task->mask_loss ? training->labels : NULL;
-    pass->sgd.rows = classes && task->mask_rows ? training->labels : NULL;
+    pass->mask = has_classes && task->mask_loss ? training->labels : NULL;
+    pass->sgd.rows = has_classes && task->mask_rows ? training->labels : NULL;
     client->activity = TF_AT_WORK;
 }
 
-/* The backward pass overwrites the logits, so guesses are taken just before the loss. */
+/* Says whether the survey should record the batch's predictions now. That is just before the loss, since the backward
+ * pass overwrites the logits.
+ */
 static bool has_guesses(const tf_training *training) {
     const tf_pass *pass = &training->pass;
     bool is_before_loss = pass->phase == TF_LOSS && !pass->item;
     return is_before_loss && pass->mode == TF_TRAIN && !training->epochs && !pass->shape.table->regression;
 }
 
-/* It returns at the end of every batch, which is when the work area is free for predictions. */
+/* This returns at the end of every batch, which is when the work area is free for predictions. */
 bool tf_training_work(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
@@ -222,19 +249,30 @@ bool tf_training_work(tf_client *client) {
         training->failure = tf_write_upload(client);
         return true;
     }
-    for (uint32_t spent = 0; spent < BUDGET && !training->failure && training->part != UPLOAD;) {
-        if (TF_SPLIT && training->in_batch && pass->phase == TF_CUT) return (training->failure = tf_split_send_activations(client)) != NULL;
+    uint32_t spent = 0;
+    while (spent < BUDGET && !training->failure && training->part != UPLOAD) {
+        if (TF_SPLIT && training->in_batch && pass->phase == TF_CUT) {
+            training->failure = tf_split_send_activations(client);
+            break;
+        }
         if (training->in_batch && pass->phase != TF_ENDED) {
             spent += tf_min(tf_pass_step(pass), BUDGET);
             if (has_guesses(training)) tf_note_guesses(training);
-            if (pass->phase == TF_ENDED) return end_batch(client), false;
-            continue;
+            if (pass->phase != TF_ENDED) continue;
+            end_batch(client);
+            return false;
         }
         spent += 16 + 8 * pass->shape.values;
-        if (training->part == SCREENING) screen(client);
-        else if (training->part == CENSUS) take_census(client);
-        else if (!training->in_batch) begin_batch(client);
-        else if (load(client), !training->in_batch) break;
+        if (training->part == SCREENING) {
+            screen(client);
+        } else if (training->part == CENSUS) {
+            take_census(client);
+        } else if (!training->in_batch) {
+            begin_batch(client);
+        } else {
+            load(client);
+            if (!training->in_batch) break;
+        }
     }
     return training->failure != NULL;
 }

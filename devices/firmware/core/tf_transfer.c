@@ -4,8 +4,8 @@
 #define FIRST_RETRY_INTERVAL 3000u
 #define LONGEST_RETRY_INTERVAL 60000u
 /* A download that is smaller and quicker than these shows the link's delay, and not its rate. */
-#define TELLING_BYTES 16384u
-#define TELLING_MILLISECONDS 3000u
+#define LEAST_TIMED_BYTES 16384u
+#define LEAST_TIMED_MILLISECONDS 3000u
 
 void tf_download_begin(tf_client *client, tf_download *download, const tf_digest *blob, uint32_t size, uint8_t *into) {
     *download = (tf_download){
@@ -20,7 +20,7 @@ void tf_download_begin(tf_client *client, tf_download *download, const tf_digest
     };
 }
 
-/* After a silence it asks again, and waits longer: the link may be slow, and a repeat only adds to its queue. */
+/* Each repeat waits longer than the last, because the link may be slow, and a repeat only adds to its queue. */
 void tf_download_tick(tf_client *client, tf_download *download) {
     if (!download->active || !tf_due(client->now, download->retry_at)) return;
     download->retry_interval = tf_min(2 * download->retry_interval, LONGEST_RETRY_INTERVAL);
@@ -31,7 +31,7 @@ void tf_download_tick(tf_client *client, tf_download *download) {
 void tf_time_link(tf_client *client, const tf_download *download) {
     uint32_t took = client->now - download->began;
     bool known = client->link > 0 || client->config->profile.link > 0;
-    if (!took || (known && download->size < TELLING_BYTES && took < TELLING_MILLISECONDS)) return;
+    if (!took || (known && download->size < LEAST_TIMED_BYTES && took < LEAST_TIMED_MILLISECONDS)) return;
     float link = 1 + 1000 * (float)download->size / (float)took;
     client->link = client->link > 0 ? (client->link + link) / 2 : link;
 }

@@ -1,4 +1,4 @@
-/* A finished task's sections, written over the weights. */
+/* A finished task's upload is a list of named sections, which are written over the weights. */
 #include "tf_upload.h"
 
 #include "tf_codec.h"
@@ -12,14 +12,16 @@
 #define LARGEST_CHANGE 1e6f
 #define TALLY_ROOM 96
 
-/* Beside compressed weights they go as bfloat16. */
+/* Writes the batch-norm statistics. Beside compressed weights they go as bfloat16. */
 static uint8_t *put_norm(const tf_client *client, uint8_t *section) {
     const tf_pass *pass = &client->training.pass;
-    bool brief = client->training.kind == TF_TRAIN && tf_given(&client->task.check);
+    bool as_bfloat16 = client->training.kind == TF_TRAIN && tf_given(&client->task.check);
     uint8_t *at = tf_put32(tf_open_section(section, "norm/", client->task.tier), pass->seen);
     for (uint32_t i = 0; i < 2 * pass->shape.norm_channels; i++) {
         uint32_t bits = tf_get32(pass->moments + i);
-        at = brief ? tf_put32(at, (bits + 0x8000) >> 16) - 2 : tf_put32(at, bits);
+        if (as_bfloat16) bits = (bits + 0x8000) >> 16;
+        tf_put32(at, bits);
+        at += as_bfloat16 ? 2 : 4;
     }
     return tf_close_section(section, at);
 }
@@ -33,6 +35,7 @@ static uint8_t *put_classes(const tf_training *training, uint8_t *end) {
     return section;
 }
 
+/* Writes the metric sums of an evaluation, as JSON. */
 static uint8_t *put_tally(const tf_client *client, uint8_t *section) {
     const tf_training *training = &client->training;
     uint8_t *start = tf_open_section(section, "tally", "");
@@ -45,39 +48,57 @@ static uint8_t *put_tally(const tf_client *client, uint8_t *section) {
     return tf_close_section(section, tf_write_end(&writer));
 }
 
+/* Writes the compressed update, and keeps what that leaves out as the residual for error feedback. */
 static uint8_t *put_update(tf_client *client, uint8_t *section) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     const tf_table *table = training->pass.shape.table;
     uint8_t *at = tf_open_section(section, "update", "");
-    section = tf_close_section(section, tf_encode(training->residual, table->parameters, task->density, task->bits, at));
+    at = tf_encode(training->residual, table->parameters, task->density, task->bits, at);
+    section = tf_close_section(section, at);
     for (uint32_t i = 0; i < table->parameters; i++) training->residual[i] *= task->feedback;
-    training->owed = true;
-    training->owed_alone = task->alone;
-    if (tf_is_front(&training->pass.shape))
+    training->has_residual = true;
+    training->residual_alone = task->alone;
+    if (tf_is_client_half(&training->pass.shape))
         section = tf_put_section(section, "squares", &training->squares, sizeof training->squares);
-    uint32_t present = 0, size = tf_whole_bytes(table->outputs);
-    for (uint32_t i = 0; training->pass.sgd.rows && i < table->outputs; i++) present += tf_bit(training->labels, i);
+    if (!training->pass.sgd.rows) return section;
+
+    /* If only some classes' rows were trained, the gateway needs to know which. */
+    uint32_t present = 0;
+    for (uint32_t i = 0; i < table->outputs; i++)
+        if (tf_bit(training->labels, i)) present++;
     if (!present || present == table->outputs) return section;
-    return tf_put_section(section, "labels", training->labels, size);
+    return tf_put_section(section, "labels", training->labels, tf_whole_bytes(table->outputs));
 }
 
+/* Returns why the work has no result, or NULL if it has one. */
 static const char *failure_of(const tf_training *training) {
-    const tf_pass *pass = &training->pass;
-    if (!tf_finite(training->losses)) return training->kind == TF_TRAIN ? TF_DIVERGED : "the model's outputs are not finite";
+    if (!tf_finite(training->losses))
+        return training->kind == TF_TRAIN ? TF_DIVERGED : "the model's outputs are not finite";
     if (training->kind == TF_INFER) return training->stopped;
-    if (!(training->kind == TF_MEASURE ? pass->seen : training->steps))
-        return training->stopped ? training->stopped : "there was nothing to do";
-    for (uint32_t i = 0; training->kind == TF_TRAIN && i < pass->shape.table->parameters; i++)
-        if (!(fabsf(training->residual[i] = pass->weights[i] - training->residual[i]) <= LARGEST_CHANGE)) return TF_DIVERGED;
-    return NULL;
+    uint32_t done = training->kind == TF_MEASURE ? training->pass.seen : training->steps;
+    if (done) return NULL;
+    return training->stopped ? training->stopped : "there was nothing to do";
+}
+
+/* Leaves the update in the residual's place. Returns false if a weight has moved so far that training has diverged. */
+static bool compute_update(const tf_training *training) {
+    const tf_pass *pass = &training->pass;
+    for (uint32_t i = 0; i < pass->shape.table->parameters; i++) {
+        float change = pass->weights[i] - training->residual[i];
+        training->residual[i] = change;
+        if (!(fabsf(change) <= LARGEST_CHANGE)) return false;
+    }
+    return true;
 }
 
 const char *tf_write_upload(tf_client *client) {
     tf_training *training = &client->training;
     const char *failure = failure_of(training);
     if (failure) return failure;
-    uint8_t *start = (uint8_t *)training->pass.sgd.weights, *at = start;
+    if (training->kind == TF_TRAIN && !compute_update(training)) return TF_DIVERGED;
+    uint8_t *start = (uint8_t *)training->pass.sgd.weights;
+    uint8_t *at = start;
     memset(start, 0, (size_t)((uint8_t *)client->config->arena + training->blob_end - start));
     if (training->kind == TF_TRAIN) at = put_update(client, at);
     if (training->kind == TF_INFER) at = put_tally(client, at);

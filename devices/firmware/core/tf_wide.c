@@ -15,7 +15,7 @@ static int64_t digits_of(tf_wide value) {
     return value & SIGN ? -digits : digits;
 }
 
-/* The lowest bit stays set if it was. */
+/* Halves a number's digits. The lowest bit stays set if it was. */
 static int64_t halved(int64_t digits) { return digits >> 1 | (digits & 1); }
 
 tf_wide tf_wide_from(int64_t digits, int exponent) {

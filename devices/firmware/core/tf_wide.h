@@ -19,12 +19,12 @@ tf_wide tf_wide_from_magnitude(float value, uint32_t times);
 tf_wide tf_wide_add(tf_wide a, tf_wide b);
 tf_wide tf_wide_subtract(tf_wide a, tf_wide b);
 tf_wide tf_wide_multiply(tf_wide a, tf_wide b);
-/* The divisor must be above zero. */
+/* Divides `a` by `b`, which must be above zero. */
 tf_wide tf_wide_divide(tf_wide a, tf_wide b);
 
-/* What is too small for a normal float becomes zero, and what is too large becomes infinite. */
+/* Rounds to a float. What is too small for a normal one becomes zero, and what is too large becomes infinite. */
 float tf_wide_to_float(tf_wide value);
-/* The value must be at least 0, and below 2^32. */
+/* Rounds down a value that is at least 0, and below 2^32. */
 uint32_t tf_wide_floor(tf_wide value);
 
 #endif

@@ -28,9 +28,12 @@ extern "C" {
 #define TF_STATUS_NAME(name, text) name,
 typedef enum { TF_STATUSES(TF_STATUS_NAME) TF_STATUS_COUNT } tf_status;
 
+/* Returns a status in words, for a log. */
 const char *tf_status_text(tf_status status);
 
-/* The config, and all that it points to, must outlive the client. A model in storage is ready to predict at once. */
+/* Starts a client. The config, and all that it points to, must outlive it. A model in storage is ready to predict at
+ * once.
+ */
 tf_status tf_init(tf_client *client, const tf_config *config);
 
 /* Moves whatever bytes are ready, and does one small piece of any task. It connects and reconnects by itself.
@@ -38,7 +41,7 @@ tf_status tf_init(tf_client *client, const tf_config *config);
  */
 tf_status tf_step(tf_client *client);
 
-/* Milliseconds for which tf_step has nothing to do, unless bytes arrive or the stream takes more. */
+/* Returns the milliseconds for which tf_step has nothing to do, unless bytes arrive or the stream takes more. */
 uint32_t tf_idle_for(const tf_client *client);
 
 /* Runs the newest model on one unscaled sample, and gives logits or a regression's values. If a batch is under way and
@@ -48,26 +51,33 @@ tf_status tf_predict(tf_client *client, const float *x, size_t values, float *ou
 
 /* What the newest model takes and gives, and the rounds that went into it. */
 typedef struct {
-    uint32_t values, outputs, round;
+    uint32_t values, outputs;
+    uint32_t round;
 } tf_model_info;
+
+/* Describes the newest model, or returns TF_NO_MODEL. */
 tf_status tf_model(const tf_client *client, tf_model_info *info);
 
 /* Gives up any task, and tells the gateway when the device will be back. Step until tf_idle_for is above 0 to send
- * that. */
+ * that.
+ */
 void tf_sleep(tf_client *client, uint32_t seconds);
 
-/* Closes the stream, so that the server sends the last will. A further tf_step connects again. */
+/* Closes the stream, so that the MQTT broker sends the last will. A further tf_step connects again. */
 void tf_stop(tf_client *client);
 
 /* A sample source that keeps the newest samples that the application records. */
 typedef struct {
     float *memory;
-    uint32_t values, targets, capacity, count, next;
+    uint32_t values, targets;
+    uint32_t capacity, count, next;
 } tf_ring;
 
-/* It holds `floats / (values + targets)` samples. */
+/* Starts an empty ring, which has room for `floats / (values + targets)` samples. */
 void tf_ring_init(tf_ring *ring, float *memory, size_t floats, uint32_t values, uint32_t targets);
+/* Adds a sample, in place of the oldest if the ring is full. */
 void tf_ring_record(tf_ring *ring, const float *x, const float *y);
+/* Returns the ring as a config's `samples`. */
 tf_samples tf_ring_samples(tf_ring *ring);
 
 #ifdef __cplusplus

@@ -9,7 +9,8 @@ static uint32_t below(uint32_t limit) { return tf_mix(++draws) % limit; }
 static void mutate(uint8_t *bytes, uint32_t size) {
     static const uint8_t TELLING[] = {0, 0, 1, 2, 3, 127, 128, 255, '"', '\\', '{', '}', ',', '9', 'e', '-'};
     for (uint32_t edits = 1 + below(3); edits-- && size;) {
-        uint32_t at = below(size), from = below(size);
+        uint32_t at = below(size);
+        uint32_t from = below(size);
         switch (below(5)) {
         case 0: bytes[at] ^= (uint8_t)(1 << below(8)); break;
         case 1: bytes[at] = (uint8_t)(bytes[at] + below(3) - 1); break;
@@ -21,37 +22,46 @@ static void mutate(uint8_t *bytes, uint32_t size) {
 
 static array mutant(const array *seed) {
     array copy = {NULL, below(8) ? seed->size : below(seed->size)};
-    mutate(memcpy(copy.at = malloc(copy.size), seed->at, copy.size), copy.size);
+    copy.at = malloc(copy.size);
+    memcpy(copy.at, seed->at, copy.size);
+    mutate(copy.at, copy.size);
     return copy;
 }
 
 static void train_once(tf_pass *pass) {
     const tf_shape *shape = &pass->shape;
-    float *x = calloc(8, shape->values), *y = calloc(8, shape->targets);
+    float *x = calloc(8, shape->values);
+    float *y = calloc(8, shape->targets);
     pass->capacity = 2;
     pass->work = calloc(4, shape->fixed + 2 * shape->each);
     pass->known = pass->moments = calloc(8, shape->norm_channels);
     pass->weights = pass->sgd.weights = calloc(4, shape->table->parameters);
     pass->mode = (uint8_t)below(4);
     run_batch(pass, x, y, 2);
-    free(x), free(y), free(pass->work), free(pass->moments), free(pass->sgd.weights);
+    free(x);
+    free(y);
+    free(pass->work);
+    free(pass->moments);
+    free(pass->sgd.weights);
 }
 
-/* table, rounds. Whatever is accepted is trained. */
+/* Takes a table and a number of rounds. Whatever is accepted is trained. */
 void fuzz_table(const array *given) {
     uint32_t accepted = 0;
     for (uint32_t round = tf_get32(given[1].at); round--;) {
         array table = mutant(given);
         tf_pass pass = {0};
         if (tf_table_open(&pass.shape, table.at, table.size) &&
-            pass.shape.fixed + pass.shape.each + pass.shape.table->parameters < LARGEST_WORK)
-            train_once(&pass), accepted++;
+            pass.shape.fixed + pass.shape.each + pass.shape.table->parameters < LARGEST_WORK) {
+            train_once(&pass);
+            accepted++;
+        }
         free(table.at);
     }
     put(&accepted, sizeof accepted);
 }
 
-/* message, rounds. Where the pieces are cut must make no difference. */
+/* Takes a message and a number of rounds. Where the pieces are cut must make no difference. */
 void fuzz_json(const array *given) {
     uint32_t accepted = 0;
     for (uint32_t round = tf_get32(given[1].at); round--;) {
@@ -59,28 +69,30 @@ void fuzz_json(const array *given) {
         tf_json json[2];
         tf_message message[2];
         for (uint32_t i = 0; i < 2; i++) {
-            uint32_t cut = i * below(text.size + 1);
+            uint32_t cut = i * below(text.size + 1); /* The first reader gets the text whole. */
             tf_json_begin(json + i, message + i);
             tf_json_feed(json + i, message + i, text.at, cut);
             tf_json_feed(json + i, message + i, (uint8_t *)text.at + cut, text.size - cut);
         }
         CHECK(tf_json_whole(json) == tf_json_whole(json + 1) && !memcmp(message, message + 1, sizeof *message));
         CHECK(strlen(message->name) < TF_TOKEN && strlen(message->tier) < sizeof message->tier);
-        accepted += tf_json_whole(json);
+        if (tf_json_whole(json)) accepted++;
         free(text.at);
     }
     put(&accepted, sizeof accepted);
 }
 
-/* blob, rounds */
+/* Takes a blob and a number of rounds. */
 void fuzz_blob(const array *given) {
-    uint32_t accepted = 0, length = tf_get32((uint8_t *)given[0].at + 1);
+    uint32_t accepted = 0;
+    uint32_t length = tf_get32((uint8_t *)given[0].at + 1);
     for (uint32_t round = tf_get32(given[1].at); round--;) {
         array blob = mutant(given);
         uint8_t *memory = calloc(1, 4 * length + blob.size);
-        accepted +=
-            tf_decode(memcpy(memory + 4 * length, blob.at, blob.size), blob.size, (float *)memory, length, true);
-        free(memory), free(blob.at);
+        memcpy(memory + 4 * length, blob.at, blob.size);
+        if (tf_decode(memory + 4 * length, blob.size, (float *)memory, length, true)) accepted++;
+        free(memory);
+        free(blob.at);
     }
     put(&accepted, sizeof accepted);
 }
@@ -128,7 +140,9 @@ static void live_through(const array *given, uint8_t *script, bool mutated) {
     config.samples = (tf_samples){&self, self.values, 1, count_of, read_sample};
     CHECK(tf_init(client, &config) == TF_OK);
     for (uint8_t *at = script; at < script + given[0].size; at += 8 + tf_get32(at + 4)) {
-        self.now = tf_get32(at), self.at = at + 8, self.end = self.at + tf_get32(at + 4);
+        self.now = tf_get32(at);
+        self.at = at + 8;
+        self.end = self.at + tf_get32(at + 4);
         if (mutated && !below(6)) mutate(at + 8, tf_get32(at + 4));
         for (int steps = 0; steps < 3000 && (self.at < self.end || tf_idle_for(client) <= 1); steps++) {
             float outputs[TF_MOST_CLASSES];
@@ -138,11 +152,12 @@ static void live_through(const array *given, uint8_t *script, bool mutated) {
                 tf_predict(client, self.x, self.values, outputs, info.outputs);
         }
     }
-    free(config.arena), free(client);
+    free(config.arena);
+    free(client);
 }
 
-/* What a client read, as (time, size, bytes) records; x; y; arena; rounds of mutation. The stream moves a few bytes at
- * a time. What the client writes in the first, faithful round goes to standard error.
+/* Takes what a client read, as (time, size, bytes) records, then x, y, the arena's size and the rounds of mutation. The
+ * stream moves a few bytes at a time. What the client writes in the first, faithful round goes to standard error.
  */
 void replay(const array *given) {
     uint8_t *script = malloc(given[0].size);

@@ -17,11 +17,14 @@ void run_batch(tf_pass *pass, const float *x, const float *y, uint32_t rows) {
     for (tf_pass_begin(pass); pass->phase < TF_ENDED;) tf_pass_step(pass);
 }
 
-/* table, weights, x, y, label mask, noise -> loss, gradient, norm statistics, outputs with those, sizes, inputs */
+/* Takes a table, weights, x, y, a label mask and a seed. Gives the loss, the gradient, the batch-norm statistics, the
+ * outputs with those, the work area's sizes, and the inputs.
+ */
 static void learn(const array *given) {
     tf_pass pass = {0};
     CHECK(tf_table_open(&pass.shape, given[0].at, given[0].size));
-    uint32_t rows = pass.capacity = given[2].size / 4 / pass.shape.values, moments = 8 * pass.shape.norm_channels;
+    uint32_t rows = pass.capacity = given[2].size / 4 / pass.shape.values;
+    uint32_t moments = 8 * pass.shape.norm_channels;
     uint32_t sizes[] = {4 * pass.shape.fixed, 4 * pass.shape.each};
     pass.work = malloc(sizes[0] + rows * sizes[1]);
     pass.known = pass.moments = calloc(1, moments);
@@ -30,7 +33,7 @@ static void learn(const array *given) {
     pass.mask = given[4].size ? given[4].at : NULL;
     pass.noise = tf_get32(given[5].at);
     run_batch(&pass, given[2].at, given[3].at, rows);
-    array inputs = {malloc(given[2].size), pass.shape.front ? 0 : given[2].size};
+    array inputs = {malloc(given[2].size), pass.shape.eager_stages ? 0 : given[2].size};
     memcpy(inputs.at, tf_input(&pass, 0), inputs.size);
     put(&pass.loss, sizeof pass.loss);
     put(pass.sgd.gradient, given[1].size);
@@ -41,10 +44,13 @@ static void learn(const array *given) {
     put(pass.view.out, 4u * rows * pass.shape.table->outputs);
     put(sizes, sizeof sizes);
     put(inputs.at, inputs.size);
-    free(pass.work), free(pass.moments), free(pass.sgd.gradient), free(inputs.at);
+    free(pass.work);
+    free(pass.moments);
+    free(pass.sgd.gradient);
+    free(inputs.at);
 }
 
-/* vector, float64 density, bits -> blob, what is left of the vector */
+/* Takes a vector, a float64 density and the bits. Gives the blob, and what is left of the vector. */
 static void encode(const array *given) {
     uint32_t length = given[0].size / 4;
     uint8_t *blob = calloc(1, 21 + tf_whole_bytes(33 * length));
@@ -54,10 +60,13 @@ static void encode(const array *given) {
     free(blob);
 }
 
-/* Decodes in place, as a task does. blob, held weights, whether it is a patch, slack -> weights, or nothing */
+/* Decodes in place, as a task does. Takes a blob, the held weights, whether it is a patch, and the slack. Gives the
+ * weights, or nothing.
+ */
 static void decode(const array *given) {
     uint32_t room = given[1].size + tf_get32(given[3].at);
-    uint8_t *memory = malloc(room), *blob = memory + room - given[0].size;
+    uint8_t *memory = malloc(room);
+    uint8_t *blob = memory + room - given[0].size;
     memcpy(memory, given[1].at, given[1].size);
     memcpy(blob, given[0].at, given[0].size);
     bool sound = tf_decode(blob, given[0].size, (float *)memory, given[1].size / 4, tf_get32(given[2].at));
@@ -67,7 +76,7 @@ static void decode(const array *given) {
 
 static void digest(const array *given) { put(tf_digest_of(given[0].at, given[0].size).bytes, sizeof(tf_digest)); }
 
-/* Samples of two values and a target -> those that a ring of seven floats keeps */
+/* Takes samples of two values and a target. Gives those that a ring of seven floats keeps. */
 static void ring(const array *given) {
     float memory[7], sample[3];
     tf_ring kept;
@@ -81,7 +90,7 @@ static void ring(const array *given) {
     }
 }
 
-/* Pairs of doubles -> their sum, difference, product and quotient, and the first as a float */
+/* Takes pairs of doubles. Gives their sum, difference, product and quotient, and the first as a float. */
 static void wide(const array *given) {
     for (const tf_wide *pair = given[0].at; pair < (tf_wide *)given[0].at + given[0].size / 8; pair += 2) {
         double rounded = tf_wide_to_float(pair[0]);
@@ -92,7 +101,7 @@ static void wide(const array *given) {
     }
 }
 
-/* A task -> its density and its rate as doubles, or nothing if it is refused */
+/* Takes a task. Gives its density and its learning rate as doubles, or nothing if it is refused. */
 static void numbers(const array *given) {
     tf_json json;
     tf_message task;
@@ -104,7 +113,7 @@ static void numbers(const array *given) {
     put(found, tf_json_whole(&json) ? sizeof found : 0);
 }
 
-/* samples, the values in each, the share to hold out as a float -> a byte for each sample's side */
+/* Takes samples, the values in each, and the share to hold out as a float. Gives a byte for each sample's side. */
 static void sides(const array *given) {
     tf_client *client = calloc(1, sizeof *client);
     uint32_t values = client->training.pass.shape.values = tf_get32(given[1].at);
@@ -126,10 +135,11 @@ static const struct {
                 {"replay", replay}, {"wide", wide},             {"numbers", numbers},     {"sides", sides}};
 
 static array next(void) {
-    array one = {NULL, 0};
-    if (fread(&one.size, sizeof one.size, 1, stdin) != 1) return one;
-    CHECK(fread(one.at = malloc(one.size), 1, one.size, stdin) == one.size);
-    return one;
+    array input = {NULL, 0};
+    if (fread(&input.size, sizeof input.size, 1, stdin) != 1) return input;
+    input.at = malloc(input.size);
+    CHECK(fread(input.at, 1, input.size, stdin) == input.size);
+    return input;
 }
 
 /* The arguments are a command and how many arrays it takes. It runs again for as long as there are more. */

@@ -25,7 +25,7 @@ static void use_flash(void) {
         show(slot ? "erased1" : "erased0", storage->erase(NULL, slot, BLOCKS * TF_STORAGE_BLOCK));
         for (size_t index = BLOCKS; index--;) {
             memset(block, (int)index + 1 + 100 * slot, sizeof block);
-            written += storage->write(NULL, slot, index * TF_STORAGE_BLOCK, block);
+            if (storage->write(NULL, slot, index * TF_STORAGE_BLOCK, block)) written++;
         }
     }
     show("written", written);
@@ -36,12 +36,13 @@ static void use_flash(void) {
 }
 
 static void keep_time(void) {
-    uint32_t backwards = 0, began = board_milliseconds();
+    uint32_t backwards = 0;
+    uint32_t began = board_milliseconds();
     board_sleep(150);
     show("slept", board_milliseconds() - began);
     for (uint32_t last = board_microseconds(), now; board_milliseconds() - began < 200; last = now) {
         now = board_microseconds();
-        backwards += now - last > 0x80000000u;
+        if (now - last > 0x80000000u) backwards++;
     }
     show("backwards", backwards);
     show("arena", config.arena_size);

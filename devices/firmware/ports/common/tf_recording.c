@@ -9,7 +9,7 @@ enum { FLOAT32, FLOAT16, INT16 };
 
 static size_t value_size(uint32_t form) { return form == FLOAT32 ? 4 : 2; }
 
-/* Whether so many samples take exactly `size` bytes. Nothing here can overflow. */
+/* Says whether so many samples take exactly `size` bytes. Nothing here can overflow. */
 static bool fills(const tf_recording *shape, uint32_t size) {
     if (shape->form > INT16 || !shape->values || !shape->targets) return false;
     if (shape->values >> 28 || shape->targets >> 28) return false;
@@ -34,7 +34,8 @@ tf_seal tf_recording_open(tf_recording *recording, const void *region, size_t ro
     return TF_SEAL_OK;
 }
 
-/* All but the smallest values need no floating-point arithmetic, which some chips do in software. */
+/* Converts a float16. All but the smallest values need no floating-point arithmetic, which some chips do in software.
+ */
 static float from_half(uint32_t half) {
     union {
         uint32_t bits;
@@ -52,7 +53,8 @@ static uint32_t count_samples(void *context) { return ((const tf_recording *)con
 
 static void read_sample(void *context, uint32_t index, float *x, float *y) {
     const tf_recording *recording = context;
-    size_t values = recording->values, targets = recording->targets;
+    size_t values = recording->values;
+    size_t targets = recording->targets;
     const void *row = recording->x + index * values * value_size(recording->form);
     memcpy(y, recording->y + index * targets * 4, targets * 4);
     if (recording->form == FLOAT16) {

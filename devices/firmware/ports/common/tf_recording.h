@@ -10,14 +10,19 @@ extern "C" {
 #endif
 
 typedef struct {
-    uint32_t count, values, targets, form;
+    /* There are `count` samples, each of so many values and targets. */
+    uint32_t count, values, targets;
+    /* This says whether the values are float32, float16 or int16. */
+    uint32_t form;
     const uint8_t *x, *y;
 } tf_recording;
 
-/* The region is aligned to 4 bytes. Returns TF_SEAL_OK, which is 0, or else why not, and leaves no samples. */
+/* Opens the samples in a region that is aligned to 4 bytes. Returns TF_SEAL_OK, which is 0, or else why not, and then
+ * leaves no samples.
+ */
 tf_seal tf_recording_open(tf_recording *recording, const void *region, size_t room);
 
-/* The recording must outlive the result. */
+/* Returns the recording as a config's `samples`. The recording must outlive the result. */
 tf_samples tf_recording_samples(tf_recording *recording);
 
 #ifdef __cplusplus

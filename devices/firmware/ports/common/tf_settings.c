@@ -9,7 +9,8 @@ tf_seal tf_settings_read(tf_settings *settings, const void *region, size_t room)
         &settings->id,       &settings->site, &settings->tier,          &settings->host, &settings->username,
         &settings->password, &settings->wifi, &settings->wifi_password, &settings->ca,
     };
-    uint32_t size, at = NUMBERS_SIZE;
+    uint32_t size;
+    uint32_t at = NUMBERS_SIZE;
     tf_seal seal = tf_seal_check(region, room, "TFST", VERSION, &size);
     if (seal != TF_SEAL_OK) return seal;
     if (size < NUMBERS_SIZE) return TF_SEAL_DAMAGED;

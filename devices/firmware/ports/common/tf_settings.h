@@ -16,7 +16,7 @@ typedef struct {
     bool tls;
 } tf_settings;
 
-/* TF_SEAL_OK, which is 0, or why the region holds no settings. */
+/* Reads the settings in a region. Returns TF_SEAL_OK, which is 0, or why it holds none. */
 tf_seal tf_settings_read(tf_settings *settings, const void *region, size_t room);
 
 /* Sets the id, site, tier and credentials. The config then needs only the region to last, not `settings`. */

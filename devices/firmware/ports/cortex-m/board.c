@@ -14,7 +14,8 @@ uint32_t board_milliseconds(void) {
     static uint32_t milliseconds, counted_to;
     uint32_t passed = (chip_microseconds() - counted_to) / 1000;
     counted_to += 1000 * passed;
-    return milliseconds += passed;
+    milliseconds += passed;
+    return milliseconds;
 }
 
 void board_sleep(uint32_t milliseconds) {
@@ -23,7 +24,7 @@ void board_sleep(uint32_t milliseconds) {
     uint32_t began = board_milliseconds();
     chip_set_alarm(milliseconds);
     for (bool awake = false; !awake;) {
-        uint32_t mask = mask_interrupts(); /* Or one could come between the test and the wait. */
+        uint32_t mask = mask_interrupts(); /* An interrupt must not come between the test and the wait. */
         awake = serial_readable() || board_milliseconds() - began >= milliseconds;
         if (!awake) wait_for_interrupt();
         restore_interrupts(mask);

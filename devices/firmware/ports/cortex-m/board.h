@@ -7,18 +7,18 @@
 /* Sets the arena, clock, stream, window, storage and profile. The id and the samples are left to the caller. */
 void board_configure(tf_config *config);
 
-/* Both wrap around. The first must be called, or board_sleep, at least once an hour. */
+/* These clocks wrap around. Call the first, or board_sleep, at least once an hour. */
 uint32_t board_milliseconds(void);
 uint32_t board_microseconds(void);
 
 /* Stops the processor until the stream has bytes to read, or for that long, or for a minute. */
 void board_sleep(uint32_t milliseconds);
 
-/* These wait for room. The UART carries MQTT too, so printing ends any connection. */
+/* These print on the UART, and wait for room. The UART carries MQTT too, so printing ends any connection. */
 void board_print(const char *text);
 void board_print_number(uint32_t number);
 
-/* The most bytes of stack that have been in use since the reset. */
+/* Returns the most bytes of stack that have been in use since the reset. */
 uint32_t board_stack_used(void);
 
 #endif

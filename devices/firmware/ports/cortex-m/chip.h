@@ -19,7 +19,9 @@ void chip_set_alarm(uint32_t milliseconds);
  */
 void chip_serve_uart(void);
 
-/* The caller reads the flash back, so neither has a result. Erasing takes whole sectors, starting at `address`. */
+/* These erase and write flash. The caller reads it back, so neither has a result. Erasing takes whole sectors, starting
+ * at `address`.
+ */
 void chip_erase(uint32_t address, uint32_t size);
 void chip_program(uint32_t address, const uint32_t *words, uint32_t count);
 

@@ -8,7 +8,7 @@
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define BIT(place) (1u << (place))
 
-/* Code that runs while the flash is busy. It may call only what is INLINED. */
+/* IN_RAM marks code that runs while the flash is busy. It may call only what is INLINED. */
 #define IN_RAM __attribute__((section(".ram_code"), noinline, long_call))
 #define INLINED static inline __attribute__((always_inline))
 
@@ -19,7 +19,7 @@ typedef void (*vector)(void);
 
 INLINED void enable_irq(uint32_t irq) { REGISTER(0xe000e100u + irq / 32 * 4) = BIT(irq % 32); }
 
-/* Returns what to give to restore_interrupts. */
+/* Masks all interrupts, and returns what to give to restore_interrupts. */
 INLINED uint32_t mask_interrupts(void) {
     uint32_t mask;
     __asm__ volatile("mrs %0, primask\n cpsid i" : "=r"(mask) : : "memory");
@@ -29,7 +29,7 @@ INLINED uint32_t mask_interrupts(void) {
 INLINED void restore_interrupts(uint32_t mask) { __asm__ volatile("msr primask, %0\n isb" : : "r"(mask) : "memory"); }
 INLINED void finish_writes(void) { __asm__ volatile("dsb\n isb" : : : "memory"); }
 
-/* An interrupt ends this even while it is masked. */
+/* Stops the processor until an interrupt comes, even one that is masked. */
 INLINED void wait_for_interrupt(void) { __asm__ volatile("dsb\n wfi" : : : "memory"); }
 
 #endif

@@ -10,7 +10,7 @@ static tf_client client;
 static tf_config config;
 static tf_recording recording;
 
-/* `tierfed bridge` shows lines of this form. */
+/* Prints a line in the form that `tierfed bridge` shows. */
 static void say(const char *subject, const char *text) {
     board_print("tierfed: ");
     board_print(subject);
@@ -18,7 +18,7 @@ static void say(const char *subject, const char *text) {
     board_print("\r\n");
 }
 
-/* It repeats itself, for whoever connects later. */
+/* Says what is wrong, again and again, for whoever connects later. */
 static void give_up(const char *subject, const char *text) {
     for (;;) {
         say(subject, text);

@@ -57,7 +57,8 @@ void board_print(const char *text) {
 }
 
 void board_print_number(uint32_t number) {
-    char digits[11] = {0}, *at = digits + sizeof digits - 1;
+    char digits[11] = {0};
+    char *at = digits + sizeof digits - 1;
     do *--at = (char)('0' + number % 10);
     while (number /= 10);
     board_print(at);

@@ -18,12 +18,14 @@ extern volatile serial_rings serial;
 
 INLINED uint16_t serial_after(uint32_t at, uint32_t size) { return (uint16_t)(at + 1 == size ? 0 : at + 1); }
 
+/* Returns how many more bytes the receive ring takes. */
 INLINED uint32_t serial_room(void) {
-    uint32_t head = serial.in_head, tail = serial.in_tail;
+    uint32_t head = serial.in_head;
+    uint32_t tail = serial.in_tail;
     return tail - head - 1 + (tail > head ? 0 : CHIP_RECEIVE_RING);
 }
 
-/* There must be room. */
+/* Adds a byte to the receive ring, which must have room. */
 INLINED void serial_receive(uint32_t byte) {
     if (!serial.open) return;
     serial.in[serial.in_head] = (uint8_t)byte;

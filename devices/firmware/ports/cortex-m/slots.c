@@ -20,7 +20,8 @@ static bool erase_slot(void *context, int slot, size_t size) {
 }
 
 static bool write_block(void *context, int slot, size_t offset, const uint8_t *block) {
-    uint32_t words[WORDS], address = address_of(slot) + offset;
+    uint32_t words[WORDS];
+    uint32_t address = address_of(slot) + offset;
     (void)context;
     if (offset % TF_STORAGE_BLOCK || offset >= TF_SLOT0_SIZE) return false;
     memcpy(words, block, sizeof words);

@@ -28,7 +28,8 @@ static void paint_stack(void) {
 }
 
 uint32_t board_stack_used(void) {
-    uint32_t words = words_between(stack_start, stack_end), unused = 0;
+    uint32_t words = words_between(stack_start, stack_end);
+    uint32_t unused = 0;
     while (unused < words && stack_start[unused] == STACK_PAINT) unused++;
     return 4 * (words - unused);
 }

@@ -1,17 +1,20 @@
-/* The client as a shared library, for `tierfed_emulator.native`. Python owns the clock, the battery and the bytes. */
+/* The client as a shared library, for the emulator. Python owns the clock, the battery and the bytes. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "tierfed.h"
 
-/* Python declares the same. */
+/* The world is all that the client and the emulator exchange. tierfed_emulator/clients/hosted.py declares the same. */
 typedef struct {
     const float *x, *y;
     const uint8_t *in;
     uint8_t *out;
-    uint32_t count, values, targets, in_size, in_used, out_size, out_used, milliseconds;
+    uint32_t count, values, targets;
+    uint32_t in_size, in_used;
+    uint32_t out_size, out_used;
+    uint32_t milliseconds;
     tf_power power;
-    /* Results of a run: the work of the batch that ended it, if one did, and what tf_step and tf_idle_for said. */
+    /* A run leaves here the work of any batch that ended it, and what tf_step and tf_idle_for said. */
     float operations;
     uint32_t status, idle_for;
 } tf_world;
@@ -53,28 +56,35 @@ void tf_hosted_close(tf_hosted *hosted) {
     free(hosted);
 }
 
-/* NULL if it cannot start, with the reason in `status`. The client comes first, so the result is a tf_client too. */
+/* Starts a client, or returns NULL with the reason in `status`. The client is the first member, so the result is a
+ * tf_client too.
+ */
 tf_hosted *tf_hosted_open(tf_world *world, const char *id, const char *tier, size_t arena, const tf_profile *profile,
                           const tf_storage *storage) {
     tf_hosted *hosted = calloc(1, sizeof *hosted);
     world->status = TF_BAD_CONFIG;
     if (!hosted) return NULL;
     tf_config *config = &hosted->config;
-    config->id = id, config->tier = tier;
+    config->id = id;
+    config->tier = tier;
     config->keepalive = UINT16_MAX;
     config->window = 65536;
-    config->arena = malloc(config->arena_size = arena);
-    config->context = world, config->milliseconds = milliseconds, config->power = power;
+    config->arena = malloc(arena);
+    config->arena_size = arena;
+    config->context = world;
+    config->milliseconds = milliseconds;
+    config->power = power;
     config->stream = (tf_stream){world, NULL, read_bytes, write_bytes, NULL};
     config->samples = (tf_samples){world, world->values, world->targets, count, read_sample};
     config->profile = *profile;
     if (storage) config->storage = *storage;
-    if ((world->status = tf_init(&hosted->client, config)) == TF_OK) return hosted;
+    world->status = tf_init(&hosted->client, config);
+    if (world->status == TF_OK) return hosted;
     tf_hosted_close(hosted);
     return NULL;
 }
 
-/* With none of the pause that follows a failure. */
+/* Drops the connection and makes a new one, with none of the pause that follows a failure. */
 void tf_hosted_reconnect(tf_hosted *hosted) {
     tf_stop(&hosted->client);
     hosted->client.mqtt.retry_at = milliseconds(hosted->config.context);

@@ -5,7 +5,7 @@
 
 enum { BITMODE_32 = 3, DIVIDE_BY_16 = 4, INTEN_COMPARE0 = BIT(16) };
 
-/* Nordic's anomaly 26: early revisions start with their peripherals off. */
+/* Works around Nordic's anomaly 26, in which early revisions start with their peripherals off. */
 static void power_peripherals(void) {
     uint32_t revision = PERIPHERAL_ID(2) >> 4 & 15;
     if ((PERIPHERAL_ID(0) & 0xff) != 1 || PERIPHERAL_ID(1) & 0x0f || PERIPHERAL_ID(3) & 0xf0) return;

@@ -12,7 +12,7 @@
 
 enum { EXIT_FAILED = 1, EXIT_MISUSED = 2 };
 
-/* Both write a line to standard error. */
+/* These write a line to standard error, and `fail` then exits with that code. */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void fail(int code, const char *format, ...) __attribute__((format(printf, 2, 3), noreturn));
 
@@ -26,13 +26,13 @@ typedef struct {
 
 program_options read_options(int count, char **words);
 
-/* A whole file, in memory that is never freed. `what` names it in an error. */
+/* Reads a whole file into memory that is never freed. `what` names the file in an error. */
 const void *read_file(const char *what, const char *path, size_t *size);
 
 /* Takes a folder for this process alone, and keeps two model slots in it. */
 tf_storage open_slots(const char *folder, size_t slot_size);
 
-/* For tf_config's `power`. The context is the file's path. */
+/* Reads a battery file, as tf_config's `power`. The context is the file's path. */
 void read_battery(void *path, tf_power *reading);
 
 #define TCP_BUFFER 4096

@@ -21,7 +21,7 @@ static void skip_spaces(const char **at) {
 
 static void skip_separators(const char **at) { *at += strspn(*at, " \t\r\n,;"); }
 
-/* Such as the `battery:` that a PiSugar's daemon prints. */
+/* Passes over a label, such as the `battery:` that a PiSugar's daemon prints. */
 static void skip_label(const char **at) {
     const char *end = *at;
     while (isalpha((unsigned char)*end) || *end == '_' || *end == ' ') end++;
@@ -35,14 +35,18 @@ static bool take_word(const char **at, const char *word) {
     return true;
 }
 
-/* With a decimal point or a decimal comma. */
+/* Reads a number, which may have a decimal point or a decimal comma. */
 static bool take_number(const char **at, float *number) {
-    double value = 0, place = 1;
+    double value = 0;
+    double place = 1;
     skip_spaces(at);
     if (!isdigit((unsigned char)**at)) return false;
     while (isdigit((unsigned char)**at)) value = 10 * value + (*(*at)++ - '0');
     if (**at == '.' || **at == ',') ++*at;
-    while (isdigit((unsigned char)**at)) value += (place /= 10) * (*(*at)++ - '0');
+    while (isdigit((unsigned char)**at)) {
+        place /= 10;
+        value += place * (*(*at)++ - '0');
+    }
     if (value > 1e9) return false;
     *number = (float)value;
     return true;
@@ -69,13 +73,14 @@ static bool parse_battery(const char *at, tf_power *power) {
     return !*at;
 }
 
-/* NULL, or what is wrong. */
+/* Reads the file into `power`. Returns NULL, or what is wrong. */
 static const char *load_battery(const char *path, tf_power *power) {
     char text[201] = {0};
     int file = open(path, O_RDONLY | O_NONBLOCK);
     const char *problem = file < 0 || read(file, text, sizeof text - 1) < 0 ? strerror(errno) : NULL;
     if (file >= 0) close(file);
-    return problem || parse_battery(text, power) ? problem : "expected a percentage from 0 to 100";
+    if (problem) return problem;
+    return parse_battery(text, power) ? NULL : "expected a percentage from 0 to 100";
 }
 
 void read_battery(void *path, tf_power *reading) {

@@ -74,18 +74,22 @@ static void start_client(const program_options *given) {
     if (status != TF_OK) fail(EXIT_MISUSED, "%s will not do: %s", given->settings, tf_status_text(status));
 }
 
-/* After a power cut, a device often starts before its gateway. So it says this once, and keeps trying. */
+/* Says that the MQTT broker is not there yet. After a power cut a device often starts before its gateway, so the client
+ * says this once, and keeps trying.
+ */
 static void say_unreachable(void) {
     const char *failure = server.failure ? server.failure : "it did not answer as one";
     say("Cannot reach an MQTT server at %s:%u (%s); trying until `tierfed broker` or your own server is there",
         server.host, (unsigned)server.port, failure);
 }
 
+/* Logs each change of the connection, and exits if the very first one is refused. */
 static void follow(tf_status status) {
     static tf_status last = TF_OFFLINE;
     static bool has_connected, has_complained;
     if (status == TF_WORKING) return; /* Work goes on with or without a connection. */
-    bool online = status != TF_OFFLINE && status != TF_REFUSED, was_online = last != TF_OFFLINE && last != TF_REFUSED;
+    bool online = status != TF_OFFLINE && status != TF_REFUSED;
+    bool was_online = last != TF_OFFLINE && last != TF_REFUSED;
     if (!online && !has_connected && server.endings) {
         if (status == TF_REFUSED)
             fail(EXIT_MISUSED, "%s:%u: %s", server.host, (unsigned)server.port, tf_status_text(status));
@@ -97,7 +101,7 @@ static void follow(tf_status status) {
     if (status != last && (status == TF_REFUSED || status == TF_DONE)) {
         say("%s: %s", settings.id, tf_status_text(status));
     }
-    has_connected |= online;
+    if (online) has_connected = true;
     last = status;
 }
 

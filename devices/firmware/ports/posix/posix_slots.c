@@ -19,13 +19,12 @@ static struct {
     size_t size;
 } slots;
 
-static bool complain(int slot) {
+static void complain(int slot) {
     say("Cannot save the model in %s/%s: %s", slots.folder, NAMES[slot], strerror(errno));
-    return false;
 }
 
 static bool put(int slot, size_t offset, const uint8_t *block) {
-    errno = ENOSPC; /* A short write sets none. */
+    errno = ENOSPC; /* A short write does not set errno. */
     return pwrite(slots.files[slot], block, TF_STORAGE_BLOCK, (off_t)offset) == TF_STORAGE_BLOCK;
 }
 
@@ -34,21 +33,27 @@ static bool erase_slot(void *context, int slot, size_t size) {
     (void)context;
     if (size > slots.size) return false;
     memset(blank, 0xff, sizeof blank);
-    return (put(slot, 0, blank) && !fsync(slots.files[slot])) || complain(slot);
+    bool erased = put(slot, 0, blank) && !fsync(slots.files[slot]);
+    if (!erased) complain(slot);
+    return erased;
 }
 
 static bool write_block(void *context, int slot, size_t offset, const uint8_t *block) {
     int file = slots.files[slot];
     (void)context;
     if (offset % TF_STORAGE_BLOCK || offset >= slots.size) return false;
-    return (offset ? put(slot, offset, block) : !fsync(file) && put(slot, 0, block) && !fsync(file)) || complain(slot);
+    bool written;
+    if (offset) written = put(slot, offset, block);
+    else written = !fsync(file) && put(slot, 0, block) && !fsync(file);
+    if (!written) complain(slot);
+    return written;
 }
 
 static void refuse_folder(int code) {
     fail(code, "cannot keep state in %s: %s", slots.folder, strerror(errno));
 }
 
-/* It makes any missing parents too, and syncs the one that holds it. */
+/* Opens the state folder. It makes the folder and any missing parents, and syncs the one that holds it. */
 static int open_folder(const char *folder) {
     char *path = strdup(folder);
     if (!path) refuse_folder(EXIT_FAILED);
@@ -68,11 +73,12 @@ static int open_folder(const char *folder) {
     return opened;
 }
 
-/* A file never shrinks, so that one run with a smaller arena loses no model. */
+/* Locks a slot's file and maps it. A file never shrinks, so that one run with a smaller arena loses no model. */
 static const uint8_t *map_slot(int folder, int slot) {
     struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
     struct stat status;
-    int file = slots.files[slot] = openat(folder, NAMES[slot], O_RDWR | O_CREAT, 0600);
+    int file = openat(folder, NAMES[slot], O_RDWR | O_CREAT, 0600);
+    slots.files[slot] = file;
     if (file < 0) refuse_folder(EXIT_MISUSED);
     if (fcntl(file, F_SETLK, &whole) && (errno == EAGAIN || errno == EACCES)) {
         fail(EXIT_MISUSED, "another client is using %s; give each its own --state", slots.folder);

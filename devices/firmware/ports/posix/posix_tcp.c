@@ -13,7 +13,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* How long an address gets while another is left to try. */
+/* An address gets this long to answer, while another is left to try. */
 #define ADDRESS_MILLISECONDS 3000u
 
 static bool would_wait(void) { return errno == EAGAIN || errno == EWOULDBLOCK || errno == EINTR; }
@@ -38,7 +38,7 @@ static bool look_up(tcp_link *link) {
     return !error;
 }
 
-/* 0 once connected, EINPROGRESS, or why not. */
+/* Starts to connect to the next address. Returns 0 once connected, EINPROGRESS, or why not. */
 static int start_connecting(tcp_link *link) {
     const struct addrinfo *address = link->next;
     const int on = 1;
@@ -64,7 +64,8 @@ static int open_link(void *context) {
     int error = link->connecting ? check_connecting(link) : start_connecting(link);
     link->connecting = error == EINPROGRESS;
     link->failure = error ? strerror(link->connecting ? ETIMEDOUT : error) : NULL;
-    if (!error || link->connecting) return !error;
+    if (!error) return 1;
+    if (link->connecting) return 0;
     close_socket(link);
     return link->next ? 0 : -1;
 }
@@ -111,7 +112,9 @@ tf_stream tcp_stream(tcp_link *link, const char *host, uint16_t port) {
 void tcp_wait(tcp_link *link, int other, uint32_t milliseconds) {
     bool buffered = link->at < link->end;
     if (!milliseconds || (buffered && !link->blocked)) return;
-    short events = (short)((buffered ? 0 : POLLIN) | (link->connecting || link->blocked ? POLLOUT : 0));
+    short events = 0;
+    if (!buffered) events |= POLLIN;
+    if (link->connecting || link->blocked) events |= POLLOUT;
     struct pollfd watched[] = {{link->socket, events, 0}, {other, POLLIN, 0}};
     poll(watched, 2, milliseconds < INT_MAX ? (int)milliseconds : INT_MAX);
     link->drained = false;

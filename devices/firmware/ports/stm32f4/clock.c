@@ -16,7 +16,9 @@ volatile uint32_t ticks;
 
 void on_tick(void) { ticks++; }
 
-/* A chip takes under a millisecond. QEMU never answers, and runs at 168 MHz from the start. */
+/* Waits a while for some bits of a register. A chip takes under a millisecond. QEMU never answers, and runs at 168 MHz
+ * from the start.
+ */
 static void await(volatile uint32_t *status, uint32_t mask, uint32_t wanted) {
     for (uint32_t tries = 0; tries < 10000 && (*status & mask) != wanted; tries++) continue;
 }
@@ -44,7 +46,9 @@ void chip_start_clock(void) {
 
 uint32_t chip_microseconds(void) {
     static uint32_t latest;
-    uint32_t mask = mask_interrupts(), whole = ticks, left = SYST_CVR;
+    uint32_t mask = mask_interrupts();
+    uint32_t whole = ticks;
+    uint32_t left = SYST_CVR;
     if (ICSR & ICSR_PENDSTSET) {
         whole++;
         left = SYST_CVR;
@@ -58,5 +62,5 @@ uint32_t chip_microseconds(void) {
     return now;
 }
 
-/* Every tick is an alarm. */
+/* There is nothing to set, because every tick is an interrupt. */
 void chip_set_alarm(uint32_t milliseconds) { (void)milliseconds; }

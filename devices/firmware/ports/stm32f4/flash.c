@@ -23,7 +23,7 @@ static void unlock(void) {
     FLASH_SR = SR_FLAGS;
 }
 
-/* The data cache may still hold what the flash did. */
+/* Locks the flash, and resets the data cache, which may still hold what the flash did. */
 static void lock(void) {
     uint32_t uncached = FLASH_ACR & ~(uint32_t)ACR_DCEN;
     FLASH_CR = CR_LOCK;

@@ -17,13 +17,13 @@ struct TierfedFlash {
     tf_storage storage;
 };
 
-// The first two return nullptr, or else say what is wrong.
+// This is the interface of a board. mapFlash and startNetwork return nullptr, or else say what is wrong.
 class TierfedBoard {
   public:
     virtual const char *mapFlash(TierfedFlash &flash) = 0;
     // The settings last as long as the client.
     virtual const char *startNetwork(const tf_settings &settings) = 0;
-    // Called before each attempt to connect. nullptr while the network is not ready.
+    // This is called before each attempt to connect. It returns nullptr while the network is not ready.
     virtual Client *network() = 0;
 
   protected:

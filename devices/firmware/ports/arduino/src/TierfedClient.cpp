@@ -2,7 +2,8 @@
 
 // A Client's write waits until it has taken everything, so a step gives it no more than a TCP segment.
 static const size_t MOST_AT_ONCE = 1400;
-static const uint32_t LINGER_MILLISECONDS = 100, FAREWELL_MILLISECONDS = 2000;
+static const uint32_t LINGER_MILLISECONDS = 100;
+static const uint32_t FAREWELL_MILLISECONDS = 2000;
 
 static uint32_t now() { return static_cast<uint32_t>(millis()); }
 
@@ -109,9 +110,10 @@ int TierfedClient::openStream(void *context) {
     }
     // Some clients give a negative number for a failure.
     bool connected = client.network_->connect(client.settings_.host, client.settings_.port) > 0;
-    client.obstacle_ = connected             ? nullptr
-                       : client.settings_.tls ? "cannot reach the MQTT server, or does not accept its certificate"
-                                              : "cannot reach the MQTT server";
+    if (connected) client.obstacle_ = nullptr;
+    else if (client.settings_.tls)
+        client.obstacle_ = "cannot reach the MQTT server, or does not accept its certificate";
+    else client.obstacle_ = "cannot reach the MQTT server";
     return connected ? 1 : -1;
 }
 
@@ -119,24 +121,31 @@ int TierfedClient::openStream(void *context) {
 int TierfedClient::readStream(void *context, uint8_t *bytes, size_t most) {
     Client &network = *self(context).network_;
     int moved = network.available() > 0 ? network.read(bytes, most) : 0;
-    return moved > 0 ? moved : network.connected() ? 0 : -1;
+    if (moved > 0) return moved;
+    return network.connected() ? 0 : -1;
 }
 
 int TierfedClient::writeStream(void *context, const uint8_t *bytes, size_t most) {
     Client &network = *self(context).network_;
     size_t moved = network.write(bytes, most < MOST_AT_ONCE ? most : MOST_AT_ONCE);
     self(context).wroteAt_ = now();
-    return moved > most ? -1 : moved ? static_cast<int>(moved) : network.connected() ? 0 : -1;
+    if (moved > most) return -1;
+    if (moved) return static_cast<int>(moved);
+    return network.connected() ? 0 : -1;
 }
 
 void TierfedClient::closeStream(void *context) {
     if (self(context).network_) self(context).network_->stop();
 }
 
-tf_status TierfedClient::step() { return running() ? status_ = tf_step(&client_) : status_; }
+tf_status TierfedClient::step() {
+    if (running()) status_ = tf_step(&client_);
+    return status_;
+}
 
 const char *TierfedClient::statusText() const {
-    return problem_ ? problem_ : status_ == TF_OFFLINE && obstacle_ ? obstacle_ : tf_status_text(status_);
+    if (problem_) return problem_;
+    return status_ == TF_OFFLINE && obstacle_ ? obstacle_ : tf_status_text(status_);
 }
 
 uint32_t TierfedClient::idleFor() const { return running() ? tf_idle_for(&client_) : UINT32_MAX; }
@@ -153,7 +162,8 @@ tf_status TierfedClient::model(tf_model_info &info) const {
 void TierfedClient::sleep(uint32_t seconds) {
     if (!running()) return;
     tf_sleep(&client_, seconds);
-    uint32_t began = wroteAt_ = now();
+    uint32_t began = now();
+    wroteAt_ = began;
     while (status_ != TF_OFFLINE && now() - wroteAt_ < LINGER_MILLISECONDS && now() - began < FAREWELL_MILLISECONDS) {
         step();
         delay(1);

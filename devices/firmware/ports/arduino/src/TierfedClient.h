@@ -17,9 +17,9 @@ class TierfedClient {
     void usePower(void (*read)(tf_power &reading)) { power_ = read; }
     void useProfile(const tf_profile &profile) { config_.profile = profile; }
 
-    // With what `tierfed flash` wrote to the board. If it returns false, statusText says why.
+    // Starts with what `tierfed flash` wrote to the board. If it returns false, statusText says why.
     bool begin(TierfedBoard &board, void *arena, size_t arenaSize);
-    // On any board, over a network that the sketch has started. The model is then kept in RAM only.
+    // Starts on any board, over a network that the sketch has started. The model is then kept in RAM only.
     bool begin(Client &network, const tf_settings &settings, void *arena, size_t arenaSize);
 
     // Call it from loop. It is brief, except while the board's own libraries connect, send or erase flash.
@@ -63,7 +63,8 @@ class TierfedClient {
     void (*power_)(tf_power &) = nullptr;
     uint32_t wroteAt_ = 0;
     tf_status status_ = TF_BAD_CONFIG;
-    const char *problem_ = "begin has not been called", *obstacle_ = nullptr;
+    const char *problem_ = "begin has not been called";
+    const char *obstacle_ = nullptr;
 };
 
 #endif

@@ -18,7 +18,7 @@ const auto AS_DATA = SPI_FLASH_MMAP_DATA;
 const size_t SECTOR = 4096;
 const unsigned long HANDSHAKE_SECONDS = 15;
 
-// Mapped once, and for good.
+// The partition is mapped once, and for good.
 struct Partition {
     const char *label;
     const esp_partition_t *entry;

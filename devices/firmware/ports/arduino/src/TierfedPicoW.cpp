@@ -7,7 +7,7 @@
 
 #include "TierfedWiFiBoard.h"
 
-// From the core's linker script.
+// This comes from the core's linker script.
 extern const uint8_t tierfedSketchEnd[] __asm__("__flash_binary_end");
 extern const uint8_t tierfedFileSystem[] __asm__("_FS_start");
 
@@ -34,7 +34,7 @@ struct Alone {
     }
 };
 
-// A sector at a time, so that Wi-Fi and USB get their interrupts in between.
+// It erases a sector at a time, so that Wi-Fi and USB get their interrupts in between.
 bool eraseSlot(void *, int slot, size_t size) {
     for (size_t offset = 0; offset < size; offset += FLASH_SECTOR_SIZE) {
         Alone alone;
@@ -57,7 +57,8 @@ bool writeSlot(void *, int slot, size_t offset, const uint8_t *block) {
 
 // The moment at which the day of this build has ended in every time zone.
 time_t afterBuild() {
-    static const char date[] = __DATE__, months[] = "MarAprMayJunJulAugSepOctNovDecJanFeb";
+    static const char date[] = __DATE__;
+    static const char months[] = "MarAprMayJunJulAugSepOctNovDecJanFeb";
     int month = 0;
     while (memcmp(months + 3 * month, date, 3) != 0) month++;
     int year = atoi(date + 7) - (month >= 10);
@@ -80,7 +81,7 @@ const char *TierfedWiFiBoard::mapFlash(TierfedFlash &flash) {
     return nullptr;
 }
 
-// Not setCACert, which on this core asks a public server for the time.
+// This avoids setCACert, which on this core asks a public server for the time.
 const char *TierfedWiFiBoard::prepare() {
     if (!settings_->tls) return nullptr;
     if (!authorities_.getCount() && !authorities_.append(settings_->ca)) return "BearSSL cannot read the CA";

@@ -13,7 +13,7 @@
 
 class TierfedWiFiBoard : public TierfedBoard {
   public:
-    // Where a Pico W asks for the time, which its TLS needs. By default, the MQTT server's host.
+    // Sets where a Pico W asks for the time, which its TLS needs. The default is the MQTT broker's host.
     void useTimeServer(const char *host) { timeServer_ = host; }
 
     const char *mapFlash(TierfedFlash &flash) override;

@@ -2,7 +2,7 @@
 #include <TierfedClient.h>
 #include <TierfedWiFiBoard.h>
 
-// From the heap, because the ESP32 has less room than this for static data beside Wi-Fi.
+// The arena comes from the heap, because the ESP32 has less room than this for static data beside Wi-Fi.
 const size_t ARENA_SIZE = 96 * 1024;
 
 TierfedWiFiBoard board;
