@@ -65,7 +65,7 @@ def main() -> None:
     status, memory = over_mqtt(data, out / "mqtt")
     heading("", *map(str.capitalize, runs), "Over MQTT")
     for figure, real in figures(status).items():
-        row(figure, *(spread([one[figure] for one in seeds]) for seeds in runs.values()), f"{real:,.1f}")
+        row(figure, *(spread([figures[figure] for figures in seeds]) for seeds in runs.values()), f"{real:,.1f}")
     print(f"\nThe largest agent peaked at {memory / 1e6:.1f} MB.")
 
 

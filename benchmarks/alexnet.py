@@ -22,8 +22,8 @@ def main() -> None:
     if not read_origin(folder) or read_status(folder).phase == "stopped":
         emulate(found.job, folder, bundles=BUNDLES, boards=found.boards, progress=ProgressLines())
     history = read_status(folder).history
-    scores = [one.accuracy["whole"] for one in history]
-    reached = next((one.round for one, score in zip(history, scores, strict=True) if score >= TARGET), "never")
+    scores = [entry.accuracy["whole"] for entry in history]
+    reached = next((entry.round for entry, score in zip(history, scores, strict=True) if score >= TARGET), "never")
     heading("Last round, %", "Peak, %", f"Rounds to {TARGET:.0%}")
     row(f"{100 * scores[-1]:.2f}", f"{100 * max(scores):.2f}", reached)
 

@@ -29,7 +29,9 @@ def _images(path: Path) -> tuple[np.ndarray, np.ndarray]:
     from PIL import Image
 
     with tarfile.open(path) as archive:
-        images = {one.name: np.array(Image.open(archive.extractfile(one))) for one in archive if one.isfile()}
+        images = {
+            member.name: np.array(Image.open(archive.extractfile(member))) for member in archive if member.isfile()
+        }
     names = np.random.default_rng(0).permutation(sorted(images))
     classes = np.unique([Path(name).parent.name for name in names], return_inverse=True)[1]
     return np.stack([images[name].transpose(2, 0, 1) for name in names]).copy(order="C"), classes

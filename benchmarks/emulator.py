@@ -34,12 +34,13 @@ def bare_loop(job: tierfed.Job, run: Status) -> float:
     owners = train["device"]
     names = [f"{entry.board}-{number}" for entry in job.fleet for number in range(entry.count)]
     rows = {
-        name: torch.tensor(np.flatnonzero(owners == one)) for name, one in zip(names, np.unique(owners), strict=True)
+        name: torch.tensor(np.flatnonzero(owners == owner))
+        for name, owner in zip(names, np.unique(owners), strict=True)
     }
     models = {tier: build(width) for tier, width in job.tiers.items()}
-    weights = [one.detach().clone() for one in models["large"].parameters()]
+    weights = [parameter.detach().clone() for parameter in models["large"].parameters()]
     for done, entry in enumerate(run.history):
-        sums, counts = ([torch.zeros_like(one) for one in weights] for _ in range(2))
+        sums, counts = ([torch.zeros_like(parameter) for parameter in weights] for _ in range(2))
         rate = job.train.lr * (1 + np.cos(np.pi * done / job.rounds)) / 2
         for name, tier in zip(entry.devices, entry.tiers, strict=True):
             parameters = _load(models[tier], weights)
@@ -49,9 +50,9 @@ def bare_loop(job: tierfed.Job, run: Status) -> float:
                 nn.functional.cross_entropy(models[tier](x[batch]), y[batch]).backward()
                 nn.utils.clip_grad_norm_(parameters, job.train.clip)
                 optimizer.step()
-            for one, total, count in zip(parameters, sums, counts, strict=True):
-                total[_corner(one)] += one.detach()
-                count[_corner(one)] += 1
+            for parameter, total, count in zip(parameters, sums, counts, strict=True):
+                total[_corner(parameter)] += parameter.detach()
+                count[_corner(parameter)] += 1
         weights = [torch.where(n > 0, total / n, old) for total, n, old in zip(sums, counts, weights, strict=True)]
     _load(models["large"], weights)
     with torch.no_grad():
@@ -85,7 +86,7 @@ def speed(out: Path) -> None:
         exporting, ours, theirs = np.diff([*times, process_time()])
         ratios = f"{theirs / ours:.2f}", f"{theirs / (exporting + ours):.2f}"
         scores = f"{100 * run.accuracy['large']:.1f} and {100 * accuracy:.1f}"
-        row(seed, *(f"{one:.1f}" for one in (exporting, ours, theirs)), *ratios, scores)
+        row(seed, *(f"{number:.1f}" for number in (exporting, ours, theirs)), *ratios, scores)
 
 
 def one_fleet(size: int) -> None:
@@ -118,7 +119,7 @@ def scale() -> None:
     for size in FLEETS:
         found = subprocess.run([sys.executable, __file__, "--fleet", str(size)], check=True, stdout=subprocess.PIPE)
         seconds, *memory = json.loads(found.stdout)
-        row(f"{size:,}", f"{seconds:.0f}", *(f"{one / 1e6:,.0f}" for one in memory))
+        row(f"{size:,}", f"{seconds:.0f}", *(f"{number / 1e6:,.0f}" for number in memory))
 
 
 def main() -> None:

@@ -44,7 +44,9 @@ def merges(flower: Path) -> dict[str, dict[str, float]]:
     for way, python in MERGE_TURNS * [*ways.items()]:
         printed = subprocess.check_output([python, sides.HERE / "merge.py", *way.split()], env=environment)
         found.setdefault(way, []).append(json.loads(printed))
-    return {way: {name: median(one[name] for one in turns) for name in turns[0]} for way, turns in found.items()}
+    return {
+        way: {name: median(figures[name] for figures in turns) for name in turns[0]} for way, turns in found.items()
+    }
 
 
 def measure(out: Path, keys: list[str]) -> dict:
@@ -92,14 +94,17 @@ def plot(table: list[Ratio], path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(7.5, 4), layout="constrained").subplots()
-    names = [one.name.replace(", MB", ", memory" * ("Merging" in one.name)).split(", ms")[0] for one in table]
-    names = [name.removesuffix(", kB").removesuffix(", s") for name in names]
+    names = [comparison.name for comparison in table]
+    names = [name.replace(", MB", ", memory" if "Merging" in name else "") for name in names]
+    names = [name.split(", ms")[0].removesuffix(", kB").removesuffix(", s") for name in names]
     for label, colour, met in (("Aim met", "tab:blue", True), ("Aim missed", "tab:orange", False)):
-        if rows := [number for number, one in enumerate(table) if (one.times >= one.aim) == met]:
+        if rows := [number for number, comparison in enumerate(table) if (comparison.times >= comparison.aim) == met]:
             axes.barh(rows, [table[number].times - 1 for number in rows], left=1, color=colour, label=label)
-    axes.plot([one.aim for one in table], range(len(table)), "k|", markersize=16, markeredgewidth=2, label="Aim")
-    for number, one in enumerate(table):
-        axes.text(1.08 * max(one.times, one.aim), number, f"{one.times:.1f}", va="center")
+    axes.plot(
+        [comparison.aim for comparison in table], range(len(table)), "k|", markersize=16, markeredgewidth=2, label="Aim"
+    )
+    for number, comparison in enumerate(table):
+        axes.text(1.08 * max(comparison.times, comparison.aim), number, f"{comparison.times:.1f}", va="center")
     axes.set(xscale="log", xlim=(1, 400), xlabel="Flower's cost, as a multiple of tierfed's")
     axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     axes.set_yticks(range(len(table)), names)
@@ -123,9 +128,9 @@ def main() -> None:
     table = ratios(found)
     heading("", "Flower", "tierfed", "Times less", "Aim")
     row("Accuracy, %", f"{100 * flower['accuracy']:.1f}", f"{100 * ours['accuracy']:.1f}", "", "")
-    for one in table:
-        aim = f"{one.aim}{', missed' * (one.times < one.aim)}"
-        row(one.name, f"{one.flower:,.0f}", f"{one.tierfed:,.0f}", f"{one.times:.1f}", aim)
+    for comparison in table:
+        aim = f"{comparison.aim}, missed" if comparison.times < comparison.aim else str(comparison.aim)
+        row(comparison.name, f"{comparison.flower:,.0f}", f"{comparison.tierfed:,.0f}", f"{comparison.times:.1f}", aim)
     print(f"\nFlower's training loop takes {1e3 * flower['steps_cpu'] / found['rounds']:,.0f} ms of its CPU a round.")
     print(f"Export takes {ours['export']:.0f} s of tierfed's job.")
     plot(table, out / "flower.png")

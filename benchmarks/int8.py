@@ -23,8 +23,8 @@ def measure(run: Path, test: Path, samples: Path | None) -> dict[str, Pair]:
     print(f"Releasing {run}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as out:
         done = release(run, out, formats=["tflite", "tflite-int8"], test=test, calibrate=samples)
-    for one in done.skipped:
-        sys.exit(f"{run} has no {one.format} for {one.tier}: {one.reason}")
+    for skip in done.skipped:
+        sys.exit(f"{run} has no {skip.format} for {skip.tier}: {skip.reason}")
     if any("the test data's inputs" in note for note in done.notes):
         sys.exit(f"{run}: the devices gathered no ranges, so int8 was calibrated on the test data")
     print(*done.notes, sep="\n", file=sys.stderr)

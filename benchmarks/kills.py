@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,7 @@ class Meddler:
         self._links = {}
         for site, direction in (("devices", "up"), ("gateway", "down")):
             topics = Topics(site)
-            take = lambda event, direction=direction: self._take(direction, event)
+            take = partial(self._take, direction)
             wanted = topics.name(direction, "+", "+")
             self._links[direction] = Link(Server("127.0.0.1", port), topics, take, name="_meddler", subscription=wanted)
         for link in self._links.values():
@@ -64,7 +65,8 @@ class Meddler:
             self.verdicts[verdict.used].add(verdict.task)
         fate = self._random.choices(("dropped", "repeated", "delayed", "passed"), (DROP, REPEAT, DELAY, 0.91))[0]
         self.counts[fate] += 1
-        self.counts["of tasks"] += packet.kind not in ("report", "hello")
+        if packet.kind not in ("report", "hello"):
+            self.counts["of tasks"] += 1
         send = self._links["down" if direction == "up" else "up"].send
         if fate in ("passed", "repeated"):
             send(direction, packet)
@@ -104,10 +106,10 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
 
         def tend() -> None:
             """As systemd would. What finds no server as it starts exits with 2; anything else is a crash."""
-            for one in (broker, *agents):
-                if one.running.poll() not in (None, 0):
-                    assert one.running.returncode == 2, f"{one.command} crashed; see {out}"
-                    one.start()
+            for process in (broker, *agents):
+                if process.running.poll() not in (None, 0):
+                    assert process.running.returncode == 2, f"{process.command} crashed; see {out}"
+                    process.start()
 
         for number in range(kills):
             due = meddler.counts["of tasks"] + rng.randrange(1, 150)
@@ -139,7 +141,7 @@ def audit(bundle: Path, out: Path, meddler: Meddler, rounds: int) -> Counter:
     times = {task: found[marked_agent.marks(task)].round() for task in meddler.trained}
     counted = {task for task, marks in times.items() if marks.any()}
     lost = {task for task in counted | (meddler.verdicts[True] & meddler.trained) if times[task].min() < 1}
-    doubled = sum(int(marks.max() > 1) for marks in times.values()) + max(0, len(counted) - AGENTS * rounds)
+    doubled = sum(1 for marks in times.values() if marks.max() > 1) + max(0, len(counted) - AGENTS * rounds)
     return Counter(updates=len(counted), lost=len(lost) + max(0, AGENTS * rounds - len(counted)), doubled=doubled)
 
 

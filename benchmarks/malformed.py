@@ -54,7 +54,7 @@ class Vandal(Member):
             task.coding.encode(1e9 * ones),
             codec.encode(ones, 0.01)[:-4] + struct.pack("<f", rng.choice([np.nan, np.inf])),
         ]
-        blobs = [upload.pack({upload.UPDATE: one}) for one in sections]
+        blobs = [upload.pack({upload.UPDATE: section}) for section in sections]
         return rng.choice([*blobs, whole[:-1], whole + whole, b"\xff" + rng.randbytes(40)])
 
     def vandalise(self) -> None:
@@ -81,7 +81,7 @@ class Vandal(Member):
             text[:-1] + f',"{rng.choice(numbers or ["task"])}":{rng.choice(OUT_OF_RANGE)}}}'.encode(),
         ]
         others = [("task", text), (rng.randbytes(8).hex(), text), (Chunk.KIND, rng.randbytes(rng.randrange(13)))]
-        self.publish(*rng.choice([*((good.KIND, one) for one in payloads), *others]))
+        self.publish(*rng.choice([*((good.KIND, payload) for payload in payloads), *others]))
 
     def receive(self, message: messages.Message) -> None:
         if isinstance(message, Ping):
@@ -100,25 +100,25 @@ class Vandal(Member):
 
 async def measure(bundle: Path, out: Path, count: int) -> bool:
     with secured(bundle, out, DEVICES, False, KEYS) as (broker, _, servers):
-        vandals = [Vandal(one, PARAMETERS) for one in servers]
+        vandals = [Vandal(server, PARAMETERS) for server in servers]
         state = out / "state"
         listeners = []
-        for one in vandals:
-            await one.connect()
-            listeners.append(asyncio.create_task(one.listen()))
+        for vandal in vandals:
+            await vandal.connect()
+            listeners.append(asyncio.create_task(vandal.listen()))
         started = time.monotonic()
         for _ in range(count // DEVICES // 10):
-            await asyncio.gather(*(one.burst(10) for one in vandals))
+            await asyncio.gather(*(vandal.burst(10) for vandal in vandals))
         seconds = time.monotonic() - started
         status = await asyncio.to_thread(read_status, state)
-        updates = sum(one.updates for one in vandals)
+        updates = sum(vandal.updates for vandal in vandals)
         same = np.array_equal(read_state(state).weights, Bundle.load(bundle).weights["main"]) and not status.rounds
         vandals[0].honest = True
         while not (await asyncio.to_thread(read_status, state)).rounds and time.monotonic() < started + seconds + 30:
             await asyncio.sleep(0.2)
         lives = broker.running.poll() is None and read_status(state).rounds == 1
         heading("Malformed messages", "Bad updates", "Refused", "Seconds", "Model unchanged", "Then merges a good one")
-        answers = ("yes" if one else "NO" for one in (same, lives))
+        answers = ("yes" if passed else "NO" for passed in (same, lives))
         row(f"{count:,}", f"{updates:,}", f"{status.refused:,}", f"{seconds:.0f}", *answers)
         return same and lives and status.refused >= count
 

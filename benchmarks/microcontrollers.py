@@ -65,7 +65,7 @@ def agreement(out: Path) -> None:
                     for seed in SEEDS
                 ]
         for tier in (tier for tier, accuracy in ends["native"][0].items() if accuracy is not None):
-            theirs, ours = ([100 * one[tier] for one in side] for side in ends.values())
+            theirs, ours = ([100 * accuracy[tier] for accuracy in side] for side in ends.values())
             row(name, tier, spread(theirs), spread(ours), f"{fmean(ours) - fmean(theirs):+.1f}")
 
 
@@ -106,14 +106,14 @@ def memory(out: Path) -> None:
 def example(out: Path) -> None:
     status = run("bearings/job.toml", files(DATA / "bearings"), out / "example")
     heading("Large, %", "Small, %", "Rounds with firmware and agents", "Updates from firmware", "Seconds")
-    mixed = sum(len({name.partition("-")[0] for name in one.devices}) == 2 for one in status.history)
-    updates = sum(one.updates for name, one in status.devices.items() if name.startswith("stm32f4"))
+    mixed = sum(len({name.partition("-")[0] for name in entry.devices}) == 2 for entry in status.history)
+    updates = sum(device.updates for name, device in status.devices.items() if name.startswith("stm32f4"))
     scores = (f"{100 * accuracy:.1f}" for accuracy in status.accuracy.values())
     row(*scores, f"{mixed} of {status.rounds}", updates, f"{status.seconds:.0f}")
 
 
 def main() -> None:
-    parts = {one.__name__: one for one in (example, memory, agreement)}
+    parts = {part.__name__: part for part in (example, memory, agreement)}
     parser = options(__doc__, "microcontrollers")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     given = parser.parse_args()

@@ -28,11 +28,12 @@ def main() -> None:
     heading("Accuracy, % (noise)", *(f"Epsilon {epsilon:g}" for epsilon in EPSILONS))
     for name, own in LINES.items():
         runs = [
-            run("mnist/job.toml", [*keys, *own, f"privacy.epsilon={one}"], out / f"{name} {one}") for one in EPSILONS
+            run("mnist/job.toml", [*keys, *own, f"privacy.epsilon={budget}"], out / f"{name} {budget}")
+            for budget in EPSILONS
         ]
-        scores = [100 * one.accuracy["only"] for one in runs]
-        panel.plot([one.privacy.epsilon for one in runs], scores, "o-", label=name)
-        row(name, *(f"{score:.1f} ({one.privacy.noise:g})" for score, one in zip(scores, runs, strict=True)))
+        scores = [100 * status.accuracy["only"] for status in runs]
+        panel.plot([status.privacy.epsilon for status in runs], scores, "o-", label=name)
+        row(name, *(f"{score:.1f} ({status.privacy.noise:g})" for score, status in zip(scores, runs, strict=True)))
     panel.set(xscale="log", xlabel="Epsilon spent, at delta 0.00001", ylabel="Test accuracy, %", ylim=(0, 100))
     panel.set_xticks(EPSILONS, map(str, EPSILONS))
     panel.minorticks_off()

@@ -48,11 +48,13 @@ def trials(method: str, share: str) -> list[list[str]] | None:
         inner, sizes = COUPLINGS[method]
         own = [f"personal={{share='{share}',merge='fedsak',inner={inner},coupling={size}}}" for size in sizes]
     elif method == "FedGH":
-        own = [f"personal={{merge='fedgh',head_lr={lr}}}" for lr in (0.01, 0.05, 0.3)] * (share != "extractor")
+        if share == "extractor":
+            return None
+        own = [f"personal={{merge='fedgh',head_lr={lr}}}" for lr in (0.01, 0.05, 0.3)]
     else:
         layers = {"Local": "none", "Averaged layers": "extractor" if share == "all" else share}.get(method)
-        return [[*one, f"personal={{share='{layers}'}}"] for one in plain] if layers else plain
-    return [[f"train.lr={lr}", one] for lr, one in product(TWO_RATES, own)] or None
+        return [[*settings, f"personal={{share='{layers}'}}"] for settings in plain] if layers else plain
+    return [[f"train.lr={lr}", setting] for lr, setting in product(TWO_RATES, own)]
 
 
 @cache
@@ -70,14 +72,17 @@ def windows(activities: range) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]
             for turn, start in enumerate(range(TRAIN + 1, len(rows), BLOCK + 1)):
                 parts["validate" if turn % 3 == 1 else "test"].append(rows[start : start + BLOCK])
         sides = {side: np.concatenate(blocks) for side, blocks in parts.items()}
-        halves = [{half.tobytes() for one in x[rows] for half in np.split(one, 2, axis=1)} for rows in sides.values()]
+        halves = [
+            {half.tobytes() for sample in x[rows] for half in np.split(sample, 2, axis=1)} for rows in sides.values()
+        ]
         assert sum(map(len, halves)) == len(set().union(*halves)), "two sides share a part of a window"
         people.append({side: (x[rows], y[rows] - activities[0]) for side, rows in sides.items()})
     return people
 
 
 def job_of(scenario: str, seed: int, out: Path) -> Job:
-    share, kinds, groups = *SCENARIOS[scenario], {}
+    share, kinds = SCENARIOS[scenario]
+    groups = {}
     for place, (name, (args, activities)) in enumerate(zip(BOARDS, kinds, strict=True)):
         own = [person["train"] for person in windows(activities)[place::3]]
         x, y = map(np.concatenate, zip(*own, strict=True))
@@ -117,7 +122,7 @@ def fedavg(bundle: Bundle, scenario: str, settings: list[str], out: Path) -> dic
         count = PEOPLE
         keys = ["personal={}", "round.masked_rows=false", *settings]
         if scenario == "Data":
-            parts = [np.load(bundle.job.for_group(one).data.train) for one in BOARDS]
+            parts = [np.load(bundle.job.for_group(group).data.train) for group in BOARDS]
             x, y = (np.concatenate([part[key] for part in parts]) for key in "xy")
             np.savez(out.parent / "all.npz", x=x, y=y, device=np.arange(count := 3 * PEOPLE).repeat(6 * TRAIN))
             keys.append(f"data.train='{out.parent / 'all.npz'}'")
@@ -146,7 +151,7 @@ def scores(scenario: str, method: str, settings: list[str], seed: int, out: Path
                 predictor = Predictor(folders[f"{board}-{at}"])
                 for side, accuracies in found.items():
                     x, y = person[side]
-                    accuracies.append(np.mean([int(one.label) for one in predictor.predict(x)] == y))
+                    accuracies.append(np.mean([int(prediction.label) for prediction in predictor.predict(x)] == y))
         kept.write_text(json.dumps({side: 100 * fmean(accuracies) for side, accuracies in found.items()}))
     return json.loads(kept.read_text())
 
@@ -161,7 +166,13 @@ def main() -> None:
         if tried := trials(method, SCENARIOS[scenario][0]):
             best = max(tried, key=lambda keys: scores(scenario, method, keys, 0, out)["validate"])
             found = [scores(scenario, method, best, seed, out) for seed in range(3)]
-            row(scenario, method, spread([one["test"] for one in found]), f"{found[0]['validate']:.1f}", " ".join(best))
+            row(
+                scenario,
+                method,
+                spread([outcome["test"] for outcome in found]),
+                f"{found[0]['validate']:.1f}",
+                " ".join(best),
+            )
 
 
 if __name__ == "__main__":

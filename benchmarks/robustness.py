@@ -45,7 +45,7 @@ def main() -> None:
                 )
                 for seed in range(given.seeds)
             ]
-            scores = (fmean(one.accuracy[tier] or 0 for one in runs) for tier in TAMPERING)
+            scores = (fmean(status.accuracy[tier] or 0 for status in runs) for tier in TAMPERING)
             cells.append(" / ".join(f"{100 * score:.1f}" for score in scores))
         row(defence, *cells)
 

@@ -27,7 +27,7 @@ def reserve(out) -> None:
         settings = [f"fleet=[{','.join(entries)}]", "round.evaluate_every=10", "round.deadline=10", "target=1"]
         jobs = [TASKS["har"].job(out, settings, dict.fromkeys(BOARDS), seed, False) for seed in range(SEEDS)]
         runs = [run(job, out, boards=NO_IDLING) for job in jobs]
-        lows = [one.battery_min_training for status in runs for one in status.devices.values() if one.updates]
+        lows = [device.battery_min_training for status in runs for device in status.devices.values() if device.updates]
         row(f"{cost:.0%}", len(lows), sum(low < 0.25 for low in lows), f"{100 * min(lows):.1f}")
 
 
@@ -41,7 +41,10 @@ def forecasts(out) -> None:
     targeted = [run(speech.job(out, paced, dict.fromkeys(BOARDS), seed, False), out) for seed in range(SEEDS)]
     for name, some in {"Fixed rounds": runs, "To a target": targeted}.items():
         for figure in ("seconds", "joules"):
-            row(f"{name}: {figure}", *(f"{median(_error(one, point, figure) for one in some):.0f}" for point in POINTS))
+            row(
+                f"{name}: {figure}",
+                *(f"{median(_error(status, point, figure) for status in some):.0f}" for point in POINTS),
+            )
 
 
 def _error(status, point: float, figure: str) -> float:

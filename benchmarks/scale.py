@@ -28,7 +28,7 @@ def busy(pid: int) -> float:
 
 async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -> None:
     with secured(bundle, out, count, name == "Mosquitto", KEYS) as (broker, server, servers):
-        members = [Member(one, PARAMETERS) for one in servers]
+        members = [Member(server, PARAMETERS) for server in servers]
         listeners = []
         state = out / "state"
 
@@ -52,12 +52,12 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
             ends = time.monotonic() + 3600
             while f"round {mark} " not in (out / "broker.log").read_text():
                 assert broker.running.poll() is None and time.monotonic() < ends, f"see {out}"
-                assert not any(one.done() for one in listeners), "a device lost its connection"
+                assert not any(listener.done() for listener in listeners), "a device lost its connection"
                 await asyncio.sleep(0.5)
             disk = sum(path.stat().st_size for path in state.rglob("*") if path.is_file()) / 1e6
             memory = broker.megabytes()
             now = (mark, written(pid), busy(pid))
-            online = sum(one.online for one in (await asyncio.to_thread(read_status, state)).devices.values())
+            online = sum(device.online for device in (await asyncio.to_thread(read_status, state)).devices.values())
             each = [(new - old) / (mark - last[0]) for new, old in zip(now[1:], last[1:], strict=True)]
             figures = (
                 f"{memory:.0f}",
@@ -74,8 +74,8 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
                 f"{1e3 * each[1]:.0f}",
             )
             last = now
-        for one in listeners:
-            one.cancel()
+        for listener in listeners:
+            listener.cancel()
 
 
 def main() -> None:

@@ -71,11 +71,12 @@ class Task:
             excluded += [f"{board}-{number}" for number in range(len(places)) if board not in pins]
             for charge, panel in (BATTERIES[place] for place in places):
                 pin = f"tier='{pins[board]}'" if pins.get(board) else ""
-                entry = f"board='{board}',link='wifi',battery={charge}", PANELS[board] * panel, pin, keys
+                solar = PANELS[board] if panel else ""
+                entry = f"board='{board}',link='wifi',battery={charge}", solar, pin, keys
                 entries.append("{" + ",".join(filter(None, entry)) + "}")
         train, test = _data(self.name, seed if validate else None, out.resolve())
         own = [f"data.train='{train}'", f"data.test='{test}'", f"fleet=[{','.join(entries)}]"]
-        own += [f"round.exclude={excluded}", f"seed={seed + 100 * validate}"]
+        own += [f"round.exclude={excluded}", f"seed={seed + 100 if validate else seed}"]
         own += [f"target={self.folds[seed] if validate else self.target}", f"rounds={self.rounds}"]
         return tierfed.load_job(
             ROOT / "examples/activity/job.toml", [*self.settings, *COMMON, *UPLOADS_ONLY, *SUNSHINE, *own, *settings]

@@ -95,11 +95,11 @@ def study(task: Task, figure: str, out: Path, names: list[str] | None) -> None:
             continue
         choice = tune(task, policy, figure, out)
         runs = [policy.run(task, out, choice, seed, False) for seed in range(SEEDS)]
-        costs = [cost(one, figure) for one in runs]
-        reached = sum(bool(one.reached) for one in runs)
+        costs = [cost(status, figure) for status in runs]
+        reached = sum(1 for status in runs if status.reached)
         ours = ours or fmean(costs)
-        over = "over " * (reached < SEEDS)
-        rounds = f"{fmean(one.reached or one.rounds for one in runs):.0f}"
+        over = "over " if reached < SEEDS else ""
+        rounds = f"{fmean(status.reached or status.rounds for status in runs):.0f}"
         chosen = described(choice)
         row(name, f"{reached} of {SEEDS}", rounds, over + spread(costs), f"{over}{fmean(costs) / ours:.2f}", chosen)
 

@@ -20,7 +20,7 @@ def main() -> None:
         )
         keys = [f"fleet=[{','.join(entries)}]", "data.split=iid", "round.devices=20", "rounds=1", "slicing.finish=0"]
         status = run("activity/job.toml", [*data, SECURE, *keys, "model.build=tierfed_export.zoo:mlp"], out / str(mix))
-        sizes = [one.key_bytes for one in status.devices.values()]
+        sizes = [device.key_bytes for device in status.devices.values()]
         row(", ".join(map(str, mix)), f"{fmean(sizes):,.0f}", f"{max(sizes):,}")
     heading("Density", "Accuracy by tier, %", "MB up", "MB down", "Keys, MB")
     for density in (1, 0.25, 0.05):

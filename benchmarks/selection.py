@@ -65,12 +65,12 @@ ABLATIONS = {
 
 
 def scores(status: Status) -> list[float]:
-    return [one.accuracy["whole"] for one in status.history]
+    return [entry.accuracy["whole"] for entry in status.history]
 
 
 def costs(status: Status, target: float) -> dict[str, float]:
     """Up to the first round at the target, or else to the last."""
-    at = next((one for one in status.history if one.accuracy["whole"] >= target), status.history[-1])
+    at = next((entry for entry in status.history if entry.accuracy["whole"] >= target), status.history[-1])
     return {
         "Rounds": at.round,
         "Seconds": at.seconds,
@@ -82,7 +82,7 @@ def costs(status: Status, target: float) -> dict[str, float]:
 def peak(out: Path) -> None:
     status = setup(out, 0, []).run(out)
     heading("Peak, %", "Last round, %", *costs(status, TARGET))
-    figures = (f"{one:.3g}" for one in costs(status, TARGET).values())
+    figures = (f"{amount:.3g}" for amount in costs(status, TARGET).values())
     row(f"{100 * max(scores(status)):.2f}", f"{100 * scores(status)[-1]:.2f}", *figures)
 
 
@@ -117,10 +117,10 @@ def race(out: Path) -> None:
     for name in METHODS:
         settings, choice = tune(name, out)
         runs = [setup(out, seed, [*settings, f"target={HARDER}"]).run(out) for seed in range(SEEDS)]
-        rounds, seconds, every, papers = zip(*(costs(one, TARGET).values() for one in runs), strict=True)
-        over = "over " * (not all(one.reached for one in runs))
-        later = [costs(one, HARDER) for one in runs]
-        harder = over + spread([one["Seconds"] for one in later]), f"{over}{fmean(one['MB'] for one in later):.2f}"
+        rounds, seconds, every, papers = zip(*(costs(status, TARGET).values() for status in runs), strict=True)
+        over = "" if all(status.reached for status in runs) else "over "
+        later = [costs(status, HARDER) for status in runs]
+        harder = over + spread([cost["Seconds"] for cost in later]), f"{over}{fmean(cost['MB'] for cost in later):.2f}"
         figures = f"{fmean(rounds):.1f}", spread(seconds), f"{fmean(every):.2f}", f"{fmean(papers):.2f}"
         row(name, *figures, *harder, described(choice))
 
@@ -128,10 +128,10 @@ def race(out: Path) -> None:
 def central_losses(job, shares) -> list[float]:
     """Each device's loss under a model fitted to a little of everyone's data."""
     inputs = [share.x.reshape(len(share), -1) / 255 for share in shares]
-    x = np.concatenate([one[:50] for one in inputs])
+    x = np.concatenate([features[:50] for features in inputs])
     y = np.concatenate([share.y[:50] for share in shares])
     model = LogisticRegression(max_iter=300).fit(x, y)
-    return [log_loss(share.y, model.predict_proba(one)) for share, one in zip(shares, inputs, strict=True)]
+    return [log_loss(share.y, model.predict_proba(features)) for share, features in zip(shares, inputs, strict=True)]
 
 
 def ablations(out: Path) -> None:
@@ -143,7 +143,7 @@ def ablations(out: Path) -> None:
     )
     for name, (settings, slowest, folder) in variants.items():
         status = setup(out, 0, [*SMALL, *settings], slowest=slowest, links=SMALL_LINKS).run(folder)
-        over = "over " * (max(scores(status)) < SMALL_TARGET)
+        over = "over " if max(scores(status)) < SMALL_TARGET else ""
         figures = zip(costs(status, SMALL_TARGET).values(), (",.0f", ",.0f", ".1f", ".2f"), strict=True)
         row(name, f"{100 * max(scores(status)):.2f}", *(f"{over}{value:{style}}" for value, style in figures))
 

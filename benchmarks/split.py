@@ -12,7 +12,7 @@ def main() -> None:
     heading("Fleet", "Weights, times the chip's RAM", "The boards' updates", "Accuracy, %", "Exchanged for each, kB")
     for name, keys in FLEETS.items():
         status = run("bearings/split.toml", [*files(DATA / "bearings"), *keys], out / name)
-        updates = sum(one.updates for one in status.devices.values() if one.split)
+        updates = sum(device.updates for device in status.devices.values() if device.split)
         size = 4 * status.tiers["whole"].parameters / RAM
         accuracy = 100 * status.accuracy["whole"]
         row(name, f"{size:.1f}", updates, f"{accuracy:.1f}", f"{status.traffic.activations / updates / 1e3:.0f}")

@@ -45,19 +45,23 @@ class Study:
             self.run(name, [*UPLOADS_ONLY, *settings], alone, seed).accuracy
             for seed in range(FOLDS if self.validate else SEEDS)
         ]
-        return {tier: [100 * one[tier] for one in found] for tier in found[0]}
+        return {tier: [100 * accuracy[tier] for accuracy in found] for tier in found[0]}
 
     def run(self, name: str, settings: list[str], alone: str | None, seed: int) -> Status:
         unseen = list(self.tiers)[seed::FOLDS] if self.validate else []
-        people = [one for one, tier in self.tiers.items() if one not in unseen and WIDTHS[tier] >= WIDTHS.get(alone, 0)]
-        fleet = ",".join(f"{{board='pi5',tier='{alone or self.tiers[one]}'}}" for one in people)
+        people = [
+            person
+            for person, tier in self.tiers.items()
+            if person not in unseen and WIDTHS[tier] >= WIDTHS.get(alone, 0)
+        ]
+        fleet = ",".join(f"{{board='pi5',tier='{alone or self.tiers[person]}'}}" for person in people)
         settings = [
             f"seed={seed}",
             f"fleet=[{fleet}]",
             f"data.train='{self._file(people)}'",
             f"data.test='{self._file(unseen) if unseen else DATA.resolve() / 'har/test.npz'}'",
             "round.evaluate_every=1000",
-            *["round.devices=5", "round.quorum=3"] * self.validate,
+            *(["round.devices=5", "round.quorum=3"] if self.validate else []),
             *([f"tiers={{{alone}={WIDTHS[alone]}}}", f"rounds={ROUNDS_ALONE[alone]}"] if alone else []),
             *settings,
         ]
@@ -65,7 +69,7 @@ class Study:
         return run("activity/job.toml", settings, self.out / folder)
 
     def _file(self, people: list[int]) -> Path:
-        path = self.out.resolve() / f"people-{sum(1 << one for one in people):x}.npz"
+        path = self.out.resolve() / f"people-{sum(1 << person for person in people):x}.npz"
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = np.isin(self.train["device"], people)
         np.savez(path, **{name: array[rows] for name, array in self.train.items()})
@@ -79,7 +83,7 @@ def main() -> None:
     study = Study(given.out, given.validate)
     show = (lambda values: f"{fmean(values):.1f}") if given.validate else spread
     heading("Accuracy, %", *(f"Width {width:g}" for width in WIDTHS.values()))
-    methods = {name: [*PLAIN, *one] for name, one in METHODS.items()}
+    methods = {name: [*PLAIN, *settings] for name, settings in METHODS.items()}
     for name, settings in (methods if given.validate else {"Default": [], "Prefixes": PLAIN}).items():
         row(name, *map(show, study.scores(name, settings).values()))
     row("Each width alone", *(show(study.scores(f"{tier} alone", [], tier)[tier]) for tier in WIDTHS))

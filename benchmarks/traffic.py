@@ -31,7 +31,7 @@ def plot(points: dict[str, tuple[float, list[float]]]) -> Figure:
     figure = Figure((9, 3.8), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for panel, title, score in zip(
-        panels, ("Widest tier", "Mean of the three tiers"), (lambda one: one[0], fmean), strict=True
+        panels, ("Widest tier", "Mean of the three tiers"), (lambda accuracy: accuracy[0], fmean), strict=True
     ):
         line = score(points["Uncompressed"][1])
         panel.axhspan(line - 1, line, color="0.92")
@@ -54,9 +54,14 @@ def main() -> None:
         keys = BASE | {"download_bits": 32 if name == "Uncompressed" else 5} | keys
         settings = [f"compress.{key}={value}" for key, value in keys.items()]
         runs = [study.run(name, settings, None, fold) for fold in range(FOLDS)]
-        megabytes = fmean(one.bytes_up + one.bytes_down for one in runs) / 1e6
-        points[name] = megabytes, (scores := [100 * fmean(one.accuracy[tier] for one in runs) for tier in WIDTHS])
-        row(name, f"{megabytes:.2f}", f"{points['Uncompressed'][0] / megabytes:.1f}", *(f"{one:.1f}" for one in scores))
+        megabytes = fmean(status.bytes_up + status.bytes_down for status in runs) / 1e6
+        points[name] = megabytes, (scores := [100 * fmean(status.accuracy[tier] for status in runs) for tier in WIDTHS])
+        row(
+            name,
+            f"{megabytes:.2f}",
+            f"{points['Uncompressed'][0] / megabytes:.1f}",
+            *(f"{score:.1f}" for score in scores),
+        )
     plot(points).savefig(out / "traffic.png", dpi=100)
 
 

@@ -28,7 +28,9 @@ these working. Any Python name that is not on this page is internal.
 
 def argument(action: Action) -> str:
     value = action.metavar or ("{" + ",".join(action.choices) + "}" if action.choices else action.dest.upper())
-    values = list(value) if isinstance(value, tuple) else [value] * (action.nargs != 0)
+    values = list(value) if isinstance(value, tuple) else [value]
+    if action.nargs == 0:
+        values = []
     name = " ".join([", ".join(action.option_strings), *values]).strip()
     meaning = (action.help or "") % (vars(action) | {"choices": ", ".join(map(str, action.choices or ()))})
     return f"| `{name}` | {meaning[:1].upper()}{meaning[1:]} |"
@@ -37,9 +39,11 @@ def argument(action: Action) -> str:
 def signature(name: str, value: object) -> str:
     if (given := parameters(value)) is None:
         return name
-    shown = [one.replace(annotation=one.empty) for one in given]
+    shown = [parameter.replace(annotation=parameter.empty) for parameter in given]
     plain = (type(None), bool, int, float, str, tuple, type)
-    shown = [one if isinstance(one.default, plain) else one.replace(default=...) for one in shown]
+    shown = [
+        parameter if isinstance(parameter.default, plain) else parameter.replace(default=...) for parameter in shown
+    ]
     return name + str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
@@ -48,7 +52,7 @@ def summary(value: object) -> str:
     if inspect.isclass(value) and inspect.isfunction(vars(value).get("__init__")):
         own.append(value.__init__.__doc__)
     texts = (
-        inspect.cleandoc(one) for one in own if one and not isinstance(value, dict) and not re.match(r"\w+\(", one)
+        inspect.cleandoc(text) for text in own if text and not isinstance(value, dict) and not re.match(r"\w+\(", text)
     )
     return " ".join(" ".join(texts).split())
 
@@ -57,7 +61,8 @@ def page() -> str:
     lines = [INTRODUCTION, "## Commands\n"]
     for command, purpose, actions in commands():
         lines.append(f"### `{title(command)}`\n\n{purpose[0].upper()}{purpose[1:].rstrip('.')}.\n")
-        lines += ["| Argument | |\n|---|---|", *map(argument, actions), ""] * bool(actions)
+        if actions:
+            lines += ["| Argument | |\n|---|---|", *map(argument, actions), ""]
     lines.append("## Python\n\n| Name | |\n|---|---|")
     lines += [f"| `{signature(name, value)}` | {summary(value)} |" for name, value in python_names()]
     lines.append("\n## C\n\nSee also [Microcontrollers](microcontrollers.md).\n\n| Function | |\n|---|---|")

@@ -64,7 +64,15 @@ class Processes:
         return {name: self._family(process.pid) for name, process in self._started.items()}
 
     def _family(self, head: int) -> list[int]:
-        return [head, *(one for pid, parent in self._parents.items() if parent == head for one in self._family(pid))]
+        return [
+            head,
+            *(
+                descendant
+                for pid, parent in self._parents.items()
+                if parent == head
+                for descendant in self._family(pid)
+            ),
+        ]
 
 
 def _read(pid: int, name: str) -> str:

@@ -20,5 +20,7 @@ def install(folder: Path, *requirements: str) -> Path:
 def installed_bytes(programs: Path) -> int:
     """With bytecode, and without what an empty venv has."""
     (packages,) = programs.parent.glob("lib/python*/site-packages")
-    kept = (one for one in packages.iterdir() if one.name.partition("-")[0] not in _INSTALLERS)
-    return sum(path.stat().st_size for one in kept for path in (one, *one.rglob("*")) if path.is_file())
+    kept = (installed for installed in packages.iterdir() if installed.name.partition("-")[0] not in _INSTALLERS)
+    return sum(
+        path.stat().st_size for installed in kept for path in (installed, *installed.rglob("*")) if path.is_file()
+    )

@@ -14,7 +14,11 @@ PARTS = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test"
 
 def prepare(download: Path, out: Path) -> None:
     with tarfile.open(download) as archive:
-        files = {Path(one.name).name: archive.extractfile(one).read() for one in archive if one.name.endswith(".bin")}
+        files = {
+            Path(member.name).name: archive.extractfile(member).read()
+            for member in archive
+            if member.name.endswith(".bin")
+        }
     parts = {part: b"".join(files[name] for name in names) for part, names in PARTS.items()}
     for part, contents in parts.items():
         rows = np.frombuffer(contents, np.uint8).reshape(-1, 1 + 3 * 32 * 32)  # The label, then red, green and blue.

@@ -15,7 +15,7 @@ PARTS = {"train": "train", "test": "t10k"}
 
 def read_idx(folder: Path, name: str, axes: int) -> np.ndarray:
     names = [f"{name}{mark}idx{axes}-ubyte{suffix}" for mark in "-." for suffix in (".gz", "")]
-    path = next((folder / one for one in names if (folder / one).is_file()), folder / names[0])
+    path = next((folder / name for name in names if (folder / name).is_file()), folder / names[0])
     contents = path.read_bytes()
     if path.suffix == ".gz":
         contents = gzip.decompress(contents)

@@ -18,4 +18,4 @@ def test_the_first_alarm_is_the_least_of_the_open_tasks(changes):
             if at < before:
                 alarms.watch(device)
         if asked:
-            assert alarms.first() == min((one.wake_at for one in tasks.values()), default=inf)
+            assert alarms.first() == min((task.wake_at for task in tasks.values()), default=inf)

@@ -45,7 +45,7 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
 
     def copy():
         shutil.copytree(rig.gateway.folder, to := tmp_path / str(len(copies)))
-        copies.append((to, sum(one.used for one in rig.messages("verdict") if one.task in trained())))
+        copies.append((to, sum(verdict.used for verdict in rig.messages("verdict") if verdict.task in trained())))
 
     def trained():
         return {task.id for task in rig.messages("task") if task.kind == "train"}
@@ -63,10 +63,10 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
         with closing(Gateway(None, folder, Options())) as gateway:
             list(gateway.handle(Connected(), 0))
             status = gateway.status
-            assert confirmed <= sum(one.updates for one in status.devices.values()) == 2 * status.rounds
+            assert confirmed <= sum(device.updates for device in status.devices.values()) == 2 * status.rounds
             assert gateway.bundle.job.train.lr == (0.01 if status.switched else 0.05)
             assert Bundle.load(folder / "bundle").job == gateway.bundle.job
-            assert all((folder / f"versions/{status.run}-{one.round}.db").exists() for one in status.versions)
+            assert all((folder / f"versions/{status.run}-{version.round}.db").exists() for version in status.versions)
             for file in Catalog.load(folder / "models").files:
                 assert file.read(folder / "models") and file.round == status.tiers[file.tier].promoted
 

@@ -33,7 +33,7 @@ def order(rig, order):
 
 
 def until_version(rig, round):
-    rig.run_until(lambda: any(one.round == round for one in rig.gateway.status.versions))
+    rig.run_until(lambda: any(version.round == round for version in rig.gateway.status.versions))
 
 
 def wait(rig, seconds):
@@ -56,7 +56,7 @@ def test_an_endless_job_restarts_its_schedule_and_keeps_a_bounded_history_of_ver
     until_version(rig, 15)
     rates = [task.lr for task in rig.messages("task", "pi4-0") if task.kind == "train"]
     assert rates == 5 * [0.05, 0.0375, 0.0125]
-    kept = [one.round for one in rig.status.versions]
+    kept = [version.round for version in rig.status.versions]
     assert len(kept) == len(list((rig.gateway.folder / "versions").iterdir())) == 3
     assert (rig.status.rounds_planned, rig.messages("done")) == (18, [])
     assert all(device.model == "large" for device in rig.status.devices.values())
@@ -71,7 +71,7 @@ def test_a_worse_model_is_held_back_from_devices_and_release_and_the_good_one_ou
     until_version(rig, 18)
     assert "accuracy" in rig.status.versions[-1].tiers["large"].held_back
     assert (folder / "models/large.onnx").read_bytes() == good
-    assert [one.round for one in rig.status.versions] == [3, 6, 18]
+    assert [version.round for version in rig.status.versions] == [3, 6, 18]
     release(folder, tmp_path / "release", formats=["onnx"])
     assert Catalog.load(tmp_path / "release").files[0].round == offered(folder)["large"] == 6
 
@@ -108,7 +108,7 @@ def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
     rig.run_until(lambda: rig.status.rounds == 2)
     order(rig, Include("pi4-1"))
     rig.run_until(lambda: rig.status.rounds == 4)
-    assert [len(one.devices) for one in rig.status.history[1::2]] == [2, 3]
+    assert [len(entry.devices) for entry in rig.status.history[1::2]] == [2, 3]
     with pytest.raises(UsageError, match="did you mean 'pi4-1'"):
         order(rig, Exclude("pi41-1"))
 
@@ -117,8 +117,8 @@ def test_orders_to_a_stopped_broker_hold_when_it_starts(project, rig):
     until_version(rig, 6)
     rig.gateway.close()
     folder = rig.gateway.folder
-    for one in (Pause(), Exclude("pi4-2"), Switch(settings=("train.lr=0.01",)), Rollback(3)):
-        control(folder, one)
+    for order in (Pause(), Exclude("pi4-2"), Switch(settings=("train.lr=0.01",)), Rollback(3)):
+        control(folder, order)
     assert offered(folder)["large"] == 3
     with closing(Gateway(rig.bundle, folder, Options())) as again:
         assert (again.status.phase, again.status.devices["pi4-2"].excluded) == ("paused", True)
@@ -167,11 +167,11 @@ def test_a_long_history_is_thinned_from_its_old_end(rig):
     blank = dict.fromkeys(("seconds", "bytes_up", "bytes_down", "joules", "loss"), 0)
     for round in range(1, 5001):
         status.add_entry(RoundStatus(round=round, accuracy={}, rmse={}, devices=[], **blank), 100)
-    rounds = [one.round for one in status.history]
+    rounds = [entry.round for entry in status.history]
     assert len(rounds) <= 100 and rounds[:2] == [1, 7] and rounds[-50:] == [*range(4951, 5001)]
     assert (status.entry(7).round, status.entry(8)) == (7, None)
 
 
 def test_rounds_keep_their_interval(project, tmp_path):
     status = Rig(project, tmp_path, "rounds=3", "round.interval=600").finish()
-    assert [round(one.seconds / 600) for one in status.history] == [0, 1, 2]
+    assert [round(entry.seconds / 600) for entry in status.history] == [0, 1, 2]

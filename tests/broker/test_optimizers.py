@@ -41,9 +41,9 @@ def test_an_optimizer_agrees_with_torchs(name, settings, kind, theirs):
 @pytest.mark.parametrize(("name", "variance"), [("fedadam", 0.04 * 0.99 + 0.01), ("fedyogi", 0.04 + 0.01)])
 def test_two_adaptive_steps_by_hand(name, variance):
     optimizer = ServerOptimizer(ServerTable(optimizer=name), {})
-    one = ALL[:1]
-    assert optimizer(np.array([2.0]), one) == pytest.approx(0.01 * 0.2 / 0.201)
-    assert optimizer(np.array([-1.0]), one) == pytest.approx(0.01 * 0.08 / (variance**0.5 + 0.001))
+    held = ALL[:1]
+    assert optimizer(np.array([2.0]), held) == pytest.approx(0.01 * 0.2 / 0.201)
+    assert optimizer(np.array([-1.0]), held) == pytest.approx(0.01 * 0.08 / (variance**0.5 + 0.001))
 
 
 @pytest.mark.parametrize("name", ["fedavgm", "fedadagrad", "fedadam", "fedyogi"])

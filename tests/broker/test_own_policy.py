@@ -28,7 +28,7 @@ def write(folder, *lines):
 
 
 def cohorts(status):
-    return [sorted(one.devices) for one in status.history]
+    return [sorted(entry.devices) for entry in status.history]
 
 
 def test_the_top_of_the_ranking_trains_and_those_left_out_never_do(toy, tmp_path):
@@ -64,8 +64,8 @@ def test_what_a_policy_is_told(toy, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("mode", ["sync", "buffered"])
 def test_a_policy_that_declines_by_chance_is_asked_again_and_repeats(toy, tmp_path, mode):
     settings = *write(tmp_path, "return (d for d in pool.devices if pool.rng.random() < 0.1)"), f"server.mode={mode}"
-    one, other = (virtual.run(toy, tmp_path / name, *settings) for name in "ab")
-    assert (one.phase, one.rounds, cohorts(one)) == ("done", 3, cohorts(other))
+    first, other = (virtual.run(toy, tmp_path / name, *settings) for name in "ab")
+    assert (first.phase, first.rounds, cohorts(first)) == ("done", 3, cohorts(other))
 
 
 def test_a_policy_that_wants_nobody_ends_an_emulation_with_that_reason(toy, tmp_path):

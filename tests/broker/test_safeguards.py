@@ -152,7 +152,7 @@ def test_a_robust_rule_silences_and_then_quarantines_a_device_that_opposes_the_f
     for _ in range(3):
         hand.round(f=-changes["a"], **changes)
     assert np.allclose(hand.state.weights - hand.first, 3 * np.median([*changes.values()], axis=0), atol=1e-6)
-    assert [name for name, one in hand.status.devices.items() if "opposes" in (one.quarantine or "")] == ["f"]
+    assert [name for name, device in hand.status.devices.items() if "opposes" in (device.quarantine or "")] == ["f"]
 
 
 def test_a_median_learns_where_flipped_updates_undo_the_mean(project, tmp_path):

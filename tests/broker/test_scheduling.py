@@ -115,7 +115,7 @@ def test_oort_explores_first_and_later_keeps_to_high_losses(project, judge):
 
 def test_oorts_pacer_rises_only_when_utility_stalls():
     def pacer(*utilities):
-        return oort.pacer([SimpleNamespace(utility=one) for one in utilities for _ in range(20)])
+        return oort.pacer([SimpleNamespace(utility=utility) for utility in utilities for _ in range(20)])
 
     assert (pacer(9), pacer(9, 5), pacer(9, 5, 4.8, 4.7)) == (10, 10, 20)
 

@@ -64,14 +64,14 @@ def test_the_score_is_the_papers(judge, draw):
     b = 0.25 + 0.3 + 0.2 * 0.5 + 0.2 * stale
     c = 1 + 0.3 * 0.5 + 0.2 + 0.2
     found = hetero_select.scored(draw(fleet, *PUBLISHED, rounds=9, traces=traces))
-    assert [one.score for one in found] == pytest.approx([0, (b - a) / (c - a), 1])
+    assert [candidate.score for candidate in found] == pytest.approx([0, (b - a) / (c - a), 1])
 
 
 def test_a_loss_counts_within_its_tier_up_to_a_cap_and_an_unknown_one_as_the_highest(judge, draw):
     losses = {"large": [1.0, 2.0, 2.0, 3.5, 500.0], "small": [10.0, 20.0, None]}
     fleet = [known(judge(tier=tier), loss=loss) for tier in losses for loss in losses[tier]]
     found = hetero_select.scored(draw(fleet, "score.diversity=0", "score.fairness=0", "score.staleness=0"))
-    assert [one.score for one in found] == pytest.approx([0, 0.2, 0.2, 0.5, 1, 0, 1, 1])
+    assert [candidate.score for candidate in found] == pytest.approx([0, 0.2, 0.2, 0.5, 1, 0, 1, 1])
 
 
 @pytest.mark.parametrize(("rounds", "temperature"), [(0, 0.995), (99, 0.5)])
@@ -87,12 +87,12 @@ def test_our_preset_favours_the_quick_keeps_every_tier_and_evens_out_the_times(p
     fleet = [judge(f"l{n}", *ours, tier="large", speed=2e7 * n, mains=True) for n in range(1, 13)]
     made = draw([*fleet, judge("s", *ours, tier="small", speed=1e7, battery=0.3)], *ours, places=4)
     cohorts = [draw_cohort(Stage("train"), made, project.model) for _ in range(50)]
-    chosen = Counter(one.device for cohort in cohorts for one in cohort)
+    chosen = Counter(member.device for cohort in cohorts for member in cohort)
     assert chosen["s"] == 50 > chosen["l12"] > 5 * chosen["l3"]
     for cohort in cohorts:
-        full = sorted(one.seconds for one in cohort if one.plan.work == 1)
-        assert all(one.seconds <= full[-1] or one.plan.work <= 0.25 for one in cohort)
-    assert any(one.plan.work < 1 for cohort in cohorts for one in cohort)
+        full = sorted(member.seconds for member in cohort if member.plan.work == 1)
+        assert all(member.seconds <= full[-1] or member.plan.work <= 0.25 for member in cohort)
+    assert any(member.plan.work < 1 for cohort in cohorts for member in cohort)
 
 
 def test_the_budget_and_the_residual_follow_the_authors_log(project):
@@ -106,8 +106,10 @@ def test_density_follows_the_score_up_to_the_links_cap_and_down_to_the_floor(pro
     size = 4 * project.model.parameters
     links = {0.0: size, 0.5: size, 1.0: size / 100, 0.9: 1.99 * size}
     fleet = [replace(judge("d", *PUBLISHED, tier="large", link=link), score=score) for score, link in links.items()]
-    fleet = [replace(one, plan=replace(one.plan, coding=one.plan.coding._replace(density=0.24))) for one in fleet]
-    found = [one.plan.coding.density for one in allot(fleet, draw(fleet, *PUBLISHED))]
+    fleet = [
+        replace(member, plan=replace(member.plan, coding=member.plan.coding._replace(density=0.24))) for member in fleet
+    ]
+    found = [member.plan.coding.density for member in allot(fleet, draw(fleet, *PUBLISHED))]
     assert found == pytest.approx([0.005, 0.2, 0.005, 0.36])
     fleet[2] = replace(fleet[2], believed=fleet[1].believed, room=0.1 * size)
     assert 0.08 < allot(fleet, draw(fleet, *PUBLISHED))[2].plan.coding.density < 0.1
@@ -119,7 +121,7 @@ def test_sketches_keep_angles():
     first = rng.normal(1, 1, 20_000)
     for second in (first + rng.normal(size=20_000), rng.normal(size=20_000), 1 - first):
         pairs = (first, second), (sketch(coordinates, first), sketch(coordinates, second))
-        exact, estimate = (one @ other / np.linalg.norm(one) / np.linalg.norm(other) for one, other in pairs)
+        exact, estimate = (first @ other / np.linalg.norm(first) / np.linalg.norm(other) for first, other in pairs)
         assert estimate == pytest.approx(exact, abs=0.15)
 
 
@@ -142,7 +144,7 @@ def test_fedcg_covers_each_cluster_and_leaves_out_who_cannot_send(project, judge
     def cohort(slow):
         fleet = [judge(name, *settings, link=size / 6 if name in slow else size) for name in places]
         made = draw(fleet, *settings, traces=traces)
-        return {one.device: one.plan.coding.density for one in allot(fedcg.fedcg(made)[:2], made)}
+        return {member.device: member.plan.coding.density for member in allot(fedcg.fedcg(made)[:2], made)}
 
     assert cohort([]) == {"a4": 1, "b2": 1}
     assert cohort(["b2"]) == {"a4": 1, "b1": 1}

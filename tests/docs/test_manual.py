@@ -45,12 +45,19 @@ def test_a_pages_commands_keys_imports_and_links_exist(page):
         for command in re.split(r"&&|;|[|&>]", re.sub(r"\s#.*", "", line)):
             if command.split()[:1] == ["tierfed"]:
                 given = parser.parse_args(shlex.split(command)[1:])
-                for key in (re.sub(r"\.\d+", "", one.partition("=")[0]) for one in getattr(given, "settings", ())):
+                for key in (
+                    re.sub(r"\.\d+", "", setting.partition("=")[0]) for setting in getattr(given, "settings", ())
+                ):
                     assert key in keys or key.startswith(("tiers.", "model.args.")), line
     for table in map(tomllib.loads, blocks(page, "toml")):
         for name, inner in table.items() if table.keys() & keys else ():
             entries = inner if isinstance(inner, list) else inner.values() if name == "groups" else [inner]
-            named = {f"{name}.{key}" for one in entries if isinstance(one, dict) and name != "tiers" for key in one}
+            named = {
+                f"{name}.{key}"
+                for table_keys in entries
+                if isinstance(table_keys, dict) and name != "tiers"
+                for key in table_keys
+            }
             assert {name, *named} <= keys
     for node in (node for block in blocks(page, "python") for node in ast.parse(block).body):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tierfed"):

@@ -114,7 +114,11 @@ def test_a_transfer_that_is_cut_off_resumes(project, tmp_path, absence, up):
     rig = Rig(project, tmp_path, *ONE, "rounds=1", "compress.density=0.5", chunk=64)
 
     def chunks(direction):
-        return [Chunk.decode(one.payload) for one, sent_up in rig.sent if one.kind == "chunk" and sent_up == direction]
+        return [
+            Chunk.decode(packet.payload)
+            for packet, sent_up in rig.sent
+            if packet.kind == "chunk" and sent_up == direction
+        ]
 
     def name():
         found = rig.messages("result" if up else "task")
@@ -164,7 +168,7 @@ def test_a_device_puts_its_finished_model_together_from_the_weights_that_it_hold
         if rig.status.phase == "done" and not holding:
             device.cache.drop("held.large")
         actions = handle(event, now)
-        kept.extend(one for one in actions if isinstance(one, Keep))
+        kept.extend(action for action in actions if isinstance(action, Keep))
         return actions
 
     device.handle = watched
@@ -198,6 +202,6 @@ def test_density_and_bits_follow_the_link_and_the_data_cap(project, tmp_path):
 @pytest.mark.parametrize("settings", [("codec=ternary",), ("codec=qsgd", "bits=6"), ("download_bits=3",)])
 def test_each_codec_learns(project, tmp_path, settings):
     learning = fleet("board='pi4',count=2"), "rounds=10", "slicing.finish=0", "round.evaluate_every=10"
-    status = Rig(project, tmp_path, *learning, *(f"compress.{one}" for one in settings)).finish()
+    status = Rig(project, tmp_path, *learning, *(f"compress.{setting}" for setting in settings)).finish()
     assert (status.refused, status.accuracy["large"] > 0.8) == (0, True)
     assert status.traffic.updates < status.traffic.updates_float32 / 8

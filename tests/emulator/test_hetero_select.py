@@ -85,7 +85,7 @@ def test_two_gradients_give_torchs_curvature_and_it_ranks_the_drawn_layers_alone
     seen = spy(rig)
     rig.finish()
     assert [len(context.task.curved_layers) for _, context, _ in seen[:3]] == [0] * 3
-    _, context, trained = next(one for one in seen if one[1].task.curved)
+    _, context, trained = next(lesson for lesson in seen if lesson[1].task.curved)
     rng = np.random.default_rng(0)
     errors = []
     for row in range(0, 18, 2):
@@ -94,7 +94,7 @@ def test_two_gradients_give_torchs_curvature_and_it_ranks_the_drawn_layers_alone
         found = curvature.hessian_diagonal(context, trained.weights, rows, probe, rng)
         _, product = torch.autograd.functional.hvp(
             lambda weights, rows=rows: torch_loss(project, weights, context.data.x[rows], context.data.y[rows]),
-            *(torch.tensor(one).double() for one in (trained.weights, probe)),
+            *(torch.tensor(array).double() for array in (trained.weights, probe)),
         )
         expected = probe * product.numpy() + 0.1
         errors.append(np.median(np.abs(found - expected) / np.abs(expected)))

@@ -8,7 +8,7 @@ THREE = (fleet("board='esp32',count=3,battery=0.9"), "round.quorum=1", "slicing.
 
 
 def rounds_of(status, device):
-    return [one.round for one in status.history if device in one.devices]
+    return [entry.round for entry in status.history if device in entry.devices]
 
 
 @pytest.mark.parametrize("kind", ["outage", "crash"])
@@ -38,7 +38,7 @@ def test_a_flat_device_starts_again_in_the_sun(project, tmp_path):
 
 def test_a_carriers_cap_cuts_the_link_until_midnight(project, tmp_path):
     status = run(project, tmp_path, fleet("board='pi4',data_cap=0.02"), "rounds=16", "slicing.finish=0")
-    hours = [one.seconds / 3600 for one in status.history]
+    hours = [entry.seconds / 3600 for entry in status.history]
     assert (status.phase, hours[0] < 1, hours[-1] > 15) == ("done", True, True)
     assert not any(1 < hour < 15 for hour in hours)
 
@@ -51,7 +51,7 @@ def test_a_rough_fleet_finishes_and_repeats_exactly(project, tmp_path):
     )
     assert (first.phase, first.to_json()) == ("done", again.to_json())
     assert first.seconds != other.seconds
-    assert any(len(one.devices) < 4 for one in first.history)
+    assert any(len(entry.devices) < 4 for entry in first.history)
 
 
 @pytest.mark.parametrize(

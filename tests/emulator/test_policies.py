@@ -23,7 +23,7 @@ def test_a_tier_twenty_times_slower_contributes_to_every_round(project, tmp_path
     boards = {"fast": fast, "slow": replace(fast, speed=500 * small.train_operations / 100)}
     devices = fleet("board='fast',count=2", "board='slow',count=2")
     status = run(project, tmp_path, devices, "rounds=4", "round.deadline=20", "train.norm_samples=32", boards=boards)
-    assert [Counter(one.tiers) for one in status.history] == [{"large": 2, "small": 2}] * 4
+    assert [Counter(entry.tiers) for entry in status.history] == [{"large": 2, "small": 2}] * 4
     assert all(device.error is None for device in status.devices.values())
 
 
@@ -31,7 +31,7 @@ def test_a_tier_twenty_times_slower_contributes_to_every_round(project, tmp_path
 def test_a_round_closes_on_a_share_of_its_work(project, tmp_path, per_tier, expected):
     devices = fleet("board='pi4',count=3", "board='esp32'")
     status = run(project, tmp_path, devices, "rounds=3", "round.close_at=0.7", f"round.per_tier={per_tier}", PLAIN)
-    assert [Counter(one.tiers) for one in status.history] == [expected] * 3
+    assert [Counter(entry.tiers) for entry in status.history] == [expected] * 3
     assert status.refused == 0
 
 
@@ -68,8 +68,8 @@ def test_free_energy_is_spent_first_and_nobody_starves(project, tmp_path):
     settings = ("rounds=40", "round.devices=2", "round.max_wait=12", "train.steps=1", "emulation.start=12:00", PLAIN)
     status = run(project, tmp_path, devices, *settings, "round.evaluate_every=40")
     sunny, low = (list(status.devices.values())[at : at + 4] for at in (0, 4))
-    assert sum(one.battery_joules for one in sunny) == 0
-    assert all(2 <= one.updates <= 4 for one in low)
+    assert sum(device.battery_joules for device in sunny) == 0
+    assert all(2 <= device.updates <= 4 for device in low)
 
 
 def test_vehicles_train_only_when_parked_and_charging(project, tmp_path):
@@ -131,11 +131,13 @@ def test_the_forecast_is_close_for_a_steady_fleet(project, tmp_path, every):
 
 def test_a_job_ends_at_its_target(project, tmp_path):
     status = run(project, tmp_path, "target=0.7")
-    scores = [one.accuracy["large"] for one in status.history]
+    scores = [device.accuracy["large"] for device in status.history]
     assert max(scores[: status.reached - 1], default=0) < 0.7 <= scores[status.reached - 1]
     assert status.rounds == status.reached < 20
     assert status.accuracy["large"] >= 0.7
-    assert sum(device.updates for device in status.devices.values()) == sum(len(one.devices) for one in status.history)
+    assert sum(device.updates for device in status.devices.values()) == sum(
+        len(entry.devices) for entry in status.history
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def outcome(status, folder):
 @pytest.mark.parametrize("mode", ["sync", "buffered"])
 def test_worker_processes_give_the_same_run(project, tmp_path, monkeypatch, mode):
     monkeypatch.setattr(worker_pool, "WORTH_SENDING", 0)
-    one, two = (run(project, tmp_path / str(n), *ROUGH, f"server.mode={mode}", workers=n) for n in (1, 2))
-    assert outcome(one, tmp_path / "1") == outcome(two, tmp_path / "2")
+    serial, parallel = (run(project, tmp_path / str(n), *ROUGH, f"server.mode={mode}", workers=n) for n in (1, 2))
+    assert outcome(serial, tmp_path / "1") == outcome(parallel, tmp_path / "2")
 
 
 def test_a_dask_cluster_gives_the_same_run(project, tmp_path):
@@ -55,6 +55,6 @@ def test_an_interrupted_run_resumes_with_its_residuals_batteries_and_moments(pro
     with pytest.raises(UsageError, match="already holds a run"):
         run(project, tmp_path / "broken", *settings, "train.lr=0.3")
     resumed = run(project, tmp_path / "broken", *settings)
-    assert [one.devices for one in resumed.history] == [one.devices for one in whole.history]
-    assert [one.loss for one in resumed.history] == pytest.approx([one.loss for one in whole.history], abs=1e-3)
+    assert [entry.devices for entry in resumed.history] == [entry.devices for entry in whole.history]
+    assert [entry.loss for entry in resumed.history] == pytest.approx([entry.loss for entry in whole.history], abs=1e-3)
     assert resumed.devices["esp32-0"].battery_min == pytest.approx(whole.devices["esp32-0"].battery_min, abs=1e-4)

@@ -66,7 +66,9 @@ def test_an_excluded_device_and_a_low_battery_are_passed_over(project, tmp_path)
 def without_samples(project, job, names):
     members = build_fleet(job, project.train, BOARDS)
     empty = Dataset.empty(project.schema)
-    return [EmulatedDevice(one.id, one.hardware, 0, empty, 0) if one.id in names else one for one in members]
+    return [
+        EmulatedDevice(member.id, member.hardware, 0, empty, 0) if member.id in names else member for member in members
+    ]
 
 
 def test_a_fleet_with_no_samples_changes_nothing_and_says_so(project, tmp_path):
@@ -137,8 +139,8 @@ def test_a_resumed_gateway_ends_where_an_unbroken_one_does(project, tmp_path, st
     after.finish()
     np.testing.assert_allclose(after.state.weights, whole.state.weights, atol=1e-6)
     history = read_status(tmp_path / "broken").history
-    assert [(one.devices, one.accuracy) for one in history] == [
-        (one.devices, one.accuracy) for one in whole.status.history
+    assert [(entry.devices, entry.accuracy) for entry in history] == [
+        (entry.devices, entry.accuracy) for entry in whole.status.history
     ]
 
 

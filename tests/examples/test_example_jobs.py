@@ -43,7 +43,7 @@ def test_acoustic_sensors_learn_over_a_thin_link(example, real_data, tmp_path):
     status = acoustic.run("rounds=8")
     assert status.accuracy["whole"] > 0.75
     assert status.seconds > 7 * 3600 and status.bytes_up < 120_000
-    assert status.battery_joules < status.joules or min(one.battery_min for one in status.devices.values()) > 0.5
+    assert status.battery_joules < status.joules or min(device.battery_min for device in status.devices.values()) > 0.5
 
 
 @pytest.mark.data
@@ -53,8 +53,8 @@ def test_the_keyboard_guesses_from_the_past_alone(example, real_data):
     (test := keyboard.folder / "data/test.txt").write_text(test.read_text()[:8000])
     narrow = "tiers={large=0.25}", "fleet.1.tier=large"
     assert keyboard.run("rounds=4", "round.devices=3", *narrow).accuracy["large"] > 0.25  # Spaces alone score 0.18.
-    one, other = (Predictor(keyboard.out).predict("Now is the winter of our discon" + last).output for last in "tq")
-    assert np.allclose(one[:-1], other[:-1]) and not np.allclose(one[-1], other[-1])
+    first, other = (Predictor(keyboard.out).predict("Now is the winter of our discon" + last).output for last in "tq")
+    assert np.allclose(first[:-1], other[:-1]) and not np.allclose(first[-1], other[-1])
 
 
 def test_vans_train_only_while_they_charge(example):
@@ -71,7 +71,7 @@ def test_vans_train_only_while_they_charge(example):
 
 def test_the_policy_rests_devices_and_spares_low_batteries(example):
     status = example("policy").prepare().run("rounds=16")
-    cohorts = [set(one.devices) for one in status.history]
+    cohorts = [set(entry.devices) for entry in status.history]
     assert set.union(*cohorts[:4]) == set.union(*cohorts) == {f"pi-zero2-{n}" for n in range(16)}
     assert all(len(set.union(*cohorts[at : at + 3])) == 12 for at in range(14))
     assert status.accuracy["whole"] > 0.8

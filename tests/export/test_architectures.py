@@ -174,6 +174,6 @@ def test_dropout_inside_torchs_modules_takes_its_masks_from_the_inputs():
     for dropout, mask in zip((layer.dropout1, layer.dropout, layer.dropout2), masks[1:], strict=True):
         dropout.register_forward_hook(lambda _, __, output, mask=mask: output * mask.view(output.shape))
     inputs = {"weights": bundle.weights[MAIN], "x": x.float().numpy(), "y": x.numpy()}
-    inputs |= {one.input: mask.numpy() for one, mask in zip(wide.dropouts, masks, strict=True)}
+    inputs |= {dropout.input: mask.numpy() for dropout, mask in zip(wide.dropouts, masks, strict=True)}
     *_, output = Session(bundle.graph(wide, "train")).run(inputs | {"label_mask": np.ones(7, np.float32)})
     np.testing.assert_allclose(output, module(x).detach(), atol=1e-4)

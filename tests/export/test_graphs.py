@@ -133,7 +133,8 @@ def test_every_graph_matches_torch(make_job, code, shape):
     y = torch.randint(3, (11,))
     mask = torch.tensor([1.0, 0.0, 1.0])
     x = (scaled.transpose(1, -1) * torch.tensor(std) + torch.tensor(mean)).transpose(1, -1).contiguous()
-    x[0, 1], scaled[0, 1] = torch.nan, 0  # A whole missing channel, which also makes exact ties likely.
+    x[0, 1] = torch.nan  # A whole missing channel, which also makes exact ties likely.
+    scaled[0, 1] = 0
     for tier, weights in tiers_of(bundle):
         for name in tier.graphs:
             onnx.checker.check_model(bundle.graph(tier, name), full_check=True)

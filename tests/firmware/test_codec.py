@@ -22,7 +22,9 @@ def vectors():
 
 @pytest.mark.parametrize("bits", [1, 2, 3, 4, 8, 32])
 def test_the_encoders_give_the_same_bytes_and_leave_the_same_residual(bits):
-    calls = [(one.astype(np.float32), density, bits) for one in vectors() for density in (0.001, 0.02, 0.29, 0.8, 1.0)]
+    calls = [
+        (vector.astype(np.float32), density, bits) for vector in vectors() for density in (0.001, 0.02, 0.29, 0.8, 1.0)
+    ]
     found = probe("encode", *calls)
     for (vector, density, _), blob, rest in zip(calls, found[::2], found[1::2], strict=True):
         assert blob == codec.encode(vector, density, bits)

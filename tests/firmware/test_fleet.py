@@ -25,7 +25,7 @@ def test_a_mixed_fleet_learns_and_its_boards_predict_with_the_result(project, tm
     status = rig.finish()
     assert min(status.accuracy.values()) > 0.9
     assert status.refused == 0
-    assert all(one.updates >= 12 and not one.error for one in status.devices.values())
+    assert all(device.updates >= 12 and not device.error for device in status.devices.values())
     assert status.devices["mcu-0"].estimate.speed == pytest.approx(BOARDS["esp32"].speed, rel=0.1)
     predicts_as_onnx(rig, tmp_path, "small", project.test.x[:8])
     with pytest.raises(RunError, match="another number of values"):
@@ -48,7 +48,7 @@ def test_on_whole_batches_it_trains_as_the_agent_does(project, tmp_path, setting
         keys = (fleet(f"board='mcu',client='{client}',tier='small'"), *ALONE, *settings)
         rig = Rig(project, tmp_path / client, *keys, **holding(project, rows, *keys))
         rig.finish()
-        ends.append((rig.state.weights, rig.state.usable["small"].norm, [one.loss for one in rig.status.history]))
+        ends.append((rig.state.weights, rig.state.usable["small"].norm, [entry.loss for entry in rig.status.history]))
     assert np.abs(ends[0][0] - project.exported.weights["main"]).max() > 0.005
     for agents, ours in zip(*ends, strict=True):
         np.testing.assert_allclose(ours, agents, rtol=1e-3, atol=2e-5)
@@ -101,9 +101,9 @@ def test_methods_that_it_lacks_are_left_out_of_its_tasks(project, tmp_path):
     rig = Rig(project, tmp_path, mixed, *QUICK, *methods, boards=ROOMY)
     status = rig.finish()
     assert (status.devices["mcu-0"].updates, status.refused, rig.messages("decline")) == (3, 0, [])
-    assert {(one.slice, one.codec) for one in rig.messages("task", "mcu-0")} == {("prefix", "top-k")}
-    assert ("rolling", "ternary") in {(one.slice, one.codec) for one in rig.messages("task", "pi4-0")}
-    assert {one.kind for one in rig.messages("task", "mcu-0")} == {"train", "poll", "measure", "evaluate"}
+    assert {(task.slice, task.codec) for task in rig.messages("task", "mcu-0")} == {("prefix", "top-k")}
+    assert ("rolling", "ternary") in {(task.slice, task.codec) for task in rig.messages("task", "pi4-0")}
+    assert {task.kind for task in rig.messages("task", "mcu-0")} == {"train", "poll", "measure", "evaluate"}
 
 
 def test_it_scores_on_the_samples_that_it_holds_out(project, tmp_path):
@@ -113,7 +113,7 @@ def test_it_scores_on_the_samples_that_it_holds_out(project, tmp_path):
     held_out = json.loads(tallies[-1])["count"]
     assert held_out < len(project.train) - rig.messages("result")[0].samples <= 2 * held_out
     assert 0.06 < held_out / len(project.train) < 0.14
-    outputs = np.array([rig.devices["mcu-0"].client.predict(one) for one in project.test.x])
+    outputs = np.array([rig.devices["mcu-0"].client.predict(sample) for sample in project.test.x])
     assert status.accuracy["small"] == pytest.approx((outputs.argmax(1) == project.test.y).mean(), abs=0.1)
     assert status.accuracy["small"] * held_out == pytest.approx(round(status.accuracy["small"] * held_out))
 

@@ -118,7 +118,7 @@ def compare(network, stages, contents, measured, x, y, labels=None):
         network.unpack(weights)[variance].abs_()
     mask = b"" if labels is None else np.packbits(labels).tobytes()
     *arrays, sizes, _ = probe("learn", (contents, weights, x, y, mask, NOISE))
-    loss, gradient, moments, outputs = (np.frombuffer(one, "<f4") for one in arrays)
+    loss, gradient, moments, outputs = (np.frombuffer(array, "<f4") for array in arrays)
     inputs = {"weights": weights, "x": x, "y": y, "label_mask": torch.tensor(labels or [1] * CLASSES).float()}
     wanted = network.run("train", inputs | dict(dropout_masks(network, stages)))
     assert wanted["gradient"].abs().max() > 0.01
@@ -199,7 +199,7 @@ def test_training_sees_every_crop_and_flip_and_nothing_else():
     wanted = {
         padded[:, y : y + 3, x : x + 4][..., ::way].tobytes() for y in range(3) for x in range(3) for way in (1, -1)
     }
-    assert {one.tobytes() for one in seen_in_training(np.stack([image] * 200), crop=1, flip=True)} == wanted
+    assert {sample.tobytes() for sample in seen_in_training(np.stack([image] * 200), crop=1, flip=True)} == wanted
 
 
 def test_noise_has_the_jobs_deviation():

@@ -45,8 +45,8 @@ def test_both_chips_and_the_hosted_client_train_beside_an_agent(project, tmp_pat
         join(project.bundle(*keys).job, server.url)
         running.result(60)
     status = read_status(site.state)
-    assert [one.devices for one in status.history] == [sorted(f"{board}-0" for board, _ in clients)] * 2
-    assert (status.refused, [one.error for one in status.devices.values()]) == (0, [None] * 4)
+    assert [entry.devices for entry in status.history] == [sorted(f"{board}-0" for board, _ in clients)] * 2
+    assert (status.refused, [device.error for device in status.devices.values()]) == (0, [None] * 4)
 
 
 @pytest.mark.data
@@ -54,7 +54,7 @@ def test_the_bearings_example_trains_firmware_and_agents_in_the_same_rounds(real
     data = [f"--set=data.{part}='{real_data}/bearings/{part}.npz'" for part in ("train", "test")]
     done = tierfed("emulate", BEARINGS / "job.toml", "--out", tmp_path, "--json", "--set=rounds=6", *data)
     status = json.loads(done.stdout)
-    assert all({name.split("-")[0] for name in one["devices"]} == {"pi4", "stm32f4"} for one in status["history"])
+    assert all({name.split("-")[0] for name in entry["devices"]} == {"pi4", "stm32f4"} for entry in status["history"])
     assert status["devices"]["stm32f4-0"]["model"] == "small"
     assert min(status["accuracy"].values()) > 0.5
 

@@ -442,5 +442,7 @@ def test_the_manual_gives_each_chips_regions():
     manual = (Path(__file__).parents[2] / "docs/loading.md").read_text()
     for name, chip in CHIPS.items():
         groups = ([chip.image], [chip.settings], chip.slots, [chip.samples])
-        cells = (f"{group[0].size // 1024} KB at {', '.join(hex(one.address) for one in group)}" for group in groups)
+        cells = (
+            f"{group[0].size // 1024} KB at {', '.join(hex(region.address) for region in group)}" for group in groups
+        )
         assert f"| `{name}` | {' | '.join(cells)} |" in manual

@@ -138,10 +138,10 @@ def test_a_wrong_body_under_a_right_checksum_is_read_safely(read, kind):
     body = RECORDS[kind][HEADER.size :]
     assert {seal for seal, _ in read(kind, *(sealed(magic, 1, body[:size]) for size in range(len(body))))} == {DAMAGED}
     bodies = [bytearray(body) for _ in range(2000)]
-    for one in bodies:
+    for damaged in bodies:
         for _ in range(random.randint(1, 3)):
-            one[random.randrange(len(one))] = random.choice((0, 1, 2, 0x10, 0x40, 0x80, 0xFF))
-    assert {seal for seal, _ in read(kind, *(sealed(magic, 1, bytes(one)) for one in bodies))} == {OK, DAMAGED}
+            damaged[random.randrange(len(damaged))] = random.choice((0, 1, 2, 0x10, 0x40, 0x80, 0xFF))
+    assert {seal for seal, _ in read(kind, *(sealed(magic, 1, bytes(damaged)) for damaged in bodies))} == {OK, DAMAGED}
 
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)

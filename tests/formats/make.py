@@ -73,7 +73,7 @@ def make(out, scratch):
             Device(url, "a", out / "device"),
             Device(url, "b", scratch / "device", tier="small", trainer=stall),
         )
-        threads = [threading.Thread(target=one.run) for one in parts]
+        threads = [threading.Thread(target=part.run) for part in parts]
         for thread in threads:
             thread.start()
         stalled.wait()
@@ -90,7 +90,7 @@ def make(out, scratch):
     with closing(AgentStore(shutil.copytree(out / "device", scratch / "copy"))) as store:
         device = store.load()
     expected = {
-        "arrays": {name: float(abs(one).sum()) for name, one in read_state(out / "state").arrays().items()},
+        "arrays": {name: float(abs(array).sum()) for name, array in read_state(out / "state").arrays().items()},
         "residual": float(abs(device.residual.values).sum()),
         "pending": device.pending.result.task,
         "logits": Session((out / "state/models/large.onnx").read_bytes()).run({"x": x[:1]})[0].tolist(),

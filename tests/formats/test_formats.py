@@ -26,10 +26,10 @@ def stored(request, tmp_path):
 def test_all_of_it_is_there(stored):
     folder, expected = stored
     state = read_state(folder / "state")
-    assert {name: abs(one).sum() for name, one in state.arrays().items()} == pytest.approx(expected["arrays"])
+    assert {name: abs(array).sum() for name, array in state.arrays().items()} == pytest.approx(expected["arrays"])
     status = state.status
-    assert (status.rounds, len(status.history), [one.round for one in status.versions]) == (5, 5, [2, 4])
-    assert {name: one.updates for name, one in status.devices.items()} == {"a": 5, "b": 5}
+    assert (status.rounds, len(status.history), [version.round for version in status.versions]) == (5, 5, [2, 4])
+    assert {name: device.updates for name, device in status.devices.items()} == {"a": 5, "b": 5}
     with closing(AgentStore(folder / "device")) as store:
         device = store.load()
     assert device.pending.result.task == expected["pending"]

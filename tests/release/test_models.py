@@ -22,7 +22,7 @@ def scores(done, measure):
 
 
 def reasons(done):
-    return {one.format: one.reason for one in done.skipped}
+    return {skip.format: skip.reason for skip in done.skipped}
 
 
 @pytest.fixture(scope="module")
@@ -106,8 +106,12 @@ def test_an_autoencoder_keeps_its_threshold(tmp_path):
     assert min(scores(done, "accuracy").values()) > 0.96
     for format in ("onnx", "tflite-int8"):
         found = Predictor(tmp_path / "out", format=format).predict(x[:200] * 100 + 500)
-        assert np.mean([one.anomalous for one in found] == y[:200]) == pytest.approx(scores(done, "accuracy")[format])
-        assert all(one.anomalous == (one.score > one.model.score.threshold) for one in found)
+        assert np.mean([prediction.anomalous for prediction in found] == y[:200]) == pytest.approx(
+            scores(done, "accuracy")[format]
+        )
+        assert all(
+            prediction.anomalous == (prediction.score > prediction.model.score.threshold) for prediction in found
+        )
 
 
 def test_a_transformer_predicts_the_next_character(tmp_path):

@@ -47,9 +47,9 @@ def hand_out(folder, round, contents=None, schema=CLASSES, **keys):
 def test_one_sample_or_a_batch(tmp_path):
     hand_out(tmp_path, 1)
     model = Predictor(tmp_path)
-    one = model.predict([0, np.log(3)])
-    assert (one.label, one.probability, one.score) == ("moving", pytest.approx(0.75), None)
-    assert [one.label for one in model.predict(np.array([[2, 1], [1, 2]]))] == ["still", "moving"]
+    single = model.predict([0, np.log(3)])
+    assert (single.label, single.probability, single.score) == ("moving", pytest.approx(0.75), None)
+    assert [prediction.label for prediction in model.predict(np.array([[2, 1], [1, 2]]))] == ["still", "moving"]
     assert model.predict(np.zeros((0, 2))) == []
     for x, message in (([1, 2, 3], r"one sample \[2\]"), (1, "shape"), ([1, 1e99], "infinite"), ("ab", "numbers")):
         with pytest.raises(UsageError, match=message):
@@ -58,13 +58,13 @@ def test_one_sample_or_a_batch(tmp_path):
 
 def test_regressions_and_autoencoders(tmp_path):
     hand_out(tmp_path, 1, linear([[1], [2]]), Schema(task="regression", input=(2,), outputs=1))
-    one = Predictor(tmp_path).predict([1, 2])
-    assert (one.output.tolist(), one.label) == ([5], None)
+    single = Predictor(tmp_path).predict([1, 2])
+    assert (single.output.tolist(), single.label) == ([5], None)
     hand_out(
         tmp_path, 2, linear([[1], [2]]), Schema(task="autoencoder", input=(2,), outputs=1), score=Score(threshold=4)
     )
     found = Predictor(tmp_path).predict([[1, 2], [1, 1]])
-    assert [(one.score, one.anomalous) for one in found] == [(5, True), (3, False)]
+    assert [(prediction.score, prediction.anomalous) for prediction in found] == [(5, True), (3, False)]
 
 
 def test_it_waits_for_an_agents_first_model(tmp_path):
@@ -124,7 +124,7 @@ def test_threads_never_see_half_a_swap(tmp_path):
         while not over.wait(0.0005):
             batch = model.predict(np.ones((3, 2)))
             rounds.append(batch[0].model.round)
-            assert all(one.output.tolist() == [rounds[-1]] * 2 for one in batch)
+            assert all(prediction.output.tolist() == [rounds[-1]] * 2 for prediction in batch)
         return rounds
 
     with ThreadPoolExecutor(4) as pool:

@@ -169,7 +169,9 @@ def test_a_predictor_takes_any_tier_and_format(released, project):
     x = project.test.x[:5]
     assert Predictor(released).model.file == "large.onnx"
     found = Predictor(released, tier="small", format="tflite-int8").predict(x)
-    np.testing.assert_array_equal([one.output for one in found], run_litert(released / "small.int8.tflite", x))
+    np.testing.assert_array_equal(
+        [prediction.output for prediction in found], run_litert(released / "small.int8.tflite", x)
+    )
 
 
 def test_without_test_data_only_agreeing_files_get_the_devices_score(copy, project, tmp_path):
@@ -182,7 +184,7 @@ def test_without_test_data_only_agreeing_files_get_the_devices_score(copy, proje
     agreeing = dict.fromkeys(["small.onnx", "small.tflite", "small.pt"], (0.625, "devices"))
     assert found == agreeing | {"small.int8.tflite": (None, None)}
     assert "held-out" in done.notes[0]
-    assert {one.tier for one in done.skipped if "norm statistics" in one.reason} == {"large", "medium"}
+    assert {skip.tier for skip in done.skipped if "norm statistics" in skip.reason} == {"large", "medium"}
 
 
 def test_without_the_converter_the_rest_is_written(run, tmp_path, monkeypatch):
@@ -190,7 +192,7 @@ def test_without_the_converter_the_rest_is_written(run, tmp_path, monkeypatch):
     done = release(run, tmp_path)
     assert {file.format for file in done.files} == {"onnx", "torch"}
     assert len(done.skipped) == 9
-    assert all("pip install '.[tflite]'" in one.reason for one in done.skipped)
+    assert all("pip install '.[tflite]'" in skip.reason for skip in done.skipped)
     with pytest.raises(UsageError, match=r"pip install '\.\[tflite\]'"):
         release(run, tmp_path, formats=["c"])
 

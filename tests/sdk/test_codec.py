@@ -47,15 +47,15 @@ def decoded(blob, length, held=None):
 
 def test_the_vectors_in_the_protocol():
     examples = [json.loads(line) for line in re.search(r"```json\n(.*?)```", PROTOCOL, re.S)[1].splitlines()]
-    assert {bytes.fromhex(one["hex"])[0] for one in examples} == {1, 2, 3, 4}
-    for one in examples:
-        blob = bytes.fromhex(one["hex"])
-        expected = np.zeros(one["length"], np.float32)
-        expected[one.get("at", slice(None))] = one["values"]
-        held = np.float32(one["held"]) if "held" in one else None
+    assert {bytes.fromhex(example["hex"])[0] for example in examples} == {1, 2, 3, 4}
+    for example in examples:
+        blob = bytes.fromhex(example["hex"])
+        expected = np.zeros(example["length"], np.float32)
+        expected[example.get("at", slice(None))] = example["values"]
+        held = np.float32(example["held"]) if "held" in example else None
         assert decoded(blob, len(expected), held).tolist() == specification.decode(blob, held).tolist()
         assert decoded(blob, len(expected), held).tolist() == expected.tolist()
-        assert one.get("check") in (None, digest(expected.tobytes()))
+        assert example.get("check") in (None, digest(expected.tobytes()))
 
 
 @given(vectors, codings)
@@ -103,9 +103,9 @@ def test_ternary_keeps_each_tensors_largest_at_their_mean():
     tensors = [100 * normal(50), normal(7, 1), np.zeros(9, np.float32), normal(200, 2)]
     blob = Coding(0.1, codec="ternary").encode(np.concatenate(tensors), list(map(len, tensors)))
     expected = []
-    for one in tensors:
-        kept = np.abs(one) >= np.sort(np.abs(one))[-ceil(0.1 * len(one))]
-        expected += list(np.sign(one) * kept * np.abs(one[kept]).mean())
+    for tensor in tensors:
+        kept = np.abs(tensor) >= np.sort(np.abs(tensor))[-ceil(0.1 * len(tensor))]
+        expected += list(np.sign(tensor) * kept * np.abs(tensor[kept]).mean())
     np.testing.assert_allclose(decoded(blob, 266), expected, 1e-6)
 
 
@@ -158,7 +158,9 @@ def test_a_corrupt_blob_is_refused_or_decodes_within_bounds():
     vector = normal(2000) * np.repeat(np.float32([9, 1]), [100, 1900])
     held = gridded(vector, 1)
     refused = 0
-    blobs = [Coding(*one).encode(vector) for one in ((0.06, 4), (0.005, 32), (0.02, 1, "ternary"), (1, 2, "qsgd"))]
+    blobs = [
+        Coding(*coding).encode(vector) for coding in ((0.06, 4), (0.005, 32), (0.02, 1, "ternary"), (1, 2, "qsgd"))
+    ]
     for blob in (*blobs, weight_delta.encode(gridded(vector * 1.01, 1), [500, 1500], held)):
         for bit in range(8 * len(blob)):
             broken = bytearray(blob)

@@ -63,7 +63,7 @@ def test_a_device_has_its_own_topics_and_its_own_seat(either, sign_in):
     either.device(eve_server).socket.close()
     ada.publish(f"{UP}/ada/report")
     heard = [topic for topic, _ in iter(gateway.message, (f"{UP}/ada/report", b""))] + [
-        one for one, _ in gateway.heard()
+        heard_topic for heard_topic, _ in gateway.heard()
     ]
     assert f"{UP}/ada/offline" not in heard
     ada.socket.close()
@@ -165,4 +165,4 @@ def test_a_fleet_trains_by_every_way_in_and_through_a_child(either, project, tmp
         child.broker(project.bundle("round.devices=1", "train.steps=2"), parent=parent)
         start(child, 3, "leaf", "certificate")
         status = broker.running.result(100)
-    assert {name: one.updates for name, one in status.devices.items()} == dict.fromkeys((*SIGN_INS, "hall"), 2)
+    assert {name: device.updates for name, device in status.devices.items()} == dict.fromkeys((*SIGN_INS, "hall"), 2)

@@ -34,7 +34,7 @@ def test_a_round_trip_leaves_the_running_agent_alone(either, project, tmp_path, 
     wait_for(lambda: "ada" in broker.desk.status().devices)
     run = command("doctor", "--data", data, "--state", tmp_path / "ada", "--json", TIERFED_CREDENTIALS=str(ada))
     found = json.loads(run.stdout)
-    assert (run.returncode, found["ok"], [one["stage"] for one in found["stages"]]) == (0, True, STAGES)
+    assert (run.returncode, found["ok"], [stage["stage"] for stage in found["stages"]]) == (0, True, STAGES)
     assert "100 samples" in found["stages"][-1]["detail"]
     measured = profile(project.folder / "bundle", find_board("pi4"), seconds=0.05, credentials=ada)
     assert measured.sources["link"].startswith("measured")

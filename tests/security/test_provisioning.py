@@ -104,4 +104,4 @@ def test_an_emulated_fleet_joins_with_a_file_for_each_device(embedded, project):
         join(bundle.job, "localhost", credentials=embedded.keys)
     embedded.enroll("pi4-0"), embedded.enroll("pi4-1", "password")
     join(bundle.job, "localhost", credentials=embedded.keys)
-    assert [one.updates for one in broker.running.result(30).devices.values()] == [1, 1]
+    assert [device.updates for device in broker.running.result(30).devices.values()] == [1, 1]

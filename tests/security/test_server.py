@@ -50,7 +50,8 @@ def test_filters_match_as_mqtt_says(bench):
     bench.start()
     topics = ("a", "a/b", "a/b/c", "/b", "$x/b")
     expected = {"#": topics[:4], "a/#": topics[:3], "+/b": ("a/b", "/b"), "a/+/c": ("a/b/c",), "$x/+": ("$x/b",)}
-    wires, sender = {wanted: bench.client(wanted, wanted) for wanted in expected}, bench.client("", "a", "a/#")
+    wires = {wanted: bench.client(wanted, wanted) for wanted in expected}
+    sender = bench.client("", "a", "a/#")
     for topic in topics:
         sender.publish(topic)
     assert len(sender.heard()) == 3

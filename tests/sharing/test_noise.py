@@ -124,7 +124,7 @@ def test_nothing_but_the_update_leaves_a_device(toy, tmp_path):
     rig = Rig(toy, tmp_path, MANY, "data.split='labels:2'", "privacy.epsilon=8", test=False)
     status = rig.finish()
     assert {task.kind for task in rig.messages("task")} == {"train"}
-    assert {result.loss for result in rig.messages("result")} == {None} == {one.loss for one in status.history}
+    assert {result.loss for result in rig.messages("result")} == {None} == {entry.loss for entry in status.history}
     assert not any(task.mask_rows or task.feedback for task in rig.messages("task"))
 
 
@@ -132,17 +132,17 @@ def test_only_poisson_sampling_is_credited(toy, tmp_path):
     keys = (MANY, "rounds=12", "round.devices=4", "privacy={epsilon=50,noise=1}")
     sampled = run(toy, tmp_path / "poisson", *keys, "round.selection=poisson")
     assert sampled.privacy.epsilon == epsilon(((0.1, 1, 12),), 0.0, 1e-5, "pld")
-    assert len({len(one.devices) for one in sampled.history}) > 1
+    assert len({len(entry.devices) for entry in sampled.history}) > 1
     for rule in ("battery", "random"):
         status = run(toy, tmp_path / rule, *keys, f"round.selection={rule}")
-        most = max(one.updates for one in status.devices.values())
+        most = max(device.updates for device in status.devices.values())
         assert status.privacy.epsilon == epsilon((), most, 1e-5, "pld") > sampled.privacy.epsilon
 
 
 def test_a_round_with_nobody_drawn_still_has_noise_and_a_cost(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(built_in, "uniform", np.ones)
     status = run(toy, tmp_path, MANY, "rounds=2", "round.selection=poisson", "privacy.epsilon=1")
-    assert ([one.devices for one in status.history], status.privacy.sampled[0][2]) == ([[], []], 2)
+    assert ([entry.devices for entry in status.history], status.privacy.sampled[0][2]) == ([[], []], 2)
     assert (read_state(tmp_path).weights != toy.exported.weights["main"]).all()
 
 

@@ -37,7 +37,9 @@ def own_weights(folder, name):
     import onnx
 
     (file,) = (folder / "devices" / name / "models").glob("*.onnx")
-    return next(onnx.numpy_helper.to_array(one) for one in onnx.load(file).graph.initializer if one.name == "weights")
+    return next(
+        onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(file).graph.initializer if tensor.name == "weights"
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 4), (4, 6, 2, 3), (9, 2, 2)])
@@ -76,7 +78,7 @@ def test_only_the_shared_layers_leave_a_device(toy, tmp_path, share):
     assert (a[~shared] != b[~shared]).mean() > 0.99
     np.testing.assert_array_equal(read_state(tmp_path).weights[~shared], first[~shared])
     assert status.traffic.updates == pytest.approx(24 * 4 * shared.sum(), abs=24 * 30)
-    assert status.accuracy["large"] > 0.8 and all(one.own.accuracy > 0.6 for one in status.devices.values())
+    assert status.accuracy["large"] > 0.8 and all(device.own.accuracy > 0.6 for device in status.devices.values())
 
 
 def test_fedsak_with_no_coupling_is_local_training_and_coupling_draws_devices_together(toy, tmp_path):
@@ -97,7 +99,7 @@ def test_fedsak_moves_only_the_rounds_devices(toy, tmp_path):
     rig.run_until(lambda: rig.status.rounds == 8)
     before = dict(rig.state.personal)
     status = rig.finish()
-    moved = {key.removeprefix("device/") for key, one in rig.state.personal.items() if one is not before.get(key)}
+    moved = {key.removeprefix("device/") for key, array in rig.state.personal.items() if array is not before.get(key)}
     assert moved == set(status.history[-1].devices) and len(before) > 5
     assert min(status.accuracy.values()) > 0.75
 
@@ -113,16 +115,16 @@ def test_fedsak_moves_only_the_rounds_devices(toy, tmp_path):
 def test_groups_differ_in_model_or_task_and_each_device_releases_its_own(tmp_path, keys):
     project = Toy(tmp_path / "project", *FOUR, "rounds=8", *keys)
     status = run(project, tmp_path / "run")
-    assert [one.group for _, one in sorted(status.devices.items())] == [None, None, "watch", "watch"]
+    assert [device.group for _, device in sorted(status.devices.items())] == [None, None, "watch", "watch"]
     x = project.test.x
     y = project.test.y
     for name, wanted in (("pi4-0", y), ("pi5-0", y % 2 if OTHER_TASK in keys else y)):
         release(tmp_path / "run", tmp_path / name, formats=["onnx"], device=name)
         found = run_onnx(tmp_path / name / "large.onnx", x)
         assert found.shape[1] == wanted.max() + 1 and (found.argmax(1) == wanted).mean() > 0.8
-        assert [int(one.label) for one in Predictor(tmp_path / "run/devices" / name).predict(x)] == found.argmax(
-            1
-        ).tolist()
+        assert [
+            int(prediction.label) for prediction in Predictor(tmp_path / "run/devices" / name).predict(x)
+        ] == found.argmax(1).tolist()
     if "personal.merge=fedgh" in keys:
         release(tmp_path / "run", tmp_path / "lite", formats=["tflite"], device="pi5-0")
         np.testing.assert_allclose(run_litert(tmp_path / "lite/large.tflite", x[:5]), found[:5], atol=1e-4)
@@ -172,7 +174,7 @@ def test_an_interrupted_emulation_keeps_the_devices_layers(toy, tmp_path, monkey
 def test_personal_heads_combine_with_privacy(toy, tmp_path, guard):
     run(toy, tmp_path, *FOUR, "personal.share=extractor", "rounds=6", guard)
     found = Predictor(tmp_path / "devices/pi4-0").predict(toy.test.x)
-    assert np.mean([int(one.label) for one in found] == toy.test.y) > 0.8
+    assert np.mean([int(prediction.label) for prediction in found] == toy.test.y) > 0.8
 
 
 def test_a_tiers_head_is_trained_only_by_its_own_devices(toy, tmp_path):

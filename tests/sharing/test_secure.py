@@ -29,7 +29,7 @@ def exchange(levels, gone):
     """`gone` has the members that leave before they share, mask, or reveal."""
     members = [Member(level) for level in levels]
     rng = np.random.default_rng(0)
-    gateway = Unmasking([one.keys() for one in members])
+    gateway = Unmasking([member.keys() for member in members])
     present = set(range(len(levels)))
     plain = {}
     for at in (present := present - gone[0]):
@@ -37,7 +37,7 @@ def exchange(levels, gone):
     inboxes = {at: gateway.inbox(at, present) for at in present}
     for at in (present := present - gone[1]):
         plain[at] = [rng.integers(2**32, size=LENGTH, dtype=np.uint32) for _ in members[at].bands]
-        masked = members[at].mask(inboxes[at], [one.copy() for one in plain[at]])
+        masked = members[at].mask(inboxes[at], [member.copy() for member in plain[at]])
         assert not (np.frombuffer(masked, "<u4") == np.concatenate(plain[at])).any()
         gateway.take_words(at, masked, [LENGTH] * len(plain[at]))
     for at in present - gone[2]:
@@ -78,7 +78,7 @@ def test_fewer_shares_than_the_threshold_do_not_unmask():
 
 def test_a_damaged_share_and_a_lonely_roster_are_refused():
     members = [Member(0) for _ in range(6)]
-    gateway = Unmasking([one.keys() for one in members])
+    gateway = Unmasking([member.keys() for member in members])
     for at, member in enumerate(members):
         gateway.take_shares(at, member.share(gateway.roster(at)))
     inbox = gateway.inbox(0, range(6))
@@ -87,7 +87,7 @@ def test_a_damaged_share_and_a_lonely_roster_are_refused():
     with pytest.raises(ProtocolError, match="too few"):
         members[1].mask(encode_members({1, 2}, 6), [np.zeros(1, np.uint32)])
     with pytest.raises(ProtocolError, match="too few"):
-        Member(0).share(Unmasking([one.keys() for one in members[:2]]).roster(0))
+        Member(0).share(Unmasking([member.keys() for member in members[:2]]).roster(0))
 
 
 def test_a_round_with_weights_and_norms_matches_a_plain_one(project, tmp_path):
@@ -98,7 +98,7 @@ def test_a_round_with_weights_and_norms_matches_a_plain_one(project, tmp_path):
     status = run(project, tmp_path / "secure", *keys, SECURE)
     run(project, tmp_path / "plain", *keys)
     secure, plain = (read_state(tmp_path / name) for name in ("secure", "plain"))
-    assert len({one.report.samples for one in status.devices.values()}) > 3
+    assert len({device.report.samples for device in status.devices.values()}) > 3
     assert np.abs(plain.weights - project.exported.weights["main"]).max() > 0.01
     np.testing.assert_allclose(secure.weights, plain.weights, atol=1e-4)
     for tier in plain.usable:
@@ -167,5 +167,5 @@ def test_real_agents_and_a_real_broker(toy, tmp_path):
         for index in range(4):
             site.device(server.url, index)
         status = broker.result(60)
-    assert (status.phase, [one.updates for one in status.devices.values()]) == ("done", [3] * 4)
+    assert (status.phase, [device.updates for device in status.devices.values()]) == ("done", [3] * 4)
     assert 0 < status.privacy.epsilon <= 100

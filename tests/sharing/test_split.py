@@ -75,7 +75,7 @@ def test_split_and_whole_devices_learn_together_through_lost_messages(halved, tm
     turns = itertools.count()
     rig.copies = lambda packet, up: [packet] * {0: 0, 7: 2}.get(next(turns) % 61, 1)
     status = rig.finish()
-    assert [(one.split, one.updates >= 5) for one in status.devices.values()].count((True, True)) == 4
+    assert [(device.split, device.updates >= 5) for device in status.devices.values()].count((True, True)) == 4
     assert min(status.accuracy.values()) > 0.85
 
 
@@ -107,7 +107,7 @@ def test_a_real_agent_with_too_little_memory(halved, tmp_path):
         site.device(server.url, 0)
         site.device(server.url, 1, hardware=LinuxHardware(memory=TINY))
         status = broker.result(60)
-    assert {name: (one.split, one.updates) for name, one in status.devices.items()} == {
+    assert {name: (device.split, device.updates) for name, device in status.devices.items()} == {
         "d0": (False, 2),
         "d1": (True, 2),
     }
@@ -143,6 +143,6 @@ def test_bad_batches_are_refused(halved):
     good = Batch(0.0, np.ones(4, bool), np.array([0, 3]), np.ones((2, 5), np.float32))
     assert Batch.decode(good.encode(8), halved.schema, 5, 2).y.tolist() == [0, 3]
     bad = [replace(good, y=np.array([0, 4])), replace(good, squares=np.nan), replace(good, y=np.zeros(3))]
-    for blob in [one.encode(8) for one in bad] + [good.encode(8)[:size] for size in range(len(good.encode(8)))]:
+    for blob in [batch.encode(8) for batch in bad] + [good.encode(8)[:size] for size in range(len(good.encode(8)))]:
         with pytest.raises(ProtocolError):
             Batch.decode(blob, halved.schema, 5, 2)

@@ -24,7 +24,7 @@ class Flash(ctypes.Structure):
         self.memory = np.zeros((2, size), np.uint8)
         self.left = np.inf
         super().__init__(
-            None, (*(one.ctypes.data for one in self.memory),), size, _Erase(self._erase), _Write(self._write)
+            None, (*(slot.ctypes.data for slot in self.memory),), size, _Erase(self._erase), _Write(self._write)
         )
 
     def _change(self, cells, values):

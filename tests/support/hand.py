@@ -36,7 +36,11 @@ class Hand:
         self.feed(Tick())
 
     def last(self, device, kind):
-        packets = [one for one in self.actions if isinstance(one, Packet) and (one.device, one.kind) == (device, kind)]
+        packets = [
+            packet
+            for packet in self.actions
+            if isinstance(packet, Packet) and (packet.device, packet.kind) == (device, kind)
+        ]
         return messages.parse(messages.DOWN, kind, packets[-1].payload)
 
     def upload(self, device, blob=None, **changes):

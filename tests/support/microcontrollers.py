@@ -33,4 +33,6 @@ def holding(project, rows, *settings, boards=ROOMY, x=None):
 
 def predicts_as_onnx(rig, folder, tier, x):
     wanted = Session((folder / "models" / f"{tier}.onnx").read_bytes()).run({"x": x})[0]
-    np.testing.assert_allclose([rig.devices["mcu-0"].client.predict(one) for one in x], wanted, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(
+        [rig.devices["mcu-0"].client.predict(sample) for sample in x], wanted, rtol=1e-4, atol=1e-4
+    )

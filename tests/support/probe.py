@@ -19,14 +19,15 @@ def program():
     return compiled("cc", [*sorted(CORE.glob("*.c")), *sorted(own.glob("*.c"))], SANITIZED, "probe")
 
 
-def _framed(one):
-    one = struct.pack("<I", one) if isinstance(one, int) else struct.pack("<d", one) if isinstance(one, float) else one
-    data = one if isinstance(one, bytes) else np.ascontiguousarray(one, "<f4").tobytes()
+def _framed(argument):
+    if isinstance(argument, int | float):
+        argument = struct.pack("<I" if isinstance(argument, int) else "<d", argument)
+    data = argument if isinstance(argument, bytes) else np.ascontiguousarray(argument, "<f4").tobytes()
     return struct.pack("<I", len(data)) + data
 
 
 def run(command, *calls):
-    given = b"".join(_framed(one) for call in calls for one in call)
+    given = b"".join(_framed(argument) for call in calls for argument in call)
     done = subprocess.run([program(), command, str(len(calls[0]))], input=given, capture_output=True, timeout=200)
     assert done.returncode == 0, done.stderr[-4000:].decode(errors="replace")
     return done

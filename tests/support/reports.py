@@ -19,7 +19,11 @@ def overhearing(url, site=""):
     def message(device, kind="report", **fields):
         def arrived():
             packets = [event for event in list(events) if isinstance(event, Packet)]
-            bodies = (json.loads(one.payload or "{}") for one in packets if (one.device, one.kind) == (device, kind))
+            bodies = (
+                json.loads(packet.payload or "{}")
+                for packet in packets
+                if (packet.device, packet.kind) == (device, kind)
+            )
             return [body for body in bodies if fields.items() <= body.items()]
 
         return wait_for(arrived, 60)[-1]

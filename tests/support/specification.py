@@ -33,8 +33,8 @@ class Blob:
             remainders = self.planes(count, form)
         else:
             each = self.planes(-(-count // 32), 5)
-            parameters = [one for one in each for _ in range(32)]
-            remainders = [number for one in each for number in self.planes(32, one)]
+            parameters = [parameter for parameter in each for _ in range(32)]
+            remainders = [number for parameter in each for number in self.planes(32, parameter)]
         quotients = [len(zeros) for zeros in "".join(f"{byte:08b}" for byte in self.rest).split("1")[:count]]
         assert sum(quotients) + count <= 3 * (count + 32)
         self.bits(sum(quotients) + count)
@@ -75,9 +75,13 @@ def _top_k(blob, positions, length):
 def _ternary(blob, positions, length):
     (runs,) = blob.fields("I")
     magnitudes = [
-        one for count, one in zip(blob.fields(f"{runs}I"), blob.fields(f"{runs}f"), strict=True) for _ in range(count)
+        magnitude
+        for count, magnitude in zip(blob.fields(f"{runs}I"), blob.fields(f"{runs}f"), strict=True)
+        for _ in range(count)
     ]
-    return [(-1) ** sign * one for sign, one in zip(blob.planes(len(positions), 1), magnitudes, strict=True)]
+    return [
+        (-1) ** sign * magnitude for sign, magnitude in zip(blob.planes(len(positions), 1), magnitudes, strict=True)
+    ]
 
 
 def _qsgd(blob, positions, length):
@@ -94,9 +98,9 @@ def _weights(blob, length, held):
         if form in (0, 3):
             values += before if form else blob.fields(f"{size}f")
             continue
-        integers = [round(one / 2.0**exponent) for one in before]
+        integers = [round(number / 2.0**exponent) for number in before]
         positions = blob.position_set(size)
         for place, change in zip(positions, blob.signed(len(positions)), strict=True):
             integers[place] += change
-        values += [one * 2.0**exponent for one in integers]
+        values += [number * 2.0**exponent for number in integers]
     return values

@@ -72,7 +72,7 @@ class Wire:
     def heard(self):
         """The topics and payloads that come before the answer to a ping."""
         self.send(0xC0)
-        return [self._open(*one) for one in iter(self.read, (0xD0, b""))]
+        return [self._open(*received) for received in iter(self.read, (0xD0, b""))]
 
     def is_closed(self):
         """Waits for that, passing over whatever comes first."""

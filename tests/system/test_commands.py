@@ -78,10 +78,10 @@ def test_a_real_gateway_shows_who_waits_and_why(site, project):
     broker, endpoints = site.broker_process(*options, *settings)
     np.savez(site.folder / "[bold]wrong.npz", x=np.zeros((5, 7)), y=np.zeros(5))
     misfit = site.agent_process(endpoints["mqtt"], 1, data=site.folder / "[bold]wrong.npz")
-    wait_for(lambda: (one := read_status(site.state).devices.get("d1")) and one.error)
+    wait_for(lambda: (device := read_status(site.state).devices.get("d1")) and device.error)
     (site.folder / "battery").write_text("10\n")
     agent = site.agent_process(endpoints["mqtt"], 0, "--battery-file", site.folder / "battery", "--threads", 2)
-    wait_for(lambda: (one := read_status(site.state).devices.get("d0")) and one.reason)
+    wait_for(lambda: (device := read_status(site.state).devices.get("d0")) and device.reason)
     with build_opener(ProxyHandler({})).open(endpoints["http"] + "/api/status") as reply:
         assert json.load(reply)["devices"]["d0"]["reason"] == "battery at 10%, and the reserve is 20%"
     assert "[bold]wrong.npz" in tierfed("status", site.state).stdout

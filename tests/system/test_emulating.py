@@ -76,7 +76,7 @@ def test_compare_runs_each_policy_once_for_each_seed(project, tmp_path):
     assert (first.stderr.count("Emulating"), again.stderr.count("Emulating"), again.stdout) == (4, 0, first.stdout)
     ours, dense = json.loads(first.stdout)["policies"].values()
     assert ours[0] != ours[1]
-    assert max(one["bytes"] for one in ours) < min(one["bytes"] for one in dense)
+    assert max(listing["bytes"] for listing in ours) < min(listing["bytes"] for listing in dense)
     assert "dense &lt;b&gt;" in (tmp_path / "comparison/compare.html").read_text()
     runs = tierfed("compare", *tmp_path.glob("comparison/*-*"), "--out", "runs", "--target", 0.999, cwd=tmp_path)
     assert runs.stdout.count("0 of 2") == 2

@@ -43,7 +43,7 @@ def sign(model):
 
 def test_a_device_predicts_with_its_finished_model_and_then_with_a_published_one(project, tmp_path):
     with Site(project, tmp_path) as site:
-        settings = [f"--set={one}" for one in (*QUICK, "round.report_every=0.3")]
+        settings = [f"--set={setting}" for setting in (*QUICK, "round.report_every=0.3")]
         options = ("--state", site.state, "--listen", "127.0.0.1:0", "--wait-for", 2)
         site.process("broker", project.folder / "bundle", *options, *settings)
         wait_for((site.state / "endpoints.json").exists)
@@ -56,7 +56,7 @@ def test_a_device_predicts_with_its_finished_model_and_then_with_a_published_one
         predictor = Predictor(tmp_path / "d1")
         wait_for(lambda: predictor.model)
         (logits,) = Session((site.state / "models/small.onnx").read_bytes()).run({"x": project.test.x[:20]})
-        assert [one.label for one in predictor.predict(project.test.x[:20])] == logits.argmax(1).tolist()
+        assert [prediction.label for prediction in predictor.predict(project.test.x[:20])] == logits.argmax(1).tolist()
 
         release = release_with(site.state, tmp_path / "release", sign)
         done = subprocess.run([*TIERFED, "publish", release, "--state", site.state], capture_output=True, text=True)
@@ -72,8 +72,8 @@ def test_each_device_gets_its_own_tier_over_a_lossy_link_unless_its_battery_is_l
     rig.copies = lambda packet, up: [packet] * (rng.choice(3, p=[0.15, 0.7, 0.15]) if packet.kind == "chunk" else 1)
     status = rig.finish()
     assert [device.model for _, device in sorted(status.devices.items())] == ["large", "small", None]
-    offered = [Offered.decode(rig.gateway.coordinator.handout.blobs[one.catalog]) for one in rig.messages("offer")]
-    rests = {one.parts[file.digest].rest.digest: file.tier for one in offered for file in one.files}
+    offered = [Offered.decode(rig.gateway.coordinator.handout.blobs[offer.catalog]) for offer in rig.messages("offer")]
+    rests = {catalog.parts[file.digest].rest.digest: file.tier for catalog in offered for file in catalog.files}
     pulled = [{rests.get(pull.blob) for pull in rig.messages("pull", name)} - {None} for name in rig.devices]
     assert pulled == [{"large"}, {"small"}, set()]
 

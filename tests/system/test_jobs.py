@@ -45,7 +45,9 @@ def test_word_labels_and_columns_mean_the_same_on_every_device(tmp_path):
         lines = (",".join(map(str, row[::-1] if index % 2 else row)) for row in rows)
         (tmp_path / f"sites/{index}.csv").write_text("\n".join(lines))
     emulate(table_job(tmp_path, 2, 3, "classes = 3", 'train = "sites"\nlabel = "state"'), tmp_path / "run")
-    described = {one.key: json.loads(one.value) for one in onnx.load(tmp_path / "run/models/large.onnx").metadata_props}
+    described = {
+        prop.key: json.loads(prop.value) for prop in onnx.load(tmp_path / "run/models/large.onnx").metadata_props
+    }
     assert (described["columns"], described["labels"]) == (["heat", "noise"], ["cold", "hot", "warm"])
     assert predict(tmp_path / "run", [[0, 0], [100, np.nan], [50, 0]]).argmax(1).tolist() == [0, 1, 2]
 

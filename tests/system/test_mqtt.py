@@ -82,7 +82,7 @@ def test_reports_flow_while_the_trainer_is_stuck_and_after_it_raises(server, sit
     device = site.device(server.url, 0, trainer=trainer)
     assert stuck.wait(60)
     device.record(np.zeros((3, 64)), 1)
-    wait_for(lambda: (one := read_status(site.state).devices.get("d0")) and one.report.samples == 101)
+    wait_for(lambda: (device := read_status(site.state).devices.get("d0")) and device.report.samples == 101)
     release.set()
     status = broker.result(100)
     assert (updates(status), status.devices["d0"].error) == ([1], "declined: MemoryError: out of memory")

@@ -52,14 +52,14 @@ def trained(project, folder, *settings, two_levels):
     "settings", [("rounds=2", "server.optimizer=fedavgm"), ("round.shares={large=1,medium=2,small=3}",)], ids=str
 )
 def test_two_levels_match_one_to_rounding_error(project, tmp_path, settings):
-    one, two = (trained(project, tmp_path / str(two), *settings, two_levels=two) for two in (False, True))
-    assert np.abs(one.weights - project.exported.weights["main"]).max() > 1e-3
-    assert np.allclose(one.weights, two.weights, atol=2e-6, rtol=0)
-    assert np.allclose(one.usable["large"].norm, two.usable["large"].norm, atol=1e-4)
-    assert one.status.accuracy["large"] == two.status.accuracy["large"]
+    flat, nested = (trained(project, tmp_path / str(two), *settings, two_levels=two) for two in (False, True))
+    assert np.abs(flat.weights - project.exported.weights["main"]).max() > 1e-3
+    assert np.allclose(flat.weights, nested.weights, atol=2e-6, rtol=0)
+    assert np.allclose(flat.usable["large"].norm, nested.usable["large"].norm, atol=1e-4)
+    assert flat.status.accuracy["large"] == nested.status.accuracy["large"]
     child = read_state(tmp_path / "True/south")
-    assert np.array_equal(child.usable["small"].weights, two.usable["small"].weights)
-    assert one.status.tiers["large"].score.confusion == two.status.tiers["large"].score.confusion
+    assert np.array_equal(child.usable["small"].weights, nested.usable["small"].weights)
+    assert flat.status.tiers["large"].score.confusion == nested.status.tiers["large"].score.confusion
 
 
 @pytest.mark.parametrize("is_good", [True, False])

@@ -26,7 +26,7 @@ def test_crop_and_flip_give_every_shift_and_nothing_else(shape):
         expected |= {crop.tobytes(), np.flip(crop, -1).tobytes()}
     schema = Schema(task="autoencoder", input=shape, outputs=1, crop=1, flip=True)
     inputs = feed(schema, np.stack([sample] * 300))
-    assert {one.tobytes() for one in inputs["x"]} == expected
+    assert {sample.tobytes() for sample in inputs["x"]} == expected
     np.testing.assert_array_equal(inputs["y"], inputs["x"])
 
 

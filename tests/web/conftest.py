@@ -52,8 +52,10 @@ class Staged:
         self.status.current = parts.OpenRound(title="round 21", quorum=2, seconds_left=90, tasks=tasks)
 
     def add_version(self, round, accuracy, held_back=None):
-        one = parts.Candidacy(round=round, score=Score(accuracy=accuracy), held_back=held_back)
-        self.status.versions.append(parts.Version(round=round, seconds=10.0 * round, tiers=dict.fromkeys(TIERS, one)))
+        candidacy = parts.Candidacy(round=round, score=Score(accuracy=accuracy), held_back=held_back)
+        self.status.versions.append(
+            parts.Version(round=round, seconds=10.0 * round, tiers=dict.fromkeys(TIERS, candidacy))
+        )
         for tier in () if held_back else self.status.tiers.values():
             tier.promoted = round
 

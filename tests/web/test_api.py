@@ -20,7 +20,7 @@ def ids(reply):
 
 def samples(web):
     families = text_string_to_metric_families(web.get("/metrics").body.decode())
-    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
 def test_devices_are_searched_filtered_sorted_and_paged(staged):
@@ -159,7 +159,7 @@ def test_a_backup_leaves_out_secrets_and_leaves_nothing_behind(staged):
     web.desk.order = copy
     reply = web.post("/api/backup", {})
     with tarfile.open(fileobj=io.BytesIO(reply.body)) as archive:
-        files = {one.name for one in archive if one.isfile()}
+        files = {member.name for member in archive if member.isfile()}
     assert files == {"state/README.txt", "state/gateway.db", "state/bundle/source/tokenizer.py"}
     assert "site/" in reply.headers["Tierfed-Left-Out"]
     assert not copies[0].parent.exists()
@@ -177,9 +177,9 @@ def test_a_real_gateway_gives_its_status_its_models_and_a_backup(real, tmp_path)
 
     publish(web.folder / "models", web.folder)
     listed = web.get("/api/models").json["models"]
-    assert [one["name"] for one in listed] == ["large.onnx", "medium.onnx", "small.onnx"] * 2
-    for one in listed:
-        assert web.get(f"/{one['url']}").body == (web.folder / "models" / one["name"]).read_bytes()
+    assert [listing["name"] for listing in listed] == ["large.onnx", "medium.onnx", "small.onnx"] * 2
+    for listing in listed:
+        assert web.get(f"/{listing['url']}").body == (web.folder / "models" / listing["name"]).read_bytes()
     for path in (
         "models/models.json",
         "../http-token",

@@ -69,8 +69,10 @@ def test_an_endless_regression_with_gaps_is_drawn_to_scale(staged, page):
     status = web.desk.status
     status.forever = True
     status.history = [status.history[at] for at in (0, 1, 19)]
-    for one in (status, *status.history):
-        one.rmse, one.accuracy = one.accuracy, one.rmse
+    for scored in (status, *status.history):
+        unknown = scored.rmse
+        scored.rmse = scored.accuracy
+        scored.accuracy = unknown
     page.goto(web.url)
     expect(page.locator("#chart h2")).to_have_text("RMSE by tier")
     expect(page.locator("#figures")).to_contain_text("and counting")
@@ -285,7 +287,9 @@ def test_every_control_works_a_real_gateway(real, page, project):
     assert tarfile.is_tarfile(backup.value.path())
 
     bundle = project.bundle("name=second", "rounds=2", "round.devices=2")
-    replace(bundle, weights={name: one / 2 for name, one in bundle.weights.items()}).save(web.folder / "bundles/next")
+    replace(bundle, weights={name: vector / 2 for name, vector in bundle.weights.items()}).save(
+        web.folder / "bundles/next"
+    )
     button(page, "Change job").click()
     page.get_by_label("Settings").fill("train.lrr=0.01")
     button(page, "Apply").click()

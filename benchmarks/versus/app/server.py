@@ -37,6 +37,6 @@ def main(grid: Grid, context: Context) -> None:
     with np.load(folder.parent / "test.npz") as test, torch.no_grad():
         right = model.eval()(torch.from_numpy(test["x"]).float()).argmax(1).numpy() == test["y"]
     rounds = list(result.train_metrics_clientapp.values())
-    figures = {name: sum(one[name] for one in rounds) for name in rounds[0]} | {"accuracy": float(right.mean())}
+    figures = {name: sum(figures[name] for figures in rounds) for name in rounds[0]} | {"accuracy": float(right.mean())}
     (folder / "partial.json").write_text(json.dumps(figures))
     (folder / "partial.json").replace(folder / "result.json")
