@@ -3,15 +3,34 @@
 import inspect
 import re
 from argparse import Action
+from collections.abc import Iterator
+from importlib import import_module
 
-from surface import HEADER, ROOT, commands, parameters, python_names, title
+from surface import HEADER, ROOT, commands, title
+from tierfed.job import Job
+from tierfed_broker import Status
 
+PACKAGES = (
+    "tierfed",
+    "tierfed.data",
+    "tierfed_export",
+    "tierfed_emulator",
+    "tierfed_broker",
+    "tierfed_broker.orders",
+    "tierfed_agent",
+    "tierfed_release",
+)
+INTERNAL = re.compile(
+    r"(Bundle\.(graph|is_in|for_group)|Site\.(exists|roll|gateway|issue|admit|withdraw)|Dataset\.(empty|join)"
+    r"|SampleStore\.(revision|expect|read)|LinuxHardware\.\w+|Options.*)$"
+)
+"""Names that the page leaves out. The packages need these of each other, and nobody else should."""
 PAGE = ROOT / "docs/reference.md"
 INTRODUCTION = """# Reference
 
 `python scripts/reference.py` writes this page from the code. See also [the job file](job.md),
-[the protocol](protocol.md), [status](fleet.md#status) and [the HTTP API](dashboard.md#api). Later releases keep all of
-these working. Any Python name that is not on this page is internal.
+[the protocol](protocol.md), [status](fleet.md#status) and [the HTTP API](dashboard.md#api). Later releases keep what
+the guides show working. A Python name that is neither on this page nor in a guide is internal.
 
 | Word | Means |
 |---|---|
@@ -24,6 +43,31 @@ these working. Any Python name that is not on this page is internal.
 | Round | One draw of a **cohort**, a **task** for each member, and the merging of their **updates** |
 | Version | The models as they stood when a job, or a cycle of it, ended. Made into files, they are a **release** |
 """
+
+
+def python_names() -> Iterator[tuple[str, object]]:
+    """Yield each package's `__all__`, and the public members of its classes. A job's keys have their own page."""
+    return ((name, value) for name, value in _all_names() if not INTERNAL.search(name))
+
+
+def _all_names() -> Iterator[tuple[str, object]]:
+    for package in map(import_module, PACKAGES):
+        for name in package.__all__:
+            value = getattr(package, name)
+            yield f"{package.__name__}.{name}", value
+            if inspect.isclass(value) and value not in (Job, Status):
+                for member, found in vars(value).items():
+                    if not member.startswith("_") and (inspect.isroutine(found) or isinstance(found, property)):
+                        yield f"{package.__name__}.{name}.{member}", getattr(value, member)
+
+
+def parameters(value: object) -> list[inspect.Parameter] | None:
+    """Return a callable's parameters, or None for what users do not call."""
+    if not callable(value) or value in (Job, Status) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return None
+    if getattr(value, "_is_protocol", False):
+        return None
+    return [parameter for parameter in inspect.signature(value).parameters.values() if parameter.name != "self"]
 
 
 def argument(action: Action) -> str:

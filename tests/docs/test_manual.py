@@ -27,10 +27,33 @@ def anchors(page):
 
 
 def test_nothing_that_a_release_offered_is_gone():
-    """To extend the promise, add the output of scripts/surface.py to released.txt. Never take a line out."""
-    released = set(Path(__file__).with_name("released.txt").read_text().splitlines())
-    assert len(released) > 500
-    assert released - set(surface.surface()) == set()
+    """When a guide shows a new name, add its line to released.txt. Never take a line out."""
+    promises = surface.promises()
+    assert len(promises) > 800
+    assert [line for line in promises if not surface.is_kept(line)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "c void tf_stop(tf_client *client, int now);",
+        "command tierfed status --yaml",
+        "job round.lr",
+        "message up/task",
+        "message down/task.colour",
+        "python tierfed.nowhere.load_job",
+        "python tierfed.Site.open",
+        "python tierfed.load_job(file)",
+        "python tierfed.load_job(settings) at 0",
+        "python tierfed.load_job(*settings)",
+        "python tierfed.Site.enroll(sign_in) at 2",
+        "route /api/devices/ID/tasks",
+        "status devices.width",
+        "status rounds.seconds",
+    ],
+)
+def test_a_promise_that_the_code_does_not_keep_is_noticed(line):
+    assert not surface.is_kept(line)
 
 
 def test_the_reference_is_up_to_date():
