@@ -33,4 +33,5 @@ if __name__ == "__main__":
     try:
         prepare(arguments.download, arguments.out)
     except (OSError, EOFError, KeyError, tarfile.TarError) as error:
-        parser.error(f"{error!r}; name cifar-10-binary.tar.gz, not the Python or Matlab version")
+        advice = "name cifar-10-binary.tar.gz, not the Python or Matlab version"
+        parser.error(f"cannot use {arguments.download} ({error!r}); {advice}")

@@ -36,7 +36,7 @@ def test_an_example_is_listed_and_its_commands_name_jobs_that_load(name):
 def test_a_wrong_download_gets_a_short_message(example, tmp_path, capsys, name):
     with pytest.raises(SystemExit, match=r"^2$"):
         example(name).prepare(tmp_path / "nowhere")
-    assert "nowhere" in capsys.readouterr().err or name == "cifar10"
+    assert "nowhere" in capsys.readouterr().err
 
 
 def test_mnist(example, tmp_path):

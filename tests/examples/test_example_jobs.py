@@ -43,7 +43,8 @@ def test_acoustic_sensors_learn_over_a_thin_link(example, real_data, tmp_path):
     status = acoustic.run("rounds=8")
     assert status.accuracy["whole"] > 0.75
     assert status.seconds > 7 * 3600 and status.bytes_up < 120_000
-    assert status.battery_joules < status.joules or min(device.battery_min for device in status.devices.values()) > 0.5
+    assert status.battery_joules < status.joules  # Spare sunshine paid for some of it.
+    assert min(device.battery_min for device in status.devices.values()) > 0.5
 
 
 @pytest.mark.data

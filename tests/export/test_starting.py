@@ -64,12 +64,12 @@ def test_a_fleet_trains_the_unfrozen_part_of_a_checkpoint_with_no_width(make_job
     torch.save(state, folder / "start.pt")
     np.savez(folder / "data.npz", x=x, y=(x[:, 0] > 0).astype(int))
     (folder / "job.toml").write_text(
-        'name = "own"\nrounds = 5\nround.devices = 2\ntrain.lr = 0.3\ncompress.density = 1.0\n'
+        'name = "own"\nrounds = 15\nround.devices = 2\ntrain.lr = 0.3\ncompress.density = 1.0\n'
         'data = {train = "data.npz", test = "data.npz"}\n'
         'model = {build = "model.py:build", input = [4], classes = 2, checkpoint = "start.pt", freeze = "0"}\n'
     )
     emulate(tierfed.load_job(folder / "job.toml"), folder / "run")
-    assert read_status(folder / "run").accuracy["large"] > 0.8  # Chance is a half.
+    assert read_status(folder / "run").accuracy["large"] > 0.9  # Chance is a half.
     arrays = map(onnx.numpy_helper.to_array, onnx.load(folder / "run/models/large.onnx").graph.initializer)
     assert any(np.array_equal(array, state["0.weight"]) for array in arrays)
 

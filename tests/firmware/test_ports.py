@@ -16,6 +16,7 @@ import pytest
 
 from support.sockets import Mosquitto, free_port, wait_for
 from support.watching import Watcher
+from tierfed.boards import BOARDS
 from tierfed.data import Dataset
 from tierfed.errors import RunError, UsageError
 from tierfed.link.client import Server
@@ -59,7 +60,7 @@ def test_an_image_joins_answers_and_joins_again_after_a_reset(chip, mqtt):
         with Board(chip, image(chip), mqtt.server, settings=record, samples=SAMPLES) as board:
             report = watcher.message("pump", "report")
             assert (report["samples"], report["tier"]) == (7, "small")
-            assert report["memory"] >= 0.7 * TARGETS[chip].ram.size
+            assert report["memory"] >= BOARDS[chip].memory  # The arena that `export --fit` and the emulator plan with.
             watcher.send("pump", "hello", run="r1", chunk=1024, every=30, padding="x" * 1500)
             assert watcher.message("pump", "report")["run"] == "r1"
             assert 200 < board.stack_used() < TARGETS[chip].stack - 200

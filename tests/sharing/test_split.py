@@ -51,7 +51,7 @@ def trained(project, folder, entry, *settings):
 @pytest.mark.parametrize("client", ["agent", "native"])
 @pytest.mark.parametrize("more", ["train.clip=0.3", "train.proximal=0.1"])
 def test_one_device_matches_unsplit_training(halved, tmp_path, client, more):
-    keys = (*EXACT, "train.steps=6", "train.lr=0.02", more)
+    keys = (*EXACT, "train.steps=6", "train.lr=0.04", more)
     split = trained(halved, tmp_path / "split", f"board='tiny',client='{client}'", *keys)
     name = next(iter(split.devices))
     whole = Rig(
@@ -63,7 +63,7 @@ def test_one_device_matches_unsplit_training(halved, tmp_path, client, more):
     )
     whole.finish()
     assert split.status.devices[name].split and not whole.status.devices[name].split
-    assert np.abs(whole.state.weights - halved.exported.weights["main"]).max() > 0.005
+    assert np.abs(whole.state.weights - halved.exported.weights["main"]).max() > 0.01
     np.testing.assert_allclose(split.state.weights, whole.state.weights, atol=2e-6)
     np.testing.assert_allclose(split.state.usable["small"].norm, whole.state.usable["small"].norm, rtol=1e-3, atol=1e-4)
     assert split.status.history[0].loss == pytest.approx(whole.status.history[0].loss, rel=1e-3)
