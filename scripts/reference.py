@@ -3,15 +3,34 @@
 import inspect
 import re
 from argparse import Action
+from collections.abc import Iterator
+from importlib import import_module
 
-from surface import HEADER, ROOT, commands, parameters, python_names, title
+from surface import HEADER, ROOT, commands, title
+from tierfed.job import Job
+from tierfed_broker import Status
 
+PACKAGES = (
+    "tierfed",
+    "tierfed.data",
+    "tierfed_export",
+    "tierfed_emulator",
+    "tierfed_broker",
+    "tierfed_broker.orders",
+    "tierfed_agent",
+    "tierfed_release",
+)
+INTERNAL = re.compile(
+    r"(Bundle\.(graph|is_in|for_group)|Site\.(exists|roll|gateway|issue|admit|withdraw)|Dataset\.(empty|join)"
+    r"|SampleStore\.(revision|expect|read)|LinuxHardware\.\w+|Options.*)$"
+)
+"""Names that the page leaves out. The packages need these of each other, and nobody else should."""
 PAGE = ROOT / "docs/reference.md"
 INTRODUCTION = """# Reference
 
 `python scripts/reference.py` writes this page from the code. See also [the job file](job.md),
-[the protocol](protocol.md), [status](fleet.md#status) and [the HTTP API](dashboard.md#api). Later releases keep all of
-these working. Any Python name that is not on this page is internal.
+[the protocol](protocol.md), [status](fleet.md#status) and [the HTTP API](dashboard.md#api). Later releases keep what
+the guides show working. A Python name that is neither on this page nor in a guide is internal.
 
 | Word | Means |
 |---|---|
@@ -26,9 +45,36 @@ these working. Any Python name that is not on this page is internal.
 """
 
 
+def python_names() -> Iterator[tuple[str, object]]:
+    """Yield each package's `__all__`, and the public members of its classes. A job's keys have their own page."""
+    return ((name, value) for name, value in _all_names() if not INTERNAL.search(name))
+
+
+def _all_names() -> Iterator[tuple[str, object]]:
+    for package in map(import_module, PACKAGES):
+        for name in package.__all__:
+            value = getattr(package, name)
+            yield f"{package.__name__}.{name}", value
+            if inspect.isclass(value) and value not in (Job, Status):
+                for member, found in vars(value).items():
+                    if not member.startswith("_") and (inspect.isroutine(found) or isinstance(found, property)):
+                        yield f"{package.__name__}.{name}.{member}", getattr(value, member)
+
+
+def parameters(value: object) -> list[inspect.Parameter] | None:
+    """Return a callable's parameters, or None for what users do not call."""
+    if not callable(value) or value in (Job, Status) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return None
+    if getattr(value, "_is_protocol", False):
+        return None
+    return [parameter for parameter in inspect.signature(value).parameters.values() if parameter.name != "self"]
+
+
 def argument(action: Action) -> str:
     value = action.metavar or ("{" + ",".join(action.choices) + "}" if action.choices else action.dest.upper())
-    values = list(value) if isinstance(value, tuple) else [value] * (action.nargs != 0)
+    values = list(value) if isinstance(value, tuple) else [value]
+    if action.nargs == 0:
+        values = []
     name = " ".join([", ".join(action.option_strings), *values]).strip()
     meaning = (action.help or "") % (vars(action) | {"choices": ", ".join(map(str, action.choices or ()))})
     return f"| `{name}` | {meaning[:1].upper()}{meaning[1:]} |"
@@ -37,9 +83,11 @@ def argument(action: Action) -> str:
 def signature(name: str, value: object) -> str:
     if (given := parameters(value)) is None:
         return name
-    shown = [one.replace(annotation=one.empty) for one in given]
+    shown = [parameter.replace(annotation=parameter.empty) for parameter in given]
     plain = (type(None), bool, int, float, str, tuple, type)
-    shown = [one if isinstance(one.default, plain) else one.replace(default=...) for one in shown]
+    shown = [
+        parameter if isinstance(parameter.default, plain) else parameter.replace(default=...) for parameter in shown
+    ]
     return name + str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
@@ -48,7 +96,7 @@ def summary(value: object) -> str:
     if inspect.isclass(value) and inspect.isfunction(vars(value).get("__init__")):
         own.append(value.__init__.__doc__)
     texts = (
-        inspect.cleandoc(one) for one in own if one and not isinstance(value, dict) and not re.match(r"\w+\(", one)
+        inspect.cleandoc(text) for text in own if text and not isinstance(value, dict) and not re.match(r"\w+\(", text)
     )
     return " ".join(" ".join(texts).split())
 
@@ -57,7 +105,8 @@ def page() -> str:
     lines = [INTRODUCTION, "## Commands\n"]
     for command, purpose, actions in commands():
         lines.append(f"### `{title(command)}`\n\n{purpose[0].upper()}{purpose[1:].rstrip('.')}.\n")
-        lines += ["| Argument | |\n|---|---|", *map(argument, actions), ""] * bool(actions)
+        if actions:
+            lines += ["| Argument | |\n|---|---|", *map(argument, actions), ""]
     lines.append("## Python\n\n| Name | |\n|---|---|")
     lines += [f"| `{signature(name, value)}` | {summary(value)} |" for name, value in python_names()]
     lines.append("\n## C\n\nSee also [Microcontrollers](microcontrollers.md).\n\n| Function | |\n|---|---|")

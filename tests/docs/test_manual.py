@@ -27,10 +27,33 @@ def anchors(page):
 
 
 def test_nothing_that_a_release_offered_is_gone():
-    """To extend the promise, add the output of scripts/surface.py to released.txt. Never take a line out."""
-    released = set(Path(__file__).with_name("released.txt").read_text().splitlines())
-    assert len(released) > 500
-    assert released - set(surface.surface()) == set()
+    """When a guide shows a new name, add its line to released.txt. Never take a line out."""
+    promises = surface.promises()
+    assert len(promises) > 800
+    assert [line for line in promises if not surface.is_kept(line)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "c void tf_stop(tf_client *client, int now);",
+        "command tierfed status --yaml",
+        "job round.lr",
+        "message up/task",
+        "message down/task.colour",
+        "python tierfed.nowhere.load_job",
+        "python tierfed.Site.open",
+        "python tierfed.load_job(file)",
+        "python tierfed.load_job(settings) at 0",
+        "python tierfed.load_job(*settings)",
+        "python tierfed.Site.enroll(sign_in) at 2",
+        "route /api/devices/ID/tasks",
+        "status devices.width",
+        "status rounds.seconds",
+    ],
+)
+def test_a_promise_that_the_code_does_not_keep_is_noticed(line):
+    assert not surface.is_kept(line)
 
 
 def test_the_reference_is_up_to_date():
@@ -45,12 +68,19 @@ def test_a_pages_commands_keys_imports_and_links_exist(page):
         for command in re.split(r"&&|;|[|&>]", re.sub(r"\s#.*", "", line)):
             if command.split()[:1] == ["tierfed"]:
                 given = parser.parse_args(shlex.split(command)[1:])
-                for key in (re.sub(r"\.\d+", "", one.partition("=")[0]) for one in getattr(given, "settings", ())):
+                for key in (
+                    re.sub(r"\.\d+", "", setting.partition("=")[0]) for setting in getattr(given, "settings", ())
+                ):
                     assert key in keys or key.startswith(("tiers.", "model.args.")), line
     for table in map(tomllib.loads, blocks(page, "toml")):
         for name, inner in table.items() if table.keys() & keys else ():
             entries = inner if isinstance(inner, list) else inner.values() if name == "groups" else [inner]
-            named = {f"{name}.{key}" for one in entries if isinstance(one, dict) and name != "tiers" for key in one}
+            named = {
+                f"{name}.{key}"
+                for table_keys in entries
+                if isinstance(table_keys, dict) and name != "tiers"
+                for key in table_keys
+            }
             assert {name, *named} <= keys
     for node in (node for block in blocks(page, "python") for node in ast.parse(block).body):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tierfed"):
