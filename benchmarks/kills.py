@@ -121,7 +121,7 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
             counts[kind] += 1
         wait_for(lambda: tend() or len(meddler.verdicts[True]) >= AGENTS)
         broker.close()
-        rounds = read_state(out / "state", model=False).status.rounds + 2
+        rounds = read_state(out / "state", model=False).record.rounds + 2
         broker.command = [*map(str, serve), *settings(f"rounds={rounds}", "forever=false"), "--exit-when-done"]
         broker.start()
         wait_for(lambda: tend() or broker.running.poll() == 0)
@@ -130,9 +130,9 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
 
 def audit(bundle: Path, out: Path, meddler: Meddler, rounds: int) -> Counter:
     state = read_state(out / "state")
-    assert (state.status.phase, state.status.rounds) == ("done", rounds)
+    assert (state.record.phase, state.record.rounds) == ("done", rounds)
     found = AGENTS * (state.weights - Bundle.load(bundle).weights["main"])
-    for name, device in state.status.devices.items():
+    for name, device in state.record.devices.items():
         with closing(AgentStore(out / name)) as store:
             kept = store.load()
         residual = kept.settled(bool(kept.pending) and kept.pending.result.task == device.last_used).residual

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 from tierfed.util.lazy import exports
 
 if TYPE_CHECKING:
+    from tierfed_broker.admin.client import read_status
     from tierfed_broker.admin.execute import control
     from tierfed_broker.broker import Broker
     from tierfed_broker.coordinator.options import Options
     from tierfed_broker.gateway.parent import Parent
     from tierfed_broker.models.folders import publish
     from tierfed_broker.selection.policies.pool import EligibleDevice, Pool
-    from tierfed_broker.state.database import read_status
     from tierfed_broker.status import Status
 
 __all__ = ["Broker", "EligibleDevice", "Options", "Parent", "Pool", "Status", "control", "publish", "read_status"]

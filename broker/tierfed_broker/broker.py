@@ -10,8 +10,6 @@ from typing import Self
 
 from tierfed.bundle import Bundle
 from tierfed.data import Dataset
-from tierfed.link.client import Inbox
-from tierfed.protocol.events import Tick
 from tierfed.util.atomic_write import write_atomically
 from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.admin.server import AdminServer
@@ -19,8 +17,8 @@ from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway, Progress
 from tierfed_broker.gateway.job_changes import describe
 from tierfed_broker.gateway.mqtt_driver import MqttDriver
-from tierfed_broker.methods.method import MethodAction
 from tierfed_broker.gateway.parent import Parent
+from tierfed_broker.methods.method import MethodAction
 from tierfed_broker.mqtt.packet_size import largest_chunk, wait_for_server
 from tierfed_broker.mqtt.setup import open_service
 from tierfed_broker.selection.policies.custom_loader import load_policy
@@ -77,7 +75,9 @@ class Broker:
             if (folder / DATABASE).exists():  # After a power cut, another MQTT server may be slower to start.
                 wait_for_server(service.server, service.topics)
             chunk = largest_chunk(service.server, service.topics)
-            self.gateway = stack.enter_context(closing(Gateway(bundle, folder, options, progress, chunk, outbox=replies.put)))
+            self.gateway = stack.enter_context(
+                closing(Gateway(bundle, folder, options, progress, chunk, outbox=replies.put))
+            )
             self._driver = MqttDriver(self.gateway, service.server, service.topics, service.admits)
             if selection and not (rules := self.gateway.bundle.job.round).has_own_policy:
                 unused = "The policy is not used while round.selection is %r; add --set round.selection=%s"

@@ -13,7 +13,7 @@ from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.job.loader import load_job
 from tierfed.scoring.metric import Metric
-from tierfed_broker.state.database import read_status
+from tierfed_broker.admin.client import read_status
 from tierfed_broker.status import RoundStatus, Status
 from tierfed_emulator.emulation import emulate, expected_origin
 from tierfed_emulator.formatting import duration, energy, percent

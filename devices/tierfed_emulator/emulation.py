@@ -24,6 +24,7 @@ from tierfed.protocol.topics import Topics
 from tierfed.util import time_of_day
 from tierfed.util.names import suggest
 from tierfed.util.sqlite import claim
+from tierfed_broker.admin.client import read_status
 from tierfed_broker.broker import ENDPOINTS, Broker
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.backups import remove_models
@@ -31,9 +32,10 @@ from tierfed_broker.gateway.gateway import Gateway, Progress
 from tierfed_broker.models.evaluation import Evaluator
 from tierfed_broker.models.folders import DEVICES, MODELS
 from tierfed_broker.selection.policies.custom import PolicyError
-from tierfed_broker.state.database import DATABASE, read_state, read_status, version_file
+from tierfed_broker.state.database import DATABASE, read_state, version_file
 from tierfed_broker.state.privacy_ledger_file import LEDGER
-from tierfed_broker.status import DeviceStatus, Status
+from tierfed_broker.state.records import DeviceRecord
+from tierfed_broker.status import Status
 from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.fleet import build_fleet, data_path
 from tierfed_emulator.runs.checkpoint import Checkpoints
@@ -116,7 +118,7 @@ def emulate(
         start = time_of_day.seconds_of(job.emulation.start)
         options = Options(
             wait_for=len(devices),
-            patience=3600 * job.emulation.patience if can_recover(job) else job.round.deadline,
+            timeout=3600 * job.emulation.patience if can_recover(job) else job.round.deadline,
             evaluate=None if test is None else Evaluator(bundle, test, test_path, workers),
             energy=lambda: _energy(devices),
             clock=lambda now: start + now,
@@ -132,7 +134,7 @@ def emulate(
             if transport == "virtual":
                 _run_virtually(bundle, out, options, devices, pool, progress)
             else:
-                _run_over_mqtt(bundle, out, replace(options, patience=REAL_TIME_TIMEOUT, clock=None), devices, progress)
+                _run_over_mqtt(bundle, out, replace(options, timeout=REAL_TIME_TIMEOUT, clock=None), devices, progress)
     if report:
         from tierfed_emulator.pages.report import write_report
 
@@ -249,11 +251,11 @@ def _run_virtually(
     pool: WorkerPool,
     progress: Progress | None,
 ) -> None:
-    with closing(Gateway(bundle, out, options, progress)) as gateway:
-        gateway.checkpoints = checkpoints = Checkpoints(out, devices, gateway.status)
+    checkpoints = Checkpoints(out, devices)
+    with closing(Gateway(bundle, out, options, progress, checkpoints=checkpoints)) as gateway:
         VirtualNetwork(gateway, devices, bundle.job.fault, pool, checkpoints.watch).run()
         for device in devices:
-            device.hardware.advance(gateway.status.seconds)
+            device.hardware.advance(gateway.record.seconds)
             checkpoints.watch(device)
         _add_what_was_spent(gateway, devices)
 
@@ -273,8 +275,8 @@ def _add_what_was_spent(gateway: Gateway, devices: Sequence[EmulatedDevice]) -> 
     """
     for device in devices:
         state = device.hardware.state
-        known = gateway.status.devices.setdefault(
-            device.id, DeviceStatus(online=False, reason="it never joined", reason_round=1)
+        known = gateway.record.devices.setdefault(
+            device.id, DeviceRecord(online=False, reason="it never joined", reason_round=1)
         )
         known.joules = state.joules
         known.battery_joules = state.battery_joules
@@ -287,7 +289,7 @@ def _remove_run(out: Path) -> None:
     """Remove what an earlier run wrote. The user's own files in that folder stay."""
     if (out / DATABASE).exists():
         with claim(out, "run"):
-            status = read_state(out, model=False).status
+            status = read_state(out, model=False).record
             for tier in status.tiers:
                 (out / MODELS / f"{tier}.onnx").unlink(missing_ok=True)
             for name in status.devices:

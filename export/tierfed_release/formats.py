@@ -198,7 +198,7 @@ class TierFormats:
 
     def _reference_for(self, x: Floats, made: Made | None = None) -> Reference:
         """Take the outputs of `made` on `x` as the reference, or by default those of the ONNX model."""
-        threshold = self.state.status.tiers[self.tier].score.threshold
+        threshold = self.state.record.tiers[self.tier].score.threshold
         return Reference.of(self.bundle.card.data, (made or self.make("onnx")).predict, x, threshold)
 
     @cached_property

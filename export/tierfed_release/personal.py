@@ -18,26 +18,26 @@ def of_device(bundle: Bundle, state: GatewayState, run: Path, device: Path | str
 
     `device` is an agent's state folder, or an id in an emulator's run.
     """
-    status = state.status
-    if not status.personal:
+    record = state.record
+    if not record.personal:
         raise UsageError(f"the models of {run} are not personal; leave out --device")
     if device is None:
         raise UsageError(
             "each device keeps its own model; pass --device with a copy of its --state, or its id in an emulator's run"
         )
-    is_emulated = str(device) in status.devices and (run / DEVICES).is_dir()
+    is_emulated = str(device) in record.devices and (run / DEVICES).is_dir()
     device_folder = run / DEVICES / device if is_emulated else Path(device)
     folder = device_folder / MODELS
     catalog = Catalog.load(folder)
-    if not (catalog and catalog.group in bundle.card.models and catalog.run == status.run):
+    if not (catalog and catalog.group in bundle.card.models and catalog.run == record.run):
         raise UsageError(f"{device} holds no personal model of this run; `tierfed status {run}` shows who has one")
     assert catalog.group
     (file,) = catalog.files
     constants = {tensor.name: tensor for tensor in onnx.load_from_string(file.read(folder)).graph.initializer}
     weights = onnx.numpy_helper.to_array(constants["weights"])
     norm = onnx.numpy_helper.to_array(constants["norm"]) if "norm" in constants else None
-    tier = structs.replace(status.tiers[file.tier], version=file.round, score=file.score)
+    tier = structs.replace(record.tiers[file.tier], version=file.round, score=file.score)
     own = replace(
-        state, status=structs.replace(status, tiers={file.tier: tier}), usable={file.tier: TierModel(weights, norm)}
+        state, record=structs.replace(record, tiers={file.tier: tier}), usable={file.tier: TierModel(weights, norm)}
     )
     return bundle.for_group(catalog.group), own

@@ -22,7 +22,7 @@ from tierfed.util.arrays import Floats
 from tierfed.util.lazy import install_line
 from tierfed.util.names import suggest
 from tierfed_broker.state.database import read_state
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 from tierfed_release import folder
 from tierfed_release.checks import MIN_SAMPLES, Unmade
 from tierfed_release.formats import TierFormats
@@ -58,27 +58,27 @@ def release(
     out = Path(out)
     wanted = _wanted(formats)
     state = read_state(run)
-    if state.served and (state.status.forever or state.status.phase in ("done", "failed")):
+    if state.served and (state.record.forever or state.record.phase in ("done", "failed")):
         state = state.as_written()
     bundle = Bundle.load(run / "bundle")
-    if state.status.personal or device:
+    if state.record.personal or device:
         bundle, state = of_device(bundle, state, run, device)
-    status = state.status
+    record = state.record
     tiers = [tier.name for tier in bundle.card.models[MAIN].tiers if tier.name in state.usable]
-    if not (tiers and status.rounds):
+    if not (tiers and record.rounds):
         raise UsageError(f"{run} has no trained model yet; see `tierfed status {run}`")
     if source is not None and not Path(source).is_dir():
         raise UsageError(f"{source} is not a folder; name the one that holds the job file")
     folder.check_destination(out, run, tiers, wanted)
     schema = bundle.card.data
-    test_data, scoring_note = read_test_data(test, status, schema)
+    test_data, scoring_note = read_test_data(test, record, schema)
     samples = None if calibrate is None else _calibration_samples(calibrate, schema)
     test_samples = None if test_data is None else _as_seen(test_data.x, schema)
 
-    notes = [scoring_note, *_run_notes(status, tiers)]
+    notes = [scoring_note, *_run_notes(record, tiers)]
     tier_formats = [format for format in wanted if format != "torch"]  # Only the widest tier gets a state dict.
     reason = "no device of this width or wider gave norm statistics"
-    lacking = [tier for tier in status.tiers if tier not in tiers]
+    lacking = [tier for tier in record.tiers if tier not in tiers]
     skipped = [Skipped(tier=tier, format=format, reason=reason) for tier in lacking for format in tier_formats]
     files: list[ModelFile] = []
     contents: dict[str, bytes] = {}
@@ -97,12 +97,12 @@ def release(
                 except Unmade as error:
                     skipped.append(Skipped(tier=tier, format=format, reason=str(error)))
                     continue
-                files += scored_entries(made, tier, format, status, schema, test_data)
+                files += scored_entries(made, tier, format, record, schema, test_data)
                 contents |= made.files
                 notes += made.notes
     if not files:
         raise RunError(f"nothing could be released: {skipped[-1].reason}")
-    folder.write(out, Catalog(run=status.run, data=schema, files=tuple(files)), contents)
+    folder.write(out, Catalog(run=record.run, data=schema, files=tuple(files)), contents)
     notes += int8_loss_notes(files)
     return Release(
         folder=str(out),
@@ -113,14 +113,14 @@ def release(
     )
 
 
-def _run_notes(status: Status, tiers: Sequence[str]) -> list[str]:
+def _run_notes(record: RunRecord, tiers: Sequence[str]) -> list[str]:
     """Warn that the run is not finished, or of each tier that the gateway holds back from devices."""
-    if status.phase != "done":
-        return [f"The run is not finished: these are its models after {status.rounds} rounds."]
-    if not status.versions:
+    if record.phase != "done":
+        return [f"The run is not finished: these are its models after {record.rounds} rounds."]
+    if not record.versions:
         return []
-    unpromoted = [tier for tier in tiers if status.tiers[tier].promoted is None]
-    return [f"The gateway does not hand out {tier}: {status.held_back(tier)}." for tier in unpromoted]
+    unpromoted = [tier for tier in tiers if record.tiers[tier].promoted is None]
+    return [f"The gateway does not hand out {tier}: {record.held_back(tier)}." for tier in unpromoted]
 
 
 def _wanted(formats: Sequence[str] | None) -> list[str]:

@@ -11,33 +11,33 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.scoring import Score, tally
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 from tierfed_release.formats import Made
 
 _NOTABLE_LOSS = 0.01
 
 
-def read_test_data(given: Path | str | None, status: Status, schema: Schema) -> tuple[Dataset | None, str]:
+def read_test_data(given: Path | str | None, record: RunRecord, schema: Schema) -> tuple[Dataset | None, str]:
     """Return the data on which to score, and a sentence that says where the scores come from."""
     path = given
-    if not path and status.test and Path(status.test).exists():
-        path = status.test
+    if not path and record.test and Path(record.test).exists():
+        path = record.test
     if path:
         data = read_data(path, schema)
         if not len(data):
             raise UsageError(f"{path} has no rows; add some, or leave out --test")
         return data, f"Each file was scored on {path}, which has {len(data):,} samples."
-    if all(tier.score == Score() for tier in status.tiers.values()):
+    if all(tier.score == Score() for tier in record.tiers.values()):
         return None, "There are no scores; pass --test to measure each file."
-    origin = f"the gateway's, on {status.test}, which is not here" if status.test else "the devices', on held-out data"
+    origin = f"the gateway's, on {record.test}, which is not here" if record.test else "the devices', on held-out data"
     return None, f"Scores are {origin}, for the files that agree with the ONNX model; pass --test to measure each."
 
 
 def scored_entries(
-    made: Made, tier: str, format: str, status: Status, schema: Schema, test: Dataset | None
+    made: Made, tier: str, format: str, record: RunRecord, schema: Schema, test: Dataset | None
 ) -> list[ModelFile]:
     """Make a catalog entry for each file of one format. The first holds the model, and so carries the score."""
-    known = status.tiers[tier]
+    known = record.tiers[tier]
     score = Score(threshold=known.score.threshold)
     scored_on: ScoredOn | None = None
     if test is not None:
@@ -47,7 +47,7 @@ def scored_entries(
             scored_on = "test"
     elif made.exact and known.score != Score() and known.scored in (None, known.version):
         score = known.score
-        scored_on = "gateway" if status.test else "devices"
+        scored_on = "gateway" if record.test else "devices"
     version = known.version or 0
     first, *others = (
         ModelFile(file=name, tier=tier, format=format, round=version, digest=digest(contents), size=len(contents))

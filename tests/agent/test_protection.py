@@ -22,7 +22,6 @@ from tierfed_agent.client.machine import Agent
 from tierfed_agent.storage.database import AgentStore, remembered_protection
 from tierfed_agent.storage.protection import Protection
 from tierfed_broker import read_status
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Switch
 
 FOUR = (fleet("board='pi4',count=4"), "round.devices=4", "rounds=40", "train.steps=1", "round.masked_rows=false")
@@ -37,7 +36,7 @@ TASK = Task(
 
 
 def switch(rig, *settings):
-    obey(rig.gateway, Switch(settings=list(settings)))
+    rig.order(Switch(settings=list(settings)))
     rig.sent.clear()
     rig._feed_gateway(Tick())
 

@@ -19,7 +19,6 @@ from tierfed_agent.storage.database import AgentStore
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
 from tierfed_broker import Broker
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Rollback, Switch
 
 QUICK = ("round.report_every=0.2", "round.devices=1", "slicing.finish=0", "rounds=2")
@@ -71,15 +70,15 @@ def test_a_bundle_that_the_data_does_not_fit_costs_a_device_nothing(toy, project
         held = {path.name: path.read_bytes() for path in (tmp_path / "d0/models").iterdir()}
 
         with broker.gateway.lock:
-            obey(broker.gateway, Switch(bundle=str(tmp_path / "wrong")))
-        wait_for(lambda: "data-0.npz" in (broker.desk.status().devices["d0"].reason or ""))
+            broker.order(Switch(bundle=str(tmp_path / "wrong")))
+        wait_for(lambda: "data-0.npz" in (broker.handle.status().devices["d0"].reason or ""))
         start(site, Device(url, "d1", tmp_path / "d1", project.shard(tmp_path, 1, 400)))
-        wait_for(lambda: broker.desk.status().devices.get("d1") and broker.desk.status().devices["d1"].model, 30)
+        wait_for(lambda: broker.handle.status().devices.get("d1") and broker.handle.status().devices["d1"].model, 30)
         assert {path.name: path.read_bytes() for path in (tmp_path / "d0/models").iterdir()} == held
 
         with broker.gateway.lock:
-            obey(broker.gateway, Switch(bundle=str(tmp_path / "right"), settings=["rounds=4"]))
-        wait_for(lambda: broker.desk.status().devices["d0"].updates == 4)
+            broker.order(Switch(bundle=str(tmp_path / "right"), settings=["rounds=4"]))
+        wait_for(lambda: broker.handle.status().devices["d0"].updates == 4)
         assert Predictor(tmp_path / "d0").model.round >= 2
         assert not running.done()
     assert caplog.text.count("d0 cannot train") == 1
@@ -99,7 +98,7 @@ def test_a_rollback_after_a_bad_row_is_outlasted_and_the_mended_data_is_noticed(
     device.reboot()
     rig.run_until(lambda: len(rig.status.versions) == 2)
     faults.append("log.csv, line 7: 'oops' is not a number")
-    obey(rig.gateway, Rollback(rig.status.versions[0].round))
+    rig.order(Rollback(rig.status.versions[0].round))
     rig._feed_gateway(Tick())
     status = rig.gateway.status
     rig.run_until(lambda: status.devices["pi4-0"].reason == faults[0])

@@ -24,7 +24,6 @@ from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Rollback, Switch
 from tierfed_broker.state.database import GatewayStore, read_state
 
@@ -55,8 +54,8 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
         monkeypatch.setattr(owner, name, lambda *given, real=real: (real(*given), copy())[0])
     rig.gateway._store._database.set_trace_callback(lambda sql: copy() if sql == "COMMIT" else None)
     rig.run_until(lambda: rig.status.versions[-1].round == 6)
-    obey(rig.gateway, Rollback())
-    obey(rig.gateway, Switch(settings=("train.lr=0.01",)))
+    rig.order(Rollback())
+    rig.order(Switch(settings=("train.lr=0.01",)))
     monkeypatch.undo()
     assert len(copies) > 40
     for folder, confirmed in copies[:40] + copies[40::5] + copies[-6:]:
@@ -95,7 +94,7 @@ def test_a_full_disk_is_named_confirms_nothing_and_leaves_the_last_round(rig):
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
         signal.signal(signal.SIGXFSZ, handler)
     assert len(rig.messages("verdict")) == verdicts
-    assert read_state(folder).status.rounds == 4 and np.array_equal(read_state(folder).weights, weights)
+    assert read_state(folder).record.rounds == 4 and np.array_equal(read_state(folder).weights, weights)
 
 
 DAMAGE = {
@@ -120,7 +119,7 @@ def test_a_damaged_database_is_named_with_a_remedy_that_works(rig, damage):
     assert (folder / "models/large.onnx").read_bytes() == model
     shutil.copy(version, path)
     with closing(Gateway(rig.bundle, folder, Options())) as gateway:
-        assert np.array_equal(gateway.coordinator.state.weights, rig.state.weights)
+        assert np.array_equal(gateway.state.weights, rig.state.weights)
         assert (gateway.status.rounds, gateway.status.rounds_planned) == (4, 6)
 
 

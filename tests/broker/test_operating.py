@@ -15,7 +15,6 @@ from tierfed.protocol.events import Tick
 from tierfed_broker import control, read_status
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Backup, Exclude, Include, Pause, Resume, Rollback, Switch
 from tierfed_broker.state.database import read_state
 from tierfed_broker.status import RoundStatus
@@ -27,7 +26,7 @@ FOREVER = (fleet("board='pi4',count=3"), "forever=true", "rounds=3", "slicing.fi
 
 
 def order(rig, order):
-    said = obey(rig.gateway, order)
+    said = rig.order(order)
     rig._feed_gateway(Tick())
     return said
 
@@ -94,7 +93,7 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
     rig.run_until(lambda: device.state.run == rig.status.token)
     assert not len(device.state.residual.values)
     rig.run_until(lambda: rig.status.rounds == 8)
-    catalog = rig.gateway.coordinator.handout.blobs[rig.status.devices["pi4-0"].report.models]
+    catalog = rig.gateway.coordinator.messaging.distributor.blobs[rig.status.devices["pi4-0"].report.models]
     assert b'"round":3' in catalog and "withdrawn" in rig.status.versions[1].tiers["large"].held_back
 
 

@@ -108,7 +108,7 @@ def test_an_emulation_resumes_once_its_policy_is_mended(toy, tmp_path, monkeypat
 def test_a_real_gateway_shows_the_fault_and_tries_again(toy, tmp_path, caplog, mode):
     body = "assert pool.round < 2 or pool.hour > 0.05, 'too early'", "return pool.devices"
     bundle = toy.bundle(*write(tmp_path, *body), f"server.mode={mode}")
-    options = Options(policy=load_policy(bundle.job.round.selection), patience=inf, clock=float)
+    options = Options(policy=load_policy(bundle.job.round.selection), timeout=inf, clock=float)
     with closing(Gateway(bundle, tmp_path / "run", options)) as gateway:
         network = VirtualNetwork(gateway, build_fleet(bundle.job, toy.train, BOARDS), ())
         while "too early" not in (gateway.status.note or ""):
@@ -163,8 +163,8 @@ def test_no_bundle_or_order_makes_a_gateway_load_code(toy, tmp_path):
     with Broker(toy.bundle(own), state, listen="127.0.0.1:0", selection=own.partition("=")[2]) as broker:
         for order in (Switch(settings=(other,)), Switch(str(trap / "bundle"))):
             with pytest.raises(UsageError, match=r"it was started with policy\.py:rank"):
-                broker.desk.order(order)
-        broker.desk.order(Switch(settings=("round.selection=random",)))
-        broker.desk.order(Switch(settings=(f"round.selection={trap / 'policy.py'}:rank",)))  # The loaded one serves.
+                broker.handle.order(order)
+        broker.handle.order(Switch(settings=("round.selection=random",)))
+        broker.handle.order(Switch(settings=(f"round.selection={trap / 'policy.py'}:rank",)))  # The loaded one serves.
     assert control(state, Pause()) == "Paused"
     assert not (trap / "ran").exists()

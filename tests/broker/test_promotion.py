@@ -17,7 +17,6 @@ from tierfed.errors import UsageError
 from tierfed.scoring import Score
 from tierfed.util.onnx_session import Session
 from tierfed_broker.cli.status_table import print_status
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.models.evaluation import Evaluator
 from tierfed_broker.models.promotion import Promotion
 from tierfed_broker.orders import Promote, Rollback
@@ -33,7 +32,7 @@ def verdicts(toy, *scores):
     bundle = toy.bundle()
     state = first_state(bundle.job, bundle.card, bundle.weights, "run")
     state.usable["large"] = TierModel(state.weights, None)
-    tier = state.status.tiers["large"]
+    tier = state.record.tiers["large"]
     for tier.version, tier.score in enumerate(scores, 1):
         tier.scored = tier.version
         yield Promotion(state, bundle.job, bundle.card, None).consider_all()["large"].held_back
@@ -118,20 +117,20 @@ def test_an_order_promotes_a_model_that_was_held_back_and_it_can_be_rolled_back_
     rig = Rig(toy, tmp_path, THREE, "forever=true", "rounds=2", "slicing.finish=0")
     with closing(rig.gateway):
         with pytest.raises(UsageError, match="no version yet"):
-            obey(rig.gateway, Promote())
+            rig.order(Promote())
         rig.run_until(lambda: rig.status.versions)
         for device in rig.devices.values():
             object.__setattr__(device.worker, "trainer", lambda context: _tampered(-2, context))
         rig.run_until(lambda: rig.status.rounds == 5)
         held_back = rig.status.versions[-1].tiers["large"]
         assert held_back.held_back and rig.status.tiers["large"].promoted == 2
-        assert obey(rig.gateway, Promote("large")) == "Promoted large of round 4"
+        assert rig.order(Promote("large")) == "Promoted large of round 4"
         files = Catalog.load(tmp_path / "models").files
         assert [file.round for file in files] == [4, 2] and files[0].score.brief() == held_back.score
         (logits,) = Session(files[0].read(tmp_path / "models")).run({"x": toy.test.x})
         assert np.mean(logits.argmax(1) == toy.test.y) == pytest.approx(held_back.score.accuracy)
-        obey(rig.gateway, Rollback(2))
-        obey(rig.gateway, Rollback(4))
+        rig.order(Rollback(2))
+        rig.order(Rollback(4))
         assert Catalog.load(tmp_path / "models").files == files
 
 

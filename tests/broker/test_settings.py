@@ -20,7 +20,6 @@ from tierfed.protocol.events import Packet, Tick
 from tierfed.protocol.messages import Report
 from tierfed_broker import Options, control, publish, read_status
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Backup, Exclude, Rollback, Switch
 from tierfed_broker.state.database import read_state
 from tierfed_release import release
@@ -103,7 +102,7 @@ def test_a_kept_setting_that_a_bundle_cannot_take_is_named_and_nothing_changes(t
 def test_settings_outlive_a_restored_version_and_a_damaged_bundle(toy, tmp_path):
     rig = Rig(toy, tmp_path, *FOREVER)
     rig.run_until(lambda: rig.status.versions)
-    obey(rig.gateway, Switch(settings=("train.lr=0.3",)))
+    rig.order(Switch(settings=("train.lr=0.3",)))
     rig.gateway.close()
     shutil.copy(next((tmp_path / "versions").iterdir()), tmp_path / "gateway.db")
     assert start(rig.bundle, tmp_path)[0].train.lr == 0.3
@@ -158,7 +157,7 @@ def rig(toy, tmp_path):
 
 
 def order(rig, given):
-    said = obey(rig.gateway, given)
+    said = rig.order(given)
     rig._feed_gateway(Tick())
     return said
 

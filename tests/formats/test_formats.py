@@ -27,7 +27,7 @@ def test_all_of_it_is_there(stored):
     folder, expected = stored
     state = read_state(folder / "state")
     assert {name: abs(array).sum() for name, array in state.arrays().items()} == pytest.approx(expected["arrays"])
-    status = state.status
+    status = state.record
     assert (status.rounds, len(status.history), [version.round for version in status.versions]) == (5, 5, [2, 4])
     assert {name: device.updates for name, device in status.devices.items()} == {"a": 5, "b": 5}
     with closing(AgentStore(folder / "device")) as store:

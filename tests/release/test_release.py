@@ -176,8 +176,8 @@ def test_a_predictor_takes_any_tier_and_format(released, project):
 
 def test_without_test_data_only_agreeing_files_get_the_devices_score(copy, project, tmp_path):
     with editing(copy) as state:
-        state.status.test = None
-        state.status.tiers["small"].promoted_score = Score(accuracy=0.625)
+        state.record.test = None
+        state.record.tiers["small"].promoted_score = Score(accuracy=0.625)
         state.served = state.usable = {"small": state.served["small"]}
     done = release(copy, tmp_path / "out", formats=["onnx", "tflite", "tflite-int8"])
     found = {file.file: (file.score.accuracy, file.scored_on) for file in done.files}
@@ -204,7 +204,7 @@ def test_a_release_replaces_only_an_earlier_one(released, copy, tmp_path):
     release(copy, out, formats=["onnx"])
     assert len(Catalog.load(out).files) == len(Catalog.load(released).files) - 1
     with editing(copy) as state:
-        state.status.run = "another"
+        state.record.run = "another"
     release(copy, out, formats=["onnx"])
     left = {"models.json", "notes.txt", "small.h", *(f"{tier}.onnx" for tier in TIERS)}
     assert {path.name for path in out.iterdir()} == left

@@ -14,7 +14,6 @@ from tierfed.boards import BOARDS
 from tierfed.data import Dataset, infer_schema
 from tierfed.protocol import messages
 from tierfed_broker.cli.status_table import print_status
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.orders import Include
 from tierfed_emulator import emulate
 from tierfed_emulator.fleet import build_fleet
@@ -134,7 +133,7 @@ def test_a_device_returns_once_it_is_mended_or_an_order_says_that_it_is_only_dif
     object.__setattr__(
         rig.devices["pi4-0"].worker.data, "data", Dataset(faulty.x / np.float32([[1024], [1]]), faulty.y)
     )
-    assert "counts in full" in obey(rig.gateway, Include("pi4-1"))
+    assert "counts in full" in rig.order(Include("pi4-1"))
     status = rig.finish()
     assert status.devices["pi4-0"].suspect is None
     assert [status.devices[name].updates for name in ("pi4-0", "pi4-1", "pi4-2")] == [4, 12, 14]

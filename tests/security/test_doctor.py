@@ -31,7 +31,7 @@ def test_a_round_trip_leaves_the_running_agent_alone(either, project, tmp_path, 
     ada = either.enroll("ada", sign_in).credentials.path
     data = project.shard(tmp_path, 0)
     either.run(Device(None, None, tmp_path / "ada", data, credentials=ada))
-    wait_for(lambda: "ada" in broker.desk.status().devices)
+    wait_for(lambda: "ada" in broker.handle.status().devices)
     run = command("doctor", "--data", data, "--state", tmp_path / "ada", "--json", TIERFED_CREDENTIALS=str(ada))
     found = json.loads(run.stdout)
     assert (run.returncode, found["ok"], [stage["stage"] for stage in found["stages"]]) == (0, True, STAGES)
@@ -39,7 +39,7 @@ def test_a_round_trip_leaves_the_running_agent_alone(either, project, tmp_path, 
     measured = profile(project.folder / "bundle", find_board("pi4"), seconds=0.05, credentials=ada)
     assert measured.sources["link"].startswith("measured")
     assert list(doctor(credentials=either.enroll("bob").credentials.path))[-1].ok
-    status = broker.desk.status()
+    status = broker.handle.status()
     assert (list(status.devices), status.devices["ada"].online, status.refused) == (["ada"], True, 0)
     assert "Lost" not in caplog.text and "ignored" not in caplog.text
 

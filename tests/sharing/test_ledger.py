@@ -14,7 +14,6 @@ from support.virtual import Rig, run
 from tierfed import UsageError
 from tierfed_broker import Options, control, read_status
 from tierfed_broker.gateway.gateway import Gateway
-from tierfed_broker.gateway.operations import obey
 from tierfed_broker.methods.dp.accountant import epsilon
 from tierfed_broker.methods.dp.budget import Budget
 from tierfed_broker.orders import Backup, Exclude, Rollback, Spent, Switch
@@ -32,7 +31,7 @@ def spend(toy, folder, *keys):
     """Spend the whole budget, with a backup after the second round."""
     rig = Rig(toy, folder, *JOB, *keys)
     rig.run_until(lambda: rig.status.versions)
-    obey(rig.gateway, Backup(str(folder.with_name("backup"))))
+    rig.order(Backup(str(folder.with_name("backup"))))
     status = rig.finish()
     assert status.note == "the privacy budget is spent" and status.rounds > 4
     return status
@@ -83,7 +82,7 @@ def test_a_run_that_is_switched_back_to_pays_for_the_one_between(toy, tmp_path):
     rig = Rig(toy, tmp_path / "state", *JOB)
     rig.run_until(lambda: rig.status.versions)
     rig.bundle.save(tmp_path / "first")
-    obey(rig.gateway, Switch(other_model(toy, tmp_path / "other", *JOB)))
+    rig.order(Switch(other_model(toy, tmp_path / "other", *JOB)))
     rig.gateway.close()
     between = Rig(toy, tmp_path / "state", *JOB)
     between.run_until(lambda: between.status.rounds == 3)

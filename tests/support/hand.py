@@ -7,7 +7,9 @@ from tierfed.digests import digest
 from tierfed.protocol import messages, upload
 from tierfed.protocol.events import Packet, Tick
 from tierfed.protocol.messages import Chunk, Report, Result
-from tierfed_broker.coordinator.machine import Coordinator, Options
+from tierfed_broker.coordinator.machine import Coordinator
+from tierfed_broker.coordinator.options import Options
+from tierfed_broker.methods.assembly import assemble
 from tierfed_broker.state.gateway_state import first_state
 
 
@@ -15,11 +17,11 @@ class Hand:
     def __init__(self, project, *settings, devices=("a",)):
         bundle = project.bundle(f"round.devices={len(devices)}", "compress.density=1", "compress.bits=32", *settings)
         self.state = first_state(bundle.job, bundle.card, bundle.weights, "run")
-        self.status = self.state.status
+        self.status = self.state.record
         self.first = self.state.weights.copy()
         self.now = 0.0
         self.actions = []
-        self.coordinator = Coordinator(bundle.job, bundle.card, bundle.graphs, self.state, Options(), 65536)
+        self.coordinator = Coordinator(assemble(bundle, self.state, None), bundle.graphs, Options(), 65536)
         self.change = np.full(len(self.first), 0.5, np.float32)
         for device in devices:
             self.say(device, Report(run="run", samples=10))

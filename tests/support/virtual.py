@@ -2,6 +2,7 @@
 
 from tierfed.boards import BOARDS
 from tierfed.protocol import messages
+from tierfed.protocol.events import Tick
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.models.evaluation import Evaluator
@@ -23,14 +24,31 @@ class Rig(VirtualNetwork):
         members = devices or build_fleet(bundle.job, project.train, boards)
         start = members[0].hardware.start
         evaluate = Evaluator(bundle, project.test) if test else None
-        options = Options(wait_for=len(members), patience=patience, evaluate=evaluate, clock=lambda now: start + now)
+        options = Options(wait_for=len(members), timeout=patience, evaluate=evaluate, clock=lambda now: start + now)
         self.gateway = Gateway(bundle, folder, options, chunk=chunk)
-        self.status = self.gateway.status
-        self.state = self.gateway.coordinator.state
         self.devices = {device.id: device for device in members}
         self.sent = []
         self.copies = lambda packet, up: [packet]
         super().__init__(self.gateway, members, bundle.job.fault)
+
+    @property
+    def status(self):
+        return self.gateway.status
+
+    @property
+    def record(self):
+        return self.gateway.record
+
+    @property
+    def state(self):
+        return self.gateway.state
+
+    def order(self, order):
+        said, packets = self.gateway.execute(order, self.now)
+        for packet in packets:
+            self.transmit(packet, False)
+        self._feed_gateway(Tick())
+        return said
 
     def transmit(self, packet, up):
         self.sent.append((packet, up))

@@ -72,7 +72,10 @@ def test_each_device_gets_its_own_tier_over_a_lossy_link_unless_its_battery_is_l
     rig.copies = lambda packet, up: [packet] * (rng.choice(3, p=[0.15, 0.7, 0.15]) if packet.kind == "chunk" else 1)
     status = rig.finish()
     assert [device.model for _, device in sorted(status.devices.items())] == ["large", "small", None]
-    offered = [Offered.decode(rig.gateway.coordinator.handout.blobs[offer.catalog]) for offer in rig.messages("offer")]
+    offered = [
+        Offered.decode(rig.gateway.coordinator.messaging.distributor.blobs[offer.catalog])
+        for offer in rig.messages("offer")
+    ]
     rests = {catalog.parts[file.digest].rest.digest: file.tier for catalog in offered for file in catalog.files}
     pulled = [{rests.get(pull.blob) for pull in rig.messages("pull", name)} - {None} for name in rig.devices]
     assert pulled == [{"large"}, {"small"}, set()]

@@ -162,7 +162,7 @@ def real(stack, project, tmp_path):
     run(stack.enter_context(broker))
     for index in range(2):
         run(Device(broker.endpoints["mqtt"], f"d{index}", tmp_path / f"d{index}", project.shard(tmp_path, index)))
-    web = Client(broker.endpoints["http"], broker.desk)
+    web = Client(broker.endpoints["http"], broker.handle)
     web.wait_for(lambda status: len(status.versions) >= 3)
     assert web.order("pause").status == 200
     web.wait_for(lambda status: status.phase == "paused")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
+from tierfed.errors import RunError, UsageError
+from tierfed.util.sqlite import is_claimed
 from tierfed_broker.state.database import read_state
 from tierfed_broker.state.snapshot import running_status, stopped_status
 from tierfed_broker.status import Status
-from tierfed.errors import RunError, UsageError
-from tierfed.util.sqlite import is_claimed
 
 FILE = "control"
 TIMEOUT = 120.0
@@ -22,7 +22,7 @@ FAILED = b"1"
 
 
 def ask(folder: Path, request: bytes) -> str | None:
-    """Send a request, and return the answer, or None if no broker listens there. An empty request asks for the status."""
+    """Return the answer to a request, or None if no broker listens there. An empty request asks for the status."""
     try:
         port, secret = (folder / FILE).read_bytes().split()
         if not is_claimed(folder):

@@ -26,7 +26,9 @@ OPPOSED = -0.1
 
 
 class TrimmedMean(PartitionedAverage):
-    def __init__(self, model: Model, weights: Floats, sent: Floats, settings: ServerTable, devices: Mapping[str, DeviceRecord]) -> None:
+    def __init__(
+        self, model: Model, weights: Floats, sent: Floats, settings: ServerTable, devices: Mapping[str, DeviceRecord]
+    ) -> None:
         super().__init__(model, weights, sent=sent)
         self._devices = devices
         self._trim = 0.5 if settings.rule == "median" else settings.trim

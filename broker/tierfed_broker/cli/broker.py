@@ -50,11 +50,11 @@ def _init_or_serve(parser: ArgumentParser, given: Namespace) -> None:
 
 def _broker(given: Namespace) -> None:
     with needs_extra("broker"):
+        from tierfed_broker.admin.client import read_status
         from tierfed_broker.broker import Broker
         from tierfed_broker.cli.status_table import ProgressLines, print_status
         from tierfed_broker.coordinator.options import Options
         from tierfed_broker.gateway.parent import Parent
-        from tierfed_broker.state.database import read_status
 
     url = given.parent or os.environ.get("TIERFED_PARENT")
     parent = None

@@ -42,7 +42,7 @@ def _control(given: Namespace) -> None:
     import msgspec
 
     with needs_extra("broker"):
-        from tierfed_broker.admin.server import control
+        from tierfed_broker.admin.execute import control
         from tierfed_broker.orders import Order
 
     keys = {key: value for key, value in vars(given).items() if key not in ("state", "run")}
@@ -57,8 +57,8 @@ def status(parser: ArgumentParser) -> Command:
 
 
 def _status(given: Namespace) -> None:
+    from tierfed_broker.admin.client import read_status
     from tierfed_broker.cli.status_table import print_status
-    from tierfed_broker.state.database import read_status
 
     found = read_status(given.folder)
     if given.json:

@@ -11,7 +11,6 @@ from rich.table import Table
 
 from tierfed.scoring import Score
 from tierfed.scoring.figures import HEADINGS, class_rows, figures
-from tierfed.screening.findings import Severity
 from tierfed_broker.gateway.job_changes import describe
 from tierfed_broker.state.privacy_ledger_file import how_to_recover
 from tierfed_broker.status import DeviceStatus, Forecast, Status, TierStatus

@@ -105,7 +105,9 @@ class Dispatcher:
             chunk=chunk_for(member.known.estimate.link, self._chunk),
         )
 
-    def _plain_task(self, round: Round, member: Candidate, submodel: Submodel, payload: WeightPayload, now: float) -> Task:
+    def _plain_task(
+        self, round: Round, member: Candidate, submodel: Submodel, payload: WeightPayload, now: float
+    ) -> Task:
         """Return what every task says, whatever its stage."""
         self._tasks_given += 1
         tier = member.plan.tier
@@ -146,7 +148,9 @@ class Dispatcher:
                 estimate.joules_per_step = member.load.step_operations * estimate.joules_per_operation
         if task.has_exchanges:
             pushes = not member.report.runs_tables  # The C client takes only what it has pulled.
-            assignment.conversation = Conversation(task.id, assignment.chunk, partial(self._send, member.device), pushes)
+            assignment.conversation = Conversation(
+                task.id, assignment.chunk, partial(self._send, member.device), pushes
+            )
         if round.stage.trains:
             self._registry.trains(member.device, task)
             count_task(self._context, assignment, round.stage)

@@ -9,7 +9,19 @@ from tierfed.errors import ProtocolError
 from tierfed.protocol import messages
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import (
-    Chunk, Decline, Done, Hello, Message, Note, Offline, Ping, Pong, Pull, Report, Result, Verdict,
+    Chunk,
+    Decline,
+    Done,
+    Hello,
+    Message,
+    Note,
+    Offline,
+    Ping,
+    Pong,
+    Pull,
+    Report,
+    Result,
+    Verdict,
 )
 from tierfed.protocol.transfer import serve
 from tierfed_broker.methods.assembly import Setup

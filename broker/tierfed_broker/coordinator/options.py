@@ -17,7 +17,7 @@ class Options:
     wait_for: int | None = None
     """Round 1 waits for this many devices to join, in place of a full cohort."""
     timeout: float = inf
-    """The seconds without enough eligible devices after which the job fails. If finite, repeated failures end it too."""
+    """The seconds without enough eligible devices after which the job fails. If finite, so do failed rounds."""
     evaluate: Evaluate | None = None
     test: Dataset | Path | str | None = None
     """In place of `evaluate`: data on which the tiers of whichever bundle runs are scored."""

@@ -258,7 +258,9 @@ class RoundScheduler:
         job = self._job
         rng = np.random.default_rng([job.seed, self._record.rounds + stage.closing, self.failures, tasks_out])
         sketches = self._context.sketches
-        selection = SelectionContext(candidates, cohort_size, job, self._record.history, rng, sketches, rate, self._reorder)
+        selection = SelectionContext(
+            candidates, cohort_size, job, self._record.history, rng, sketches, rate, self._reorder
+        )
         cohort = stage.draw(selection, self._context)
         if stage.is_numbered:
             for member in cohort:

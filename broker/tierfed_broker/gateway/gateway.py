@@ -73,6 +73,7 @@ class Gateway:
         self._checkpoints = checkpoints
         self._outbox = outbox
         self._now = 0.0
+        self._written_models: Catalog | None = None
         self.run = RunFolder(folder, bundle, options.settings, options.run)
         try:
             self._start()
@@ -197,6 +198,6 @@ class Gateway:
         self.coordinator: Coordinator = Coordinator(setup, self.bundle.graphs, options, self._chunk)
         record.joules, record.battery_joules = options.energy()
         self.run.install()  # Task ids hold the count of starts, and must never repeat.
-        self._written_models: Catalog | None = self.run.write_models()
+        self._written_models = self.run.write_models()
         self._model_folders = ModelFolders(self.folder, record.run)
         self.show_progress()

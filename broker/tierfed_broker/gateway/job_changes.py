@@ -8,8 +8,8 @@ from tierfed.bundle import OPEN_TO_CHANGE, Bundle
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.job.loader import covers, key_of, latest
-from tierfed_broker.status.settings import Change
 from tierfed_broker.state.records import RunRecord
+from tierfed_broker.status.settings import Change
 
 MOST_CHANGES = 100
 _EMULATOR_ONLY = {"emulation", "fleet", "fault"}

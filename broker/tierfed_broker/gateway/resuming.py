@@ -10,8 +10,8 @@ from tierfed.job.loader import latest
 from tierfed_broker.gateway.backups import BUNDLE
 from tierfed_broker.gateway.job_changes import carry_over, new_in_command, record_changes, settings_between
 from tierfed_broker.state.gateway_state import first_state
-from tierfed_broker.status.settings import Change
 from tierfed_broker.state.records import RunRecord
+from tierfed_broker.status.settings import Change
 
 
 def model_of(bundle: Bundle) -> str:
@@ -28,7 +28,9 @@ def remember_command(record: RunRecord, given: Bundle | None, settings: Sequence
         record.settings.at_start = latest(settings)
 
 
-def resume(folder: Path, record: RunRecord, given: Bundle | None, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
+def resume(
+    folder: Path, record: RunRecord, given: Bundle | None, settings: Sequence[str]
+) -> tuple[Bundle, list[Change]]:
     """Change only what differs from the broker's last command. All else stays as that, or an order, has left it."""
     if given is None:
         stored = Bundle.load(folder / BUNDLE)
@@ -41,7 +43,9 @@ def resume(folder: Path, record: RunRecord, given: Bundle | None, settings: Sequ
     return bundle, changes
 
 
-def _resume_with(folder: Path, record: RunRecord, given: Bundle, settings: Sequence[str]) -> tuple[Bundle, list[Change]]:
+def _resume_with(
+    folder: Path, record: RunRecord, given: Bundle, settings: Sequence[str]
+) -> tuple[Bundle, list[Change]]:
     exported = given.without_settings()
     is_same_model = model_of(given) == record.bundle
     is_same_bundle = record.launched == _fingerprint(exported)

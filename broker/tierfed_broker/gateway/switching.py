@@ -12,9 +12,9 @@ from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
 from tierfed.util.sqlite import is_claimed
 from tierfed_broker.gateway.backups import BUNDLE, EARLIER, back_up, bring_back_files, earlier_runs
-from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.gateway.job_changes import carry_over, describe, record_changes, without
 from tierfed_broker.gateway.resuming import model_of
+from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.orders import Switch
 from tierfed_broker.state.database import read_state
 from tierfed_broker.state.gateway_state import GatewayState

@@ -18,10 +18,8 @@ from tierfed.card import MAIN
 from tierfed.compression import codec
 from tierfed.digests import digest
 from tierfed.errors import UsageError
-from tierfed.link.client import Server
 from tierfed.protocol.events import Event, Packet
 from tierfed.protocol.messages import MAX_SAMPLES, Done, Ping, Report, Result, rounded
-from tierfed.protocol.topics import Topics
 from tierfed.util.names import check_id
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.machine import Action, Agent, Sleep
@@ -47,7 +45,7 @@ class Uplink:
     def __init__(
         self, gateway: Gateway, tell: Callable[[MethodEvent], None], replies: SimpleQueue[MethodAction], parent: Parent
     ) -> None:
-        """`tell` queues an event for the gateway, whose answers come in `replies`. The parent is tried until `close`."""
+        """`tell` queues an event for the gateway, which answers in `replies`. The parent is tried until `close`."""
         try:
             self._connect = partial(AgentDriver, check_id(parent.id), parent.server, parent.topics)
             self._driver = self._connect()
@@ -178,7 +176,9 @@ class _FleetAgent(Agent):
         with self._gateway.lock:
             devices = () if self._gateway.record.paused else self._gateway.record.devices.values()
             self._counted = sum(
-                device.report.samples for device in devices if device.online and not (device.excluded or device.quarantine)
+                device.report.samples
+                for device in devices
+                if device.online and not (device.excluded or device.quarantine)
             )
         return range(self._counted)
 

@@ -1,4 +1,4 @@
-"""Asynchronous merging: FedBuff's buffer (Nguyen et al., 2022), and FedAsync's merge for each arrival (Xie et al., 2019).
+"""Asynchronous merging: FedBuff's buffer (Nguyen et al., 2022), and FedAsync's merge on arrival (Xie et al., 2019).
 
 A round is then one merge. Tasks that are still out go on into the next round, and each device that ends is replaced.
 """

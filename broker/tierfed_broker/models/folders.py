@@ -11,7 +11,7 @@ from tierfed.errors import UsageError
 from tierfed.model_folder import replace_models
 from tierfed.util.names import suggest
 from tierfed_broker.models.distribution import AvailableModels
-from tierfed_broker.state.database import read_status
+from tierfed_broker.state.database import read_state
 
 MODELS = "models"
 PUBLISHED = "published"
@@ -29,7 +29,7 @@ def publish(release: Path | str, state: Path | str, formats: Collection[str] = t
     catalog = Catalog.load(release)
     if catalog is None:
         raise UsageError(f"{release} is not a release; make one with `tierfed release {state} --out FOLDER`")
-    if catalog.run != read_status(state).run:
+    if catalog.run != read_state(state, model=False).record.run:
         raise UsageError(f"{release} comes from another run than the one in {state}; release that one")
     files = tuple(file for file in catalog.files if file.format in formats)
     if not files:

@@ -72,7 +72,9 @@ class Affording:
         with_graphs = load._replace(bytes=with_graphs.bytes)
         limits = [*means.values(), time] if job.compress.adapt else means.values()
         room = load.upload + min(allowance.spare_bytes(with_graphs) for allowance in limits)
-        return Candidate(name, self.device, widest.tier, plan, load, self.power, time.cost(load), report, room, model_name)
+        return Candidate(
+            name, self.device, widest.tier, plan, load, self.power, time.cost(load), report, room, model_name
+        )
 
     def _tiers_to_try(self, own: Tier) -> tuple[Tier, ...]:
         """Return the tiers that the device might run, widest first."""

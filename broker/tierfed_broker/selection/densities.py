@@ -6,8 +6,8 @@ from math import inf
 from statistics import fmean
 
 from tierfed.workload import sparser
-from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import fedcg
 
 

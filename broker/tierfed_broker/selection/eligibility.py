@@ -35,7 +35,7 @@ class EligibilityRule:
         return None
 
     def smaller_model(self, report: Report, demand: Demand) -> str | Ineligible | None:
-        """Name the card's model to try for a device that cannot hold any tier, or say why it must sit this stage out."""
+        """Name the card's model to try for a device that cannot hold any tier, or say why it must sit out."""
         return None
 
 

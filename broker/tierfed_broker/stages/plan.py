@@ -1,6 +1,6 @@
 """Which stage comes next. All of that follows from the saved record, so a restart picks up at the same stage.
 
-    score a checkpoint -> the job's rounds -> for each tier: fine-tune, calibrate, evaluate
+score a checkpoint -> the job's rounds -> for each tier: fine-tune, calibrate, evaluate
 """
 
 from dataclasses import dataclass, replace

@@ -13,7 +13,7 @@ import numpy as np
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import sync
-from tierfed.util.sqlite import cannot_save, check_whole, claim, is_claimed, open_database
+from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import LEDGER, LedgerFile
 from tierfed_broker.state.records import RunRecord

@@ -10,8 +10,8 @@ from msgspec import Struct
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import write_atomically
-from tierfed_broker.status.privacy_ledger import PrivacyLedger
 from tierfed_broker.state.records import DeviceRecord, RunRecord
+from tierfed_broker.status.privacy_ledger import PrivacyLedger
 
 FORMAT = 1
 LEDGER = "privacy-ledger.json"

@@ -7,6 +7,20 @@ from tierfed_broker.status.tiers import Candidacy, TierStatus, Version
 from tierfed_broker.status.traffic import Savings, Traffic
 
 __all__ = [
-    "Candidacy", "DeviceStatus", "Forecast", "OpenRound", "ParentStatus", "Phase", "RoundStatus", "Savings", "Scores",
-    "Status", "SuspicionEffect", "TaskState", "TaskStatus", "TierStatus", "Traffic", "Version",
+    "Candidacy",
+    "DeviceStatus",
+    "Forecast",
+    "OpenRound",
+    "ParentStatus",
+    "Phase",
+    "RoundStatus",
+    "Savings",
+    "Scores",
+    "Status",
+    "SuspicionEffect",
+    "TaskState",
+    "TaskStatus",
+    "TierStatus",
+    "Traffic",
+    "Version",
 ]

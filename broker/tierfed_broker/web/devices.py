@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from tierfed.screening.findings import Severity
 from tierfed_broker.cli.status_table import consequence, in_number_order
 from tierfed_broker.status import DeviceStatus, Status, TaskStatus
 

@@ -14,7 +14,7 @@ from tierfed.errors import UsageError
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
 from tierfed_broker.state.database import read_emulation
-from tierfed_broker.status import Status
+from tierfed_broker.state.records import RunRecord
 from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.physics.hardware import Condition
 
@@ -68,8 +68,7 @@ def read_saved(folder: Path) -> Saved | None:
 class Checkpoints:
     """Saves the fleet's state with the gateway's, so that an interrupted run can be resumed."""
 
-    def __init__(self, folder: Path, devices: Sequence[EmulatedDevice], status: Status) -> None:
-        """Put the devices back as the folder has them, if it does."""
+    def __init__(self, folder: Path, devices: Sequence[EmulatedDevice]) -> None:
         self._folder = folder
         self._devices = devices
         self._saved_at = time.monotonic()
@@ -78,11 +77,14 @@ class Checkpoints:
         batteries = [device.id for device in devices if device.entry.battery is not None]
         stride = max(1, ceil(len(batteries) / MOST_CURVES))
         self._curves = {name: Curve() for name in batteries[::stride]}
-        if saved := read_saved(folder):
+
+    def restore(self, record: RunRecord) -> None:
+        """Put the devices back as the folder has them, if it does."""
+        if saved := read_saved(self._folder):
             self._curves = saved.curves
-            for device in devices:
+            for device in self._devices:
                 device.hardware.state = saved.conditions[device.id]
-                device.state = AgentState(status.run, own=self._residual(device.id, "own"))
+                device.state = AgentState(record.run, own=self._residual(device.id, "own"))
                 device.recall = partial(self._residual, device.id)
 
     def watch(self, device: EmulatedDevice) -> None:
@@ -91,11 +93,11 @@ class Checkpoints:
         if state.charge is not None and device.id in self._curves:
             self._curves[device.id].add(state.seconds, state.charge)
 
-    def due(self, status: Status) -> bool:
+    def due(self, record: RunRecord) -> bool:
         """Say whether it is time to save."""
-        return status.phase in ("done", "failed") or time.monotonic() >= self._saved_at + SAVE_EVERY
+        return record.phase in ("done", "failed") or time.monotonic() >= self._saved_at + SAVE_EVERY
 
-    def rows(self, status: Status) -> Iterator[tuple[str, bytes]]:
+    def rows(self, record: RunRecord) -> Iterator[tuple[str, bytes]]:
         """Yield the records to save, each with its key.
 
         Residuals that the last save wrote also leave memory, which would otherwise fill as devices take turns.
@@ -104,7 +106,7 @@ class Checkpoints:
         self._written = {}
         for device in self._devices:
             state = device.state
-            if known := status.devices.get(device.id):
+            if known := record.devices.get(device.id):
                 state = state.settled(state.pending is not None and state.pending.result.task == known.last_used)
             if len(state.own.values) and state.own is not self._own.get(device.id):
                 self._own[device.id] = state.own

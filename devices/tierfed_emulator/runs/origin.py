@@ -13,8 +13,9 @@ from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.util.atomic_write import write_atomically
 from tierfed.util.record import Record
+from tierfed_broker.admin.client import read_status
 from tierfed_broker.gateway.backups import BUNDLE
-from tierfed_broker.state.database import DATABASE, read_status
+from tierfed_broker.state.database import DATABASE
 from tierfed_emulator.runs.exports import Exported, bundle_digest
 from tierfed_emulator.runs.inputs import POLICY, export_inputs, fleet_inputs
 

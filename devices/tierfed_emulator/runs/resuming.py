@@ -8,7 +8,7 @@ from typing import Any
 from tierfed.bundle import Bundle
 from tierfed.errors import UsageError
 from tierfed.job import Job
-from tierfed_broker.state.database import read_status
+from tierfed_broker.admin.client import read_status
 from tierfed_emulator.runs.checkpoint import read_saved
 from tierfed_emulator.runs.origin import Origin, read_origin, stored_bundle
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tierfed.job import Job
-from tierfed_broker.state.database import read_status
+from tierfed_broker.admin.client import read_status
 from tierfed_broker.status import Status
 from tierfed_emulator.runs.origin import Origin, read_origin, stored_bundle
 from tierfed_emulator.runs.resuming import changed_keys

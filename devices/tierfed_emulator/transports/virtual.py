@@ -46,7 +46,7 @@ class VirtualNetwork:
         watch: Callable[[EmulatedDevice], None] = lambda _: None,
     ) -> None:
         """Schedule every device's first connection. `watch` sees a device whenever something happens to it."""
-        self.clock = Clock(gateway.status.seconds)
+        self.clock = Clock(gateway.record.seconds)
         self._gateway = gateway
         self._pool = pool or WorkerPool()
         self._watch = watch
@@ -56,7 +56,7 @@ class VirtualNetwork:
         self._connections = dict.fromkeys(self._devices, 0)
         """Counts each device's connections and disconnections, so that it is odd while the device is connected."""
         self.clock.at(self.now, self._feed_gateway, Connected())
-        self._faults = FaultInjector(self, devices, faults, gateway.status.rounds)
+        self._faults = FaultInjector(self, devices, faults, gateway.record.rounds)
         for device in devices:
             state = device.hardware.state
             for until in {self.now, state.off_until, state.asleep_until, state.cut_until}:
@@ -71,7 +71,7 @@ class VirtualNetwork:
         coordinator = self._gateway.coordinator
         while not coordinator.ended:
             self.step()
-        while self.clock.next_at < coordinator.handout.busy_until:
+        while self.clock.next_at < coordinator.messaging.distributor.busy_until:
             for _ in range(1 + len(self._devices) // 8):  # Asking takes a pass over the fleet.
                 if self.clock.next_at < inf:
                     self.step()
@@ -88,7 +88,7 @@ class VirtualNetwork:
         if not self._is_connected(device):
             return
         if device.entry.rate_spread and packet.kind == Task.KIND:
-            device.wire.redraw(device.entry.rate_spread, self._gateway.status.rounds)
+            device.wire.redraw(device.entry.rate_spread, self._gateway.record.rounds)
         arrives, airtime = device.wire.send(len(packet.payload), up, self.now)
         device.hardware.carried(airtime, training=up and packet.kind == Chunk.KIND)
         self.clock.at(arrives, self._deliver, device, packet, up, self._connections[device.id])
@@ -177,7 +177,7 @@ class VirtualNetwork:
     def _feed_gateway(self, event: Event) -> None:
         for packet in self._gateway.handle(event, self.now):
             self.transmit(packet, up=False)
-        self._faults.after_rounds(self._gateway.status.rounds)
+        self._faults.after_rounds(self._gateway.record.rounds)
         self._set_alarm(GATEWAY, self._gateway.coordinator.wake_at)
 
     def _feed(self, device: EmulatedDevice, event: Event | Finished | Sleep) -> None:

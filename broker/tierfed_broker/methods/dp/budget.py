@@ -18,8 +18,8 @@ from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.privacy.gaussian import VOTE
 from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_exposure, least_noise
 from tierfed_broker.selection.candidate import Candidate
-from tierfed_broker.status.privacy_ledger import PrivacyLedger
 from tierfed_broker.state.records import RunRecord
+from tierfed_broker.status.privacy_ledger import PrivacyLedger
 
 FIRST_CLIP = 0.1
 VOTES_SHARE = 0.1

@@ -1,4 +1,4 @@
-"""Where differential privacy meets the round: who can still pay, what each task adds, and when the budget is charged."""
+"""Where differential privacy meets the round: who can still pay, what tasks add, and when the budget is charged."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ class DifferentialPrivacy(Method):
 
     def aggregator(self, stage: Stage, weights: Floats, sent: Floats) -> Aggregator | None:
         context = self._context
-        self._aggregator = self._params and DPFedAvg(context.model, weights, sent, context.job, self._params)
+        self._aggregator = DPFedAvg(context.model, weights, sent, context.job, self._params) if self._params else None
         return self._aggregator
 
     def quorum(self, round: Round, quorum: int) -> int:

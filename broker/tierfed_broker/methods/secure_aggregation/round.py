@@ -20,7 +20,7 @@ from tierfed_broker.methods.secure_aggregation.unmasking import Unmasking, keys_
 from tierfed_broker.rounds.round import Round
 
 SHORT_PHASE = 0.25
-"""The share of `round.deadline` for a phase that moves only keys. Training and the masked vectors each get all of it."""
+"""The share of `round.deadline` for a phase that moves only keys. Training and the vectors each get all of it."""
 
 
 class Phase(IntEnum):

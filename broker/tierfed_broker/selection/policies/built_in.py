@@ -7,8 +7,8 @@ from operator import mul
 from statistics import median
 
 from tierfed.privacy.gaussian import uniform
-from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import hetero_select
 from tierfed_broker.selection.policies.fedcg import fedcg
 from tierfed_broker.selection.policies.oort import oort
@@ -48,7 +48,11 @@ def battery(context: SelectionContext, merits: Sequence[float] = ()) -> list[Can
 def poisson(context: SelectionContext) -> list[Candidate]:
     """Each device by a secret coin of its own, so the cohort's size varies."""
     assert context.rate
-    return [one for one, coin in zip(context.candidates, uniform(len(context.candidates)), strict=True) if coin < context.rate]
+    return [
+        one
+        for one, coin in zip(context.candidates, uniform(len(context.candidates)), strict=True)
+        if coin < context.rate
+    ]
 
 
 def by_score(context: SelectionContext) -> list[Candidate]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tierfed.util.arrays import Array
 from tierfed.workload import sparser, time_allowed
-from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.selection.context import SelectionContext
 
 POOL = 256
 """The search costs the square of its pool, so a larger fleet is sampled, down to this or twice the cohort."""

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tierfed.util.arrays import Array
-from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.selection.context import SelectionContext
 
 _FLAT = 1e-8
 

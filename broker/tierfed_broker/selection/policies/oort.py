@@ -10,8 +10,8 @@ from math import log, sqrt
 
 import numpy as np
 
-from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.status import RoundStatus
 
 EXPLORATION = 0.9
