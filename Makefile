@@ -24,6 +24,7 @@ test: tools
 lint: $(if $(filter test,$(MAKECMDGOALS)),tools,$(VENV)/.dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/style.py
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -29,7 +29,6 @@ class Ratio(NamedTuple):
     name: str
     flower: float
     tierfed: float
-    aim: float
 
     @property
     def times(self) -> float:
@@ -78,39 +77,16 @@ def ratios(found: dict) -> list[Ratio]:
     dense = merged["tierfed 1"]
     sparse = merged["tierfed 0.01"]
     return [
-        Ratio("Device: peak memory, MB", *both("memory", 1e6), 6),
-        Ratio("Device: installed size, MB", *both("installed", 1e6), 5),
-        Ratio("Device: CPU a round, ms", *both("cpu", found["rounds"] / 1e3), 5),
-        Ratio("Updates, kB", *both("update_bytes", 1e3), 100),
-        Ratio("All bytes both ways, kB", *both("all_bytes", 1e3), 25),
-        Ratio("Merging dense updates, ms", 1e3 * seconds, 1e3 * dense["seconds"], 3),
-        Ratio("Merging dense updates, MB", memory / 1e6, dense["memory"] / 1e6, 8),
-        Ratio("Merging top-1% against dense, ms", 1e3 * seconds, 1e3 * sparse["seconds"], 10),
-        Ratio("The whole job, s", *both("wall", 1), 3),
+        Ratio("Device: peak memory, MB", *both("memory", 1e6)),
+        Ratio("Device: installed size, MB", *both("installed", 1e6)),
+        Ratio("Device: CPU a round, ms", *both("cpu", found["rounds"] / 1e3)),
+        Ratio("Updates, kB", *both("update_bytes", 1e3)),
+        Ratio("All bytes both ways, kB", *both("all_bytes", 1e3)),
+        Ratio("Merging dense updates, ms", 1e3 * seconds, 1e3 * dense["seconds"]),
+        Ratio("Merging dense updates, MB", memory / 1e6, dense["memory"] / 1e6),
+        Ratio("Merging top-1% against dense, ms", 1e3 * seconds, 1e3 * sparse["seconds"]),
+        Ratio("The whole job, s", *both("wall", 1)),
     ]
-
-
-def plot(table: list[Ratio], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(7.5, 4), layout="constrained").subplots()
-    names = [comparison.name for comparison in table]
-    names = [name.replace(", MB", ", memory" if "Merging" in name else "") for name in names]
-    names = [name.split(", ms")[0].removesuffix(", kB").removesuffix(", s") for name in names]
-    for label, colour, met in (("Aim met", "tab:blue", True), ("Aim missed", "tab:orange", False)):
-        if rows := [number for number, comparison in enumerate(table) if (comparison.times >= comparison.aim) == met]:
-            axes.barh(rows, [table[number].times - 1 for number in rows], left=1, color=colour, label=label)
-    axes.plot(
-        [comparison.aim for comparison in table], range(len(table)), "k|", markersize=16, markeredgewidth=2, label="Aim"
-    )
-    for number, comparison in enumerate(table):
-        axes.text(1.08 * max(comparison.times, comparison.aim), number, f"{comparison.times:.1f}", va="center")
-    axes.set(xscale="log", xlim=(1, 400), xlabel="Flower's cost, as a multiple of tierfed's")
-    axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
-    axes.set_yticks(range(len(table)), names)
-    axes.invert_yaxis()
-    axes.legend(loc="upper right", frameon=False)
-    axes.figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -126,14 +102,12 @@ def main() -> None:
     flower = found["flower"]
     ours = found["tierfed"]
     table = ratios(found)
-    heading("", "Flower", "tierfed", "Times less", "Aim")
-    row("Accuracy, %", f"{100 * flower['accuracy']:.1f}", f"{100 * ours['accuracy']:.1f}", "", "")
+    heading("", "Flower", "tierfed", "Times less")
+    row("Accuracy, %", f"{100 * flower['accuracy']:.1f}", f"{100 * ours['accuracy']:.1f}", "")
     for comparison in table:
-        aim = f"{comparison.aim}, missed" if comparison.times < comparison.aim else str(comparison.aim)
-        row(comparison.name, f"{comparison.flower:,.0f}", f"{comparison.tierfed:,.0f}", f"{comparison.times:.1f}", aim)
+        row(comparison.name, f"{comparison.flower:,.0f}", f"{comparison.tierfed:,.0f}", f"{comparison.times:.1f}")
     print(f"\nFlower's training loop takes {1e3 * flower['steps_cpu'] / found['rounds']:,.0f} ms of its CPU a round.")
     print(f"Export takes {ours['export']:.0f} s of tierfed's job.")
-    plot(table, out / "flower.png")
 
 
 if __name__ == "__main__":

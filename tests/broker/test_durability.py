@@ -134,7 +134,7 @@ def test_damaged_models_and_bundle_are_written_again_and_a_damaged_version_chang
     with closing(Gateway(rig.bundle, folder, Options())) as gateway:
         list(gateway.handle(Connected(), 0))
         with pytest.raises(UsageError, match="choose another version"):
-            obey(gateway, Rollback())
+            gateway.execute(Rollback(), 0)
     assert (folder / "models/large.onnx").read_bytes() == model and Bundle.load(folder / "bundle")
 
 

@@ -11,7 +11,6 @@ from support.virtual import Rig
 from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.errors import UsageError
-from tierfed.protocol.events import Tick
 from tierfed_broker import control, read_status
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
@@ -23,12 +22,6 @@ from tierfed_export import export
 from tierfed_release import release
 
 FOREVER = (fleet("board='pi4',count=3"), "forever=true", "rounds=3", "slicing.finish=0", "versions.keep=3")
-
-
-def order(rig, order):
-    said = rig.order(order)
-    rig._feed_gateway(Tick())
-    return said
 
 
 def until_version(rig, round):
@@ -77,7 +70,7 @@ def test_a_worse_model_is_held_back_from_devices_and_release_and_the_good_one_ou
 
 def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residuals(rig):
     with pytest.raises(UsageError, match="no version has been promoted"):
-        order(rig, Rollback())
+        rig.order(Rollback())
     until_version(rig, 3)
     folder = rig.gateway.folder
     weights = rig.state.weights.copy()
@@ -85,12 +78,12 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
     until_version(rig, 6)
     rig.run_until(lambda: rig.status.rounds == 7)
     with pytest.raises(UsageError, match="round 3, 6"):
-        order(rig, Rollback(5))
-    assert order(rig, Rollback()) == "Rolled back to round 3"
+        rig.order(Rollback(5))
+    assert rig.order(Rollback()) == "Rolled back to round 3"
     assert np.array_equal(read_state(folder).weights, weights) and (folder / "models/large.onnx").read_bytes() == model
     device = rig.devices["pi4-0"]
     assert len(device.state.residual.values)
-    rig.run_until(lambda: device.state.run == rig.status.token)
+    rig.run_until(lambda: device.state.run == rig.record.token)
     assert not len(device.state.residual.values)
     rig.run_until(lambda: rig.status.rounds == 8)
     catalog = rig.gateway.coordinator.messaging.distributor.blobs[rig.status.devices["pi4-0"].report.models]
@@ -99,17 +92,17 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
 
 def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
     rig.run_until(lambda: rig.gateway.live_status().current)
-    assert order(rig, Pause()) == "Pausing once the open round has closed"
-    order(rig, Exclude("pi4-1"))
+    assert rig.order(Pause()) == "Pausing once the open round has closed"
+    rig.order(Exclude("pi4-1"))
     wait(rig, 500)
     assert (rig.status.phase, rig.status.rounds, rig.status.history[0].devices) == ("paused", 1, ["pi4-0", "pi4-2"])
-    order(rig, Resume())
+    rig.order(Resume())
     rig.run_until(lambda: rig.status.rounds == 2)
-    order(rig, Include("pi4-1"))
+    rig.order(Include("pi4-1"))
     rig.run_until(lambda: rig.status.rounds == 4)
     assert [len(entry.devices) for entry in rig.status.history[1::2]] == [2, 3]
     with pytest.raises(UsageError, match="did you mean 'pi4-1'"):
-        order(rig, Exclude("pi41-1"))
+        rig.order(Exclude("pi41-1"))
 
 
 def test_orders_to_a_stopped_broker_hold_when_it_starts(project, rig):
@@ -128,17 +121,17 @@ def test_orders_to_a_stopped_broker_hold_when_it_starts(project, rig):
 
 def test_a_backup_runs_as_a_new_era(rig, tmp_path):
     until_version(rig, 6)
-    order(rig, Backup(str(tmp_path / "backup")))
+    rig.order(Backup(str(tmp_path / "backup")))
     with pytest.raises(UsageError, match="is not empty"):
-        order(rig, Backup(str(tmp_path / "backup")))
+        rig.order(Backup(str(tmp_path / "backup")))
     weights = rig.state.weights
-    token = rig.status.token
+    token = rig.record.token
     rig.gateway.close()
     shutil.rmtree(rig.gateway.folder)
     with closing(Gateway(None, tmp_path / "backup", Options())) as restored:
-        assert np.array_equal(restored.coordinator.state.weights, weights)
-        assert (restored.status.rounds, len(restored.status.devices)) == (6, 3) and restored.status.token != token
-        assert obey(restored, Rollback()) == "Rolled back to round 3"
+        assert np.array_equal(restored.state.weights, weights)
+        assert (restored.status.rounds, len(restored.status.devices)) == (6, 3) and restored.record.token != token
+        assert restored.execute(Rollback(), 0)[0] == "Rolled back to round 3"
 
 
 def test_a_switch_to_another_model_needs_nothing_of_the_devices_and_keeps_the_old_run(project, tmp_path):
@@ -146,10 +139,10 @@ def test_a_switch_to_another_model_needs_nothing_of_the_devices_and_keeps_the_ol
     job = project.bundle(fleet("board='pi4',count=3"), "rounds=2").job
     export(job.model_copy(update={"name": "second", "tiers": {"only": 0.25}})).save(tmp_path / "second")
     until_version(rig, 3)
-    order(rig, Exclude("pi4-0"))
+    rig.order(Exclude("pi4-0"))
     with pytest.raises(UsageError, match="export it again"):
-        order(rig, Switch(settings=("seed=5",)))
-    order(rig, Switch(str(tmp_path / "second")))
+        rig.order(Switch(settings=("seed=5",)))
+    rig.order(Switch(str(tmp_path / "second")))
     rig.finish()
     status = read_status(tmp_path / "state")
     (earlier,) = (tmp_path / "state/earlier").iterdir()

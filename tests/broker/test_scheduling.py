@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from support.projects import fleet
+from support.virtual import Rig
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import oort
 from tierfed_broker.selection.policies.built_in import SELECTIONS
-from tierfed_broker.stages.plan import Agenda, Stage
-from tierfed_broker.stages.training import Tasks
 
 
 def test_memory_decides_the_tier_and_then_the_batch(project, judge):
@@ -120,14 +120,17 @@ def test_oorts_pacer_rises_only_when_utility_stalls():
     assert (pacer(9), pacer(9, 5), pacer(9, 5, 4.8, 4.7)) == (10, 10, 20)
 
 
-def test_a_tier_with_nobody_in_the_cohort_is_measured_by_the_next_wider(project, judge):
-    cohort = [judge("l", tier="large"), judge("m", tier="medium")]
-
-    def duties(*settings):
-        return Tasks(
-            Agenda(project.bundle(*settings).job, project.model, True), Stage("train"), 1, cohort, None, None, None
-        ).duties()
-
-    assert duties() == {"l": ["large"], "m": ["medium", "small"]}
-    assert duties("method=fedrolex") == {"l": ["large", "medium", "small"], "m": []}
-    assert duties("round.evaluate_every=2") == {"l": [], "m": []}
+@pytest.mark.parametrize(
+    ("setting", "duties"),
+    [
+        ("seed=0", ["large", "medium,small"]),
+        ("slicing.units=rolling", ["large,medium,small", ""]),
+        ("round.evaluate_every=2", ["", ""]),
+    ],
+)
+def test_a_tier_with_nobody_in_the_cohort_is_measured_by_the_next_wider(project, tmp_path, setting, duties):
+    two = fleet("board='pi4',tier='large'", "board='pi4',tier='medium'")
+    rig = Rig(project, tmp_path, two, "train.steps=1", setting)
+    rig.run_until(lambda: rig.status.rounds == 2)
+    rig.gateway.close()
+    assert [rig.messages("task", device)[1].measure for device in rig.devices] == duties

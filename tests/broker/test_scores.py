@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from tierfed_broker.aggregation.update_sketches import SKETCH, UpdateSketches, sketch
-from tierfed_broker.selection.cohort import draw_cohort
+from tierfed_broker.selection.cohort import training_cohort
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.densities import allot
 from tierfed_broker.selection.policies import fedcg, hetero_select
 from tierfed_broker.selection.policies.built_in import SELECTIONS
 from tierfed_broker.selection.schedules import retained, round_density
-from tierfed_broker.stages.plan import Stage
 
 PUBLISHED = (
     "method=hetero-select",
@@ -86,7 +85,7 @@ def test_our_preset_favours_the_quick_keeps_every_tier_and_evens_out_the_times(p
     ours = "method=tiered-select", "round.selection=hetero-select"
     fleet = [judge(f"l{n}", *ours, tier="large", speed=2e7 * n, mains=True) for n in range(1, 13)]
     made = draw([*fleet, judge("s", *ours, tier="small", speed=1e7, battery=0.3)], *ours, places=4)
-    cohorts = [draw_cohort(Stage("train"), made, project.model) for _ in range(50)]
+    cohorts = [training_cohort(made) for _ in range(50)]
     chosen = Counter(member.device for cohort in cohorts for member in cohort)
     assert chosen["s"] == 50 > chosen["l12"] > 5 * chosen["l3"]
     for cohort in cohorts:
@@ -97,7 +96,7 @@ def test_our_preset_favours_the_quick_keeps_every_tier_and_evens_out_the_times(p
 
 def test_the_budget_and_the_residual_follow_the_authors_log(project):
     job = project.bundle(*PUBLISHED).job
-    densities = [round_density(job, Stage("train"), done) for done in (0, 1, 9, 99)]
+    densities = [round_density(job, done) for done in (0, 1, 9, 99)]
     assert densities == pytest.approx([1, 0.28, 0.27738, 0.12], abs=1e-5)
     assert [retained(job, density) for density in densities[:3]] == pytest.approx([0.85, 0.9364, 0.93671], abs=1e-5)
 

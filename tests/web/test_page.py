@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tierfed.bundle import Bundle
 from tierfed_broker.orders import Exclude, Pause
-from tierfed_broker.status import Forecast, Parent, Savings
+from tierfed_broker.status import Forecast, ParentStatus, Savings
 
 HOSTILE = "<img src=x onerror=document.title='broken'><script>alert(1)</script>\u202e" + "W" * 200
 ROWS = ".devices tbody tr"
@@ -45,7 +45,7 @@ def test_the_page_shows_the_job_and_follows_it(staged, page):
     desk.add_version(20, 0.6, "it fell by 20 points")
     status.savings = Savings(plain_bytes=1_600_000, joules=500, plain_joules=2000)
     status.forecast = Forecast(rounds=20, seconds=200, joules=510)
-    status.parent = Parent(server="mqtt://up", alone=3)
+    status.parent = ParentStatus(server="mqtt://up", alone=3)
     status.devices["pi-5"].reason = "battery at 10%"
     status.devices["pi-5"].reason_round = 19
     status.devices["pi-7"].quarantine = "three bad updates"
@@ -117,7 +117,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(staged, page):
     status.devices["pi-1"].reason = HOSTILE
     status.devices["pi-1"].error = HOSTILE + "!"
     status.phase = "failed"
-    status.parent = Parent(server=HOSTILE)
+    status.parent = ParentStatus(server=HOSTILE)
     status.devices["W" * 64] = status.devices["pi-3"]
     page.goto(web.url)
     for place in ("#job", "#notices", "#round", "#parent", "#versions", "tr[data-key=pi-1]", "tr[data-key=pi-2]"):
