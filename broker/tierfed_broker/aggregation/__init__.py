@@ -19,49 +19,55 @@ class Update:
     change: Sparse
     weight: float
     labels: Mask | None
-    """The classes whose rows it holds, if not all."""
+    """The classes whose output rows the device holds, or None if it holds all."""
     scale: float = 1.0
-    """Multiplies the change, and not its place in the divisor."""
+    """A factor on the change that, unlike `weight`, does not enter the divisor."""
     stretch: float = 1.0
-    """The average is multiplied by the weighted mean of its holders' values of this."""
+    """FedNova's effective steps. A coordinate's average is multiplied by the weighted mean of this over its holders."""
     means: tuple[Indices, Floats] | None = None
-    """For FedGH, the classes that it has, and each one's mean features."""
+    """For FedGH, the classes that the device has, and each one's mean features."""
     within: float = 0.0
-    """Its vote on the bound of differential privacy, if it clipped itself."""
+    """The device's vote on the clipping bound of differential privacy, if it clipped its own update."""
 
 
 @dataclass(frozen=True)
 class Partial:
-    """A child gateway's sums, or those of secure aggregation, as their mean and their divisors."""
+    """A sum of several updates, from a child gateway or secure aggregation, as their mean and its divisors."""
 
     submodel: Submodel
     group: str
     """The tier of the devices behind it, or empty for all."""
     mean: Sparse
     divisors: Floats
+    """For each coordinate, the total weight of the devices that hold it."""
     within: float = 0.0
+    """The sum of those devices' votes on the clipping bound of differential privacy."""
 
 
 Optimizer = Callable[[Array, Mask], Array]
-"""From the average change of the coordinates that someone held, and which those are, to their step."""
+"""A server optimizer. Given the mean change of the coordinates that were held, and their mask, it gives a step."""
 
 
 class Aggregator(Protocol):
+    """A rule that turns one round's updates into the next model."""
+
     def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
-        """The common model's slice, as this device receives it."""
+        """Return the weights that this device starts from: its slice of the model, as it receives it."""
 
-    def add(self, update: Update) -> None: ...
+    def add(self, update: Update) -> None:
+        """Take in one device's update."""
 
-    def add_partial(self, partial: Partial, weight: float, scale: float) -> None: ...
+    def add_partial(self, partial: Partial, weight: float, scale: float) -> None:
+        """Take in a sum of updates. `weight` and `scale` act as those of an `Update` do."""
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        """For each group of devices that is averaged alone, the mean change and the divisors."""
+        """Return the mean change and the divisors for each group of devices that is averaged alone."""
 
     def close(self) -> Mapping[str, str]:
         """End the round's intake, and return each device whose update is rejected, with the reason."""
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
-        """The new model. The old one is untouched, so a round that fails costs nothing."""
+        """Return the new model. The old one is untouched, so a round that fails costs nothing."""
 
     def influence(self) -> dict[str, float]:
-        """For each tier, the lengths of its updates, times their weights in the average."""
+        """Return for each tier the sum of its updates' L2 norms, each times its weight in the average."""

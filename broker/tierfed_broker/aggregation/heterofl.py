@@ -1,7 +1,7 @@
 """HeteroFL's partitioned average (Diao, Ding and Tarokh, ICLR 2021), as running sums.
 
 Each coordinate moves by the weighted mean change of the devices that hold it. The divisor counts holders, not
-senders: a value that compression left out waits in a residual, and would be applied many times over otherwise.
+senders: a value that compression left out comes later by error feedback, and would otherwise count many times over.
 """
 
 from collections import defaultdict
@@ -23,12 +23,15 @@ _BLOCK = 1 << 16
 
 
 class PartitionedAverage:
+    """The default aggregator, which averages each coordinate over the devices that hold it."""
+
     def __init__(
         self, model: Model, weights: Floats, shares: Mapping[str, float] | None = None, sent: Floats | None = None
     ) -> None:
-        """With `shares`, each tier is averaged alone, and a coordinate's tiers then count in those proportions.
+        """Start a round's sums at zero.
 
-        Devices start from `sent`, if they get a rounded copy of the weights.
+        With `shares`, each tier is averaged alone, and a coordinate's tiers then count in those proportions.
+        Devices start from `sent`, if they get a quantized copy of the weights.
         """
         self._model = model
         self._weights = weights
@@ -36,7 +39,7 @@ class PartitionedAverage:
         self._shares = shares or {}
         self._coordinates = cache(lambda submodel: submodel.coordinates(model))
         self._starts: dict[Submodel, BroadcastWeights] = {}
-        self._groups = defaultdict[str, _Sums](lambda: _Sums(len(weights)))
+        self._groups = defaultdict[str, _GroupSums](lambda: _GroupSums(len(weights)))
 
     def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
         if submodel not in self._starts:
@@ -46,21 +49,23 @@ class PartitionedAverage:
 
     def add(self, update: Update) -> None:
         change = update.change
-        submodel = None if update.change.length == len(self._weights) else update.submodel
-        sums = self._groups[update.submodel.tier if self._shares else ""]
+        tier = update.submodel.tier
+        is_whole_model = change.length == len(self._weights)
+        submodel = None if is_whole_model else update.submodel
+        sums = self._groups[tier if self._shares else ""]
         factor = update.weight * update.scale
-        only = None
+        held_coordinates = None
         if update.labels is not None:
-            held = slices.held(self._model, self._model.tier(update.submodel.tier), update.labels)
+            held = slices.held(self._model, self._model.tier(tier), update.labels)
             change = replace(change, values=change.values * held[change.positions])
-            only = self._coordinates(update.submodel)[held]
+            held_coordinates = self._coordinates(update.submodel)[held]
         places = self._coordinates(submodel)[change.positions] if submodel else change.positions
         _add_scaled(sums.changes, places, change.values, np.float32(factor))
-        sums.holders.add(update.weight, submodel, only)
+        sums.holders.add(update.weight, submodel, held_coordinates)
         if update.stretch != 1:
-            sums.stretches.add(update.weight * (update.stretch - 1), submodel, only)
+            sums.stretches.add(update.weight * (update.stretch - 1), submodel, held_coordinates)
         sums.weight += update.weight
-        sums.lengths[update.submodel.tier] += abs(factor) * change.magnitude * update.stretch
+        sums.l2_norms[tier] += abs(factor) * change.magnitude * update.stretch
 
     def add_partial(self, partial: Partial, weight: float, scale: float) -> None:
         sums = self._groups[partial.group if self._shares else ""]
@@ -70,7 +75,7 @@ class PartitionedAverage:
         sums.changes[coordinates] += values
         sums.holders.add(divisors, partial.submodel, coordinates)
         sums.weight += float(divisors.max())
-        sums.lengths[partial.group or partial.submodel.tier] += float(np.linalg.norm(values))
+        sums.l2_norms[partial.group or partial.submodel.tier] += float(np.linalg.norm(values))
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
         return {name: sums.mean(self._coordinates) for name, sums in sorted(self._groups.items())}
@@ -80,7 +85,8 @@ class PartitionedAverage:
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         change, active = combined(self.partials(), self._shares)
-        if (fixed := frozen(self._model, self._model.tiers[0])) is not None:
+        fixed = frozen(self._model, self._model.tiers[0])
+        if fixed is not None:
             active = active & ~fixed
         if active.all():
             step = optimizer(change, active) if optimizer else change
@@ -92,14 +98,14 @@ class PartitionedAverage:
     def influence(self) -> dict[str, float]:
         total = sum(self._shares.get(name, 1.0) for name in self._groups)
         return {
-            tier: length / sums.weight * self._shares.get(name, 1.0) / total
+            tier: l2_norm / sums.weight * self._shares.get(name, 1.0) / total
             for name, sums in self._groups.items()
-            for tier, length in sums.lengths.items()
+            for tier, l2_norm in sums.l2_norms.items()
         }
 
 
 def _add_scaled(total: Floats, places: Indices | slice, values: Floats, factor: np.float32) -> None:
-    """A slice stands for every place."""
+    """Add `factor * values` to `total` at those places. A slice stands for every place."""
     if isinstance(places, slice):
         for start in range(0, len(values), _BLOCK):
             total[start : start + _BLOCK] += factor * values[start : start + _BLOCK]
@@ -108,57 +114,67 @@ def _add_scaled(total: Floats, places: Indices | slice, values: Floats, factor: 
 
 
 def combined(partials: Mapping[str, tuple[Array, Array]], shares: Mapping[str, float]) -> tuple[Array, Mask]:
-    """Each coordinate's mean change over the groups, and whether anyone held it."""
+    """Return each coordinate's mean change over the groups, and whether anyone held it."""
     (mean, divisors), *others = partials.values()
     if not others:
         return mean, divisors > 0
     change, total = np.zeros((2, len(mean)))
     for name, (mean, divisors) in partials.items():
-        change += shares.get(name, 1.0) * mean
-        total += shares.get(name, 1.0) * (divisors > 0)
-    return change / np.where(total > 0, total, 1), total > 0
+        share = shares.get(name, 1.0)
+        change += share * mean
+        total += np.where(divisors > 0, share, 0.0)
+    held = total > 0
+    return change / np.where(held, total, 1), held
 
 
-class _Spread:
-    """A sum for each coordinate. Devices that hold all of one cut share a term, so a sparse update costs little."""
+class _CoordinateSums:
+    """A sum for each coordinate. Devices that hold one submodel share a term, so a sparse update costs little."""
 
     def __init__(self, length: int) -> None:
         self.used = False
         self._length = length
         self._everywhere = 0.0
-        self._partial: Array | None = None
-        self._whole = defaultdict[Submodel, float](float)
+        self._by_coordinate: Array | None = None
+        self._by_submodel = defaultdict[Submodel, float](float)
 
     def add(self, value: float | Array, submodel: Submodel | None, only: Indices | None) -> None:
-        """No cut is the whole model."""
+        """Add a value at the coordinates `only`, or else at all of the submodel's, or else everywhere."""
         self.used = True
         if only is not None:
-            self._partial = np.zeros(self._length) if self._partial is None else self._partial
-            self._partial[only] += value
+            if self._by_coordinate is None:
+                self._by_coordinate = np.zeros(self._length)
+            self._by_coordinate[only] += value
         elif submodel:
-            self._whole[submodel] += float(value)
+            self._by_submodel[submodel] += float(value)
         else:
             self._everywhere += float(value)
 
     def total(self, coordinates: Callable[[Submodel], Indices]) -> Array:
-        """One number, if it is the same for all."""
-        if self._partial is None and not self._whole:
+        """Return each coordinate's sum, or one number if it is the same for all."""
+        if self._by_coordinate is not None:
+            total = self._by_coordinate + self._everywhere
+        elif self._by_submodel:
+            total = np.full(self._length, self._everywhere)
+        else:
             return np.array(self._everywhere)
-        total = np.full(self._length, self._everywhere) if self._partial is None else self._partial + self._everywhere
-        for submodel, value in self._whole.items():
+        for submodel, value in self._by_submodel.items():
             total[coordinates(submodel)] += value
         return total
 
 
-class _Sums:
+class _GroupSums:
+    """The running sums of one group of devices that is averaged alone."""
+
     def __init__(self, length: int) -> None:
         self.changes = np.full(length, 0, np.float32)  # Pages that are first read, and then written, fault twice.
-        self.holders = _Spread(length)
-        self.stretches = _Spread(length)
+        self.holders = _CoordinateSums(length)
+        self.stretches = _CoordinateSums(length)
         self.weight = 0.0
-        self.lengths = defaultdict[str, float](float)
+        self.l2_norms = defaultdict[str, float](float)
+        """For each tier, the weighted sum of its updates' L2 norms."""
 
     def mean(self, coordinates: Callable[[Submodel], Indices]) -> tuple[Array, Array]:
+        """Return each coordinate's mean change, and the total weight of its holders."""
         holders = self.holders.total(coordinates)
         divisors = np.where(holders > 0, holders, 1).astype(np.float32)
         mean = self.changes / divisors

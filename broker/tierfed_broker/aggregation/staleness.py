@@ -10,14 +10,19 @@ from tierfed_broker.aggregation import Update
 
 
 def discount(age: int, settings: ServerTable) -> float:
+    """Return the factor on an update whose starting weights are `age` versions old."""
     return float((1 + age) ** -settings.staleness)
 
 
 def aged(update: Update, age: int, base: Floats, current: Floats, model: Model, settings: ServerTable) -> Update:
-    """The discount scales the change and not the divisor, which would undo it whenever all updates are old."""
+    """Return the update, discounted for its age. Under FedAsync it then leads from `current` to the device's weights.
+
+    The discount scales the change and not the divisor, which would undo it whenever all updates are old.
+    """
     scale = update.scale * discount(age, settings)
     if settings.mode != "per-arrival":
         return replace(update, scale=scale)
     coordinates = update.submodel.coordinates(model)
     toward = base[coordinates] - current[coordinates] + update.change.dense()
-    return replace(update, change=codec.decode(codec.encode(toward), len(toward)), scale=scale * settings.mixing)
+    change = codec.decode(codec.encode(toward), len(toward))
+    return replace(update, change=change, scale=scale * settings.mixing)

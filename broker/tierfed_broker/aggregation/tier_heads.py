@@ -15,22 +15,26 @@ from tierfed_broker.aggregation.heterofl import PartitionedAverage
 
 
 def with_head(weights: Floats, model: Model, tier: Tier, kept: Mapping[str, Floats]) -> Floats:
-    """The whole model, with the tier's own head if it has one."""
-    if (head := kept.get(f"head/{tier.name}")) is not None:
+    """Return the whole model's weights, with the tier's own head if it has one."""
+    head = kept.get(f"head/{tier.name}")
+    if head is not None:
         weights = weights.copy()
         weights[_head(model, tier)] = head
     return weights
 
 
 def _head(model: Model, tier: Tier) -> Indices:
+    """Return the coordinates of the tier's head in the whole model."""
     return slices.prefix(model, tier)[slices.shared(model, tier, "head")]
 
 
 class TierHeads(PartitionedAverage):
+    """An aggregator that averages the whole model, and also each tier's head over that tier's devices alone."""
+
     def __init__(
         self, model: Model, weights: Floats, shares: Mapping[str, float], sent: Floats, kept: dict[str, Floats]
     ) -> None:
-        """`merge` updates `kept`."""
+        """Start a round from the tiers' heads in `kept`, which `merge` updates in place."""
         super().__init__(model, weights, shares, sent)
         self._kept = kept
         self._trained = set[str]()
@@ -51,5 +55,6 @@ class TierHeads(PartitionedAverage):
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
         for name in self._trained:
-            self._kept[f"head/{name}"] = self._tiers[name].merge()[_head(self._model, self._model.tier(name))]
+            head = _head(self._model, self._model.tier(name))
+            self._kept[f"head/{name}"] = self._tiers[name].merge()[head]
         return super().merge(optimizer)

@@ -1,9 +1,9 @@
 """The coordinate-wise trimmed mean and median (Yin et al., ICML 2018), over the devices that hold each coordinate.
 
-Each device has one voice, whatever it says of its samples. All of a round's updates are kept until it closes.
+Each device counts once, whatever it says of its samples. All of a round's updates are kept until it closes.
 
 A flipped update is no outlier in any one coordinate, so trimming alone is slowed by it. Its direction gives it away:
-a device that keeps opposing a fleet that agrees has no voice.
+a device that keeps opposing a fleet that agrees is left out.
 """
 
 from collections.abc import Mapping
@@ -20,12 +20,16 @@ from tierfed_broker.aggregation.heterofl import PartitionedAverage
 from tierfed_broker.state.records import DeviceRecord
 
 BLOCK = 1 << 14
+"""The number of coordinates that are sorted at a time."""
 CONSENSUS = 0.15
 """The least median cosine that tells anything. Near a minimum, honest updates cancel each other."""
 OPPOSED = -0.1
+"""The `agreement` below which a device's update is rejected."""
 
 
 class TrimmedMean(PartitionedAverage):
+    """A robust aggregator, which drops each coordinate's highest and lowest values and averages the rest."""
+
     def __init__(
         self, model: Model, weights: Floats, sent: Floats, settings: ServerTable, devices: Mapping[str, DeviceRecord]
     ) -> None:
@@ -33,7 +37,7 @@ class TrimmedMean(PartitionedAverage):
         self._devices = devices
         self._trim = 0.5 if settings.rule == "median" else settings.trim
         self._rows: dict[str, Floats] = {}
-        """NaN where the device does not hold the coordinate."""
+        """Each device's change to the whole model, with NaN where it does not hold the coordinate."""
         self._rejected: list[str] = []
 
     def add(self, update: Update) -> None:
@@ -48,38 +52,47 @@ class TrimmedMean(PartitionedAverage):
         return dict.fromkeys(self._reject_by_cosine(self._devices), "it opposes the fleet's")
 
     def _reject_by_cosine(self, devices: Mapping[str, DeviceRecord]) -> list[str]:
-        """Move each device's `agreement` toward its cosine with the others, by as much as those agree."""
+        """Return the devices that keep opposing the others, if they are a minority.
+
+        Each device's `agreement` first moves toward its cosine with the others, by as much as those agree.
+        """
         if len(self._rows) < FEWEST_HOLDERS:
             return []
         total = sum(map(_direction, self._rows.values()))
-        cosines = {
-            name: float((own := _direction(row)) @ _direction((total - own) * np.isfinite(row)))
-            for name, row in self._rows.items()
-        }
-        if (consensus := median(cosines.values())) >= CONSENSUS:
+        cosines = {}
+        for name, row in self._rows.items():
+            own = _direction(row)
+            held = np.isfinite(row)
+            others = _direction((total - own) * held)
+            cosines[name] = float(own @ others)
+        consensus = median(cosines.values())
+        if consensus >= CONSENSUS:
             for name, cosine in cosines.items():
                 devices[name].agreement += consensus * (cosine - devices[name].agreement)
         opposed = [name for name in self._rows if devices[name].agreement < OPPOSED]
-        self._rejected = opposed if 2 * len(opposed) < len(self._rows) else []
+        is_minority = 2 * len(opposed) < len(self._rows)
+        self._rejected = opposed if is_minority else []
         return self._rejected
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        """A coordinate with too few holders has none."""
+        """Return each coordinate's trimmed mean and number of holders. One with too few holders counts as unheld."""
         mean, holders = np.zeros((2, len(self._weights)), np.float32)
-        voices = [row for name, row in self._rows.items() if name not in self._rejected]
-        ranks = np.arange(len(voices))[:, None]
+        accepted = [row for name, row in self._rows.items() if name not in self._rejected]
+        ranks = np.arange(len(accepted))[:, None]
         for start in range(0, len(mean), BLOCK):
             block = slice(start, start + BLOCK)
-            ordered = np.sort([row[block] for row in voices], axis=0)  # NaN goes last.
+            ordered = np.sort([row[block] for row in accepted], axis=0)  # NaN goes last.
             count = np.isfinite(ordered).sum(axis=0)
-            enough = count + sum(np.isfinite(self._rows[name][block]) for name in self._rejected) >= FEWEST_HOLDERS
-            dropped = np.minimum(np.ceil(np.round(self._trim * count, 6)), (count - 1) // 2)
-            middle = (ranks >= dropped) & (ranks < count - dropped) & enough & (count > 0)
+            rejected_count = sum(np.isfinite(self._rows[name][block]) for name in self._rejected)
+            enough = count + rejected_count >= FEWEST_HOLDERS
+            dropped_at_each_end = np.minimum(np.ceil(np.round(self._trim * count, 6)), (count - 1) // 2)
+            middle = (ranks >= dropped_at_each_end) & (ranks < count - dropped_at_each_end) & enough & (count > 0)
             mean[block] = np.where(middle, ordered, 0).sum(axis=0) / np.maximum(middle.sum(axis=0), 1)
-            holders[block] = count * enough
+            holders[block] = np.where(enough, count, 0)
         return {"": (mean, holders)}
 
 
 def _direction(row: Array) -> Array:
+    """Scale a row to an L2 norm of 1, with zeros in place of NaN. A row of zeros stays as it is."""
     row = np.nan_to_num(row)
     return row / (float(np.linalg.norm(row)) or 1.0)

@@ -10,62 +10,84 @@ from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.state.records import RunRecord
 
-FEWEST_VOICES = 3
-FIRST_VOICES = 9
-MOST_VOICES = 64
+FEWEST_CLIENTS = 3
+"""The least number of clients whose median L2 norm can set a bound."""
+FIRST_CLIENTS = 9
+"""While there is no bound, updates wait until this number of clients has sent one."""
+MOST_CLIENTS = 64
+"""The number of clients whose latest L2 norms are remembered."""
 FLOOR = 0.25
-"""Of the greatest usual length so far. Once the others have converged, a device with new data is still heard."""
+"""The usual L2 norm is taken to be at least this share of the greatest that it has been.
+
+Once the others have converged, a device with new data is then still heard.
+"""
 GROSS = 2.0
 """An update of so many times the bound is a bad one."""
 STEPS_POWER = 0.75
 """An update grows with the root of its steps if they are noise, and in proportion if they agree."""
 
 Ready = tuple[Update, Assignment]
+"""An update that is within the bound and can be aggregated, with its task."""
 
 
 class Clipping:
-    """One round's. While the gateway knows too few lengths, the first updates wait to be compared with each other."""
+    """The norm clipping of one round's updates.
+
+    While the gateway knows too few L2 norms, the first updates wait to be compared with each other.
+    """
 
     def __init__(self, record: RunRecord, job: Job) -> None:
         self.excess: dict[str, float] = {}
-        """For each update that was shortened, its length over the bound."""
+        """For each update that was clipped, its L2 norm divided by the bound."""
         self._record = record
         self._job = job
         self._bound = self._bound_from(record.lengths) if job.limits.clip else inf
-        self._lengths: dict[str, float] = {}
+        self._l2_norms: dict[str, float] = {}
         self._waiting: list[Ready] = []
 
     def take(self, update: Update, assignment: Assignment) -> Iterator[Ready]:
-        self._lengths[update.device] = self._length(update, assignment)
+        """Take in an update, and yield those that are now ready."""
+        self._l2_norms[update.device] = self._l2_norm(update, assignment)
         self._waiting.append((update, assignment))
-        if self._bound is not None or len(self._waiting) >= FIRST_VOICES:
+        if self._bound is not None or len(self._waiting) >= FIRST_CLIENTS:
             yield from self.release()
 
     def release(self) -> Iterator[Ready]:
-        self._bound = bound = self._bound or self._bound_from(self._record.lengths | self._lengths) or inf
+        """Yield every waiting update, clipped. If there is no bound yet, the L2 norms known so far settle it."""
+        if not self._bound:
+            self._bound = self._bound_from(self._record.lengths | self._l2_norms) or inf
+        bound = self._bound
         while self._waiting:
             update, assignment = self._waiting.pop(0)
-            if (excess := self._lengths[update.device] / bound) > 1:
+            excess = self._l2_norms[update.device] / bound
+            if excess > 1:
                 self.excess[update.device] = excess
-                self._lengths[update.device] = bound
+                self._l2_norms[update.device] = bound
                 update = replace(update, change=replace(update.change, values=update.change.values / excess))
             yield update, assignment
 
     def remember(self) -> None:
-        """Once the round is merged. Each device has one voice in what is usual."""
+        """Save the round's L2 norms, once it is merged. Each device counts once toward what is usual."""
         record = self._record
-        earlier = {name: length for name, length in record.lengths.items() if name not in self._lengths}
-        record.lengths = dict([*earlier.items(), *sorted(self._lengths.items())][-MOST_VOICES:])
-        if len(record.lengths) >= FEWEST_VOICES:
+        earlier = [(name, norm) for name, norm in record.lengths.items() if name not in self._l2_norms]
+        oldest_first = earlier + sorted(self._l2_norms.items())
+        record.lengths = dict(oldest_first[-MOST_CLIENTS:])
+        if len(record.lengths) >= FEWEST_CLIENTS:
             record.longest_usual = max(record.longest_usual, median(record.lengths.values()))
 
-    def _bound_from(self, lengths: Mapping[str, float]) -> float | None:
-        if len(lengths) < FEWEST_VOICES:
+    def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
+        """Return the bound that these L2 norms give, or None if they are too few or would give zero."""
+        if len(l2_norms) < FEWEST_CLIENTS:
             return None
-        return self._job.limits.clip * max(median(lengths.values()), FLOOR * self._record.longest_usual) or None
+        usual = max(median(l2_norms.values()), FLOOR * self._record.longest_usual)
+        bound = self._job.limits.clip * usual
+        return bound or None
 
-    def _length(self, update: Update, assignment: Assignment) -> float:
-        """For a unit of planned work. A falling rate is left in, since residuals come from before it fell."""
+    def _l2_norm(self, update: Update, assignment: Assignment) -> float:
+        """Return an update's L2 norm for a unit of planned work.
+
+        A fall in the learning rate is not divided out, since error feedback carries changes from before it fell.
+        """
         task = assignment.task
         train = self._job.train
         rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))

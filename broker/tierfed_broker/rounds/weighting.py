@@ -11,11 +11,14 @@ from tierfed_broker.rounds.assignment import Assignment
 MOST_GROWTH = 2
 """A device's samples may have grown by this factor since the report on which its task was planned."""
 MOST_MAGNIFIED = 10
-"""FedNova would otherwise blow up the noise of a device that took one step."""
+"""The most that FedNova scales an update up. It would otherwise blow up the noise of a device that took one step."""
 
 
 def weighed(update: Update, assignment: Assignment, job: Job, longest: float) -> Update:
-    """`longest` is the greatest `reach` that was planned in the round."""
+    """Return the update with the weight that `round.weighting` gives it.
+
+    `longest` is the greatest `reach` that was planned in the round.
+    """
     rule = job.round.weighting
     task = assignment.task
     result = assignment.result
@@ -31,15 +34,19 @@ def weighed(update: Update, assignment: Assignment, job: Job, longest: float) ->
         return replace(update, weight=counted * assignment.work * min(1.0, steps / assignment.steps))
     if rule == "fednova" and longest > 0:
         own = max(reach(task, steps), longest / MOST_MAGNIFIED)
-        effective = max(task.lr * steps, own) if task.proximal and not task.momentum else own
+        effective = own
+        if task.proximal and not task.momentum:
+            effective = max(task.lr * steps, own)
         return replace(update, weight=counted, scale=longest / own, stretch=effective / longest)
     return replace(update, weight=counted)
 
 
 def reach(task: Task, steps: int) -> float:
-    """How far so many steps go on a constant gradient of 1: FedNova's `a` (Wang et al., 2020), times the rate."""
-    if rho := task.momentum:
+    """Return how far so many steps go on a constant gradient of 1: FedNova's `a` (Wang et al., 2020), times `lr`."""
+    rho = task.momentum
+    if rho:
         return task.lr * (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
-    if 0 < (pull := task.lr * task.proximal) < 1:
+    pull = task.lr * task.proximal
+    if 0 < pull < 1:
         return task.lr * (1 - (1 - pull) ** steps) / pull
     return task.lr * steps

@@ -13,6 +13,8 @@ from tierfed_broker.status import RoundStatus
 
 @dataclass(frozen=True)
 class SelectionContext:
+    """The input of a selection policy: the eligible devices, the number wanted, and the run so far."""
+
     candidates: Sequence[Candidate]
     cohort_size: int
     job: Job
@@ -26,9 +28,10 @@ class SelectionContext:
 
     @property
     def rounds(self) -> int:
+        """The number of the last round that was done."""
         return self.history[-1].round if self.history else 0
 
     def at_odds(self, among: Sequence[Candidate], odds: Sequence[float]) -> list[Candidate]:
-        """In the order of draws without replacement."""
+        """Return the candidates in the order of random draws without replacement, weighted by `odds`."""
         keys = self.rng.exponential(size=len(among)) / np.maximum(odds, 1e-30)
         return [among[index] for index in np.argsort(keys)]

@@ -11,10 +11,13 @@ from tierfed_broker.status.estimates import Estimate
 CAUTION = 1.5
 """A task must fit above the reserve even at this many times its price."""
 FULL = 0.99
+"""The charge from which a battery counts as full, so that any more harvest would be wasted."""
 
 
 @dataclass(frozen=True)
 class Power:
+    """A device's energy supply at the moment when its task is planned."""
+
     estimate: Estimate
     plugged: bool
     free: float
@@ -22,37 +25,42 @@ class Power:
     floor: float
     """The charge that training must leave."""
     spare: float
-    """Joules above that."""
+    """The joules in the battery above that floor."""
 
     @classmethod
     def of(cls, report: Report, estimate: Estimate, job: Job, clock: float) -> "Power":
+        """Work out a device's supply from its report and the gateway's estimates of it."""
         plugged = bool(report.mains or (report.charging and report.harvest is None))
-        free = float(plugged)
-        kept = 0.0
+        free = 1.0 if plugged else 0.0
         if report.battery is None:
             return cls(estimate, plugged, free, job.round.reserve, inf)
+        kept_joules = 0.0
         surplus = (report.harvest or 0.0) - estimate.idle_watts
         if not plugged and report.battery >= FULL and surplus > 0:
             free = min(1.0, surplus / (estimate.work_watts or surplus))
         elif not plugged:
-            kept = estimate.idle_watts * job.round.deadline
+            kept_joules = estimate.idle_watts * job.round.deadline
             if job.energy.hold_for_night and report.harvest is not None:
-                kept += estimate.night_joules(report.harvest, clock)
-        floor = min(1.0, job.round.reserve + kept / estimate.capacity)
-        return cls(estimate, plugged, free, floor, (report.battery - floor - RESERVE_MARGIN) * estimate.capacity)
+                kept_joules += estimate.night_joules(report.harvest, clock)
+        floor = min(1.0, job.round.reserve + kept_joules / estimate.capacity)
+        spare = (report.battery - floor - RESERVE_MARGIN) * estimate.capacity
+        return cls(estimate, plugged, free, floor, spare)
 
     def joules(self, load: Load) -> float:
+        """Return the energy that a load takes, whoever pays for it."""
         return self._allowance(inf, 1.0).cost(load)
 
     def above_floor(self) -> Allowance:
+        """Return the allowance that keeps the battery above its floor."""
         return self._allowance(inf if self.plugged else self.spare, CAUTION)
 
     def within(self, budget: float | None) -> Allowance:
-        """A budget in joules binds only a device whose profile says what a joule is to it."""
-        return self._allowance(budget if budget and self.estimate.battery_wh else inf, 1 - self.free)
+        """Return the allowance under a budget in joules, which binds only if the profile gives the battery's size."""
+        joules = budget if budget and self.estimate.battery_wh else inf
+        return self._allowance(joules, 1 - self.free)
 
     def stop_at(self, upload: int) -> float:
-        """The charge at which the device must stop, so that the upload too stays above the floor."""
+        """Return the charge at which the device must stop, so that an upload of so many bytes stays above the floor."""
         return min(1.0, self.floor + CAUTION * upload * self.estimate.joules_per_byte / self.estimate.capacity)
 
     def _allowance(self, joules: float, factor: float) -> Allowance:

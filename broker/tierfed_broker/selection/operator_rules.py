@@ -8,9 +8,11 @@ from tierfed_broker.selection.energy import Power
 from tierfed_broker.state.records import DeviceRecord
 
 REPORT_BYTES = 300
+"""The bytes that are set aside for each routine report."""
 
 
 def forbids(device: DeviceRecord, power: Power, job: Job, clock: float) -> str | None:
+    """Return the reason why the operator's rules keep a device from working now, or None if they do not."""
     rules = job.energy
     report = device.report
     if time_of_day.within(rules.quiet_hours, clock):
@@ -23,9 +25,10 @@ def forbids(device: DeviceRecord, power: Power, job: Job, clock: float) -> str |
 
 
 def bytes_left(device: DeviceRecord, job: Job, clock: float) -> float:
-    """Under the daily cap, once the rest of the day's routine reports are set aside."""
+    """Return the bytes left under a device's daily cap, once the rest of the day's routine reports are set aside."""
     if not job.energy.data_cap:
         return inf
     used = device.bytes_that_day if device.day == clock // time_of_day.DAY else 0
-    reports = (time_of_day.DAY - clock % time_of_day.DAY) / (job.round.report_every * job.round.report_slowdown)
+    seconds_left_today = time_of_day.DAY - clock % time_of_day.DAY
+    reports = seconds_left_today / (job.round.report_every * job.round.report_slowdown)
     return 1e6 * job.energy.data_cap - used - reports * REPORT_BYTES

@@ -16,17 +16,19 @@ from tierfed.job import Job
 from tierfed.job.tables.privacy import NO_STATISTICS
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.privacy.gaussian import VOTE
-from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_exposure, least_noise
+from tierfed_broker.methods.dp.accountant import Sampled, epsilon, least_noise, least_privacy_cost
 from tierfed_broker.selection.candidate import Candidate
 from tierfed_broker.state.records import RunRecord
 from tierfed_broker.status.privacy_ledger import PrivacyLedger
 
 FIRST_CLIP = 0.1
+"""The L2 norm at which an adaptive clipping bound starts."""
 VOTES_SHARE = 0.1
 """The most of a round's cost, in `1 / noise**2`, that the votes on an adaptive bound take."""
 
 
 def check_privacy(bundle: Bundle, record: RunRecord) -> None:
+    """Raise a `UsageError` if the job's privacy settings cannot hold for this model and this saved state."""
     if bundle.job.privacy.epsilon is None:
         if record.privacy:
             raise UsageError("this state has a privacy ledger; keep privacy.epsilon, or use a new state folder")
@@ -43,24 +45,31 @@ class DPRoundParams:
     """The noise, the clipping bound and the divisors of one round."""
 
     rate: float | None
-    """Of Poisson sampling."""
+    """The Poisson sampling rate, or None under any other selection."""
     noise: float
-    """What the round is charged for. The next two together cost as much."""
+    """The noise multiplier that the round is charged for. The next two together cost as much."""
     update_noise: float
+    """The noise multiplier for the sum of the updates."""
     count_noise: float
+    """The standard deviation of the noise on the votes for an adaptive bound, or 0 if the bound is fixed."""
     clip: float
+    """The bound on each update's L2 norm."""
     holders: dict[str, float]
     """For each tier, the devices that count in the divisor. It does not depend on who answers."""
 
 
 class Budget:
+    """The keeper of a run's privacy ledger, which sets each round's noise and charges for it."""
+
     def __init__(self, record: RunRecord, job: Job) -> None:
-        rules = self._rules = job.privacy
+        rules = job.privacy
         assert rules.epsilon
+        self._rules = rules
         self._record = record
         self._job = job
         self._poisson = job.round.selection == "poisson"
-        spent = self.spent = record.privacy or PrivacyLedger(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
+        spent = record.privacy or PrivacyLedger(budget=rules.epsilon, delta=rules.delta, clip=FIRST_CLIP)
+        self.spent = spent
         if (spent.budget, spent.delta) != (rules.epsilon, rules.delta):
             spent.budget = rules.epsilon
             spent.delta = rules.delta
@@ -69,8 +78,8 @@ class Budget:
         record.privacy = spent
         spent.noise = rules.noise or spent.noise
         spent.clip = rules.clip or spent.clip
-        if not spent.lost:  # A restored version has the total, and lacks the devices' exposures behind it.
-            spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+        if not spent.lost:  # A restored version has the total, and lacks the devices' privacy costs behind it.
+            spent.epsilon = self._epsilon(self._sampled(), self._greatest_cost)
 
     def declare(self, stated: float) -> None:
         """Take the operator's word for all that has been spent. Nobody knows by whom, so every device pays it."""
@@ -81,89 +90,108 @@ class Budget:
         total = max(stated, spent.epsilon)
         sampled = self._sampled()
         if self._epsilon(sampled, spent.least_exposure) < total:
-            spent.least_exposure = least_exposure(lambda exposure: self._epsilon(sampled, exposure) >= total)
-        spent.epsilon = self._epsilon(sampled, self._most_exposure)
+            spent.least_exposure = least_privacy_cost(lambda cost: self._epsilon(sampled, cost) >= total)
+        spent.epsilon = self._epsilon(sampled, self._greatest_cost)
         spent.lost = False
 
     def within_budget(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        """Those whose budget has room for another round. The job is exhausted when too few devices' has."""
+        """Return the candidates whose budget has room for another round. If too few have, mark the job exhausted."""
         spent = self.spent
         devices = self._record.devices
-        noise = spent.noise = spent.noise or self._calibrated(len(candidates))
+        if not spent.noise:
+            spent.noise = self._calibrated_noise(len(candidates))
+        noise = spent.noise
         if self._poisson:
             after = self._sampled((self._rate(len(candidates)), noise, 1))
-            spent.exhausted = self._epsilon(after, self._most_exposure) > spent.budget
+            spent.exhausted = self._epsilon(after, self._greatest_cost) > spent.budget
             return [] if spent.exhausted else list(candidates)
-        exposures = {device.exposure for device in devices.values()}
-        fits = {
-            exposure: self._epsilon(self._sampled(), max(exposure, spent.least_exposure) + noise**-2) <= spent.budget
-            for exposure in exposures
+        costs = {device.exposure for device in devices.values()}
+        has_room = {
+            cost: self._epsilon(self._sampled(), max(cost, spent.least_exposure) + noise**-2) <= spent.budget
+            for cost in costs
         }
-        able = [candidate for candidate in candidates if fits[candidate.known.exposure]]
-        left = sum(fits[device.exposure] for device in devices.values() if device.online and device.report.samples)
-        secure = FEWEST_SURVIVORS * self._rules.secure_aggregation
-        fewest = max(self._job.round.quorum or ceil(self._full_cohort / 2), secure)
+        able = [candidate for candidate in candidates if has_room[candidate.known.exposure]]
+        left = sum(has_room[device.exposure] for device in devices.values() if device.online and device.report.samples)
+        fewest = self._job.round.quorum or ceil(self._full_cohort / 2)
+        if self._rules.secure_aggregation:
+            fewest = max(fewest, FEWEST_SURVIVORS)
         spent.exhausted = len(able) < len(candidates) and left < fewest
         return able
 
     def round_params(self, candidates: Sequence[Candidate], cohort: Sequence[Candidate]) -> DPRoundParams:
+        """Return the noise, the bound and the divisors for a round with this cohort, drawn from these candidates."""
         rules = self._rules
         noise = self.spent.noise
         assert noise
-        rate = self._rate(len(candidates)) if self._poisson else None
-        # A short cohort takes a shorter step, and not one with more noise in it.
-        share = rate or max(1.0, self._full_cohort / len(cohort))
-        tiers = Counter(one.plan.tier.name for one in (candidates if rate else cohort))
+        rate = self.rate(len(candidates))
+        if rate:
+            counted = candidates
+            share = rate
+        else:
+            counted = cohort
+            # A short cohort takes a shorter step, and not one with more noise in it.
+            share = max(1.0, self._full_cohort / len(cohort))
+        tiers = Counter(candidate.plan.tier.name for candidate in counted)
         holders = {tier: share * count for tier, count in tiers.items()}
         if rules.clip:
             return DPRoundParams(rate, noise, noise, 0.0, rules.clip, holders)
-        count_noise = max(VOTE * noise / VOTES_SHARE**0.5, sum(holders.values()) / 20 * (rules.noise_on == "gateway"))
+        count_noise = VOTE * noise / VOTES_SHARE**0.5
+        if rules.noise_on == "gateway":
+            count_noise = max(count_noise, sum(holders.values()) / 20)
         update_noise = (noise**-2 - (count_noise / VOTE) ** -2) ** -0.5
         return DPRoundParams(rate, noise, update_noise, count_noise, self.spent.clip, holders)
 
     def rate(self, eligible: int) -> float | None:
+        """Return the Poisson sampling rate among so many devices, or None under any other selection."""
         return self._rate(eligible) if self._poisson else None
 
     def charge(self, params: DPRoundParams, devices: Collection[str]) -> None:
+        """Enter a round in the ledger. Under Poisson sampling the whole fleet pays, and otherwise these devices do."""
         if params.rate:
             self.spent.sampled = list(self._sampled((params.rate, params.noise, 1)))
-        for name in () if params.rate else devices:
-            device = self._record.devices[name]
-            device.exposure = max(device.exposure, self.spent.least_exposure) + params.noise**-2
-        self.spent.epsilon = self._epsilon(self._sampled(), self._most_exposure)
+        else:
+            for name in devices:
+                device = self._record.devices[name]
+                device.exposure = max(device.exposure, self.spent.least_exposure) + params.noise**-2
+        self.spent.epsilon = self._epsilon(self._sampled(), self._greatest_cost)
 
     @property
     def _full_cohort(self) -> int:
-        return min(self._job.round.devices, sum(bool(one.report.samples) for one in self._record.devices.values()))
+        """The size of a cohort if every device that has samples is available."""
+        with_samples = sum(1 for device in self._record.devices.values() if device.report.samples)
+        return min(self._job.round.devices, with_samples)
 
     @property
-    def _most_exposure(self) -> float:
+    def _greatest_cost(self) -> float:
+        """The greatest privacy cost that any device has paid in rounds with no sampling."""
         return max([self.spent.least_exposure, *(device.exposure for device in self._record.devices.values())])
 
     def _rate(self, eligible: int) -> float:
-        """Rounded down to two digits, so that the ledger has few different ones."""
+        """Return the sampling rate, rounded down to two digits so that the ledger has few different ones."""
         rate = min(1.0, self._job.round.devices / eligible)
-        return floor(round(rate * (scale := 10.0 ** (1 - floor(log10(rate)))), 6)) / scale
+        scale = 10.0 ** (1 - floor(log10(rate)))
+        return floor(round(rate * scale, 6)) / scale
 
     def _sampled(self, *further: tuple[float, float, int]) -> Sampled:
+        """Return the ledger's sampled rounds and any further ones, grouped by rate and noise."""
         counts = Counter[tuple[float, float]]()
         for rate, noise, rounds in (*self.spent.sampled, *further):
             counts[rate, noise] += rounds
         return tuple((*key, rounds) for key, rounds in sorted(counts.items()))
 
-    def _epsilon(self, sampled: Sampled, exposure: float) -> float:
-        return epsilon(sampled, exposure, self._rules.delta, self._rules.accountant)
+    def _epsilon(self, sampled: Sampled, cost: float) -> float:
+        return epsilon(sampled, cost, self._rules.delta, self._rules.accountant)
 
-    def _calibrated(self, eligible: int) -> float:
-        """For the rounds that are left, if the fleet stays as it is and its devices take turns."""
+    def _calibrated_noise(self, eligible: int) -> float:
+        """Return the least noise that lasts for the rounds left, if the fleet stays as it is and takes turns."""
         rounds = max(1, self._record.rounds_planned - self._record.rounds)
         rate = self._rate(eligible)
-        exposure = self._most_exposure
+        cost = self._greatest_cost
         turns = ceil(rounds * min(1.0, self._job.round.devices / eligible)) * (1 + 1e-9)
 
         def fits(noise: float) -> bool:
             if self._poisson:
-                return self._epsilon(self._sampled((rate, noise, rounds)), exposure) <= self.spent.budget
-            return self._epsilon(self._sampled(), exposure + turns / noise**2) <= self.spent.budget
+                return self._epsilon(self._sampled((rate, noise, rounds)), cost) <= self.spent.budget
+            return self._epsilon(self._sampled(), cost + turns / noise**2) <= self.spent.budget
 
         return least_noise(fits)

@@ -20,9 +20,12 @@ from tierfed_broker.aggregation.heterofl import PartitionedAverage
 from tierfed_broker.methods.dp.budget import DPRoundParams
 
 CLIP_RATE = 0.2
+"""The learning rate of the adaptive bound's geometric update."""
 
 
 class DPFedAvg(PartitionedAverage):
+    """An aggregator for differential privacy. It clips and adds noise, unless the devices have done so themselves."""
+
     def __init__(self, model: Model, weights: Floats, sent: Floats, job: Job, params: DPRoundParams) -> None:
         super().__init__(model, weights, sent=sent)
         self._job = job
@@ -31,7 +34,7 @@ class DPFedAvg(PartitionedAverage):
         self._votes = 0.0
 
     def add(self, update: Update) -> None:
-        if self._adds_noise:  # After decoding, since compression can lengthen an update.
+        if self._adds_noise:  # After decoding, since compression can raise an update's L2 norm.
             values, within = gaussian.clipped(update.change.values, self._params.clip)
             update = replace(update, change=replace(update.change, values=values), within=within)
         self._votes += update.within
@@ -42,24 +45,32 @@ class DPFedAvg(PartitionedAverage):
         super().add_partial(partial, weight, scale)
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
+        """Return the noisy mean change and its public divisors. Each call draws the gateway's noise afresh."""
         params = self._params
         holders = np.zeros(len(self._weights))
         for tier, count in params.holders.items():
             holders[self._coordinates(Submodel(tier))] += count
-        holders *= slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
+        shared = slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
+        holders = np.where(shared, holders, 0.0)
         total = self._groups[""].changes.astype(np.float64)
         if self._adds_noise:
             total += params.update_noise * params.clip * gaussian.noise(len(total))
-        return {"": ((total / np.maximum(holders, 1)).astype(np.float32), holders)}
+        mean = (total / np.maximum(holders, 1)).astype(np.float32)
+        return {"": (mean, holders)}
 
     def influence(self) -> dict[str, float]:
-        """No noise covers it."""
+        """Return nothing, since no noise covers the updates' L2 norms."""
         return {}
 
     def next_clip(self) -> float:
+        """Return the next round's bound, moved so that the share of unclipped updates nears `privacy.quantile`."""
         params = self._params
         if not params.count_noise:
             return params.clip
-        votes = self._votes + params.count_noise * float(gaussian.noise(1)[0]) * self._adds_noise
-        unclipped = min(max(0.5 + votes / max(1.0, sum(params.holders.values())), 0.0), 1.0)
-        return float(f"{params.clip * exp(CLIP_RATE * (self._job.privacy.quantile - unclipped)):.4g}")
+        votes = self._votes
+        if self._adds_noise:
+            votes += params.count_noise * float(gaussian.noise(1)[0])
+        voters = max(1.0, sum(params.holders.values()))
+        unclipped = min(max(0.5 + votes / voters, 0.0), 1.0)
+        clip = params.clip * exp(CLIP_RATE * (self._job.privacy.quantile - unclipped))
+        return float(f"{clip:.4g}")

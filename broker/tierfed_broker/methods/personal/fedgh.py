@@ -10,6 +10,8 @@ from tierfed_broker.aggregation.heterofl import PartitionedAverage
 
 
 class FedGH(PartitionedAverage):
+    """An aggregator that trains the head on the devices' class means, and averages nothing."""
+
     def __init__(self, model: Model, weights: Floats, sent: Floats, lr: float) -> None:
         super().__init__(model, weights, sent=sent)
         self._lr = lr
@@ -19,20 +21,23 @@ class FedGH(PartitionedAverage):
         self._updates[update.device] = update
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
-        """One step of SGD on the cross-entropy for each device in turn."""
+        """Return the model after one step of SGD on the head's cross-entropy for each device in turn."""
         weights = self._weights.copy()
         classes = slices.shared_tensors(self._model, "head")[0].shape[0]
         for _, update in sorted(self._updates.items()):
             assert update.means
             labels, means = update.means
-            head = self._coordinates(update.submodel)[
-                slices.shared(self._model, self._model.tier(update.submodel.tier), "head")
-            ]
-            matrix, bias = np.split(head, [classes * means.shape[1]])
-            logits = means @ weights[matrix].reshape(classes, -1).T + (weights[bias] if len(bias) else 0)
+            in_head = slices.shared(self._model, self._model.tier(update.submodel.tier), "head")
+            head = self._coordinates(update.submodel)[in_head]
+            matrix, bias = np.split(head, [classes * means.shape[1]])  # Both are coordinates. A head may have no bias.
+            logits = means @ weights[matrix].reshape(classes, -1).T
+            if len(bias):
+                logits = logits + weights[bias]
+            # The gradient at the logits is the softmax, less 1 at the true class.
             errors = np.exp(logits - logits.max(axis=1, keepdims=True))
             errors /= errors.sum(axis=1, keepdims=True)
             errors[np.arange(len(labels)), labels] -= 1
             weights[matrix] -= self._lr / len(labels) * (errors.T @ means).ravel()
-            weights[bias] -= self._lr * errors.mean(axis=0)[: len(bias)]
+            if len(bias):
+                weights[bias] -= self._lr * errors.mean(axis=0)[: len(bias)]
         return weights

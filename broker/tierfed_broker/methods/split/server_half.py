@@ -22,15 +22,20 @@ from tierfed.util.onnx_session import Session
 
 
 def front_part(card: Card) -> Mask:
-    """For each weight of the tier that is split, whether it lies before the cut."""
+    """Return a mask of the split tier's weights that lie before the cut layer."""
     model = card.models[MAIN]
     front = card.models[FRONT]
     return slices.of_tensors(model, model.tier(front.tiers[0].name), front.tensors)
 
 
 class ServerHalf:
+    """The layers after the cut layer, which the gateway runs for one device's task.
+
+    The step for a batch waits for the device's next message, which has the squared L2 norm of the whole gradient.
+    """
+
     def __init__(self, card: Card, task: Task, weights: Floats, steps: int, session: Callable[[str], Session]) -> None:
-        """`weights` are the whole tier's, and `session` loads a graph by its digest."""
+        """Start from the whole tier's `weights`, for at most `steps` batches. `session` loads a graph by its digest."""
         model = card.models[MAIN]
         self._schema = card.data
         self._task = task
@@ -41,58 +46,71 @@ class ServerHalf:
         self.largest_note = largest_batch(self._schema, self._cut, task.batch + 1)
         self.losses: list[float] = []
         fixed = frozen(model, self._tier)
-        self._descent = SGD(task, weights, self._front if fixed is None else self._front | fixed)
+        not_trained_here = self._front if fixed is None else self._front | fixed
+        self._sgd = SGD(task, weights, not_trained_here)
         self._session = session
-        self._left = steps
-        self._noise = np.random.default_rng([task.seed, 5])
+        self._batches_left = steps
+        self._dropout_rng = np.random.default_rng([task.seed, 5])
         self._gradient: Floats | None = None
         self._squares = 0.0
+        """The squared L2 norm of this half's latest gradient."""
         self._norm: NormStatistics | None = None
 
     def answer(self, note: bytes) -> bytes:
+        """Run a batch of the device's activations through this half, and return the reply to it."""
         batch = Batch.decode(note, self._schema, self._cut, self._task.batch + 1)
-        task = self._task
-        if (left := self._left - 1) < 0:
+        if self._batches_left < 1:
             raise ProtocolError("more batches than its task has")
-        self._left = left
-        rows = len(batch.y)
+        self._batches_left -= 1
         self._step(batch.squares)
-        inputs = {"weights": self._descent.weights, "activations": batch.activations}
-        if task.kind == "measure":
-            moments = self._run("back-norm", inputs)[0] if "back-norm" in self._tier.graphs else np.zeros((2, 0))
-            self._norm = NormStatistics(rows, moments).pooled(self._norm)
-            return SQUARES.pack(0)
-        inputs |= dropout_masks(self._tier, rows, self._noise) | {"y": batch.y}
-        if batch.labels is not None:
-            inputs["label_mask"] = (batch.labels | (not task.mask_loss)).astype(np.float32)
-        loss, self._gradient, slope = self._run("back", inputs)
-        self._squares = self._descent.weigh(self._gradient)
-        if not self._squares < 1e38:
-            raise ProtocolError("its activations give a gradient that is not finite")
-        self.losses.append(float(loss))
-        return encode_slope(self._squares, slope, task.cut_bits)
+        inputs = {"weights": self._sgd.weights, "activations": batch.activations}
+        if self._task.kind == "measure":
+            return self._calibrate(batch, inputs)
+        return self._train(batch, inputs)
 
     def change(self, front: Sparse, squares: float) -> Sparse:
-        """The tier's, after the last step."""
+        """Take the last step, and return the whole tier's change, given that of the device's half."""
         if not self.losses:
             raise ProtocolError("an update from no batches")
         self._step(squares)
-        change = self._descent.weights - self._start
+        change = self._sgd.weights - self._start
         change[self._front] = front.dense()
         return Sparse(len(change), slice(None), change)
 
     def norm(self, front: NormStatistics) -> NormStatistics:
+        """Return the whole tier's batch-norm statistics, given those of the device's half."""
         if self._norm is None:
             raise ProtocolError("norm statistics from no batches")
         return NormStatistics(front.samples, np.concatenate([front.moments, self._norm.moments], axis=1))
 
+    def _calibrate(self, batch: Batch, inputs: dict[str, Floats]) -> bytes:
+        """Add a batch to the batch-norm statistics. The reply has no gradient."""
+        moments = self._run("back-norm", inputs)[0] if "back-norm" in self._tier.graphs else np.zeros((2, 0))
+        self._norm = NormStatistics(len(batch.y), moments).pooled(self._norm)
+        return SQUARES.pack(0)
+
+    def _train(self, batch: Batch, inputs: dict[str, Floats]) -> bytes:
+        """Keep a batch's gradient for the next step, and reply with the gradient of its activations."""
+        task = self._task
+        inputs |= dropout_masks(self._tier, len(batch.y), self._dropout_rng) | {"y": batch.y}
+        if batch.labels is not None:
+            in_loss = batch.labels if task.mask_loss else np.ones_like(batch.labels)
+            inputs["label_mask"] = in_loss.astype(np.float32)
+        loss, self._gradient, activation_gradient = self._run("back", inputs)
+        self._squares = self._sgd.weigh(self._gradient)
+        if not self._squares < 1e38:
+            raise ProtocolError("its activations give a gradient that is not finite")
+        self.losses.append(float(loss))
+        return encode_slope(self._squares, activation_gradient, task.cut_bits)
+
     def _step(self, squares: float) -> None:
+        """Apply the waiting gradient, clipped by the greater of the device's squared L2 norm and this half's."""
         if self._gradient is not None:
-            self._descent.step(self._gradient, max(squares, self._squares))
+            self._sgd.step(self._gradient, max(squares, self._squares))
         self._gradient = None
 
     def _run(self, graph: str, inputs: dict[str, Floats]) -> list[Floats]:
         outputs = self._session(self._tier.graphs[graph].digest).run(inputs)
-        if not all(np.isfinite(one).all() for one in outputs):
+        if not all(np.isfinite(output).all() for output in outputs):
             raise ProtocolError("its activations give values that are not finite")
         return outputs

@@ -18,21 +18,23 @@ AS_GOOD = 0.75
 """The least share of the others' accuracy that the model must have on the device."""
 
 
-def restrained(update: Update, assignment: Assignment, found: Mapping[str, DecodedUpload], share: float) -> Update:
-    """Return the update, or if the device is outsized and unproven, one with the length and weight of another's."""
-    others = [contribution for name, contribution in found.items() if name != update.device]
+def restrained(update: Update, assignment: Assignment, uploads: Mapping[str, DecodedUpload], share: float) -> Update:
+    """Return the update, cut down to another device's L2 norm and weight if its own is outsized and unproven."""
+    others = [upload for name, upload in uploads.items() if name != update.device]
     if not (assignment.is_outsized and can_guess(assignment.reader.schema) and others):
         return update
-    if _is_proven(found[update.device], others, chance=1 / assignment.reader.schema.outputs):
+    if _is_proven(uploads[update.device], others, chance=1 / assignment.reader.schema.outputs):
         return update
     assignment.counted /= share
-    excess = update.change.magnitude / (max(other.update_norm for other in others) or 1.0)
+    largest_other_norm = max(other.update_norm for other in others)
+    excess = update.change.magnitude / (largest_other_norm or 1.0)
     if excess <= 1:
         return update
     return replace(update, change=replace(update.change, values=update.change.values / excess))
 
 
 def _is_proven(own: DecodedUpload, others: list[DecodedUpload], chance: float) -> bool:
+    """Say whether the model agrees with a device's labels well above chance, and nearly as well as with the others'."""
     accuracies = [other.accuracy for other in others if other.accuracy is not None]
     if own.accuracy is None:
         return False

@@ -1,6 +1,6 @@
-"""Pooling a round's norm statistics, activation ranges and scores, so that no one device can carry them off.
+"""Pooling a round's batch-norm statistics, activation ranges and scores, so that no one device can carry them off.
 
-Each device's figure is set against those of the outer ones among the others. One whose survey showed nothing odd
+Each device's figure is set against the upper quartile of the others' figures. One whose survey showed nothing odd
 has far more room, since a rare class may well be far louder than the rest.
 """
 
@@ -19,6 +19,7 @@ from tierfed_broker.rounds.screening.suspects import Suspects
 ROOM = 8.0
 """How many times the others' magnitude a device's activations may have."""
 VOUCHED_ROOM = 200.0
+"""What takes the place of `ROOM` for a device that is vouched for."""
 THRESHOLD_ROOM = 4.0
 """How many times the others' threshold a device's may be, and still count toward the fleet's."""
 ERROR_ROOM = 100.0
@@ -31,21 +32,23 @@ _FLOOR = 0.05
 
 @dataclass(frozen=True)
 class Pooling:
+    """The pooling of one round's figures, which leaves out the devices that are suspect or far from the rest."""
+
     suspects: Suspects
     vouched: frozenset[str]
     """The devices whose surveys show nothing odd, and the child gateways, which bound their own devices."""
     counted: Mapping[str, float]
     """The most samples for which each device counts."""
     enabled: bool
-    """Without screening, only the samples are capped."""
+    """Whether screening is on. Without it, only the samples are capped."""
 
-    def norms(self, found: Mapping[str, NormStatistics], last_resort: bool) -> NormStatistics | None:
-        """With `last_resort`, odd devices count if there are no others."""
-        names = self._sound(found, last_resort)
+    def norms(self, by_device: Mapping[str, NormStatistics], last_resort: bool) -> NormStatistics | None:
+        """Pool the devices' batch-norm statistics. With `last_resort`, odd devices count if there are no others."""
+        names = self._sound(by_device, last_resort)
         if not names:
             return None
-        centre = np.median([found[name].moments[0] for name in names], axis=0)
-        moments = {name: found[name].moments.astype(np.float64) for name in names}
+        centre = np.median([by_device[name].moments[0] for name in names], axis=0)
+        moments = {name: by_device[name].moments.astype(np.float64) for name in names}
         sizes = {name: np.sqrt(variance + (mean - centre) ** 2) for name, (mean, variance) in moments.items()}
         pooled = None
         for name, others in self._others(sizes).items():
@@ -53,31 +56,34 @@ class Pooling:
             if excess > self._room(name):
                 self.suspects.name(name, f"its activations are about {excess:,.0f} times the fleet's usual")
                 continue
-            samples = int(min(found[name].samples, self.counted[name]))
-            pooled = NormStatistics(samples, found[name].moments).pooled(pooled)
+            samples = int(min(by_device[name].samples, self.counted[name]))
+            pooled = NormStatistics(samples, by_device[name].moments).pooled(pooled)
         return pooled
 
-    def ranges(self, found: Mapping[str, Floats]) -> Floats | None:
-        sizes = {name: np.abs(found[name]).max(axis=0) for name in self._sound(found, last_resort=True)}
+    def ranges(self, by_device: Mapping[str, Floats]) -> Floats | None:
+        """Pool the ranges of the devices' activations."""
+        sizes = {name: np.abs(by_device[name]).max(axis=0) for name in self._sound(by_device, last_resort=True)}
         pooled = None
         for name, others in self._others(sizes).items():
             if (sizes[name] <= self._room(name) * others).all():
-                pooled = pool_ranges(found[name], pooled)
+                pooled = pool_ranges(by_device[name], pooled)
         return pooled
 
-    def tally(self, found: Mapping[str, Tally], schema: Schema, share: float) -> Tally:
-        """No device's tally counts for more than `share` times the next largest."""
+    def tally(self, by_device: Mapping[str, Tally], schema: Schema, share: float) -> Tally:
+        """Add up the devices' tallies. None counts for more than `share` times the next largest."""
         if schema.task == "autoencoder":
-            names = self._sound(found, last_resort=True)
+            names = self._sound(by_device, last_resort=True)
         else:
-            names = [name for name in found if self.suspects.severity(name) < Severity.WRONG]
-        tallies = {name: found[name] for name in sorted(names) if found[name].count}
+            names = [name for name in by_device if self.suspects.severity(name) < Severity.WRONG]
+        tallies = {name: by_device[name] for name in sorted(names) if by_device[name].count}
         tallies = {name: tallies[name] for name in self._plausible(tallies, schema)}
-        counts = sorted(tally.count for name, tally in tallies.items() if self.counted[name] < np.inf)
-        cap = share * max(counts[-2], _FEWEST_CAPPED) if share and len(counts) > 1 else np.inf
-        for name, tally in tallies.items():
-            if tally.count > cap and self.counted[name] < np.inf:
-                tallies[name] = tally.scaled(cap / tally.count)
+        limited = {name: tally for name, tally in tallies.items() if self.counted[name] < np.inf}
+        if share and len(limited) > 1:
+            second_largest = sorted(tally.count for tally in limited.values())[-2]
+            cap = share * max(second_largest, _FEWEST_CAPPED)
+            for name, tally in limited.items():
+                if tally.count > cap:
+                    tallies[name] = tally.scaled(cap / tally.count)
         return sum(tallies.values(), Tally())
 
     def _plausible(self, tallies: Mapping[str, Tally], schema: Schema) -> list[str]:
@@ -87,7 +93,8 @@ class Pooling:
         sizes = {}
         for name, tally in tallies.items():
             score = tally.score(schema)
-            sizes[name] = np.array([score.threshold or (score.rmse or 0.0) ** 2])
+            squared_error = (score.rmse or 0.0) ** 2
+            sizes[name] = np.array([score.threshold or squared_error])
         plausible = []
         for name, others in self._others(sizes).items():
             excess = float((sizes[name] / others)[0])
@@ -98,8 +105,9 @@ class Pooling:
                 plausible.append(name)
         return plausible
 
-    def _sound(self, found: Mapping[str, object], last_resort: bool) -> list[str]:
-        severities = {name: self.suspects.severity(name) for name in sorted(found)}
+    def _sound(self, by_device: Mapping[str, object], last_resort: bool) -> list[str]:
+        """Return the devices that are not odd. If there are none, `last_resort` takes all that are not wrong."""
+        severities = {name: self.suspects.severity(name) for name in sorted(by_device)}
         sound = [name for name, severity in severities.items() if severity < Severity.ODD]
         if sound or not last_resort:
             return sound
@@ -109,13 +117,12 @@ class Pooling:
         return VOUCHED_ROOM if name in self.vouched else ROOM
 
     def _others(self, sizes: Mapping[str, Array]) -> dict[str, Array]:
-        """Return for each device the sizes of the outer ones among the others, or infinity if there are none."""
+        """Return for each device the upper quartile of the others' sizes, or infinity if there is no comparing."""
         if len(sizes) < 2 or not self.enabled:
             return dict.fromkeys(sizes, np.array(np.inf))
-        falling = -np.sort(-np.array(list(sizes.values()), np.float64), axis=0)
-        outer = (len(sizes) - 2) // 4
-        floor = max(_FLOOR * float(np.median(falling[outer + 1])), 1e-30)
-        return {
-            name: np.maximum(np.where(own >= falling[outer], falling[outer + 1], falling[outer]), floor)
-            for name, own in sizes.items()
-        }
+        descending = -np.sort(-np.array(list(sizes.values()), np.float64), axis=0)
+        rank = (len(sizes) - 2) // 4
+        quartile = descending[rank]
+        next_lower = descending[rank + 1]  # It moves up to that rank when a size at or above the quartile is left out.
+        floor = max(_FLOOR * float(np.median(next_lower)), 1e-30)
+        return {name: np.maximum(np.where(own >= quartile, next_lower, quartile), floor) for name, own in sizes.items()}

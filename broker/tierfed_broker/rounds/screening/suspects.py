@@ -22,13 +22,15 @@ from tierfed_broker.rounds.uploads import DecodedUpload
 from tierfed_broker.state.records import Doubt, RunRecord
 
 MOST_SURVEYS = 32
+"""The number of devices whose latest surveys are remembered."""
 ROUNDS_TO_RECHECK = 10
+"""The rounds after which a suspect device, or a distrusted card, is checked again."""
 _DECLINED = f"declined: {WRONG_DATA}"
 log = logging.getLogger(__name__)
 
 
 class Suspects:
-    """Keeps each device's `suspect` and `doubt` in the status up to date."""
+    """The judge of devices' data, which keeps `suspect` and `doubt` in each device's record up to date."""
 
     def __init__(self, record: RunRecord, job: Job, card: Card) -> None:
         self._record = record
@@ -58,29 +60,29 @@ class Suspects:
         device = self._record.devices[name]
         return device.doubt.severity if device.doubt and not device.trusted else 0
 
-    def must_wait(self, name: str, found: DecodedUpload, assignment: Assignment) -> bool:
+    def must_wait(self, name: str, upload: DecodedUpload, assignment: Assignment) -> bool:
         """Say whether an update must wait for the round's end, when all the evidence is in, before it is added."""
         if not assignment.task.asks_for_survey:
             return False
         if assignment.is_outsized or self.severity(name) == Severity.WRONG:
             return True
-        if not found.survey:
+        if not upload.survey:
             return False
-        return not self._usual or is_odd(examine(found.survey, self._usual, self._schema))
+        return not self._usual or is_odd(examine(upload.survey, self._usual, self._schema))
 
-    def review(self, assignments: Mapping[str, Assignment], found: Mapping[str, DecodedUpload]) -> None:
+    def review(self, assignments: Mapping[str, Assignment], uploads: Mapping[str, DecodedUpload]) -> None:
         """Weigh the evidence of a round that is closing."""
-        for name, contribution in found.items():
-            has_figures = contribution.norms or contribution.tally.count
-            if has_figures and not contribution.survey and self.severity(name) == Severity.GLITCH:
+        for name, upload in uploads.items():
+            has_figures = upload.norms or upload.tally.count
+            if has_figures and not upload.survey and self.severity(name) == Severity.GLITCH:
                 self._note(name, None)  # Pooling names it again, if its figures are still far out.
         self._hear_self_checks(assignments)
-        self._compare_surveys(assignments, found)
+        self._compare_surveys(assignments, uploads)
         for tier in {assignment.guessing_tier for assignment in assignments.values()}:
             guesses = {
-                name: contribution.guesses
-                for name, contribution in found.items()
-                if contribution.guesses is not None and assignments[name].guessing_tier == tier
+                name: upload.guesses
+                for name, upload in uploads.items()
+                if upload.guesses is not None and assignments[name].guessing_tier == tier
             }
             self._compare_guesses(guesses)
 
@@ -90,6 +92,7 @@ class Suspects:
             self._note(name, Finding(Severity.GLITCH, cause))
 
     def _hear_self_checks(self, assignments: Mapping[str, Assignment]) -> None:
+        """Note what devices found when they checked their own data. If most are odd, distrust the card instead."""
         findings: dict[str, Finding | None] = {}
         for name, assignment in assignments.items():
             result = assignment.result
@@ -101,15 +104,17 @@ class Suspects:
                 findings[name] = Finding(Severity.ODD if result.odd else Severity.GLITCH, result.suspect)
             elif result:
                 findings[name] = None
-        if 2 * sum(map(is_odd, findings.values())) > len(assignments):
+        odd_devices = sum(map(is_odd, findings.values()))
+        if 2 * odd_devices > len(assignments):
             self._card_distrusted_until = self._record.rounds + ROUNDS_TO_RECHECK
             findings = dict.fromkeys(findings)
         for name, finding in findings.items():
             self._note(name, finding)
 
-    def _compare_surveys(self, assignments: Mapping[str, Assignment], found: Mapping[str, DecodedUpload]) -> None:
+    def _compare_surveys(self, assignments: Mapping[str, Assignment], uploads: Mapping[str, DecodedUpload]) -> None:
+        """Judge the round's surveys against the card and the fleet's latest, and remember them."""
         record = self._record
-        fresh = {name: contribution.survey for name, contribution in sorted(found.items()) if contribution.survey}
+        fresh = {name: upload.survey for name, upload in sorted(uploads.items()) if upload.survey}
         if not fresh:
             return
         surveys = {name: survey for name, survey in record.surveys.items() if name not in fresh} | fresh
@@ -118,16 +123,19 @@ class Suspects:
             if doubt and doubt.swapped:
                 continue
             # An old survey can clear a device, once the fleet has come to read as it does. It cannot accuse one.
-            if name in fresh or (doubt and doubt.severity >= Severity.ODD and not is_odd(finding)):
+            is_cleared = doubt and doubt.severity >= Severity.ODD and not is_odd(finding)
+            if name in fresh or is_cleared:
                 self._note(name, finding)
         record.surveys = dict(list(surveys.items())[-MOST_SURVEYS:])
         self._learn_usual()
         for name in fresh:
             doubt = record.devices[name].doubt
-            if doubt and self.limit and not (self._schema.usual or assignments[name].task.limit):
+            had_limit = self._schema.usual or assignments[name].task.limit
+            if doubt and self.limit and not had_limit:
                 doubt.recheck = 0  # A few glitches may explain it, which the limit will now leave out.
 
     def _compare_guesses(self, guesses: Mapping[str, Array]) -> None:
+        """Look for swapped labels, by comparing the confusion matrices of one tier's model on each device."""
         if not guesses:
             return
         comparison = Comparison(guesses, self._schema.outputs)
@@ -143,10 +151,12 @@ class Suspects:
                 self._note(name, None)
 
     def _learn_usual(self) -> None:
+        """Work out the fleet's usual inputs, once there are enough surveys."""
         if len(self._record.surveys) > FEWEST_PEERS:
             self._usual = usual_of(list(self._record.surveys.values()))
 
     def _note(self, name: str, finding: Finding | None, cycle: tuple[int, ...] = ()) -> None:
+        """Record a finding about a device, or clear it if there is none. `cycle` has the labels that it swaps."""
         device = self._record.devices[name]
         facts = {"facts": {"device": name}}
         if finding is None:
