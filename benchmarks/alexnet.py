@@ -7,7 +7,7 @@ from protocol import ALEXNET, setup
 from runs import heading, options, row
 from scenarios import BUNDLES
 from tierfed_broker import read_status
-from tierfed_broker.cli.status_table import ProgressLines
+from tierfed_broker.cli.progress import ProgressLines
 from tierfed_emulator import emulate
 from tierfed_emulator.emulation import expected_origin
 from tierfed_emulator.runs.origin import read_origin

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import tierfed
 from tierfed_broker import Status, read_status
-from tierfed_broker.cli.status_table import ProgressLines
+from tierfed_broker.cli.progress import ProgressLines
 from tierfed_emulator import emulate
 from tierfed_emulator.emulation import expected_origin
 from tierfed_emulator.runs.exports import Exports

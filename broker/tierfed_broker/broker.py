@@ -1,4 +1,4 @@
-"""What `tierfed broker` runs: an MQTT server, or a connection to one, and a gateway."""
+"""What `tierfed broker` runs: an MQTT broker, or a connection to one, and a gateway."""
 
 import json
 import logging
@@ -50,36 +50,30 @@ class Broker:
         options: Options | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """`listen` is the embedded server's `HOST:PORT`, and `mqtt` the URL of another server to use instead.
+        """Start listening, and open the run in the folder `state`.
 
-        If `state` holds a site, that says where to listen, and who may come in. With no `bundle`, the one that is
-        stored there runs. With a `parent`, this gateway is its child. `selection` is this machine's copy of the
-        policy that `round.selection` names, as `path/to/policy.py:name` or `package.module:name`.
+        `listen` is the embedded MQTT broker's `HOST:PORT`, and `mqtt` the URL of another one to use instead. If `state`
+        holds a site, that says where to listen, and who may come in. With no `bundle`, the one that is stored there
+        runs. With a `parent`, this gateway is its child. `selection` is this machine's copy of the policy that
+        `round.selection` names, as `path/to/policy.py:name` or `package.module:name`.
         """
-        bundle = Bundle.load(bundle) if isinstance(bundle, Path | str) else bundle
+        if isinstance(bundle, Path | str):
+            bundle = Bundle.load(bundle)
         folder = Path(state)
-        options = options or Options()
-        if wait_for:
-            options = replace(options, wait_for=wait_for)
-        if test is not None:
-            options = replace(options, test=test)
-        if parent:
-            options = replace(options, parent=str(parent.server))
-        if selection:
-            options = replace(options, policy=load_policy(selection))
+        options = _with_arguments(options or Options(), wait_for, test, parent, selection)
         replies = SimpleQueue[MethodAction]()
         with ExitStack() as stack:
             service = open_service(stack, folder, listen, mqtt, insecure, site)
             self.endpoints = service.endpoints
             """The URLs, as `endpoints.json` in the state folder has them."""
-            if (folder / DATABASE).exists():  # After a power cut, another MQTT server may be slower to start.
+            if (folder / DATABASE).exists():  # After a power cut, an external MQTT broker may be slower to start.
                 wait_for_server(service.server, service.topics)
             chunk = largest_chunk(service.server, service.topics)
-            self.gateway = stack.enter_context(
-                closing(Gateway(bundle, folder, options, progress, chunk, outbox=replies.put))
-            )
+            self.gateway = Gateway(bundle, folder, options, progress, chunk, outbox=replies.put)
+            stack.callback(self.gateway.close)
             self._driver = MqttDriver(self.gateway, service.server, service.topics, service.admits)
-            if selection and not (rules := self.gateway.bundle.job.round).has_own_policy:
+            rules = self.gateway.bundle.job.round
+            if selection and not rules.has_own_policy:
                 unused = "The policy is not used while round.selection is %r; add --set round.selection=%s"
                 log.warning(unused, rules.selection, selection)
             self.handle = GatewayHandle(self.gateway, self._driver)
@@ -90,7 +84,8 @@ class Broker:
 
                 stack.enter_context(closing(Uplink(self.gateway, self._driver.tell, replies, parent)))
             if http:
-                self.endpoints["http"] = stack.enter_context(closing(open_web(http, self.handle))).url
+                web = stack.enter_context(closing(open_web(http, self.handle)))
+                self.endpoints["http"] = web.url
             write_atomically(folder / ENDPOINTS, json.dumps(self.endpoints).encode())
             self._resources = stack.pop_all()
 
@@ -113,3 +108,22 @@ class Broker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _with_arguments(
+    options: Options,
+    wait_for: int | None,
+    test: Dataset | Path | str | None,
+    parent: Parent | None,
+    selection: str | None,
+) -> Options:
+    """Return the options, overridden by those of `Broker`'s arguments that were given."""
+    if wait_for:
+        options = replace(options, wait_for=wait_for)
+    if test is not None:
+        options = replace(options, test=test)
+    if parent:
+        options = replace(options, parent=str(parent.server))
+    if selection:
+        options = replace(options, policy=load_policy(selection))
+    return options

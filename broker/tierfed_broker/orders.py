@@ -6,7 +6,7 @@ __all__ = ["Backup", "Exclude", "Include", "Pause", "Promote", "Resume", "Rollba
 
 
 class _Order(Struct, frozen=True, tag_field="order", tag=str.lower, forbid_unknown_fields=True):
-    pass
+    """The base of all orders. In JSON, the key `order` holds the name of the class in lower case."""
 
 
 class Pause(_Order, frozen=True):
@@ -33,14 +33,14 @@ class Promote(_Order, frozen=True):
     """Hand out the newest version's models that were held back."""
 
     tier: str | None = None
-    """By default all of them."""
+    """The tier to promote; by default all of them."""
 
 
 class Rollback(_Order, frozen=True):
     """Hand out an earlier version, and train on from it."""
 
     round: int | None = None
-    """By default the promoted version before the present one."""
+    """The version's round; by default the promoted version before the present one."""
 
 
 class Backup(_Order, frozen=True):
@@ -53,7 +53,9 @@ class Switch(_Order, frozen=True):
     """Run another bundle, or the same with other settings. Devices need no reflashing."""
 
     bundle: str | None = None
+    """The folder of the bundle to run; by default the present one stays."""
     settings: tuple[str, ...] = ()
+    """Each `key=value` to lay over the bundle's job."""
     unset: tuple[str, ...] = ()
     """Keys that go back to the bundle's own values. Every other setting stays."""
 

@@ -38,7 +38,8 @@ def emulate(parser: ArgumentParser) -> Command:
 def _emulate(given: Namespace) -> None:
     with needs_extra("emulator"):
         from tierfed.job.loader import load_job
-        from tierfed_broker.cli.status_table import ProgressLines, print_status
+        from tierfed_broker.cli.progress import ProgressLines
+        from tierfed_broker.cli.status_table import print_status
         from tierfed_emulator import emulation
 
     other_mode = ("dask", "workers", "json", "overwrite") if given.join else ("prefix", "site", "credentials")

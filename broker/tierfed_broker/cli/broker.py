@@ -1,4 +1,4 @@
-"""`tierfed broker`."""
+"""The command `tierfed broker`, which runs a gateway."""
 
 import logging
 import os
@@ -11,6 +11,8 @@ from tierfed.errors import UsageError
 from tierfed.util.lazy import needs_extra
 from tierfed_broker.cli import site
 
+_FOR_BOTH = ("bundle", "state", "site", "log")
+"""The arguments that both `tierfed broker` and `tierfed broker init` take."""
 log = logging.getLogger(__name__)
 
 
@@ -39,20 +41,28 @@ def broker(parser: ArgumentParser) -> Command:
 
 
 def _init_or_serve(parser: ArgumentParser, given: Namespace) -> None:
-    named = [name for name, value in vars(given).items() if value != parser.get_default(name)]
-    initial = given.bundle == "init"
-    for name in (name for name in named if name not in ("bundle", "state", "site", "log")):
-        if (name in site.INIT_OPTIONS) != initial:
+    """Run `tierfed broker init` or `tierfed broker`, and refuse an option that belongs to the other."""
+    is_init = given.bundle == "init"
+    for name, value in vars(given).items():
+        if name in _FOR_BOTH or value == parser.get_default(name):
+            continue
+        if (name in site.INIT_OPTIONS) != is_init:
             option = "--set" if name == "settings" else f"--{name.replace('_', '-')}"
-            raise UsageError(f"{option} is {'not ' * initial}for `tierfed broker init`; see `tierfed broker --help`")
-    (site.init if initial else _broker)(given)
+            verb = "is not" if is_init else "is"
+            raise UsageError(f"{option} {verb} for `tierfed broker init`; see `tierfed broker --help`")
+    if is_init:
+        site.init(given)
+    else:
+        _serve(given)
 
 
-def _broker(given: Namespace) -> None:
+def _serve(given: Namespace) -> None:
+    """Run the gateway until it stops, and then print its status."""
     with needs_extra("broker"):
         from tierfed_broker.admin.client import read_status
         from tierfed_broker.broker import Broker
-        from tierfed_broker.cli.status_table import ProgressLines, print_status
+        from tierfed_broker.cli.progress import ProgressLines
+        from tierfed_broker.cli.status_table import print_status
         from tierfed_broker.coordinator.options import Options
         from tierfed_broker.gateway.parent import Parent
 

@@ -14,9 +14,8 @@ def control(parser: ArgumentParser) -> Command:
     orders.add_parser("pause", help="give no more tasks; the open round runs to its end")
     orders.add_parser("resume", help="give tasks again")
     orders.add_parser("exclude", help="never choose a device").add_argument("device", metavar="ID")
-    orders.add_parser("include", help="end a device's exclusion, quarantine or suspicion").add_argument(
-        "device", metavar="ID"
-    )
+    include = orders.add_parser("include", help="end a device's exclusion, quarantine or suspicion")
+    include.add_argument("device", metavar="ID")
     promote = orders.add_parser("promote", help="hand out the newest version's models that were held back")
     promote.add_argument("tier", nargs="?", metavar="TIER", help="by default all of them")
     rollback = orders.add_parser("rollback", help="hand out an earlier version, and train on from it")
@@ -35,6 +34,7 @@ def control(parser: ArgumentParser) -> Command:
 
 
 def _absolute(path: str) -> str:
+    """Make a path absolute, since the gateway that gets the order may have another working folder."""
     return str(Path(path).absolute())
 
 
@@ -82,5 +82,5 @@ def _publish(given: Namespace) -> None:
 
     for file in publish(given.release, given.state, given.format.replace(",", " ").split()).files:
         print(f"Published {file.tier} as {file.format}: {file.size:,} bytes, from round {file.round}")
-    running = is_claimed(given.state)
-    print("Each device fetches its own " + ("after its next report" if running else "once the broker runs again"))
+    when = "after its next report" if is_claimed(given.state) else "once the broker runs again"
+    print(f"Each device fetches its own {when}")

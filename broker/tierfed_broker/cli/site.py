@@ -1,4 +1,4 @@
-"""`tierfed broker init`, `tierfed enroll` and `tierfed revoke`."""
+"""The commands that manage a site's credentials: `tierfed broker init`, `tierfed enroll` and `tierfed revoke`."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tierfed.cli import Command, add_json, whole_number
 from tierfed.errors import UsageError
@@ -34,16 +34,14 @@ def add_init_options(parser: ArgumentParser) -> None:
 
 
 def init(given: Namespace) -> None:
+    """Make or change the site and its systemd units, and print the next steps."""
     with needs_extra("broker"):
         from tierfed.site import mosquitto
         from tierfed.site.site import Site
         from tierfed_broker.cli.systemd import write_units
 
-    names = ("bind", "port", "password_port", "plain_port", "mosquitto")
-    changes = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
-    changes |= {name: value for name, value in (("hosts", given.host), ("site", given.site)) if value}
     existed = Site(given.state).exists
-    site = Site.init(given.state, **changes | ({"plain_port": None} if given.no_plain_port else {}))
+    site = Site.init(given.state, **_changed_settings(given))
     settings = site.roll().settings
     state = shlex.quote(str(given.state))
     units = write_units(site)
@@ -52,17 +50,30 @@ def init(given: Namespace) -> None:
         print(f"  {sign_in:12} {settings.url(sign_in)}")
     steps = {"Enroll devices": f"tierfed enroll ID... --state {state}"}
     if settings.mosquitto:
-        steps["Start Mosquitto"] = shlex.join(
-            ["mosquitto", "-c", str(site.folder / mosquitto.FOLDER / mosquitto.CONFIG)]
-        )
+        config = site.folder / mosquitto.FOLDER / mosquitto.CONFIG
+        steps["Start Mosquitto"] = shlex.join(["mosquitto", "-c", str(config)])
     steps["Start the gateway"] = f"tierfed broker BUNDLE --state {state}"
     steps["From then on, at boot"] = shlex.join(["sudo", "systemctl", "enable", "--now", *map(str, units)])
     for step, command in steps.items():
         print(f"{step + ':':23}{command}")
     if existed:
-        print(f"Restart the gateway{' and Mosquitto' * settings.mosquitto}. Devices keep the URL that they were given.")
+        services = "the gateway and Mosquitto" if settings.mosquitto else "the gateway"
+        print(f"Restart {services}. Devices keep the URL that they were given.")
     if os.geteuid() == 0:
         print("The site is root's, so its service runs as root. A user of its own is safer.")
+
+
+def _changed_settings(given: Namespace) -> dict[str, Any]:
+    """Return the site's settings that the command names. The others stay as they are."""
+    names = ("bind", "port", "password_port", "plain_port", "mosquitto")
+    changes = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
+    if given.host:
+        changes["hosts"] = given.host
+    if given.site:
+        changes["site"] = given.site
+    if given.no_plain_port:
+        changes["plain_port"] = None
+    return changes
 
 
 def enroll(parser: ArgumentParser) -> Command:
@@ -88,36 +99,46 @@ def _enroll(given: Namespace) -> None:
     if given.list:
         return _list(site, given.json)
     options = {name: getattr(given, name) for name in ("sign_in", "watcher", "days", "replace")}
-    files = dict(zip(dict.fromkeys(given.ids), map(str, site.enroll(given.ids, given.out, **options)), strict=True))
+    paths = site.enroll(given.ids, given.out, **options)
+    distinct_ids = dict.fromkeys(given.ids)
+    files = {name: str(path) for name, path in zip(distinct_ids, paths, strict=True)}
     if given.json:
         print(json.dumps({"credentials": files, "mosquitto_reloaded": site.reloaded}))
         return
     for name, path in files.items():
         print(f"Enrolled {name}: {path}")
     print("Each file is a secret, and the only copy. Give it to `tierfed flash` or `tierfed agent` as --credentials.")
-    _say_how_mosquitto_stands(site)
+    _warn_if_mosquitto_not_reloaded(site)
 
 
 def _list(site: "Site", as_json: bool) -> None:
+    """Print the newest account of everyone who is enrolled."""
+
     def day(moment: int | None) -> str | None:
         return None if moment is None else time.strftime("%Y-%m-%d", time.gmtime(moment))
 
-    roll = site.roll()
-    valid = Counter(account.id for account in roll.accounts if account.valid)
+    enrolled = site.roll()
+    valid_accounts = Counter(account.id for account in enrolled.accounts if account.valid)
     rows = {
-        name: {"role": one.role, "sign_in": one.sign_in}
-        | {"enrolled": day(one.issued), "expires": day(one.expires), "revoked": day(one.revoked)}
-        | {"earlier_valid": valid[name] > 1}
-        for name, one in sorted(roll.latest().items())
+        name: {
+            "role": account.role,
+            "sign_in": account.sign_in,
+            "enrolled": day(account.issued),
+            "expires": day(account.expires),
+            "revoked": day(account.revoked),
+            "earlier_valid": valid_accounts[name] > 1,
+        }
+        for name, account in sorted(enrolled.latest().items())
     }
     if as_json:
         print(json.dumps({"devices": rows}))
         return
+    width = max(map(len, rows), default=0)
     for name, row in rows.items():
         dates = ", ".join(f"{event} {row[event]}" for event in ("enrolled", "expires", "revoked") if row[event])
         if row["earlier_valid"]:
             dates += "; earlier credentials are valid too"
-        print(f"{name:{max(map(len, rows))}}  {row['role']:7}  {row['sign_in']:11}  {dates}")
+        print(f"{name:{width}}  {row['role']:7}  {row['sign_in']:11}  {dates}")
     if not rows:
         print("Nobody is enrolled")
 
@@ -140,10 +161,11 @@ def _revoke(given: Namespace) -> None:
     else:
         site.revoke(given.ids)
         print(f"Revoked {names}")
-    _say_how_mosquitto_stands(site)
+    _warn_if_mosquitto_not_reloaded(site)
 
 
 def _earlier_accounts(site: "Site", device: str) -> list["Account"]:
+    """Return a device's valid accounts other than its newest. It must have some."""
     earlier = site.roll().valid_accounts(device)[:-1]
     if not earlier:
         raise UsageError(f"{device!r} has no earlier credentials that are valid, and nothing was revoked")
@@ -157,6 +179,6 @@ def _site(state: Path) -> "Site":
     return Site(state)
 
 
-def _say_how_mosquitto_stands(site: "Site") -> None:
+def _warn_if_mosquitto_not_reloaded(site: "Site") -> None:
     if site.roll().settings.mosquitto and not site.reloaded:
         print("Found no Mosquitto running on this site's configuration. If one uses these files, send it SIGHUP.")

@@ -23,7 +23,7 @@ StartLimitIntervalSec=0
 [Service]
 Type=exec
 User={user}
-{own}
+{service_lines}
 Restart=always
 RestartSec=5
 LimitNOFILE=16384
@@ -58,10 +58,13 @@ WantedBy=multi-user.target
 
 
 def write_units(site: Site) -> list[Path]:
-    """They run as the site's owner. The gateway may change its state folder, except for the site."""
+    """Write the units into the site's folder, and return their paths.
+
+    They run as the site's owner. The gateway may change its state folder, except for the site.
+    """
     settings = site.roll().settings
     state = site.folder.parent
-    own = site.folder / mosquitto.FOLDER
+    mosquitto_folder = site.folder / mosquitto.FOLDER
     services = {
         GATEWAY: [
             "Environment=TIERFED_OPTIONS=",
@@ -73,23 +76,26 @@ def write_units(site: Site) -> list[Path]:
     if settings.mosquitto:
         program = shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}:/usr/sbin") or "/usr/sbin/mosquitto"
         services[MOSQUITTO] = [
-            f"ExecStart={_quoted(program)} -c {_argument(own / mosquitto.CONFIG)}",
+            f"ExecStart={_quoted(program)} -c {_argument(mosquitto_folder / mosquitto.CONFIG)}",
             "ExecReload=/bin/kill -HUP $MAINPID",
-            f"ReadWritePaths={_quoted(own)}",
+            f"ReadWritePaths={_quoted(mosquitto_folder)}",
             f"InaccessiblePaths={_quoted(site.folder / 'ca.key')} {_quoted(site.gateway_file)}",
         ]
-    temporary = any(Path(path).is_relative_to(top) for path in (state, sys.executable) for top in ("/tmp", "/var/tmp"))
+    # A private /tmp would hide a state folder, or a Python, that lies there.
+    needs_tmp = any(Path(path).is_relative_to(top) for path in (state, sys.executable) for top in ("/tmp", "/var/tmp"))
+    listener = MOSQUITTO if settings.mosquitto else GATEWAY
     for name, lines in services.items():
-        listens = settings.mosquitto == (name == MOSQUITTO)
+        listens = name == listener
+        binds_privileged_port = listens and min(settings.ports.values()) < 1024
         text = _UNIT.format(
             name=name,
             description="tierfed gateway" if name == GATEWAY else "Mosquitto for a tierfed gateway",
             needs="" if listens else f" {MOSQUITTO}",
             state=_quoted(state),
             user=mosquitto.owner(site.folder),
-            own="\n".join(lines),
-            capability="CAP_NET_BIND_SERVICE" * (listens and min(settings.ports.values()) < 1024),
-            private_tmp="no" if temporary else "yes",
+            service_lines="\n".join(lines),
+            capability="CAP_NET_BIND_SERVICE" if binds_privileged_port else "",
+            private_tmp="no" if needs_tmp else "yes",
         )
         write_atomically(site.folder / name, os.fsencode(text))
     if not settings.mosquitto:
@@ -98,8 +104,10 @@ def write_units(site: Site) -> list[Path]:
 
 
 def _quoted(path: Path | str) -> str:
+    """Quote a path for a unit file, in which `%` would start a specifier."""
     return '"' + str(path).translate(str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%"})) + '"'
 
 
 def _argument(path: Path) -> str:
+    """Quote a path for a unit's command line, in which `$` would start a variable as well."""
     return _quoted(path).replace("$", "$$")

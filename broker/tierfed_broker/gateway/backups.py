@@ -21,14 +21,19 @@ _IN_A_BACKUP = (BUNDLE, MODELS, PUBLISHED, VERSIONS, "site", "http-proxied")
 
 
 def stage_bundle(folder: Path, bundle: Bundle, record: RunRecord) -> None:
-    """Write it beside the stored one. The save of the status that counts it decides which of the two holds."""
+    """Write a changed bundle beside the stored one, and count it in the record.
+
+    Saving that record commits the change: after a crash, its count decides which of the two bundles holds.
+    """
     if not bundle.is_in(folder / BUNDLE):
         bundle.save(folder / f".{BUNDLE}-{record.bundles + 1}")
         record.bundles += 1
 
 
 def install_bundle(folder: Path, count: int) -> None:
-    if (staged := folder / f".{BUNDLE}-{count}").is_dir():
+    """Put the staged bundle that the saved record counts in place of the stored one, and remove any others."""
+    staged = folder / f".{BUNDLE}-{count}"
+    if staged.is_dir():
         shutil.rmtree(folder / BUNDLE, ignore_errors=True)
         staged.rename(folder / BUNDLE)
         sync(folder)
@@ -56,7 +61,9 @@ def back_up(folder: Path, state: GatewayState, to: Path) -> None:
         partial.replace(to)
         sync(to.parent)
     except OSError as error:
-        cause = error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror
+        cause = error.strerror
+        if isinstance(error, shutil.Error):
+            _source, _target, cause = error.args[0][0]  # `copytree` lists every file that failed.
         raise UsageError(f"cannot write a backup to {to} ({cause}); name another place") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -78,24 +85,24 @@ def bring_back_files(earlier: Path, folder: Path) -> None:
 
 
 @contextmanager
-def replacing_models(shelf: Path) -> Iterator[None]:
+def replacing_models(model_folder: Path) -> Iterator[None]:
     """Once new models have been written, remove the files that only the catalog before them listed."""
-    before = _listed_files(shelf)
+    before = _listed_files(model_folder)
     yield
-    for name in before - _listed_files(shelf):
-        (shelf / name).unlink(missing_ok=True)
+    for name in before - _listed_files(model_folder):
+        (model_folder / name).unlink(missing_ok=True)
 
 
-def _listed_files(shelf: Path) -> set[str]:
+def _listed_files(model_folder: Path) -> set[str]:
     with suppress(UsageError):  # A damaged catalog is about to be written again.
-        if catalog := Catalog.load(shelf):
+        if catalog := Catalog.load(model_folder):
             return {file.file for file in catalog.files}
     return set()
 
 
 def remove_models(folder: Path) -> None:
-    """Only the files that the gateway wrote."""
-    for shelf in (folder / MODELS, folder / PUBLISHED):
-        if catalog := Catalog.load(shelf):
+    """Remove the model files and catalogs that the gateway wrote, and no other files."""
+    for model_folder in (folder / MODELS, folder / PUBLISHED):
+        if catalog := Catalog.load(model_folder):
             for name in (CATALOG, *(file.file for file in catalog.files)):
-                (shelf / name).unlink(missing_ok=True)
+                (model_folder / name).unlink(missing_ok=True)

@@ -58,7 +58,7 @@ def settings_between(exported: Job, running: Job) -> list[str]:
 
 
 def record_changes(record: RunRecord, old: Job, new: Job, by: str) -> list[Change]:
-    """Enter in the status each key that differs between the jobs, and return those entries."""
+    """Enter in the record each key that differs between the jobs, and return those entries."""
     changes = [
         Change(key=key, old=before, new=after, round=record.rounds, by=by)
         for key, before, after in _differences(old, new)
@@ -78,6 +78,7 @@ def describe(changes: Sequence[Change], in_force: Sequence[str]) -> list[str]:
 
 
 def _differences(old: Job, new: Job) -> Iterator[tuple[str, str | None, str | None]]:
+    """Yield each dotted key that differs between two jobs, with its old and new values as JSON."""
     before = dict(_values(old.model_dump(mode="json", exclude=_EMULATOR_ONLY)))
     after = dict(_values(new.model_dump(mode="json", exclude=_EMULATOR_ONLY)))
     for key in before | after:

@@ -14,18 +14,20 @@ class Parent(NamedTuple):
 
     server: Server
     id: str
-    """The child's, in its parent's fleet."""
+    """The child's id in its parent's fleet."""
     topics: Topics
 
     @classmethod
     def at(
         cls, mqtt: str | None = None, id: str | None = None, *, site: str = "", credentials: Path | str | None = None
     ) -> Self:
-        """`credentials` come from the parent's `tierfed enroll`, and supply the rest."""
-        own = None if credentials is None else Credentials.read(credentials, id)
-        if not (own or mqtt):
+        """Name a parent by its URL and the child's id, or by `credentials` from the parent's `tierfed enroll`."""
+        enrolled = None if credentials is None else Credentials.read(credentials, id)
+        if not (enrolled or mqtt):
             raise UsageError("a child gateway needs --parent URL, or --parent-credentials")
-        if not (id := own.id if own else id):
+        if enrolled:
+            id = enrolled.id
+        if not id:
             raise UsageError("give this gateway's name in its parent's fleet, with --id")
-        server = Server.from_url(mqtt, own)
+        server = Server.from_url(mqtt, enrolled)
         return cls(server, id, server.topics(site))

@@ -15,7 +15,7 @@ from tierfed_broker.status.settings import Change
 
 
 def model_of(bundle: Bundle) -> str:
-    """The digest that `Status.bundle` holds. Bundles that share it can go on with one another's runs."""
+    """Return the digest that `RunRecord.bundle` holds. Bundles that share it can go on with one another's runs."""
     return first_state(bundle.job, bundle.card, bundle.weights, run="").record.bundle
 
 
@@ -31,7 +31,10 @@ def remember_command(record: RunRecord, given: Bundle | None, settings: Sequence
 def resume(
     folder: Path, record: RunRecord, given: Bundle | None, settings: Sequence[str]
 ) -> tuple[Bundle, list[Change]]:
-    """Change only what differs from the broker's last command. All else stays as that, or an order, has left it."""
+    """Return the bundle to go on with, and the changes to its job.
+
+    Only what differs from the broker's last command changes. All else stays as that, or an order, has left it.
+    """
     if given is None:
         stored = Bundle.load(folder / BUNDLE)
         new = new_in_command(settings, record.settings.at_start or ())
@@ -46,6 +49,7 @@ def resume(
 def _resume_with(
     folder: Path, record: RunRecord, given: Bundle, settings: Sequence[str]
 ) -> tuple[Bundle, list[Change]]:
+    """Resume under a command that names a bundle."""
     exported = given.without_settings()
     is_same_model = model_of(given) == record.bundle
     is_same_bundle = record.launched == _fingerprint(exported)
@@ -54,7 +58,7 @@ def _resume_with(
     if is_format_1 and record.launched == _fingerprint(exported.with_settings(settings)):
         is_same_bundle = True  # In format 1, the fingerprint covers the command's settings too.
         last_time = tuple(settings)
-    keeps_stored = is_same_bundle and record.switched
+    keeps_stored = is_same_bundle and record.switched  # The same command must not undo a switch made since.
     if not (keeps_stored or is_same_model):
         raise UsageError(
             f"{folder} holds a run of another model, seed or data layout. Leave the bundle out to resume "
@@ -69,13 +73,15 @@ def _resume_with(
         return carry_over(exported, record.settings.in_force, new), []  # This replaces the damaged copy.
     kept = stored.settings
     if is_format_1:
-        was_ordered = record.switched and is_same_model
-        kept = (*settings_between(exported.job, stored.job), *kept) if was_ordered else kept
-        new = new if record.switched else list(settings)
+        if not record.switched:
+            new = list(settings)
+        elif is_same_model:  # Format 1 has no list of the settings that orders gave.
+            kept = (*settings_between(exported.job, stored.job), *kept)
     bundle = carry_over(stored if keeps_stored else exported, kept, new)
     record.switched = keeps_stored
     return bundle, record_changes(record, stored.job, bundle.job, "a restart")
 
 
 def _fingerprint(bundle: Bundle) -> str:
+    """Return a digest of a bundle's model and job, by which a restart knows that it was given the same one."""
     return digest(f"{model_of(bundle)}{bundle.job.model_dump_json(exclude_defaults=True)}".encode())

@@ -24,7 +24,7 @@ from tierfed_broker.state.records import DeviceRecord, RunRecord
 log = logging.getLogger(__name__)
 
 Check = Callable[[Bundle, RunRecord], None]
-"""This refuses a bundle that cannot go on from a record."""
+"""A function that refuses a bundle that cannot go on from a record."""
 
 
 def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], None]) -> str:
@@ -45,24 +45,16 @@ def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], No
     brought = named.settings if order.bundle and not earlier else ()
     bundle = carry_over(named, without((*kept, *brought), order.unset), order.settings)
 
-    if is_same_run:
-        state = present
-    elif earlier:
-        state = _take_up(earlier)
-        _hand_over(present.record, state.record)
-    else:
-        state = run.first_state(bundle)
-        state.record.privacy = present.record.privacy and replace(present.record.privacy, exhausted=False)
-        _hand_over(present.record, state.record)
+    state = present if is_same_run else _state_of_other_model(run, bundle, earlier)
     check(bundle, state.record)
 
     name = bundle.job.name
     if is_same_run:
-        said = f"{name} goes on from round {state.record.rounds} with the new settings"
+        outcome = f"{name} goes on from round {state.record.rounds} with the new settings"
     else:
         start = "goes on" if earlier else "starts"
         aside = _set_aside(run.path, present)
-        said = f"{name} {start} from round {state.record.rounds}. The earlier run is in {aside}"
+        outcome = f"{name} {start} from round {state.record.rounds}. The earlier run is in {aside}"
     if earlier:
         bring_back_files(earlier, run.path)
     changes = record_changes(state.record, run.bundle.job, bundle.job, "an order")
@@ -72,7 +64,19 @@ def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], No
     restart()
     if earlier:
         shutil.rmtree(earlier)
-    return "\n".join([said, *describe(changes, bundle.settings)])
+    return "\n".join([outcome, *describe(changes, bundle.settings)])
+
+
+def _state_of_other_model(run: RunFolder, bundle: Bundle, earlier: Path | None) -> GatewayState:
+    """Return the state of the model's `earlier` run, or else of a new one, with the present run's fleet."""
+    present = run.state.record
+    if earlier:
+        state = _take_up(earlier)
+    else:
+        state = run.first_state(bundle)
+        state.record.privacy = replace(present.privacy, exhausted=False) if present.privacy else None
+    _hand_over(present, state.record)
+    return state
 
 
 def _find_earlier_run(folder: Path, model: str) -> Path | None:
@@ -86,10 +90,14 @@ def _find_earlier_run(folder: Path, model: str) -> Path | None:
             continue
         if record.bundle == model:
             found.append((record.bundles, record.starts, run))
-    return max(found)[-1] if found else None
+    if not found:
+        return None
+    _, _, last = max(found)
+    return last
 
 
 def _take_up(earlier: Path) -> GatewayState:
+    """Read the state of a run that was set aside, unless a gateway is running on it."""
     if is_claimed(earlier):
         raise UsageError(f"a broker is running on {earlier}, that model's earlier run; stop it first")
     state = read_state(earlier)

@@ -33,9 +33,11 @@ from tierfed_broker.methods.hierarchy.events import ParentNews, ParentReply, Par
 from tierfed_broker.methods.method import MethodAction, MethodEvent
 
 CAN = "train,measure,evaluate,relay"
+"""The capabilities that a child gateway reports to its parent."""
 RETRY = 3.0
+"""The retry interval, in seconds, while the parent cannot be reached."""
 SHARE_FOR_THE_FLEET = 0.9
-"""Of the time that the agent gives the work. The rest is for merging."""
+"""The share of a task's time that the child's own devices get. The rest is for merging."""
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +47,10 @@ class Uplink:
     def __init__(
         self, gateway: Gateway, tell: Callable[[MethodEvent], None], replies: SimpleQueue[MethodAction], parent: Parent
     ) -> None:
-        """`tell` queues an event for the gateway, which answers in `replies`. The parent is tried until `close`."""
+        """Start to connect to the parent, and keep trying until `close`.
+
+        `tell` queues an event for the gateway, which answers in `replies`.
+        """
         try:
             self._connect = partial(AgentDriver, check_id(parent.id), parent.server, parent.topics)
             self._driver = self._connect()
@@ -56,7 +61,8 @@ class Uplink:
         self._replies = replies
         self._closing = threading.Event()
         self._agent = _FleetAgent(parent.id, gateway)
-        self._threads = [threading.Thread(target=loop, name="uplink", daemon=True) for loop in (self._run, self._watch)]
+        loops = (self._stay_connected, self._watch_parent)
+        self._threads = [threading.Thread(target=loop, name="uplink", daemon=True) for loop in loops]
         for thread in self._threads:
             thread.start()
 
@@ -70,7 +76,9 @@ class Uplink:
         """Hand the task to the coordinator, and wait for its round."""
         task = work.task
         tier = work.model.tier(work.task.tier)
-        norm = codec.decode(work.blobs[task.norm], 2 * tier.norm_channels).dense().reshape(2, -1) if task.norm else None
+        norm = None
+        if task.norm:
+            norm = codec.decode(work.blobs[task.norm], 2 * tier.norm_channels).dense().reshape(2, -1)
         ends = time.monotonic() + SHARE_FOR_THE_FLEET * (work.meter.ends - time.monotonic())
         weights = np.frombuffer(work.blobs[task.weights], "<f4")
         self._tell(ParentTask(self._agent.state.run or "", task, weights, norm, ends))
@@ -82,7 +90,8 @@ class Uplink:
         self._tell(ParentTaskDropped())
         return Finished("its fleet did not answer in time", work.meter.usage)
 
-    def _run(self) -> None:
+    def _stay_connected(self) -> None:
+        """Run the agent, and connect again whenever its link fails. A failure that repeats is logged once."""
         complaint = None
         while not self._closing.is_set():
             try:
@@ -94,8 +103,11 @@ class Uplink:
                 self._closing.wait(RETRY)
                 self._driver = self._connect()
 
-    def _watch(self) -> None:
-        """The parent is cut off after a deadline of silence, whether the link, its server or its broker is down."""
+    def _watch_parent(self) -> None:
+        """Tell the coordinator whenever the parent comes, goes or finishes its job.
+
+        The parent is cut off after a deadline of silence, whether the link, its MQTT broker or its gateway is down.
+        """
         started = time.monotonic()
         agent = self._agent
         was_cut_off = False
@@ -114,6 +126,7 @@ class Uplink:
 
 
 def _pending(reply: ParentReply, work: Work) -> Pending:
+    """Wrap the coordinator's reply as a result that the agent can upload."""
     result = Result(
         task=reply.task,
         upload=digest(reply.upload),
@@ -138,7 +151,7 @@ class _Mains:
         return time.monotonic()
 
     def worked(self, operations: int) -> None:
-        """The work is its devices'."""
+        """Count nothing, since the child's devices do the work."""
 
 
 class _FleetAgent(Agent):
@@ -149,11 +162,12 @@ class _FleetAgent(Agent):
         consent = Consent.stated(allow="none")
         super().__init__(name, _Mains(), self._samples, AgentState(), formats=(), consent=consent)
         self.heard_at: float | None = None
+        """When the parent's last packet came."""
         self.done = False
         """The parent has said that its job is done, and the coordinator has yet to hear."""
         self._gateway = gateway
         self._ping_at = 0.0
-        self._counted = 0
+        self._sample_count = 0
 
     @property
     def wake_at(self) -> float:
@@ -164,25 +178,34 @@ class _FleetAgent(Agent):
         return bool(self._hello and self._hello.card == self._gateway.coordinator.messaging.hello.card)
 
     def handle(self, event: Event | Finished | Sleep, now: float) -> list[Action]:
-        self.heard_at = now if isinstance(event, Packet) else self.heard_at
+        if isinstance(event, Packet):
+            self.heard_at = now
         actions = super().handle(event, now)
         if now >= self._ping_at:  # The parent's hello, which follows, brings a fresh report.
-            self._ping_at = now + min(self._gateway.bundle.job.round.deadline / 3, 30 if self._counted else 1)
+            longest_interval = 30 if self._sample_count else 1
+            self._ping_at = now + min(self._gateway.bundle.job.round.deadline / 3, longest_interval)
             actions.append(Packet.of(self.id, Ping()))
-        self.done = self.done or any(isinstance(action, Done) for action in actions)
+        if any(isinstance(action, Done) for action in actions):
+            self.done = True
         return actions
 
     def _samples(self, _: object) -> range:
+        """Return a stand-in for a data set, with as many samples as the available devices have together."""
         with self._gateway.lock:
             devices = () if self._gateway.record.paused else self._gateway.record.devices.values()
-            self._counted = sum(
+            self._sample_count = sum(
                 device.report.samples
                 for device in devices
                 if device.online and not (device.excluded or device.quarantine)
             )
-        return range(self._counted)
+        return range(self._sample_count)
 
     def _describe(self, report: Report) -> Report:
-        tier = self._card.models[MAIN].tiers[0].name if self._card else None
-        problem = None if self.same_bundle or not self._card else "it runs another bundle than its parent"
+        """Fill in the report: a child trains the widest tier, and only of its parent's own bundle."""
+        tier = None
+        problem = None
+        if self._card:
+            tier = self._card.models[MAIN].tiers[0].name
+            if not self.same_bundle:
+                problem = "it runs another bundle than its parent"
         return structs.replace(report, can=CAN, tier=tier, problem=problem)

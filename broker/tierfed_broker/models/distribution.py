@@ -16,60 +16,84 @@ from tierfed_broker.selection.operator_rules import bytes_left
 from tierfed_broker.state.records import DeviceRecord
 
 TIME_TO_ANSWER = 3.0
-"""Seconds for which a gateway that is about to exit waits for a device to take up an offer."""
+"""The seconds for which a gateway that is about to exit waits for a device to take up an offer."""
 
 
 @dataclass(frozen=True)
 class AvailableModels:
+    """The finished models that a gateway can hand out."""
+
     catalog: Catalog
     files: Mapping[str, bytes]
-    """By digest, with the blobs of those that come in parts."""
+    """The contents of each file by digest, with the blobs of those that come in parts."""
     parts: Mapping[str, Parts] = field(default_factory=dict)
+    """How to put together each file that comes in parts, by its digest."""
     for_tables: Mapping[str, bytes] = field(default_factory=dict)
-    """By tier, the models for the C client."""
+    """The models for the C client, by tier."""
 
 
 class ModelDistributor:
+    """Decides which model each device is offered, and keeps track of those that are still fetching."""
+
     def __init__(self, model: Model, job: Job, clock: Callable[[float], float]) -> None:
         self.blobs: dict[str, bytes] = {}
         self._model = model
         self._job = job
         self._clock = clock
         self._sizes: dict[str, int] = {}
+        """The bytes that taking up an offer may cost, by the digest of its catalog."""
         self._offers: dict[tuple[str, bool], Offer] = {}
-        """By tier, and whether the client runs tables."""
+        """The offer for each tier, and for whether the client runs layer tables."""
         self._tiers: dict[str, str] = {}
+        """The tier of each offer, by the digest of its catalog."""
         self._declined: set[tuple[str, str]] = set()
+        """Each device that has declined an offer, with the digest of that catalog."""
         self._awaited: dict[str, float] = {}
+        """The time until which each device that may be fetching is waited for."""
 
     @property
     def busy_until(self) -> float:
-        """When the last device that may still be fetching is given up on."""
+        """The time at which the last device that may still be fetching is given up on."""
         return max(self._awaited.values(), default=-inf)
 
-    def restock(self, stock: AvailableModels) -> None:
-        """A tier with no files is offered those of the next narrower one."""
-        self.blobs = dict(stock.files)
+    def restock(self, available: AvailableModels) -> None:
+        """Replace the models on offer. A tier with no files is offered those of the next narrower one."""
+        self.blobs = dict(available.files)
         self._offers = {}
-        offers: dict[bool, Offer] = {}
         self._tiers = {}
         self._sizes = {}
         self._declined = set()
+        file_offer = None
+        table_offer = None
         for tier in reversed(self._model.tiers):
-            if files := tuple(file for file in stock.catalog.files if file.tier == tier.name):
-                files = tuple(replace(file, score=file.score.brief()) for file in files)
-                parts = {file.digest: stock.parts[file.digest] for file in files if file.digest in stock.parts}
-                schema = replace(stock.catalog.data, usual=None)
-                contents = Offered(run=stock.catalog.run, data=schema, files=files, parts=parts).encode()
-                size = sum(
-                    one.rest.size + one.weights.size if (one := parts.get(file.digest)) else file.size for file in files
-                )
-                offers[False] = self._list(tier.name, contents, size)
-            if tier.name in stock.for_tables:
-                offers[True] = self._list(tier.name, stock.for_tables[tier.name], 0)
-            self._offers |= {(tier.name, kind): offer for kind, offer in offers.items()}
+            file_offer = self._offer_files(tier.name, available) or file_offer
+            if tier.name in available.for_tables:
+                table_offer = self._make_offer(tier.name, available.for_tables[tier.name], 0)
+            if file_offer:
+                self._offers[tier.name, False] = file_offer
+            if table_offer:
+                self._offers[tier.name, True] = table_offer
 
-    def _list(self, tier: str, contents: bytes, further_bytes: int) -> Offer:
+    def _offer_files(self, tier: str, available: AvailableModels) -> Offer | None:
+        """Make the offer of a catalog of one tier's files, if it has any."""
+        catalog = available.catalog
+        files = tuple(replace(file, score=file.score.brief()) for file in catalog.files if file.tier == tier)
+        if not files:
+            return None
+        parts = {}
+        size = 0
+        for file in files:
+            if split_file := available.parts.get(file.digest):
+                parts[file.digest] = split_file
+                size += split_file.rest.size + split_file.weights.size
+            else:
+                size += file.size
+        schema = replace(catalog.data, usual=None)
+        contents = Offered(run=catalog.run, data=schema, files=files, parts=parts).encode()
+        return self._make_offer(tier, contents, size)
+
+    def _make_offer(self, tier: str, contents: bytes, further_bytes: int) -> Offer:
+        """Make a blob ready to be pulled, and return its offer. `further_bytes` are those of the files it lists."""
         blob = describe(contents)
         self.blobs[blob.digest] = contents
         self._tiers[blob.digest] = tier
@@ -77,14 +101,16 @@ class ModelDistributor:
         return Offer(catalog=blob.digest, size=blob.size)
 
     def offer(self, name: str, device: DeviceRecord, now: float) -> Offer | None:
-        """What the device lacks, unless fetching it would eat into its battery's reserve or pass its data cap."""
+        """Offer what the device lacks, unless fetching it would eat into its battery's reserve or pass its data cap."""
         report = device.report
         job = self._job
-        low = report.battery is not None and report.battery <= job.round.reserve + RESERVE_MARGIN
-        barred = name in job.round.exclude or device.excluded or device.quarantine
-        wanted = self._offers and device.online and report.knows("predict") and not barred
-        offer = self._offers.get((self._tier(device), report.runs_tables)) if wanted else None
-        if not offer or offer.catalog == report.models or (low and not (report.charging or report.mains)):
+        is_low = report.battery is not None and report.battery <= job.round.reserve + RESERVE_MARGIN
+        must_save_battery = is_low and not (report.charging or report.mains)
+        is_barred = name in job.round.exclude or device.excluded or device.quarantine
+        offer = None
+        if self._offers and device.online and report.knows("predict") and not is_barred:
+            offer = self._offers.get((self._tier(device), report.runs_tables))
+        if not offer or offer.catalog == report.models or must_save_battery:
             self.forget(name)
             return None
         if name not in self._awaited and self._sizes[offer.catalog] > bytes_left(device, job, self._clock(now)):
@@ -93,21 +119,25 @@ class ModelDistributor:
         return offer
 
     def reported(self, name: str, device: DeviceRecord) -> None:
+        """Note which tier's model a device holds, by its latest report."""
         if device.report.models and (name, device.report.models) not in self._declined:
             device.model = self._tiers.get(device.report.models, device.model)
 
     def declined(self, name: str, device: DeviceRecord, decline: Decline) -> None:
+        """Note that a device has turned its model down, and why."""
         self._declined.add((name, decline.task))
         device.error = f"declined its model: {decline.reason}"
 
     def pulled(self, name: str, now: float) -> None:
+        """Note that a device is fetching, and wait for it for up to a round's deadline."""
         self._awaited[name] = now + self._job.round.deadline
 
     def forget(self, name: str) -> None:
+        """Stop waiting for a device."""
         self._awaited.pop(name, None)
 
     def _tier(self, device: DeviceRecord) -> str:
-        """The tier that it trained, or else the one that it would be given."""
+        """Return the tier that a device has trained, or else the one that it would be given."""
         if known := device.report.tier or device.tier:
             return known
         plan = make_plan(device.report, self._model, self._job)

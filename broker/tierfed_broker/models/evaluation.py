@@ -14,11 +14,13 @@ from tierfed.util.onnx_session import Session
 from tierfed_broker.state.gateway_state import TierModel
 
 PART = 4 * BATCH
-"""Samples that one thread scores at a time. It is fixed, so that the score does not depend on the threads."""
+"""The samples that one thread scores at a time. It is fixed, so that the score does not depend on the threads."""
 log = logging.getLogger(__name__)
 
 
 class Evaluator:
+    """Scores a tier's model on the gateway's test data, and follows changes to that data's file."""
+
     def __init__(self, bundle: Bundle, test: Dataset, path: Path | None = None, threads: int = 1) -> None:
         if not len(test):
             raise UsageError("the test data has no rows; add some, or leave it out")
@@ -27,12 +29,12 @@ class Evaluator:
         self.path = str(path.resolve()) if path else None
         self._bundle = bundle
         self._parts = self._in_parts(test)
-        self._read_at = self._revision()
+        self._revision_read = self._revision()
         self._threads = threads
         self._session = cache(Session)
 
     def __call__(self, tier: Tier, model: TierModel) -> Score:
-        self._follow_file()
+        self._reload_if_changed()
         session = self._session(self._bundle.graph(tier, "infer"))
         schema = self._bundle.card.data
 
@@ -48,19 +50,22 @@ class Evaluator:
         return [test.take(slice(start, start + size)) for start in range(0, len(test), size)]
 
     def _revision(self) -> list[tuple[int, int]]:
+        """Return the size and modification time of each file of the test data."""
         if not self.path:
             return []
         path = Path(self.path)
         stats = [file.stat() for file in [path, *sorted(path.glob("*"))] if file.is_file()]
         return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
 
-    def _follow_file(self) -> None:
+    def _reload_if_changed(self) -> None:
         """Read the test data again if it has changed, so that a job without end is scored on the present."""
-        if not self.path or (revision := self._revision()) == self._read_at:
+        revision = self._revision()
+        if not self.path or revision == self._revision_read:
             return
-        self._read_at = revision
+        self._revision_read = revision
         try:
-            if not len(test := read_data(self.path, self._bundle.card.data)):
+            test = read_data(self.path, self._bundle.card.data)
+            if not len(test):
                 raise UsageError(f"{self.path} has no rows")
             self._parts = self._in_parts(test)
         except UsageError as error:
@@ -68,6 +73,7 @@ class Evaluator:
 
 
 def evaluator_for(bundle: Bundle, test: Dataset | Path | str | None) -> Evaluator | None:
+    """Make an evaluator from a data set or its path, or return None if there is no test data."""
     if isinstance(test, Path | str):
         return Evaluator(bundle, read_data(Path(test), bundle.card.data), Path(test))
     return None if test is None else Evaluator(bundle, test)

@@ -24,7 +24,8 @@ def publish(release: Path | str, state: Path | str, formats: Collection[str] = t
     """Give a release's files to the gateway, in place of any published before. It need not be running."""
     release = Path(release)
     state = Path(state)
-    if unknown := next((name for name in formats if name not in SUFFIXES), None):
+    unknown = next((name for name in formats if name not in SUFFIXES), None)
+    if unknown:
         raise UsageError(f"devices cannot be handed the format {unknown!r}; {suggest(unknown, SUFFIXES)}")
     catalog = Catalog.load(release)
     if catalog is None:
@@ -46,28 +47,39 @@ def withdraw(state: Path, round: int) -> None:
 
 
 class ModelFolders:
+    """Watches `models/` and `published/` for new models of one run."""
+
     def __init__(self, state: Path, run: str) -> None:
         self._folders = (state / MODELS, state / PUBLISHED)
         self._run = run
-        self._seen: list[tuple[int, int]] = []
+        self._revision: list[tuple[int, int]] = []
+        """The inode and modification time of each catalog, when `news` last looked."""
 
     def news(self) -> AvailableModels | None:
-        """The stock, if it has changed. Of each tier and format it has the newest, and a published file on a tie."""
+        """Return the models that can be handed out, if a catalog has changed since the last call."""
         stats = [(folder / CATALOG).stat() for folder in self._folders if (folder / CATALOG).exists()]
-        seen = self._seen
-        self._seen = [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
-        if seen == self._seen:
+        revision = [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+        if revision == self._revision:
             return None
+        self._revision = revision
         try:
-            found = {folder: one for folder in self._folders if (one := Catalog.load(folder)) and one.run == self._run}
-            listed = sorted(
-                ((file, at) for at in found for file in found[at].files if not file.held_back),
-                key=lambda one: one[0].round,
-            )
-            newest = {(file.tier, file.format): (file, at) for file, at in listed}.values()
-            files = {file.digest: file.read(at) for file, at in newest}
+            return self._read_newest()
         except UsageError as error:
             log.warning("No new models are handed out: %s", error)
             return None
-        catalog = next(iter(found.values()), None)
-        return AvailableModels(replace(catalog, files=tuple(file for file, _ in newest)), files) if catalog else None
+
+    def _read_newest(self) -> AvailableModels | None:
+        """Read the newest file of each tier and format. A published file wins a tie."""
+        catalogs = {}
+        for folder in self._folders:
+            catalog = Catalog.load(folder)
+            if catalog and catalog.run == self._run:
+                catalogs[folder] = catalog
+        if not catalogs:
+            return None
+        listed = [(file, folder) for folder in catalogs for file in catalogs[folder].files if not file.held_back]
+        listed.sort(key=lambda entry: entry[0].round)
+        newest = {(file.tier, file.format): (file, folder) for file, folder in listed}.values()
+        contents = {file.digest: file.read(folder) for file, folder in newest}
+        first_catalog = next(iter(catalogs.values()))
+        return AvailableModels(replace(first_catalog, files=tuple(file for file, _ in newest)), contents)

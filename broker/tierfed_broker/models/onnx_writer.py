@@ -21,13 +21,17 @@ from tierfed_broker.state.gateway_state import GatewayState, TierModel
 
 
 def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
-    """A tier with batch norm and no statistics is left out: its outputs would mean nothing."""
+    """Write each tier's usable model into the folder, with a catalog of them.
+
+    A tier with batch norm and no statistics is left out: its outputs would mean nothing.
+    """
     files = []
     for name, tier in state.record.tiers.items():
         if tier.version:
             contents = standalone(bundle, state, name)
             file = f"{name}.onnx"
-            if not ((folder / file).is_file() and (folder / file).read_bytes() == contents):
+            is_up_to_date = (folder / file).is_file() and (folder / file).read_bytes() == contents
+            if not is_up_to_date:
                 write_atomically(folder / file, contents)
             files.append(
                 ModelFile(
@@ -47,35 +51,37 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     return catalog
 
 
-def in_parts(stock: AvailableModels, own: Catalog, bundle: Bundle, state: GatewayState) -> AvailableModels:
-    """With the gateway's own files replaced by ones that devices put together from the weights that they hold.
+def in_parts(available: AvailableModels, own: Catalog, bundle: Bundle, state: GatewayState) -> AvailableModels:
+    """Replace the gateway's `own` files by ones that devices put together from the weights that they hold.
 
     Those keep the weights as one vector, and onnxruntime folds them into the layers when it loads the file.
     """
     model = bundle.card.models[MAIN]
     files = []
-    blobs = dict(stock.files)
+    blobs = dict(available.files)
     parts = {}
-    for file in stock.catalog.files:
+    for file in available.catalog.files:
         if file in own.files:
-            start = BroadcastWeights(state.usable[file.tier].weights, slices.sizes(model, model.tier(file.tier)))
+            sizes = slices.sizes(model, model.tier(file.tier))
+            weights = BroadcastWeights(state.usable[file.tier].weights, sizes)
             contents = standalone(bundle, state, file.tier, folded=False)
-            head, _, tail = contents.partition(start.values.astype("<f4").tobytes())
-            rest = named(deflate(head + tail))
-            whole = start.whole
+            head, _, tail = contents.partition(weights.values.astype("<f4").tobytes())
+            rest_blob, rest_bytes = named(deflate(head + tail))
+            weights_blob, weights_bytes = weights.whole
             del blobs[file.digest]
             file = replace(file, digest=digest(contents), size=len(contents))
-            parts[file.digest] = Parts(rest=rest[0], at=len(head), weights=whole[0], check=start.check)
-            blobs |= {file.digest: contents, rest[0].digest: rest[1], whole[0].digest: whole[1]}
+            parts[file.digest] = Parts(rest=rest_blob, at=len(head), weights=weights_blob, check=weights.check)
+            blobs |= {file.digest: contents, rest_blob.digest: rest_bytes, weights_blob.digest: weights_bytes}
         files.append(file)
-    return AvailableModels(replace(stock.catalog, files=tuple(files)), blobs, parts)
+    return AvailableModels(replace(available.catalog, files=tuple(files)), blobs, parts)
 
 
 def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
-    """Each tier's newest usable model, for the C client."""
+    """Return each tier's newest usable model as a blob for the C client, which runs layer tables."""
     blobs = {}
     for tier in bundle.card.models[MAIN].tiers:
-        if tier.table and (usable := state.usable.get(tier.name)):
+        usable = state.usable.get(tier.name)
+        if tier.table and usable:
             rounds = state.record.tiers[tier.name].version or 0
             contents = bundle.graphs[tier.table.blob.digest]
             blobs[tier.name] = layer_table.model_blob(contents, rounds, usable.norm, usable.weights)
@@ -83,9 +89,11 @@ def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
 
 
 def standalone(bundle: Bundle, state: GatewayState, tier: str, folded: bool = True) -> bytes:
+    """Return a tier's usable model as an ONNX file, with its columns, labels and threshold as metadata."""
     record = state.record.tiers[tier]
     model = _with_constants(bundle.graph(bundle.card.models[MAIN].tier(tier), "infer"), state.usable[tier])
-    model = _folded(model) if folded else model
+    if folded:
+        model = _folded(model)
     schema = bundle.card.data
     facts = {
         "columns": schema.columns,
@@ -98,6 +106,7 @@ def standalone(bundle: Bundle, state: GatewayState, tier: str, folded: bool = Tr
 
 
 def _with_constants(graph: bytes, usable: TierModel) -> onnx.ModelProto:
+    """Turn the graph's inputs for weights and batch-norm statistics into constants."""
     model = onnx.load_from_string(graph)
     constants = usable.inputs()
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
@@ -107,6 +116,7 @@ def _with_constants(graph: bytes, usable: TierModel) -> onnx.ModelProto:
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Have onnxruntime fold the constants, so that each layer holds its own weights."""
     with tempfile.TemporaryDirectory() as scratch:
         fold_constants(model.SerializeToString(), Path(scratch, "model.onnx"))
         folded = onnx.load(Path(scratch, "model.onnx"))

@@ -34,6 +34,8 @@ def meets_target(score: Score, job: Job, schema: Schema) -> bool:
 
 @dataclass(frozen=True)
 class Promotion:
+    """Compares each tier's newest model with the one in use, and promotes it or holds it back."""
+
     state: GatewayState
     job: Job
     card: Card
@@ -46,7 +48,10 @@ class Promotion:
 
     def foreseen_objection(self, tier: Tier) -> str | None:
         """Return why the test data will keep a tier's newest model back, for child gateways to follow."""
-        return self._judge(tier)[1] if self.evaluate else None
+        if not self.evaluate:
+            return None
+        _, objection, _ = self._judge(tier)
+        return objection
 
     def note_rescoring(self, name: str, score: Score) -> None:
         """Take the promoted model's score on the present data. Its file keeps the threshold that it has."""
@@ -71,18 +76,14 @@ class Promotion:
         known = self.state.record.tiers[tier.name]
         if known.promoted == known.version:
             return known.promoted_score, None, known.decline
-        if self.evaluate and known.promoted is not None:
-            self.note_rescoring(tier.name, self.evaluate(tier, self.state.served[tier.name]))
-        if self.evaluate and (known.promoted is not None or known.scored != known.version):
-            known.score = self.evaluate(tier, self.state.usable[tier.name])
-            known.scored = known.version
-        score = known.score if known.scored == known.version else Score()
+        score = self._score_newest(tier)
         schema = self.card.data
         if score == Score():
             return score, self._objection_to_no_score(known.promoted_score), known.decline
         metric = Metric.of(self.job.metric, schema, score)
         if reason := triviality(score, metric, schema):
             return score, reason, known.decline
+        # The two models are compared by the first of these that both have a value for.
         for measure in (metric, Metric.of(None, schema, score), Metric("accuracy"), Metric("rmse")):
             value = measure.value(score)
             in_use = measure.value(known.promoted_score)
@@ -92,10 +93,28 @@ class Promotion:
             if decline <= self.job.versions.tolerance + 1e-9:
                 return score, None, decline
             reason = f"its {measure.title} is {measure.show(value)}, and the model in use has {measure.show(in_use)}"
-            return score, reason + (", after earlier declines" if known.decline else ""), decline
+            if known.decline:
+                reason += ", after earlier declines"
+            return score, reason, decline
         return score, None, 0.0
 
+    def _score_newest(self, tier: Tier) -> Score:
+        """Return the newest model's score, which is empty if it has none.
+
+        With test data, it and the promoted model are both scored now, so that they are compared on the same samples.
+        """
+        known = self.state.record.tiers[tier.name]
+        if self.evaluate:
+            has_promoted = known.promoted is not None
+            if has_promoted:
+                self.note_rescoring(tier.name, self.evaluate(tier, self.state.served[tier.name]))
+            if has_promoted or known.scored != known.version:
+                known.score = self.evaluate(tier, self.state.usable[tier.name])
+                known.scored = known.version
+        return known.score if known.scored == known.version else Score()
+
     def _objection_to_no_score(self, in_use: Score) -> str | None:
+        """Return why a model with no score is held back. It passes only where nothing is scored at all."""
         if self.evaluate:
             return "the test data gives it no score, so its outputs may not be finite"
         return None if in_use == Score() else "nobody measured it"

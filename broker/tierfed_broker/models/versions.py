@@ -8,31 +8,33 @@ from tierfed_broker.status import Candidacy, Version
 
 
 def add_version(state: GatewayState, rules: VersionsTable, tiers: dict[str, Candidacy]) -> None:
+    """Keep the present round as a version. To make room, the oldest unpromoted one goes, or else the oldest."""
     record = state.record
-    record.versions = [one for one in record.versions if one.round != record.rounds]
-    version = Version(round=record.rounds, seconds=record.seconds, tiers=tiers)
+    record.versions = [version for version in record.versions if version.round != record.rounds]
     while len(record.versions) >= rules.keep:
-        record.versions.remove(next((one for one in record.versions if not _promoted(one)), record.versions[0]))
-    record.versions.append(version)
+        unpromoted = [version for version in record.versions if not _is_promoted(version)]
+        record.versions.remove(unpromoted[0] if unpromoted else record.versions[0])
+    record.versions.append(Version(round=record.rounds, seconds=record.seconds, tiers=tiers))
 
 
-def _promoted(version: Version) -> bool:
-    return any(not one.held_back for one in version.tiers.values())
+def _is_promoted(version: Version) -> bool:
+    return any(not candidacy.held_back for candidacy in version.tiers.values())
 
 
 def to_roll_back_to(record: RunRecord, round: int | None) -> Version:
-    promoted = [one for one in record.versions if _promoted(one)]
-    found = promoted[-2:-1] if round is None else [one for one in promoted if one.round == round]
+    """Find the promoted version of that round, or by default the last promoted one but one."""
+    promoted = [version for version in record.versions if _is_promoted(version)]
+    found = promoted[-2:-1] if round is None else [version for version in promoted if version.round == round]
     if found:
         return found[0]
     if not promoted:
         raise UsageError("no version has been promoted yet; one is kept whenever the job, or a cycle of it, ends")
     lack = "no earlier version is kept" if round is None else f"no promoted version of round {round} is kept"
-    raise UsageError(f"{lack}; the promoted ones are of round {', '.join(str(one.round) for one in promoted)}")
+    raise UsageError(f"{lack}; the promoted ones are of round {', '.join(str(version.round) for version in promoted)}")
 
 
 def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
-    """The count of rounds goes on, and whatever was learnt since that version is forgotten."""
+    """Put an earlier version's models back, and forget what was learnt since. The count of rounds goes on."""
     record = state.record
     round = earlier.record.rounds
     state.weights = earlier.weights
@@ -56,6 +58,6 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
         record.accuracy[name] = tier.score.accuracy
         record.rmse[name] = tier.score.rmse
     for version in record.versions:
-        for one in version.tiers.values():
-            if version.round > round and not one.held_back:
-                one.held_back = f"withdrawn by a rollback to round {round}"
+        for candidacy in version.tiers.values():
+            if version.round > round and not candidacy.held_back:
+                candidacy.held_back = f"withdrawn by a rollback to round {round}"

@@ -30,10 +30,13 @@ _COPY = "copy"
 
 
 class GatewayStore:
+    """The database and privacy ledger of a state folder, which no other gateway can open meanwhile."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._claim = claim(folder, "broker")
         self._digests: dict[str, str] = {}
+        """The checksum of each part as it is on disk."""
         self.ledger = LedgerFile(folder)
         try:
             self._database = _open(folder / DATABASE)
@@ -42,6 +45,7 @@ class GatewayStore:
             raise
 
     def load(self) -> GatewayState | None:
+        """Return the saved state, brought up to the privacy ledger, or None if the folder holds no run."""
         state = _read(self._database, self.folder / DATABASE, model=True, thorough=True)
         self._digests = dict(self._database.execute("SELECT name, digest FROM parts"))
         if state and _COPY in self._digests:
@@ -51,22 +55,26 @@ class GatewayStore:
         return state
 
     def save(self, state: GatewayState, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
-        """Unless `thorough`, it leaves out the devices that have only reported or been passed over."""
+        """Write the parts that have changed, in one transaction with an emulator's own `emulation` parts.
+
+        Unless `thorough`, it leaves out the devices that have only reported or been passed over.
+        """
         record = state.record
         written = {}
         devices = record.devices if thorough else state.changed_devices
-        rounds = [one.round for one in record.history if thorough or one.round in state.changed_rounds]
-        kept = {f"round/{one.round}" for one in record.history} | {f"device/{name}" for name in record.devices}
+        rounds = [entry.round for entry in record.history if thorough or entry.round in state.changed_rounds]
+        kept = {f"round/{entry.round}" for entry in record.history} | {f"device/{name}" for name in record.devices}
         try:
             self.ledger.write(record)  # It goes first, so that a crash never leaves it behind the model.
             with self._database as database:
                 for name, contents in _parts(state, devices, rounds):
                     kept.add(name)
-                    if (found := digest(contents)) != self._digests.get(name):
-                        written[name] = found
-                        database.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, found, contents))
+                    checksum = digest(contents)
+                    if checksum != self._digests.get(name):
+                        written[name] = checksum
+                        database.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, checksum, contents))
                 gone = self._digests.keys() - kept
-                database.executemany("DELETE FROM parts WHERE name = ?", zip(gone))
+                database.executemany("DELETE FROM parts WHERE name = ?", [(name,) for name in gone])
                 database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
                 if _format(database) < FORMAT:  # Format 2 only adds fields that have defaults.
                     database.execute(f"PRAGMA user_version = {FORMAT}")
@@ -84,6 +92,7 @@ class GatewayStore:
 
 
 def new_era() -> str:
+    """Make a name for `RunRecord.era`, which tells devices that their residuals belong to another model."""
     return secrets.token_hex(3)
 
 
@@ -92,15 +101,17 @@ def version_file(folder: Path, run: str, round: int) -> Path:
 
 
 def write_copy(path: Path, state: GatewayState, devices: Iterable[str]) -> None:
-    """A whole database, which can stand in for `gateway.db`."""
+    """Write the state as a whole database, which can stand in for `gateway.db`."""
     partial = path.with_name(".partial")
-    parts = (*_parts(state, devices, [one.round for one in state.record.history]), (_COPY, b""))
+    rounds = [entry.round for entry in state.record.history]
+    parts = (*_parts(state, devices, rounds), (_COPY, b""))
+    rows = ((name, digest(contents), contents) for name, contents in parts)
     try:
         partial.unlink(missing_ok=True)
         with closing(_open(partial)) as database:
             database.execute("PRAGMA journal_mode = OFF")
             with database:
-                database.executemany("INSERT INTO parts VALUES (?, ?, ?)", ((n, digest(c), c) for n, c in parts))
+                database.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
         partial.replace(path)
         sync(path.parent)
     except sqlite3.Error as error:
@@ -111,6 +122,7 @@ def write_copy(path: Path, state: GatewayState, devices: Iterable[str]) -> None:
 
 
 def read_copy(path: Path) -> GatewayState:
+    """Read a database that `write_copy` wrote."""
     if path.is_file():
         with closing(_open(path)) as database:
             if state := _read(database, path, model=True):
@@ -119,7 +131,7 @@ def read_copy(path: Path) -> GatewayState:
 
 
 def read_state(folder: Path, model: bool = True) -> GatewayState:
-    """The last saved state, even of a gateway that is running. Without `model` it has no weights."""
+    """Read the last saved state, even of a gateway that is running. Without `model` it has no weights."""
     state = None
     if (folder / DATABASE).is_file():
         with closing(_open(folder / DATABASE)) as database:
@@ -132,17 +144,17 @@ def read_state(folder: Path, model: bool = True) -> GatewayState:
 
 
 def read_emulation(folder: Path, name: str) -> bytes | None:
-    """What an emulator saved under that name, in step with the run."""
+    """Return what an emulator saved under that name, in step with the run."""
     with closing(_open(folder / DATABASE)) as database:
         row = database.execute("SELECT contents FROM emulation WHERE name = ?", (name,)).fetchone()
     return row[0] if row else None
 
 
 def remedy(path: Path) -> str:
-    """For a damaged database."""
+    """Tell the operator what to do about a damaged database."""
     if path.name != DATABASE:
         return "choose another version"
-    newest = max(path.parent.glob(f"{VERSIONS}/*.db"), key=lambda one: one.stat().st_mtime, default=None)
+    newest = max(path.parent.glob(f"{VERSIONS}/*.db"), key=lambda file: file.stat().st_mtime, default=None)
     if newest:
         other = f"copy {newest} over it to go on from that round"
     elif (path.parent / LEDGER).exists():
@@ -161,20 +173,31 @@ def _format(database: sqlite3.Connection) -> int:
 
 
 def _is_only_record(database: sqlite3.Connection) -> bool:
-    """In format 1 the privacy ledger had no file of its own, so the live database is up to date and a copy is not."""
+    """Say whether this database is the up-to-date record of the privacy that was spent.
+
+    In format 1 the privacy ledger had no file of its own, so the live database is up to date and a copy is not.
+    """
     is_copy = database.execute("SELECT 1 FROM parts WHERE name = ?", (_COPY,)).fetchone()
     return _format(database) == 1 and not is_copy
 
 
 def _parts(state: GatewayState, devices: Iterable[str], rounds: Iterable[int]) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and contents of the summary, of these devices and rounds, and of every array."""
     record = state.record
     yield "summary", msgspec.json.encode(msgspec.structs.replace(record, devices={}, history=[]))
-    yield from ((f"device/{name}", msgspec.json.encode(record.devices[name])) for name in devices)
-    yield from ((f"round/{round}", msgspec.json.encode(record.entry(round))) for round in rounds)
-    yield from ((f"array/{name}", one.astype("<f4", copy=False).tobytes()) for name, one in state.arrays().items())
+    for name in devices:
+        yield f"device/{name}", msgspec.json.encode(record.devices[name])
+    for round in rounds:
+        yield f"round/{round}", msgspec.json.encode(record.entry(round))
+    for name, array in state.arrays().items():
+        yield f"array/{name}", array.astype("<f4", copy=False).tobytes()
 
 
 def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool = False) -> GatewayState | None:
+    """Put a state together from its parts, or return None if there are none.
+
+    The arrays are read only with `model`. If `thorough`, SQLite first checks the whole file.
+    """
     try:
         if thorough:
             check_whole(database)
@@ -187,13 +210,12 @@ def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool 
                 raise ValueError(f"{name} does not match its checksum")
             kind, _, rest = name.partition("/")
             kinds[kind][rest] = contents
-        lists = {
+        fields = json.loads(kinds["summary"][""]) | {
             "devices": {name: json.loads(text) for name, text in kinds["device"].items()},
             "history": [json.loads(kinds["round"][round]) for round in sorted(kinds["round"], key=int)],
         }
-        record = msgspec.convert(json.loads(kinds["summary"][""]) | lists, RunRecord)
-        return GatewayState.from_arrays(
-            record, {name: np.frombuffer(one, "<f4") for name, one in kinds["array"].items()}
-        )
+        record = msgspec.convert(fields, RunRecord)
+        arrays = {name: np.frombuffer(contents, "<f4") for name, contents in kinds["array"].items()}
+        return GatewayState.from_arrays(record, arrays)
     except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({str(error).splitlines()[0]}); {remedy(path)}") from error

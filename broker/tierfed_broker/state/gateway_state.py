@@ -1,4 +1,4 @@
-"""All that a gateway needs to resume: its status, the model, and each tier's newest usable weights."""
+"""All that a gateway needs to resume: its record, the model, and each tier's newest usable weights."""
 
 import json
 from collections.abc import Mapping
@@ -16,12 +16,14 @@ from tierfed.util.arrays import Floats
 from tierfed_broker.state.records import RunRecord, TierRecord
 
 _VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal")
+"""The fields of `GatewayState` that hold arrays by name. These names, and the next, are the stored format."""
 _MODELS = ("usable", "served")
+"""The fields that hold a `TierModel` for each tier."""
 
 
 @dataclass(frozen=True)
 class TierModel:
-    """A tier's weights, with the norm statistics that were taken at exactly those weights."""
+    """A tier's weights, with the batch-norm statistics that were taken at exactly those weights."""
 
     weights: Floats
     norm: Floats | None
@@ -29,35 +31,42 @@ class TierModel:
     """The least and greatest of each activation of the tier's `evaluate` graph, over the devices' samples."""
 
     def inputs(self) -> dict[str, Floats]:
-        """What the tier's inference graph takes beside `x`."""
-        return {"weights": self.weights} | ({} if self.norm is None else {"norm": self.norm})
+        """Return what the tier's inference graph takes beside `x`."""
+        if self.norm is None:
+            return {"weights": self.weights}
+        return {"weights": self.weights, "norm": self.norm}
 
 
 @dataclass
 class GatewayState:
+    """A run's record, with all of its arrays."""
+
     record: RunRecord
     weights: Floats
+    """The shared model."""
     usable: dict[str, TierModel] = field(default_factory=dict)
+    """Each tier's newest model that is ready for inference."""
     finishing: dict[str, Floats] = field(default_factory=dict)
-    """The weights of each tier that has trained alone since the last shared round."""
+    """The weights of each tier that has been fine-tuned since the last shared round."""
     moments: dict[str, Floats] = field(default_factory=dict)
-    """The server optimizer's."""
+    """The server optimizer's moment estimates."""
     traces: dict[str, Floats] = field(default_factory=dict)
-    """What is remembered of past updates."""
+    """The sketches of past updates."""
     served: dict[str, TierModel] = field(default_factory=dict)
     """Each tier's promoted model."""
     owed: dict[str, Floats] = field(default_factory=dict)
-    """A child gateway's changes that its parent has yet to use, and `sent` the part that awaits a verdict."""
+    """A child gateway's changes that its parent has yet to use."""
     sent: dict[str, Floats] = field(default_factory=dict)
+    """The part of `owed` that has been sent, until the parent says whether it has used it."""
     personal: dict[str, Floats] = field(default_factory=dict)
     """Weights apart from the shared model: `first/<group>`, FedSAK's `device/<id>`, and `head/<tier>`."""
     changed_rounds: set[int] = field(default_factory=set)
     """The rounds whose history has changed since the last save."""
     changed_devices: set[str] = field(default_factory=set)
-    """The devices of which the next save must not leave out what has changed."""
+    """The devices that the next save must write, even if it is not a thorough array."""
 
     def promoted(self) -> "GatewayState":
-        """The state as it is handed out: with each tier's promoted model as its usable one."""
+        """Return the state as it is handed out: with each tier's promoted model as its usable one."""
         tiers = {
             name: structs.replace(tier, version=tier.promoted, scored=tier.promoted, score=tier.promoted_score)
             for name, tier in self.record.tiers.items()
@@ -75,16 +84,18 @@ class GatewayState:
         return replace(promoted, usable=self.usable | self.served)
 
     def arrays(self) -> dict[str, Floats]:
+        """Return every array under the path by which it is stored, such as `usable/<tier>/norm`."""
         arrays = {"weights": self.weights}
         for kind in _VECTORS:
-            arrays |= {f"{kind}/{name}": one for name, one in getattr(self, kind).items()}
+            arrays |= {f"{kind}/{name}": array for name, array in getattr(self, kind).items()}
         for kind in _MODELS:
             for tier, model in getattr(self, kind).items():
-                arrays |= {f"{kind}/{tier}/{name}": one for name, one in vars(model).items() if one is not None}
+                arrays |= {f"{kind}/{tier}/{name}": array for name, array in vars(model).items() if array is not None}
         return arrays
 
     @classmethod
     def from_arrays(cls, record: RunRecord, arrays: Mapping[str, Floats]) -> Self:
+        """Rebuild a state from its record and what `arrays` returned."""
         state = cls(record, arrays.get("weights", np.zeros(0, np.float32)))
         for path, array in arrays.items():
             kind, _, name = path.partition("/")
@@ -92,25 +103,34 @@ class GatewayState:
                 getattr(state, kind)[name] = array.copy()
             elif kind in _MODELS and name.endswith("/weights"):
                 tier = name.removesuffix("/weights")
-                pairs = (arrays.get(f"{kind}/{tier}/{part}") for part in ("norm", "ranges"))
-                rest = (None if one is None else one.reshape(2, -1) for one in pairs)
-                getattr(state, kind)[tier] = TierModel(array, *rest)
+                norm = _in_two_rows(arrays.get(f"{kind}/{tier}/norm"))
+                ranges = _in_two_rows(arrays.get(f"{kind}/{tier}/ranges"))
+                getattr(state, kind)[tier] = TierModel(array, norm, ranges)
         return state
 
 
+def _in_two_rows(flat: Floats | None) -> Floats | None:
+    return None if flat is None else flat.reshape(2, -1)
+
+
 def first_state(job: Job, card: Card, first: Mapping[str, Floats], run: str) -> GatewayState:
+    """Make the state before round 1. `first` has the initial weights of the main model and of each group's."""
     tiers = card.models[MAIN].tiers
     weights = first[MAIN]
     graphs = [tier.graphs["train"].digest for name in (MAIN, *job.groups) for tier in card.models[name].tiers]
-    identity = json.dumps([card.data.columns, card.data.labels, graphs, *[job.personal.share] * job.is_personal])
+    identity: list[object] = [card.data.columns, card.data.labels, graphs]
+    personal = {}
+    if job.is_personal:
+        identity.append(job.personal.share)
+        personal = {f"first/{name}": first[name] for name in first}
     record = RunRecord(
         name=job.name,
         run=run,
-        bundle=digest(identity.encode() + weights.tobytes()),
+        bundle=digest(json.dumps(identity).encode() + weights.tobytes()),
         rounds_planned=job.rounds,
         personal=job.is_personal,
         accuracy={tier.name: None for tier in tiers},
         rmse={tier.name: None for tier in tiers},
         tiers={tier.name: TierRecord(width=tier.width, parameters=tier.parameters) for tier in tiers},
     )
-    return GatewayState(record, weights, personal={f"first/{name}": first[name] for name in first if job.is_personal})
+    return GatewayState(record, weights, personal=personal)

@@ -22,21 +22,23 @@ class Costs(Struct, kw_only=True):
 
     spending: PrivacyLedger
     exposures: dict[str, float]
-    """The exposure of each device that has any."""
+    """The privacy cost of each device that has any."""
 
     @classmethod
-    def of(cls, spending: PrivacyLedger, devices: Mapping[str, DeviceRecord]) -> Self:
+    def of(cls, ledger: PrivacyLedger, devices: Mapping[str, DeviceRecord]) -> Self:
+        """Gather the costs from a run's ledger and its devices."""
         exposures = {name: device.exposure for name, device in devices.items() if device.exposure}
-        return cls(spending=spending, exposures=exposures)
+        return cls(spending=ledger, exposures=exposures)
 
     def charge_to(self, record: RunRecord) -> None:
-        """Raise each figure in the status to what is recorded here. None ever falls.
+        """Raise each figure in a run's record to what the ledger has. None ever falls.
 
         A run that has trained with no noise can have no epsilon, and is refused.
         """
         recorded = self.spending
         if record.privacy is None:
-            if not (self.exposures or recorded.sampled or recorded.least_exposure or recorded.lost):
+            may_have_spent = self.exposures or recorded.sampled or recorded.least_exposure or recorded.lost
+            if not may_have_spent:
                 return
             if record.rounds:
                 raise UsageError(
@@ -51,6 +53,8 @@ class Costs(Struct, kw_only=True):
 
 
 class _Stored(Struct):
+    """The contents of the ledger's file: the costs, with a checksum of their bytes."""
+
     format: int
     digest: str
     costs: msgspec.Raw
@@ -64,7 +68,7 @@ class LedgerFile:
         self._written = b""
 
     def read(self) -> Costs | None:
-        """Return None if the file is missing or damaged."""
+        """Return the saved costs, or None if the file is missing or damaged."""
         try:
             stored = msgspec.json.decode(self.path.read_bytes(), type=_Stored)
             if stored.format > FORMAT:
@@ -76,7 +80,7 @@ class LedgerFile:
             return None
 
     def write(self, record: RunRecord) -> None:
-        """Record what the status has spent, unless that is unknown or has not changed."""
+        """Save what the run has spent, unless that is unknown or has not changed."""
         if record.privacy is None or record.privacy.lost:
             return
         costs = msgspec.json.encode(Costs.of(record.privacy, record.devices))
@@ -85,9 +89,9 @@ class LedgerFile:
             self._written = costs
 
     def charge_to(self, record: RunRecord, is_only_record: bool = False) -> None:
-        """Bring a status that may be old up to the ledger, or mark its spending as lost if there is no ledger.
+        """Bring a record that may be old up to the ledger, or mark its spending as lost if there is no ledger.
 
-        A status that `is_only_record` comes from a gateway that kept no ledger file, and needs none.
+        A record that `is_only_record` comes from a gateway that kept no ledger file, and needs none.
         """
         if costs := self.read():
             costs.charge_to(record)

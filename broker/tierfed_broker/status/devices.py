@@ -9,6 +9,11 @@ from tierfed.scoring import Score
 from tierfed_broker.status.estimates import Estimate
 
 SuspicionEffect = Literal["not pooled", "kept out", "overruled"]
+_CONSEQUENCES = {
+    "not pooled": ". It trains, but does not count in norm statistics or thresholds",
+    "kept out": ". It is kept out until that is mended",
+    "overruled": ". It counts in full, by an order",
+}
 
 
 class DeviceStatus(Struct, kw_only=True):
@@ -75,3 +80,8 @@ class DeviceStatus(Struct, kw_only=True):
     estimate: Estimate = field(default_factory=Estimate)
     report: Report = field(default_factory=Report)
     """Its last report, as the protocol has it: unknown readings are left out of the JSON."""
+
+
+def consequence(device: DeviceStatus) -> str:
+    """Return what follows from the doubt about a device, as the end of a sentence."""
+    return _CONSEQUENCES.get(device.suspicion_effect or "", "")

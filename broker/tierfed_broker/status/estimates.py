@@ -8,29 +8,39 @@ from tierfed.util.time_of_day import DAY
 NOMINAL_JOULES = 36_000.0
 """Stands in for an unknown capacity. It cancels out of everything that is said in shares of the battery."""
 SHORTEST_NIGHT = 4 * 3600.0
+"""A spell without sun that lasts no more seconds than this is taken for clouds."""
 
 
 class Estimate(Struct, kw_only=True, omit_defaults=True):
+    """The gateway's estimate of one device's speed, link and energy use."""
+
     speed: float | None = None
+    """Operations a second."""
     link: float | None = None
+    """Bytes a second."""
     battery_wh: float | None = None
     idle_watts: float = 0.0
     work_watts: float = 0.0
+    """The power that working adds to idling."""
     joules_per_byte: float = 0.0
     joules_per_step: float | None = None
-    """Of its last task."""
+    """The energy of one step of its last task."""
     graphs: tuple[str, ...] = ()
     """The tiers whose graphs it holds."""
     dawn: float = 7 * 3600.0
-    """The time of day from which its panel carries it."""
+    """The time of day from which its solar panel covers its idling."""
     dusk: float = 17 * 3600.0
+    """The time of day at which that ends."""
     sunny: bool = False
+    """Its panel gave more than it needs to idle, at its last report."""
     last_sunny: float | None = None
+    """When that was last so, by the clock."""
     measured: tuple[str, ...] = ()
     """The figures that no longer come from its profile."""
 
     @property
     def capacity(self) -> float:
+        """The battery's capacity in joules."""
         return 3600 * self.battery_wh if self.battery_wh else NOMINAL_JOULES
 
     @property
@@ -38,6 +48,7 @@ class Estimate(Struct, kw_only=True, omit_defaults=True):
         return self.work_watts / self.speed if self.speed else 0.0
 
     def learn(self, report: Report, clock: float) -> None:
+        """Take in the figures of a device's report."""
         if report.battery_wh and not self.battery_wh:
             self.measured = tuple(name for name in self.measured if name != "work_watts")  # Its unit has changed.
         self.battery_wh = report.battery_wh or self.battery_wh
@@ -46,31 +57,41 @@ class Estimate(Struct, kw_only=True, omit_defaults=True):
             self.joules_per_byte = report.radio_watts / report.rated_link
         self._update("speed", report.rated_speed, report.speed)
         self._update("link", report.rated_link, report.link)
-        self._update("work_watts", report.work_watts, report.drain and report.drain * self.capacity - self.idle_watts)
+        measured_watts = report.drain * self.capacity - self.idle_watts if report.drain else None
+        self._update("work_watts", report.work_watts, measured_watts)
         if report.harvest is not None:
             self._follow_the_sun(report.harvest > self.idle_watts, clock)
         if report.run is None:
             self.graphs = ()
 
     def night_joules(self, harvest: float, clock: float) -> float:
-        """What idling will take from the battery until the next dawn, less what the afternoon should still put in."""
+        """Return the energy that idling will take from the battery until the next dawn.
+
+        By day, what the afternoon should still put in is taken off. The surplus is assumed to fall evenly to zero at
+        dusk.
+        """
         night = (self.dawn - self.dusk) % DAY
         to_dawn = (self.dawn - clock) % DAY
         if to_dawn <= night:
             return self.idle_watts * to_dawn
-        to_come = max(0.0, harvest - self.idle_watts) * ((self.dusk - clock) % DAY) / 2
-        return max(0.0, self.idle_watts * night - to_come)
+        surplus_until_dusk = max(0.0, harvest - self.idle_watts) * ((self.dusk - clock) % DAY) / 2
+        return max(0.0, self.idle_watts * night - surplus_until_dusk)
 
     def _update(self, name: str, rated: float | None, measured: float | None) -> None:
+        """Set a figure to its measured value. The rated one serves only until the first measurement."""
         if measured and measured > 0:
             setattr(self, name, measured)
-            self.measured += (name,) * (name not in self.measured)
+            if name not in self.measured:
+                self.measured += (name,)
         elif rated is not None and name not in self.measured:
             setattr(self, name, rated)
 
     def _follow_the_sun(self, sunny: bool, clock: float) -> None:
-        if sunny and not self.sunny and self.last_sunny is not None and clock - self.last_sunny > SHORTEST_NIGHT:
+        """Learn the times of dawn and dusk, whenever the sun returns after a night."""
+        has_brightened = sunny and not self.sunny
+        if has_brightened and self.last_sunny is not None and clock - self.last_sunny > SHORTEST_NIGHT:
             self.dawn = clock % DAY
             self.dusk = self.last_sunny % DAY
         self.sunny = sunny
-        self.last_sunny = clock if sunny else self.last_sunny
+        if sunny:
+            self.last_sunny = clock

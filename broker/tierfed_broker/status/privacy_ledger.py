@@ -4,19 +4,23 @@ from msgspec import Struct, field
 
 
 class PrivacyLedger(Struct, kw_only=True):
-    """The ledger of differential privacy. Each device's `exposure` belongs to it too."""
+    """The ledger of differential privacy. Each device's privacy cost, its `exposure`, belongs to it too."""
 
     epsilon: float = 0.0
-    """Spent so far, by the device that has spent most."""
+    """The epsilon spent so far by the device that has spent most."""
     budget: float
+    """The epsilon that may be spent in all."""
     delta: float
     noise: float | None = None
+    """The noise multiplier."""
     clip: float
+    """The bound on an update's L2 norm."""
     sampled: list[tuple[float, float, int]] = field(default_factory=list)
-    """Rounds under Poisson sampling: a rate, a noise, and how many had those."""
+    """The rounds under Poisson sampling, as (sampling rate, noise multiplier, number of such rounds)."""
     exhausted: bool = False
+    """The budget has no room for another round."""
     least_exposure: float = 0.0
-    """Every device counts as having this exposure or more, since the operator stated what had been spent."""
+    """Every device counts as having this privacy cost or more, since the operator stated what had been spent."""
     lost: bool = False
     """The ledger's file is gone, so more may have been spent than these figures say."""
 

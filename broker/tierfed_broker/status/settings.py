@@ -10,7 +10,7 @@ class Change(Struct, kw_only=True):
     old: str | None
     new: str | None
     round: int
-    """The rounds that were done by then."""
+    """The number of rounds that were done when it changed."""
     by: str
     """What changed it: "an order" or "a restart"."""
 
@@ -24,6 +24,6 @@ class Settings(Struct, kw_only=True):
     in_force: tuple[str, ...] = ()
     """Each `key=value` that lies over the bundle's job, from an order or from `--set`."""
     at_start: tuple[str, ...] | None = None
-    """Those that the broker's last command gave. A state of format 1 does not say."""
+    """The settings that the broker's last command gave. A state of format 1 does not say."""
     changes: list[Change] = field(default_factory=list)
     """The latest changes, oldest first."""

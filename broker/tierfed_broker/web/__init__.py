@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def open_web(address: str, handle: GatewayHandle) -> "WebServer":
-    """Serve at `HOST:PORT` until it is closed. The web libraries load only now."""
+    """Start a web server at `HOST:PORT`, which runs until it is closed. The web libraries load only now."""
     with needs_extra("broker"):
         from tierfed_broker.web.server import WebServer
 

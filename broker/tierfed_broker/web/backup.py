@@ -12,6 +12,7 @@ from tierfed_broker.orders import Backup
 from tierfed_broker.web.async_gateway import AsyncGatewayHandle
 
 TOP = "state"
+"""The name of the archive's one top folder."""
 LEFT_OUT = "site/ and tokens, which hold secrets"
 _NOTE = f"""A broker can start on this folder. Left out: {LEFT_OUT}.
 Copy site/ from the gateway or from a backup made by `tierfed control`, or else enroll the devices again.
@@ -20,13 +21,14 @@ No backup holds the privacy ledger. Under differential privacy, the broker says 
 
 
 async def back_up(gateway: AsyncGatewayHandle) -> IO[bytes]:
-    """A gzipped tar in a file with no name, so nothing stays behind however the download ends."""
+    """Make a backup as a gzipped tar. Its file has no name, so nothing stays behind however the download ends."""
     with tempfile.TemporaryDirectory(prefix="tierfed-backup-") as scratch:
         await gateway.order(Backup(str(Path(scratch, TOP))))
         return await asyncio.to_thread(_pack, Path(scratch, TOP))
 
 
 def chunks(archive: IO[bytes]) -> Iterator[bytes]:
+    """Yield the archive from its start, and then close it."""
     with archive:
         archive.seek(0)
         while chunk := archive.read(1 << 18):
@@ -38,6 +40,7 @@ def _pack(folder: Path) -> IO[bytes]:
     archive = tempfile.TemporaryFile()  # noqa: SIM115 (`chunks` closes it)
     with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
         for path in sorted(folder.iterdir()):
-            if path.name not in ("site", client.FILE) and "token" not in path.name:
+            is_secret = path.name in ("site", client.FILE) or "token" in path.name
+            if not is_secret:
                 tar.add(path, f"{TOP}/{path.name}")
     return archive

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from tierfed_broker.cli.status_table import consequence, in_number_order
+from tierfed.util.names import in_number_order
 from tierfed_broker.status import DeviceStatus, Status, TaskStatus
+from tierfed_broker.status.devices import consequence
 
 State = Literal["quarantined", "excluded", "working", "idle", "asleep", "offline"]
 STATES: tuple[State, ...] = get_args(State)
@@ -16,6 +17,8 @@ Column = Literal["id", "state", "tier", "battery", "link", "samples", "updates",
 
 
 class Row(Struct, gc=False):
+    """One device in the table."""
+
     id: str
     state: State
     tier: str | None
@@ -23,7 +26,7 @@ class Row(Struct, gc=False):
     charging: bool | None
     mains: bool | None
     link: float | None
-    """Bytes a second, measured or from its profile."""
+    """Its link's bytes a second, measured or from its profile."""
     samples: int
     updates: int
     reason: str | None
@@ -31,7 +34,7 @@ class Row(Struct, gc=False):
     error: str | None
     quarantine: str | None
     quarantine_left: float | None
-    """Seconds."""
+    """The seconds until its quarantine ends."""
     suspect: str | None
     """Why it looks wrong, and what follows from that."""
     overrulable: bool
@@ -39,6 +42,8 @@ class Row(Struct, gc=False):
 
 
 class Query(Struct, forbid_unknown_fields=True):
+    """The parameters of `/api/devices`, which say what page of the table is wanted."""
+
     search: Annotated[str, Meta(max_length=200)] = ""
     state: State | None = None
     tier: str | None = None
@@ -49,8 +54,10 @@ class Query(Struct, forbid_unknown_fields=True):
 
 
 class Page(Struct):
+    """One page of the table."""
+
     total: int
-    """The devices that match."""
+    """The number of devices that match."""
     offset: int
     states: dict[State, int]
     """How many would match with each `state`."""
@@ -58,48 +65,55 @@ class Page(Struct):
 
 
 def rows_of(status: Status) -> list[Row]:
-    """This is all that the gateway waits for."""
+    """Copy a row for each device out of the status. The gateway waits for this, but not for `page_of`."""
     tasks = _tasks(status)
     now = status.seconds
     return [
         Row(
             name,
-            _state(one, tasks.get(name)),
-            one.tier,
-            one.report.battery,
-            one.report.charging,
-            one.report.mains,
-            one.estimate.link,
-            one.report.samples,
-            one.updates,
-            one.reason,
-            one.reason_round,
-            one.error,
-            one.quarantine,
-            None if one.quarantine_ends is None else max(0.0, one.quarantine_ends - now),
-            f"{one.suspect}{consequence(one)}" if one.suspect else None,
-            one.suspicion_effect in ("not pooled", "kept out"),
+            _state(device, tasks.get(name)),
+            device.tier,
+            device.report.battery,
+            device.report.charging,
+            device.report.mains,
+            device.estimate.link,
+            device.report.samples,
+            device.updates,
+            device.reason,
+            device.reason_round,
+            device.error,
+            device.quarantine,
+            None if device.quarantine_ends is None else max(0.0, device.quarantine_ends - now),
+            f"{device.suspect}{consequence(device)}" if device.suspect else None,
+            device.suspicion_effect in ("not pooled", "kept out"),
         )
-        for name, one in status.devices.items()
+        for name, device in status.devices.items()
     ]
 
 
 def count_states(status: Status) -> dict[State, int]:
+    """Count the devices in each state."""
     tasks = _tasks(status)
-    return _in_full(Counter([_state(one, tasks.get(name)) for name, one in status.devices.items()]))
+    return _with_every_state(Counter([_state(device, tasks.get(name)) for name, device in status.devices.items()]))
 
 
 def page_of(rows: list[Row], query: Query) -> Page:
-    """Unknown values sort last either way. An offset beyond the end gives the last page."""
+    """Search, filter and sort the rows, and return the page that was asked for.
+
+    Unknown values sort last either way. An offset beyond the end gives the last page.
+    """
     if words := query.search.strip().casefold():
-        rows = [row for row in rows if words in _text(row)]
+        rows = [row for row in rows if words in _searchable_text(row)]
     rows = [row for row in rows if query.tier in (None, row.tier)]
-    states = _in_full(Counter(row.state for row in rows))
+    states = _with_every_state(Counter(row.state for row in rows))
     rows = sorted((row for row in rows if query.state in (None, row.state)), key=_KEYS["id"])
     key = _KEYS.get(query.sort) or attrgetter(query.sort)
     known = sorted((row for row in rows if key(row) is not None), key=key, reverse=query.descending)
     rows = known + [row for row in rows if key(row) is None]
-    offset = query.offset if query.offset < len(rows) else max(0, len(rows) - 1) // query.limit * query.limit
+    offset = query.offset
+    if offset >= len(rows):
+        last_page = max(0, len(rows) - 1) // query.limit
+        offset = last_page * query.limit
     return Page(len(rows), offset, states, rows[offset : offset + query.limit])
 
 
@@ -108,6 +122,7 @@ _KEYS: dict[Column, Callable[[Row], Any]] = {
     "state": lambda row: STATES.index(row.state),
     "reason": lambda row: row.reason_round,
 }
+"""The sort key of each column that does not sort by its plain value."""
 
 
 def _tasks(status: Status) -> Mapping[str, TaskStatus]:
@@ -124,10 +139,10 @@ def _state(device: DeviceStatus, task: TaskStatus | None) -> State:
     return "working" if task and task.state in ("working", "uploading") else "idle"
 
 
-def _in_full(counts: Counter[State]) -> dict[State, int]:
+def _with_every_state(counts: Counter[State]) -> dict[State, int]:
     return {state: counts[state] for state in STATES}
 
 
-def _text(row: Row) -> str:
+def _searchable_text(row: Row) -> str:
     suspicion = row.suspect and f"suspect: {row.suspect}"
     return "\n".join(filter(None, (row.id, row.reason, row.error, row.quarantine, suspicion))).casefold()

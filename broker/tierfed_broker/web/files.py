@@ -12,34 +12,37 @@ from tierfed_broker.gateway.backups import BUNDLE, EARLIER, earlier_runs
 from tierfed_broker.models.folders import MODELS, PUBLISHED
 
 BUNDLES = "bundles"
-SHELVES = (MODELS, PUBLISHED)
+MODEL_FOLDERS = (MODELS, PUBLISHED)
+"""The folders that hold models. The API calls such a folder a `shelf`."""
+_LISTED_FIELDS = ("tier", "format", "round", "size", "digest", "score", "held_back")
 
 
 def list_models(state: Path, run: str) -> dict[str, list[Any]]:
-    """A damaged catalog does not hide the other's models."""
+    """List the run's models in both folders. A damaged catalog is a problem, and does not hide the other's models."""
     models = []
     problems = []
-    for shelf in SHELVES:
+    for folder in MODEL_FOLDERS:
         try:
-            files = _files(state / shelf, run)
+            files = _files(state / folder, run)
         except UsageError as error:
             problems.append(str(error))
             continue
         for file in files:
-            facts = {
-                key: getattr(file, key) for key in ("tier", "format", "round", "size", "digest", "score", "held_back")
-            }
-            models.append({"name": _name(file), "shelf": shelf, "url": f"api/models/{shelf}/{_name(file)}", **facts})
+            name = _name(file)
+            facts = {key: getattr(file, key) for key in _LISTED_FIELDS}
+            models.append({"name": name, "shelf": folder, "url": f"api/models/{folder}/{name}", **facts})
     return {"models": models, "problems": problems}
 
 
-def read_model(state: Path, run: str, shelf: str, name: str) -> bytes:
-    try:
-        for file in _files(state / shelf, run) if shelf in SHELVES else ():
-            if _name(file) == name:
-                return file.read(state / shelf)
-    except UsageError as error:
-        raise RunError(str(error)) from error
+def read_model(state: Path, run: str, folder: str, name: str) -> bytes:
+    """Return the contents of a model that `list_models` lists. No other file can be read."""
+    if folder in MODEL_FOLDERS:
+        try:
+            for file in _files(state / folder, run):
+                if _name(file) == name:
+                    return file.read(state / folder)
+        except UsageError as error:
+            raise RunError(str(error)) from error
     raise HTTPException(404, "there is no such model; /api/models lists them")
 
 
@@ -48,7 +51,9 @@ def list_bundles(state: Path) -> list[str]:
 
 
 def find_bundle(state: Path, name: str) -> Path:
-    if name not in (known := _bundles(state)):
+    """Return the folder of a bundle that `list_bundles` names."""
+    known = _bundles(state)
+    if name not in known:
         choices = f"choose from {', '.join(known)}" if known else "copy one there first"
         raise UsageError(f"{name!r:.80} is not the name of a bundle in the state folder's {BUNDLES}/; {choices}")
     return known[name].absolute()
@@ -61,10 +66,11 @@ def _bundles(state: Path) -> dict[str, Path]:
 
 
 def _files(folder: Path, run: str) -> tuple[ModelFile, ...]:
+    """Return the files in a folder's catalog, unless they are of another run."""
     catalog = Catalog.load(folder)
     return catalog.files if catalog and catalog.run == run else ()
 
 
 def _name(file: ModelFile) -> str:
-    """Published files are kept under their digests."""
+    """Return a file's name for a download. A published file is stored under its digest, and is named for its tier."""
     return file.file.replace(file.digest, file.tier)

@@ -14,20 +14,20 @@ _PHASES = get_args(get_type_hints(Status)["phase"])
 
 
 class Metrics(Collector):
-    """The figures at one moment. What is unknown has no sample."""
+    """A Prometheus collector of the figures at one moment. What is unknown has no sample."""
 
     def __init__(self, status: Status) -> None:
         self._families: list[Metric] = [
             InfoMetricFamily("tierfed", "The job", {"name": status.name, "run": status.run})
         ]
-        self._job(status)
-        self._fleet(status)
-        self._costs(status)
+        self._add_job(status)
+        self._add_fleet(status)
+        self._add_costs(status)
 
     def collect(self) -> Iterable[Metric]:
         return self._families
 
-    def _job(self, status: Status) -> None:
+    def _add_job(self, status: Status) -> None:
         add = self._add
         forecast = status.forecast
         parent = status.parent
@@ -52,22 +52,24 @@ class Metrics(Collector):
         add("parent_online", "1 while the parent gateway is reached", parent.online if parent else None)
         add("parent_rounds_alone", "Rounds since the parent's last model", parent.alone if parent else None)
 
-    def _fleet(self, status: Status) -> None:
+    def _add_fleet(self, status: Status) -> None:
         add = self._add
         devices = status.devices.values()
         add("devices", "Known devices", {str(state): count for state, count in count_states(status).items()}, "state")
         tiers = Counter([device.tier for device in devices])
-        add("tier_devices", "Devices by the tier that they last had", {one: tiers[one] for one in status.tiers}, "tier")
+        by_tier = {name: tiers[name] for name in status.tiers}
+        add("tier_devices", "Devices by the tier that they last had", by_tier, "tier")
         tasks = Counter([task.state for task in status.current.tasks.values()] if status.current else ())
         add("tasks", "Tasks of the open round", {state: tasks[state] for state in get_args(TaskState)}, "state")
-        charges = [one.report.battery for one in devices if one.online and one.report.battery is not None]
+        reports = [device.report for device in devices if device.online]
+        charges = [report.battery for report in reports if report.battery is not None]
         add("battery_min", "The lowest charge of an online device, from 0 to 1", min(charges, default=None))
-        add("suspects", "Devices whose data or updates look wrong", sum(bool(device.suspect) for device in devices))
+        add("suspects", "Devices whose data or updates look wrong", sum(1 for device in devices if device.suspect))
         add("refused_total", "Messages and updates refused", status.refused)
         add("dropped_total", "Messages turned away unread", status.dropped)
         add("clipped_total", "Updates shortened", status.clipped)
 
-    def _costs(self, status: Status) -> None:
+    def _add_costs(self, status: Status) -> None:
         add = self._add
         savings = status.savings
         add("bytes_total", "MQTT payload bytes", {"up": status.bytes_up, "down": status.bytes_down}, "direction")
@@ -76,9 +78,11 @@ class Metrics(Collector):
         add("plain_joules_total", "That estimate, had each task been the widest tier in float32", savings.plain_joules)
 
     def _add(self, name: str, meaning: str, values: Mapping[str, float | None] | float | None, label: str = "") -> None:
+        """Add a metric with one value, or with a value for each key of `label`. A `_total` is a counter."""
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"tierfed_{name}", meaning, labels=[label] if label else [])
-        for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+        samples = values if isinstance(values, Mapping) else {"": values}
+        for key, value in samples.items():
             if value is not None:
                 family.add_metric([key] if label else [], value)
         self._families.append(family)

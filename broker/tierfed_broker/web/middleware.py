@@ -22,7 +22,10 @@ _HEADERS = {
 
 
 class Guard:
-    """The page's own files are open to all. They are the same for every fleet, and hold the sign-in."""
+    """ASGI middleware that checks each request's access, and adds the security headers to its response.
+
+    The page's own files are open to all. They are the same for every fleet, and hold the sign-in.
+    """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app

@@ -1,7 +1,6 @@
 """The status at a size that grows with neither the fleet nor the rounds."""
 
 from collections import Counter
-from collections.abc import Callable
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -18,14 +17,15 @@ T = TypeVar("T")
 
 
 def overview(status: Status) -> dict[str, Any]:
+    """Return what the dashboard polls: the status, with summaries in place of its long lists."""
     left_out = ("devices", "history", "current", "versions")
     found: dict[str, Any] = to_builtins({key: value for key, value in asdict(status).items() if key not in left_out})
     tiers = Counter([device.tier for device in status.devices.values()])
     return found | {
-        "current": status.current and _current(status.current),
+        "current": _current(status.current) if status.current else None,
         "versions": to_builtins(status.versions[-MOST_VERSIONS:]),
         "states": count_states(status),
-        "suspects": sum(bool(device.suspect) for device in status.devices.values()),
+        "suspects": sum(1 for device in status.devices.values() if device.suspect),
         "metric_title": status.measure.title,
         "tier_devices": {name: tiers[name] for name in status.tiers},
         "tier_order": list(status.tiers),  # JavaScript reorders keys that are numbers.
@@ -44,26 +44,34 @@ def _current(current: OpenRound) -> dict[str, Any]:
 
 
 def _curves(status: Status) -> dict[str, Any]:
-    """A point is a round, its running seconds and bytes, and a value."""
-
-    def curve(read: Callable[[RoundStatus], float | None]) -> list[tuple[int, float, int, float]]:
-        known = _spread([(one, value) for one in status.history if (value := read(one)) is not None])
-        return [(one.round, round(one.seconds, 2), one.bytes_up + one.bytes_down, _short(at)) for one, at in known]
-
-    def scores(figure: str, tier: str) -> list[tuple[int, float, int, float]]:
-        return curve(lambda one: getattr(one, figure).get(tier))
-
-    by_tier = {
-        figure: {tier: scores(figure, tier) for tier in status.tiers} for figure in ("accuracy", "rmse", "metric")
-    }
-    return by_tier | {"loss": curve(lambda one: one.loss)}
+    """Return the curve of the loss, and of each figure for each tier."""
+    curves: dict[str, Any] = {}
+    for figure in ("accuracy", "rmse", "metric"):
+        curves[figure] = {
+            tier: _curve([(entry, getattr(entry, figure).get(tier)) for entry in status.history])
+            for tier in status.tiers
+        }
+    curves["loss"] = _curve([(entry, entry.loss) for entry in status.history])
+    return curves
 
 
-def _spread(points: list[T]) -> list[T]:
-    """The stride is a power of two, so that a growing curve keeps its shape from one poll to the next."""
+def _curve(values: list[tuple[RoundStatus, float | None]]) -> list[tuple[int, float, int, float]]:
+    """Return points for the known values: each is a round, the seconds and bytes up to then, and the value."""
+    known = [(entry, value) for entry, value in values if value is not None]
+    return [
+        (entry.round, round(entry.seconds, 2), entry.bytes_up + entry.bytes_down, _to_five_digits(value))
+        for entry, value in _thin_out(known)
+    ]
+
+
+def _thin_out(points: list[T]) -> list[T]:
+    """Keep about `MOST_POINTS` points at most, evenly spaced, and always the last.
+
+    The stride is a power of two, so that a growing curve keeps its shape from one poll to the next.
+    """
     stride = 1 << ((len(points) - 1) // MOST_POINTS).bit_length()
     return points[:-1:stride] + points[-1:]
 
 
-def _short(value: float) -> float:
+def _to_five_digits(value: float) -> float:
     return float(f"{value:.5g}")

@@ -1,4 +1,4 @@
-"""What each URL gives."""
+"""The web server's routes: what each URL gives."""
 
 import asyncio
 import time
@@ -27,11 +27,13 @@ _JSON = "application/json"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _STATIC = Path(__file__).with_name("static")
 PAGES = {"/": _STATIC / "index.html"} | {
-    f"/static/{one.name}": one for one in _STATIC.iterdir() if one.suffix in _TYPES
+    f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES
 }
+"""The dashboard's own files, by the path of their URL."""
 
 
 def application(gateway: AsyncGatewayHandle) -> Starlette:
+    """Make the web application, with all of its routes. It has no access check; `Guard` adds that."""
     api = _Api(gateway)
     routes = [
         Route("/api/status", api.status),
@@ -54,12 +56,16 @@ def application(gateway: AsyncGatewayHandle) -> Starlette:
 
 
 async def refusal(_: Request, error: Exception) -> Response:
+    """Turn an error into a JSON response with the HTTP status that fits it."""
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
-    return _json({"error": str(error)}, 400 if isinstance(error, UsageError | msgspec.DecodeError) else 500)
+    is_bad_request = isinstance(error, UsageError | msgspec.DecodeError)
+    return _json({"error": str(error)}, 400 if is_bad_request else 500)
 
 
 class _Api:
+    """The handlers of the API's routes."""
+
     def __init__(self, gateway: AsyncGatewayHandle) -> None:
         self._gateway = gateway
         self._state = gateway.folder
@@ -77,17 +83,18 @@ class _Api:
 
     async def device(self, request: Request) -> Response:
         name = request.path_params["id"]
-        if (found := await self._gateway.look(lambda status: msgspec.to_builtins(status.devices.get(name)))) is None:
+        found = await self._gateway.look(lambda status: msgspec.to_builtins(status.devices.get(name)))
+        if found is None:
             raise HTTPException(404, f"the gateway knows no device {name!r:.80}")
         return _json(found)
 
     async def models(self, _: Request) -> Response:
-        return _json(await asyncio.to_thread(files.list_models, self._state, await self._run()))
+        return _json(await asyncio.to_thread(files.list_models, self._state, await self._run_name()))
 
     async def model(self, request: Request) -> Response:
-        shelf = request.path_params["shelf"]
+        folder = request.path_params["shelf"]
         name = request.path_params["name"]
-        contents = await asyncio.to_thread(files.read_model, self._state, await self._run(), shelf, name)
+        contents = await asyncio.to_thread(files.read_model, self._state, await self._run_name(), folder, name)
         return Response(contents, headers=_saved_as(name), media_type="application/octet-stream")
 
     async def bundles(self, _: Request) -> Response:
@@ -109,10 +116,10 @@ class _Api:
         if self._backing_up.locked():
             raise HTTPException(409, "another backup is being made; try again when it is done")
         async with self._backing_up:
-            made = await backup.back_up(self._gateway)
+            archive = await backup.back_up(self._gateway)
         headers = _saved_as(time.strftime("tierfed-backup-%Y%m%d-%H%M%S.tar.gz"))
-        headers |= {"Content-Length": str(made.tell()), "Tierfed-Left-Out": backup.LEFT_OUT}
-        return StreamingResponse(backup.chunks(made), headers=headers, media_type="application/gzip")
+        headers |= {"Content-Length": str(archive.tell()), "Tierfed-Left-Out": backup.LEFT_OUT}
+        return StreamingResponse(backup.chunks(archive), headers=headers, media_type="application/gzip")
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(await self._gateway.look(Metrics)), media_type="text/plain; version=0.0.4")
@@ -125,7 +132,7 @@ class _Api:
             raise HTTPException(503, f"the job has {phase}" + (f": {note}" if note else ""))
         return _json({"phase": phase, "note": note})
 
-    async def _run(self) -> str:
+    async def _run_name(self) -> str:
         return await self._gateway.look(lambda status: status.run)
 
 
@@ -135,14 +142,19 @@ async def _page(request: Request) -> Response:
 
 
 async def _body(request: Request) -> str:
-    """No form can send JSON's type, and another site's script may not without asking first."""
+    """Read a request's body, which must be marked as JSON and keep to the limits of size and time.
+
+    The mark stops cross-site requests: no form can send JSON's type, and another site's script may not without asking
+    first.
+    """
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
         raise HTTPException(415, f"send `Content-Type: {_JSON}`")
     body = b""
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
-                if len(body := body + chunk) > LONGEST_BODY:
+                body += chunk
+                if len(body) > LONGEST_BODY:
                     raise HTTPException(413, f"a request may have {LONGEST_BODY:,} bytes", {"Connection": "close"})
         return body.decode()
     except TimeoutError:
@@ -156,4 +168,5 @@ def _json(content: object, status: int = 200, headers: Mapping[str, str] | None 
 
 
 def _saved_as(name: str) -> dict[str, str]:
+    """Return the header that makes a browser save the response under this name."""
     return {"Content-Disposition": f'attachment; filename="{name}"'}

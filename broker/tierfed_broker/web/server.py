@@ -20,11 +20,13 @@ from tierfed_broker.web.routes import application
 MOST_CONNECTIONS = 128
 LONGEST_HEAD = 32_768
 SILENCE = 10.0
-"""A connection that brings no whole request is closed after once or twice so many seconds."""
+"""The idle timeout: a connection that brings no whole request is closed after once or twice so many seconds."""
 log = logging.getLogger(__name__)
 
 
 class WebServer:
+    """Serves the dashboard and the API at `HOST:PORT`, from the moment it is made until it is closed."""
+
     def __init__(self, address: str, handle: GatewayHandle) -> None:
         with ExitStack() as stack:
             listener = stack.enter_context(listen(address, "--http", True))
@@ -34,8 +36,9 @@ class WebServer:
             access = Access(handle.folder, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
             if not access.loopback:
                 log.warning("The dashboard needs the token in %s. It has no TLS of its own", access.file)
+            gateway = stack.enter_context(closing(AsyncGatewayHandle(handle)))
             config = uvicorn.Config(
-                Guard(application(stack.enter_context(closing(AsyncGatewayHandle(handle)))), access),
+                Guard(application(gateway), access),
                 http=_Connection,
                 ws="none",
                 loop="asyncio",
@@ -61,20 +64,24 @@ class WebServer:
 
 
 class _Connection(H11Protocol):
-    """uvicorn keeps any number of silent connections for ever, and the devices need those file descriptors."""
+    """An HTTP connection that is closed if it is idle, or one too many.
+
+    uvicorn keeps any number of silent connections for ever, and the devices need those file descriptors.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if len(self.connections) > MOST_CONNECTIONS:
             transport.abort()
-        self._watch = self.loop.call_later(SILENCE, self._check, None)
+        self._idle_timer = self.loop.call_later(SILENCE, self._close_if_idle, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._watch.cancel()
+        self._idle_timer.cancel()
         super().connection_lost(exc)
 
-    def _check(self, last: object) -> None:
-        if self.cycle is last and (self.cycle is None or self.cycle.response_complete):
+    def _close_if_idle(self, last_cycle: object) -> None:
+        """Close the connection if no request has come since the last check, and none is being answered."""
+        if self.cycle is last_cycle and (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
         else:
-            self._watch = self.loop.call_later(SILENCE, self._check, self.cycle)
+            self._idle_timer = self.loop.call_later(SILENCE, self._close_if_idle, self.cycle)

@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from tierfed_broker.cli.status_table import in_number_order
+from tierfed.util.names import in_number_order
 from tierfed_broker.status import Status
 from tierfed_emulator.formatting import time_unit
 from tierfed_emulator.runs.checkpoint import Curve

@@ -8,8 +8,9 @@ from rich.filesize import decimal
 from tierfed.bundle import Bundle
 from tierfed.job import Job
 from tierfed.scoring.figures import class_rows, figures
+from tierfed.util.names import in_number_order
 from tierfed_broker.admin.client import read_status
-from tierfed_broker.cli.status_table import MOST_DEVICES, in_number_order, suspicions
+from tierfed_broker.cli.status_table import MOST_DEVICES, suspicions
 from tierfed_broker.status import Status
 from tierfed_emulator.formatting import duration, energy, percent
 from tierfed_emulator.pages import charts

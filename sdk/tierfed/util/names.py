@@ -40,6 +40,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}"
 
 
+def in_number_order(name: str) -> tuple[str, int, str]:
+    """Return a sort key that puts `pi-2` before `pi-10`."""
+    return name.rstrip("0123456789"), len(name), name
+
+
 def printable(text: str) -> str:
     """Keep a peer's text from steering the terminal that shows it."""
     return "".join(character if character.isprintable() else " " for character in text)
