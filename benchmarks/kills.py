@@ -34,6 +34,7 @@ REPEAT = 0.05
 DELAY = 0.03
 KEYS = (
     f"round={{devices={AGENTS},quorum={AGENTS},deadline=8,report_every=0.5,report_slowdown=1,masked_rows=false}}",
+    "round.weighting=equal",
     "compress={density=1e-9,min_values=2,bits=32,download_bits=32,adapt=false}",
 )
 

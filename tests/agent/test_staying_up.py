@@ -100,7 +100,7 @@ def test_a_rollback_after_a_bad_row_is_outlasted_and_the_mended_data_is_noticed(
     faults.append("log.csv, line 7: 'oops' is not a number")
     rig.order(Rollback(rig.status.versions[0].round))
     rig._feed_gateway(Tick())
-    status = rig.gateway.status
+    status = rig.record
     rig.run_until(lambda: status.devices["pi4-0"].reason == faults[0])
     rounds = status.rounds
     faults.clear()

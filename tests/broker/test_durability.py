@@ -52,7 +52,7 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
     for owner, name in ((os, "fsync"), (GatewayStore, "save")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, real=real: (real(*given), copy())[0])
-    rig.gateway._store._database.set_trace_callback(lambda sql: copy() if sql == "COMMIT" else None)
+    rig.gateway.run._store._database.set_trace_callback(lambda sql: copy() if sql == "COMMIT" else None)
     rig.run_until(lambda: rig.status.versions[-1].round == 6)
     rig.order(Rollback())
     rig.order(Switch(settings=("train.lr=0.01",)))
@@ -63,7 +63,7 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
             list(gateway.handle(Connected(), 0))
             status = gateway.status
             assert confirmed <= sum(device.updates for device in status.devices.values()) == 2 * status.rounds
-            assert gateway.bundle.job.train.lr == (0.01 if status.switched else 0.05)
+            assert gateway.bundle.job.train.lr == (0.01 if gateway.record.switched else 0.05)
             assert Bundle.load(folder / "bundle").job == gateway.bundle.job
             assert all((folder / f"versions/{status.run}-{version.round}.db").exists() for version in status.versions)
             for file in Catalog.load(folder / "models").files:
@@ -74,7 +74,7 @@ def test_a_round_writes_little_beside_the_model_however_large_the_fleet(project,
     rig = Rig(project, tmp_path, fleet("board='pi4',count=60"), "round.devices=2")
     rig.run_until(lambda: rig.status.rounds == 2)
     written = []
-    rig.gateway._store._database.set_trace_callback(written.append)
+    rig.gateway.run._store._database.set_trace_callback(written.append)
     rig.run_until(lambda: rig.status.rounds == 3)
     rig.gateway.close()
     assert (written.count("COMMIT"), sum("'device/" in sql for sql in written)) == (1, 2)

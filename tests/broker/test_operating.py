@@ -91,7 +91,7 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
 
 
 def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
-    rig.run_until(lambda: rig.gateway.live_status().current)
+    rig.run_until(lambda: rig.gateway.status.current)
     assert rig.order(Pause()) == "Pausing once the open round has closed"
     rig.order(Exclude("pi4-1"))
     wait(rig, 500)
@@ -154,14 +154,14 @@ def test_a_switch_to_another_model_needs_nothing_of_the_devices_and_keeps_the_ol
 
 
 def test_a_long_history_is_thinned_from_its_old_end(rig):
-    status = rig.status
-    status.reached = 7
+    record = rig.record
+    record.reached = 7
     blank = dict.fromkeys(("seconds", "bytes_up", "bytes_down", "joules", "loss"), 0)
     for round in range(1, 5001):
-        status.add_entry(RoundStatus(round=round, accuracy={}, rmse={}, devices=[], **blank), 100)
-    rounds = [entry.round for entry in status.history]
+        record.add_entry(RoundStatus(round=round, accuracy={}, rmse={}, devices=[], **blank), 100)
+    rounds = [entry.round for entry in record.history]
     assert len(rounds) <= 100 and rounds[:2] == [1, 7] and rounds[-50:] == [*range(4951, 5001)]
-    assert (status.entry(7).round, status.entry(8)) == (7, None)
+    assert (record.entry(7).round, record.entry(8)) == (7, None)
 
 
 def test_rounds_keep_their_interval(project, tmp_path):

@@ -98,7 +98,7 @@ def test_robust_rules_match_scipy_over_each_coordinates_holders(project, rule):
     model = project.model
     rng = np.random.default_rng(0)
     weights = np.zeros(model.tiers[0].parameters, np.float32)
-    merger = TrimmedMean(model, weights, weights, ServerTable(rule=rule))
+    merger = TrimmedMean(model, weights, weights, ServerTable(rule=rule), {})
     rows = []
     for name in 4 * ["large"] + 4 * ["medium"] + 4 * ["small"]:
         values = rng.normal(size=model.tier(name).parameters).astype(np.float32)

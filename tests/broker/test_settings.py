@@ -30,7 +30,7 @@ FOREVER = (fleet("board='pi4',count=2"), "forever=true", "rounds=2", "slicing.fi
 def start(bundle, folder, *settings):
     """Start and stop a gateway. Return its job, and the changes that the start made."""
     with closing(Gateway(bundle, folder, Options(settings=settings))) as gateway:
-        return gateway.bundle.job, [str(change) for change in gateway.changes_at_start]
+        return gateway.bundle.job, [str(change) for change in gateway.run.changes_at_start]
 
 
 def another_model(toy, folder, *settings):
@@ -174,7 +174,7 @@ def test_a_switch_keeps_the_models_and_switching_back_loses_nothing(toy, rig, tm
     order(rig, Switch(another_model(toy, tmp_path / "other", *FOREVER), ("train.lr=0.01",)))
     assert files_in(folder / "models") == files["models"]
     rig.run_until(lambda: rig.gateway.status.versions)
-    assert Catalog.load(folder / "models").run == rig.gateway.status.run != before.status.run
+    assert Catalog.load(folder / "models").run == rig.gateway.status.run != before.record.run
     order(rig, Exclude("pi4-1"))
 
     said = order(rig, Switch(str(tmp_path / "first")))
@@ -183,7 +183,7 @@ def test_a_switch_keeps_the_models_and_switching_back_loses_nothing(toy, rig, tm
     assert {name: files_in(folder / name) for name in files} == files
     np.testing.assert_equal(after.arrays(), before.arrays())
     for part in ("token", "rounds", "history", "versions", "tiers", "accuracy"):
-        assert msgspec.to_builtins(getattr(after.status, part)) == msgspec.to_builtins(getattr(before.status, part))
+        assert msgspec.to_builtins(getattr(after.record, part)) == msgspec.to_builtins(getattr(before.record, part))
     assert [read_status(run).name for run in (folder / "earlier").iterdir()] == ["other"]
     rig.run_until(lambda: rig.gateway.status.rounds == 6)
     assert rig.gateway.status.history[-1].devices == ["pi4-0"]

@@ -91,11 +91,11 @@ def test_the_gateways_memory_is_bounded_however_many_versions_the_fleet_holds():
     for version in range(200):
         values = values + (rng.random(2000) < 0.01)
         starts.append(BroadcastWeights(values, [2000]))
-        downlink.parcel(f"d{version}", "tier", starts[-1])
+        downlink.payload_for(f"d{version}", "tier", starts[-1])
         assert downlink.size <= 20_000
-    assert [bool(downlink.parcel(name, "tier", starts[-1]).patch) for name in ("d0", "d195")] == [False, True]
+    assert [bool(downlink.payload_for(name, "tier", starts[-1]).patch) for name in ("d0", "d195")] == [False, True]
     for version in range(200):
-        downlink.parcel(f"d{version}", "tier", starts[-1])
+        downlink.payload_for(f"d{version}", "tier", starts[-1])
     assert downlink.size == starts[-1].whole[0].size
 
 

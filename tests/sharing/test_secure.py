@@ -39,7 +39,7 @@ def exchange(levels, gone):
         plain[at] = [rng.integers(2**32, size=LENGTH, dtype=np.uint32) for _ in members[at].bands]
         masked = members[at].mask(inboxes[at], [member.copy() for member in plain[at]])
         assert not (np.frombuffer(masked, "<u4") == np.concatenate(plain[at])).any()
-        gateway.take_words(at, masked, [LENGTH] * len(plain[at]))
+        gateway.take_masked_vectors(at, masked, [LENGTH] * len(plain[at]))
     for at in present - gone[2]:
         gateway.take_revealed(at, members[at].reveal(gateway.survivors()))
     return gateway, plain

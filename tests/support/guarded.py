@@ -43,7 +43,7 @@ class Guarded(ExitStack):
     def broker(self, bundle, **options):
         broker = self.enter_context(Broker(bundle, self.state, **options))
         broker.running = self.run(broker)
-        wait_for(lambda: broker.gateway.now() or broker.running.done())
+        wait_for(lambda: broker.gateway.handled_at or broker.running.done())
         return broker
 
     def run(self, service):

@@ -56,10 +56,10 @@ def test_two_levels_match_one_to_rounding_error(project, tmp_path, settings):
     assert np.abs(flat.weights - project.exported.weights["main"]).max() > 1e-3
     assert np.allclose(flat.weights, nested.weights, atol=2e-6, rtol=0)
     assert np.allclose(flat.usable["large"].norm, nested.usable["large"].norm, atol=1e-4)
-    assert flat.status.accuracy["large"] == nested.status.accuracy["large"]
+    assert flat.record.accuracy["large"] == nested.record.accuracy["large"]
     child = read_state(tmp_path / "True/south")
     assert np.array_equal(child.usable["small"].weights, nested.usable["small"].weights)
-    assert flat.status.tiers["large"].score.confusion == nested.status.tiers["large"].score.confusion
+    assert flat.record.tiers["large"].score.confusion == nested.record.tiers["large"].score.confusion
 
 
 @pytest.mark.parametrize("is_good", [True, False])
@@ -117,6 +117,6 @@ def test_a_gateway_that_the_job_does_not_name_is_passed_over(project, tmp_path):
     with Tree(project, tmp_path) as tree:
         top = tree.gateway("top", members=1)
         list(tree.children(top.url, sites={"north": {0: "large"}}))
-        devices = top.gateway.status.devices
+        devices = top.gateway.record.devices
         wait_for(lambda: "north" in devices and "sites.weights does not name" in (devices["north"].reason or ""))
         assert top.gateway.status.rounds == 0

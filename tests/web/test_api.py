@@ -102,7 +102,7 @@ def test_health_fails_with_the_job_and_with_a_gateway_that_hangs(staged, monkeyp
     web = staged()
     assert web.get("/healthz").json == {"phase": "training", "note": None}
     with monkeypatch.context() as patch, web.desk.lock:
-        patch.setattr(async_gateway, "PATIENCE", 0.1)
+        patch.setattr(async_gateway, "TIMEOUT", 0.1)
         hung = web.get("/healthz")
         order = web.order("pause")
     assert (hung.status, order.status, hung.json["error"]) == (503, 503, "the gateway has not answered for 0.1 s")

@@ -94,7 +94,7 @@ class DeltaCache:
         self._past: dict[str, bytes] = {}
         """By `check`, the encoded weights, oldest first."""
 
-    def parcel(self, device: str, tier: str, start: BroadcastWeights, in_place: bool = False) -> WeightPayload:
+    def payload_for(self, device: str, tier: str, start: BroadcastWeights, in_place: bool = False) -> WeightPayload:
         """Return the payload that brings a device to the weights `start`, and note that it will hold them.
 
         `in_place` is for the C client, which needs short runs.

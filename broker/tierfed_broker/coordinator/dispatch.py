@@ -89,7 +89,7 @@ class Dispatcher:
         weights = round.aggregator.start(member.device, submodel)
         for method in self._methods:
             weights = method.starting_weights(member, submodel, weights)
-        payload = self.delta_cache.parcel(member.device, submodel.tier, weights, member.report.runs_tables)
+        payload = self.delta_cache.payload_for(member.device, submodel.tier, weights, member.report.runs_tables)
         task = self._plain_task(round, member, submodel, payload, now)
         if calibrations:
             task = replace(task, measure=",".join(calibrations), samples=self._context.job.train.norm_samples)

@@ -76,7 +76,7 @@ class Messaging:
 
     def offer(self, models: AvailableModels) -> None:
         """Take new models to hand out, and offer each device its own."""
-        self.distributor.restock(models)
+        self.distributor.replace_models_on_offer(models)
         for name, device in self._registry.devices.items():
             if offer := self.distributor.offer(name, device, self.now):
                 self.send(name, offer)

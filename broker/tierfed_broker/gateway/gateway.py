@@ -72,7 +72,8 @@ class Gateway:
         self._chunk = chunk
         self._checkpoints = checkpoints
         self._outbox = outbox
-        self._now = 0.0
+        self.handled_at = 0.0
+        """The time of the last event."""
         self._written_models: Catalog | None = None
         self.run = RunFolder(folder, bundle, options.settings, options.run)
         try:
@@ -98,18 +99,18 @@ class Gateway:
     @property
     def status(self) -> Status:
         """The public status, as of the last event."""
-        return running_status(self.record, self.coordinator.describe_round(self._now), self.connected)
+        return running_status(self.record, self.coordinator.describe_round(self.handled_at), self.connected)
 
     def handle(self, event: Event | MethodEvent, now: float) -> Iterator[Packet]:
         """Yield the packets to send. Each comes only once what it speaks of is on disk."""
-        self._now = now
+        self.handled_at = now
         if isinstance(event, Connected):
             yield from self.offer_new_models(now)
         yield from self._carry_out(self.coordinator.handle(event, now))
 
     def execute(self, order: Order, now: float) -> tuple[str, list[Packet]]:
         """Carry out an order durably. Return what was done, and the packets to send."""
-        self._now = now
+        self.handled_at = now
         if isinstance(order, RecordOrder):
             actions = self.coordinator.handle(order, now)
             packets = list(self._carry_out(actions))
@@ -156,7 +157,7 @@ class Gateway:
                     self.save(thorough=action.thorough or self.coordinator.ended)
                 case KeepVersion():
                     self._keep_version()
-                    yield from self.offer_new_models(self._now)  # Before any `done`, on which a device may exit.
+                    yield from self.offer_new_models(self.handled_at)  # Before any `done`, on which a device may exit.
                 case MethodAction():
                     self._outbox(action)
 

@@ -56,7 +56,7 @@ class ModelDistributor:
         """The time at which the last device that may still be fetching is given up on."""
         return max(self._awaited.values(), default=-inf)
 
-    def restock(self, available: AvailableModels) -> None:
+    def replace_models_on_offer(self, available: AvailableModels) -> None:
         """Replace the models on offer. A tier with no files is offered those of the next narrower one."""
         self.blobs = dict(available.files)
         self._offers = {}

@@ -11,7 +11,7 @@ from tierfed_broker.admin.handle import GatewayHandle
 from tierfed_broker.orders import Order
 from tierfed_broker.status import Status
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 """The timeout, in seconds, for reading the gateway's status."""
 T = TypeVar("T")
 
@@ -31,9 +31,9 @@ class AsyncGatewayHandle:
         """Apply `read` to the status under the gateway's lock, or answer 503 after the timeout."""
         reading = self._reader.submit(self._handle.look, read)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(reading), PATIENCE)
+            return await asyncio.wait_for(asyncio.wrap_future(reading), TIMEOUT)
         except TimeoutError:
-            raise HTTPException(503, f"the gateway has not answered for {PATIENCE:g} s") from None
+            raise HTTPException(503, f"the gateway has not answered for {TIMEOUT:g} s") from None
 
     async def order(self, order: Order) -> str:
         """Carry out an order, and say what was done.

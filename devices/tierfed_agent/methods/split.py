@@ -8,7 +8,7 @@ from tierfed.card import FRONT
 from tierfed.compression import weight_delta
 from tierfed.errors import RunError
 from tierfed.protocol import upload
-from tierfed.protocol.split_learning import SQUARES, Batch, decode_slope
+from tierfed.protocol.split_learning import SQUARES, Batch, decode_activation_gradient
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.norm_statistics import NormStatistics
@@ -62,7 +62,7 @@ def _train(context: TaskContext) -> Asking[Trained]:
         (activations,) = forward.run(inputs)
         context.meter.count(len(rows) * tier.infer_operations)
         answer = yield _ask(context, rows, activations, squared_norm)
-        gateway_squared_norm, activation_gradient = decode_slope(answer, len(rows), tier.cut)
+        gateway_squared_norm, activation_gradient = decode_activation_gradient(answer, len(rows), tier.cut)
         (gradient,) = backward.run(inputs | {"slope": activation_gradient})
         squared_norm = gateway_squared_norm + optimizer.weigh(gradient)
         optimizer.step(gradient, squared_norm)

@@ -75,7 +75,7 @@ def read_squares(blob: bytes) -> float:
     raise ProtocolError("a gradient's length is missing, or not finite")
 
 
-def encode_slope(squares: float, slope: Floats, bits: int) -> bytes:
+def encode_activation_gradient(squares: float, slope: Floats, bits: int) -> bytes:
     """Encode the gateway's answer: its squared L2 norm, and the activation gradient.
 
     The gradient is quantized with a step that reaches its largest value in so many bits, with the sign.
@@ -88,6 +88,6 @@ def encode_slope(squares: float, slope: Floats, bits: int) -> bytes:
     return SQUARES.pack(squares) + weight_delta.encode(values, [len(values)])
 
 
-def decode_slope(blob: bytes, rows: int, cut: int) -> tuple[float, Floats]:
+def decode_activation_gradient(blob: bytes, rows: int, cut: int) -> tuple[float, Floats]:
     """Return the gateway's squared L2 norm and the activation gradient."""
     return read_squares(blob), weight_delta.decode(blob[SQUARES.size :], rows * cut).reshape(rows, cut)

@@ -141,7 +141,7 @@ class SecureRound(Round):
         elif self._phase == Phase.SHARES:
             self._unmasking.take_shares(self._members[device], note)
         else:
-            self._unmasking.take_words(self._members[device], note, self._vector_lengths(device))
+            self._unmasking.take_masked_vectors(self._members[device], note, self._vector_lengths(device))
             self._survivors.append(device)
             if self.stage.trains:
                 traffic = self.context.record.traffic

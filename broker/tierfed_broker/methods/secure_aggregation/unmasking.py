@@ -71,7 +71,7 @@ class Unmasking:
         shares = b"".join(by_receiver[member] for by_receiver in self._sealed.values())
         return encode_members(sharers, len(self._keys)) + shares
 
-    def take_words(self, member: int, blob: bytes, lengths: Sequence[int]) -> None:
+    def take_masked_vectors(self, member: int, blob: bytes, lengths: Sequence[int]) -> None:
         """Add a member's masked vectors to the sums. `lengths` has the number of entries for each of its bands."""
         vectors = np.split(np.frombuffer(blob, "<u4"), np.cumsum(lengths)[:-1])
         for band, vector in zip(self.bands_held(member), vectors, strict=True):

@@ -11,7 +11,7 @@ from tierfed.card import FRONT, MAIN, Card
 from tierfed.compression.codec import Sparse
 from tierfed.errors import ProtocolError
 from tierfed.protocol.messages import Task
-from tierfed.protocol.split_learning import SQUARES, Batch, encode_slope, largest_batch
+from tierfed.protocol.split_learning import SQUARES, Batch, encode_activation_gradient, largest_batch
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
@@ -101,7 +101,7 @@ class ServerHalf:
         if not self._squares < 1e38:
             raise ProtocolError("its activations give a gradient that is not finite")
         self.losses.append(float(loss))
-        return encode_slope(self._squares, activation_gradient, task.cut_bits)
+        return encode_activation_gradient(self._squares, activation_gradient, task.cut_bits)
 
     def _step(self, squares: float) -> None:
         """Apply the waiting gradient, clipped by the greater of the device's squared L2 norm and this half's."""
