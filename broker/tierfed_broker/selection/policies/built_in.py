@@ -1,9 +1,8 @@
-"""Drawing a cohort from the eligible devices. Each rule ranks them, and the first so many are chosen."""
+"""The built-in selection policies. Each ranks the eligible devices, and the cohort is taken from the top."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from math import ceil
-from operator import mul
 from statistics import median
 
 from tierfed.privacy.gaussian import uniform
@@ -14,61 +13,88 @@ from tierfed_broker.selection.policies.fedcg import fedcg
 from tierfed_broker.selection.policies.oort import oort
 
 UNKNOWN_ODDS = 0.5
-"""Against a full battery's 1."""
+"""The odds of a device that reports no charge, where a full battery has 1."""
 FAIR_WAITS = 4
+"""Without `round.max_wait`, a device is overdue after this many times the wait that taking turns would give."""
 
 
 def random(context: SelectionContext) -> list[Candidate]:
-    """HeteroFL's uniform draw."""
+    """Rank the devices uniformly at random, as HeteroFL does."""
     return [context.candidates[index] for index in context.rng.permutation(len(context.candidates))]
 
 
 def stratified(context: SelectionContext) -> list[Candidate]:
-    """A place for every tier, and the rest in proportion to the tiers' sizes."""
+    """Rank one random device of every tier first, and the rest in proportion to the tiers' sizes."""
     sizes = Counter(candidate.plan.tier.name for candidate in context.candidates)
-    return _by_place_in_tier(random(context), lambda tier, place: place and (place + 0.5) / sizes[tier])
+
+    def share_of_tier(tier: str, place: int) -> float:
+        if place == 0:
+            return 0.0
+        return (place + 0.5) / sizes[tier]
+
+    return _by_place_in_tier(random(context), share_of_tier)
 
 
 def battery(context: SelectionContext, merits: Sequence[float] = ()) -> list[Candidate]:
-    """A place for every tier, drawn like the rest at odds that favour free energy, spare charge and cheap tasks.
+    """Draw devices at odds that favour free energy, spare charge and cheap tasks, and put each tier's first on top.
 
-    Whoever has waited too long goes first in its tier, and then ahead of the rest.
+    A device that has waited too long goes first in its tier, and then ahead of the rest. If `merits` are given, each
+    multiplies the odds of its candidate.
     """
-    prices = defaultdict(list)
-    for one in context.candidates:
-        prices[one.plan.tier.name].append(one.joules)
-    usual = {tier: median(joules) for tier, joules in prices.items()}
-    odds = [_odds(one, usual[one.plan.tier.name], context) for one in context.candidates]
-    drawn = context.at_odds(context.candidates, list(map(mul, odds, merits)) or odds)
-    limit = context.job.round.max_wait or FAIR_WAITS * ceil(len(drawn) / context.cohort_size)
-    drawn.sort(key=lambda one: -one.known.waited if one.known.waited >= limit else 0)
-    return _by_place_in_tier(drawn, lambda tier, place: place > 0)
+    joules_by_tier = defaultdict(list)
+    for candidate in context.candidates:
+        joules_by_tier[candidate.plan.tier.name].append(candidate.joules)
+    median_joules = {tier: median(joules) for tier, joules in joules_by_tier.items()}
+    odds = [
+        _energy_odds(candidate, median_joules[candidate.plan.tier.name], context) for candidate in context.candidates
+    ]
+    if merits:
+        odds = [energy_odds * merit for energy_odds, merit in zip(odds, merits, strict=True)]
+    drawn = _overdue_first(context.at_odds(context.candidates, odds), context)
+    return _by_place_in_tier(drawn, lambda tier, place: 0 if place == 0 else 1)
 
 
 def poisson(context: SelectionContext) -> list[Candidate]:
-    """Each device by a secret coin of its own, so the cohort's size varies."""
+    """Choose each device by a secret coin of its own, so the cohort's size varies."""
     assert context.rate
-    return [
-        one
-        for one, coin in zip(context.candidates, uniform(len(context.candidates)), strict=True)
-        if coin < context.rate
-    ]
+    coins = uniform(len(context.candidates))
+    return [candidate for candidate, coin in zip(context.candidates, coins, strict=True) if coin < context.rate]
 
 
 def by_score(context: SelectionContext) -> list[Candidate]:
+    """Draw devices at the odds of their HeteRo-Select scores, under the rules of `battery` if `score.energy` is set."""
     odds = hetero_select.odds(context)
-    return battery(context, odds) if context.job.score.energy else context.at_odds(context.candidates, odds)
+    if context.job.score.energy:
+        return battery(context, odds)
+    return context.at_odds(context.candidates, odds)
 
 
-def _odds(candidate: Candidate, usual_joules: float, context: SelectionContext) -> float:
+def _energy_odds(candidate: Candidate, median_joules: float, context: SelectionContext) -> float:
+    """Return a device's odds: `energy.favour` for the share of its task that is free, and its battery's for the rest.
+
+    The battery's odds are its spare charge, times 0.5 to 2 for how cheap the task is against the tier's median.
+    """
     power = candidate.power
     charge = candidate.report.battery
-    spare = UNKNOWN_ODDS if charge is None else (charge - power.floor) / (1 - context.job.round.reserve)
-    thrift = min(max(usual_joules / candidate.joules, 0.5), 2) if candidate.joules and usual_joules else 1.0
-    return power.free * context.job.energy.favour + (1 - power.free) * spare * thrift
+    spare_charge = UNKNOWN_ODDS if charge is None else (charge - power.floor) / (1 - context.job.round.reserve)
+    cheapness = 1.0
+    if candidate.joules and median_joules:
+        cheapness = min(max(median_joules / candidate.joules, 0.5), 2)
+    return power.free * context.job.energy.favour + (1 - power.free) * spare_charge * cheapness
+
+
+def _overdue_first(drawn: list[Candidate], context: SelectionContext) -> list[Candidate]:
+    """Move the devices that have waited too long to the front, longest wait first."""
+    max_wait = context.job.round.max_wait
+    if not max_wait:
+        max_wait = FAIR_WAITS * ceil(len(drawn) / context.cohort_size)
+    overdue = [candidate for candidate in drawn if candidate.known.waited >= max_wait]
+    others = [candidate for candidate in drawn if candidate.known.waited < max_wait]
+    return sorted(overdue, key=lambda candidate: -candidate.known.waited) + others
 
 
 def _by_place_in_tier(drawn: list[Candidate], key: Callable[[str, int], float]) -> list[Candidate]:
+    """Sort by `key(tier, place)`, where `place` counts from 0 within a tier. Ties keep the order of the draw."""
     places: Counter[str] = Counter()
     keys = {}
     for candidate in drawn:
@@ -87,3 +113,4 @@ SELECTIONS: dict[str, Callable[[SelectionContext], list[Candidate]]] = {
     "fedcg": fedcg,
     "poisson": poisson,
 }
+"""The function for each name that `round.selection` may have."""

@@ -16,57 +16,78 @@ from tierfed_broker.selection.context import SelectionContext
 POOL = 256
 """The search costs the square of its pool, so a larger fleet is sampled, down to this or twice the cohort."""
 MOST_PASSES = 32
+"""The most cohorts that the search tries."""
 
 
 def fedcg(context: SelectionContext) -> list[Candidate]:
-    """Each pass covers the fleet greedily, and then bars its member with the lowest density. The densest pass wins."""
+    """Rank first a cohort that covers the fleet's updates and can upload densely, and then the rest at random.
+
+    Each pass covers the fleet greedily, and then bars its member with the lowest density. The densest pass wins.
+    """
     shuffled = [context.candidates[index] for index in context.rng.permutation(len(context.candidates))]
     pool = shuffled[: max(POOL, 2 * context.cohort_size)]
     cohort_size = min(context.cohort_size, len(shuffled))
     distances = _distances(pool, context)
-    ratios = np.array(densities(pool, context))
+    pool_densities = np.array(densities(pool, context))
     allowed = np.ones(len(pool), bool)
-    passes = []
+    cohorts = []
     for _ in range(min(cohort_size, MOST_PASSES, len(pool) - cohort_size + 1)):
-        passes.append(members := cover(distances, allowed, cohort_size))
-        allowed[members[int(ratios[members].argmin())]] = False
-    best = max(passes, key=lambda members: ratios[members].sum())
-    return [pool[index] for index in best] + [one for index, one in enumerate(shuffled) if index not in best]
+        members = cover(distances, allowed, cohort_size)
+        cohorts.append(members)
+        sparsest = members[int(pool_densities[members].argmin())]
+        allowed[sparsest] = False
+    best = max(cohorts, key=lambda members: pool_densities[members].sum())
+    others = [candidate for index, candidate in enumerate(shuffled) if index not in best]
+    return [pool[index] for index in best] + others
 
 
 def cover(distances: Array, allowed: Array, cohort_size: int) -> list[int]:
-    """Facility location: each pick most lowers the sum of everyone's distance to their nearest member."""
+    """Pick the indices of a cohort among the `allowed`, by greedy facility location.
+
+    Each pick most lowers the sum of every device's distance to its nearest member.
+    """
     nearest = np.full(len(distances), distances.max())
     members = []
     barred = np.where(allowed, 0, np.inf)
     for _ in range(cohort_size):
-        members.append(pick := int((np.minimum(distances, nearest).sum(axis=1) + barred).argmin()))
+        total_if_picked = np.minimum(distances, nearest).sum(axis=1)
+        pick = int((total_if_picked + barred).argmin())
+        members.append(pick)
         nearest = np.minimum(nearest, distances[pick])
         barred[pick] = np.inf
     return members
 
 
 def densities(members: Sequence[Candidate], context: SelectionContext) -> list[float]:
-    """What each can upload in the time that its download and its steps leave."""
+    """Return the share of its update that each member can upload in the time that its download and its steps leave."""
     job = context.job
-    found = []
-    seconds = job.compress.seconds or median(one.seconds for one in context.candidates)
-    for one in members:
-        time = time_allowed(one.believed, job)._replace(amount=seconds)
-        room = time.spare_bytes(one.load._replace(bytes=one.load.bytes - one.load.upload))
-        found.append(sparser(one.plan.coding, one.plan.tier, room, job).density)
-    return found
+    seconds = job.compress.seconds
+    if not seconds:
+        seconds = median(candidate.seconds for candidate in context.candidates)
+    affordable = []
+    for member in members:
+        time_budget = time_allowed(member.believed, job)._replace(amount=seconds)
+        load_without_upload = member.load._replace(bytes=member.load.bytes - member.load.upload)
+        spare_bytes = time_budget.spare_bytes(load_without_upload)
+        affordable.append(sparser(member.plan.coding, member.plan.tier, spare_bytes, job).density)
+    return affordable
 
 
 def _distances(pool: Sequence[Candidate], context: SelectionContext) -> Array:
-    sketches = {
-        index: found for index, one in enumerate(pool) if (found := context.sketches.sketch_of(one.device)) is not None
-    }
+    """Return the L2 distances between the devices' sketches, scaled to at most 1. An unknown distance is 1."""
+    sketches = {}
+    for index, candidate in enumerate(pool):
+        sketch = context.sketches.sketch_of(candidate.device)
+        if sketch is not None:
+            sketches[index] = sketch
     distances = np.ones((len(pool), len(pool)))
     if sketches:
         points = np.array(list(sketches.values()), float)
         squares = (points**2).sum(axis=1)
         known = np.sqrt(np.maximum(0, squares[:, None] + squares - 2 * points @ points.T))
-        distances[np.ix_(list(sketches), list(sketches))] = known / (known.max() or 1)
+        largest = known.max()
+        if largest != 0:
+            known = known / largest
+        distances[np.ix_(list(sketches), list(sketches))] = known
     np.fill_diagonal(distances, 0)
     return distances

@@ -15,31 +15,31 @@ class EligibleDevice:
     seconds: float | None
     """What the task should take, transfers included. None until the device's speed is known."""
     joules: float | None
-    """What it should cost. None for a device with no profile."""
+    """The energy that the task should cost. None for a device with no profile."""
     battery: float | None
-    """Its charge, from 0 to 1, if it reports one."""
+    """The device's charge, from 0 to 1, if it reports one."""
     free_energy: float
     """The share of the task that mains, a charger or spare sunshine would cover."""
     temperature: float | None
     loss: float | None
-    """Its last training loss. None before its first update."""
+    """The device's last training loss. None before its first update."""
     chosen: int
-    """How often it has been chosen, finishing rounds apart."""
+    """How often the device has been chosen, not counting fine-tuning rounds."""
     last_chosen: int
-    """The last round in which it was, or 0."""
+    """The last round in which the device was chosen, or 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """A policy takes this, and returns the devices that it wants, best first."""
+    """The input of a user's policy, which returns the devices that it wants, best first."""
 
     devices: tuple[EligibleDevice, ...]
-    """In the order of their ids. There is at least one."""
+    """The eligible devices, in the order of their ids. There is at least one."""
     places: int
-    """How many will be taken from the top."""
+    """How many devices will be taken from the top."""
     round: int
-    """Counted from 1. Finishing rounds all have the number after the job's last."""
+    """The round's number, counted from 1. Fine-tuning rounds all have the number after the job's last."""
     hour: float
     """The gateway's time of day, from 0 to 24."""
     rng: np.random.Generator
-    """Seeded from the job's seed and the round, so that a run can be repeated."""
+    """A generator seeded from the job's seed and the round, so that a run can be repeated."""
