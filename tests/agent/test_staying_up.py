@@ -69,15 +69,13 @@ def test_a_bundle_that_the_data_does_not_fit_costs_a_device_nothing(toy, project
         wait_for(lambda: (tmp_path / "d0/models/models.json").exists())
         held = {path.name: path.read_bytes() for path in (tmp_path / "d0/models").iterdir()}
 
-        with broker.gateway.lock:
-            broker.order(Switch(bundle=str(tmp_path / "wrong")))
+        broker.handle.order(Switch(bundle=str(tmp_path / "wrong")))
         wait_for(lambda: "data-0.npz" in (broker.handle.status().devices["d0"].reason or ""))
         start(site, Device(url, "d1", tmp_path / "d1", project.shard(tmp_path, 1, 400)))
         wait_for(lambda: broker.handle.status().devices.get("d1") and broker.handle.status().devices["d1"].model, 30)
         assert {path.name: path.read_bytes() for path in (tmp_path / "d0/models").iterdir()} == held
 
-        with broker.gateway.lock:
-            broker.order(Switch(bundle=str(tmp_path / "right"), settings=["rounds=4"]))
+        broker.handle.order(Switch(bundle=str(tmp_path / "right"), settings=["rounds=4"]))
         wait_for(lambda: broker.handle.status().devices["d0"].updates == 4)
         assert Predictor(tmp_path / "d0").model.round >= 2
         assert not running.done()

@@ -72,7 +72,7 @@ def test_whole_rounds_follow_the_paper(project, tmp_path):
 def test_a_poll_gives_the_present_models_loss_and_a_silent_device_does_not_stop_the_round(project, tmp_path):
     rig = Rig(project, tmp_path, *PUBLISHED, *SMALL, "train.batch=1000", "score.poll=1")
     rig.copies = lambda packet, up: [packet] * (packet.device != "pi4-4" or packet.kind != "result")
-    rig.run_until(lambda: rig.status.polled)
+    rig.run_until(lambda: rig.record.polled)
     rig.gateway.close()
     data = rig.devices["pi4-0"].worker.data(project.schema)
     expected = torch_loss(project, torch.tensor(rig.state.weights).double(), data.x, data.y)

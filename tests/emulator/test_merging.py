@@ -79,7 +79,7 @@ def test_asynchronous_merges_discount_stale_updates(project, tmp_path, mode):
     for done in range(12):
         before = rig.state.weights
         rig.run_until(lambda done=done: rig.status.rounds > done)
-        merged = [seen[rig.status.devices[name].last_used] for name in rig.status.history[-1].devices]
+        merged = [seen[rig.record.devices[name].last_used] for name in rig.status.history[-1].devices]
         ages |= {done - task.version for task, *_ in merged}
         steps = [
             (1 + done - task.version) ** -0.5 * (change if mode == "buffered" else 0.6 * (sent + change - before))

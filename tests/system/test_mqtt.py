@@ -19,7 +19,7 @@ from tierfed_broker import Broker, read_status
 DIES_MID_UPLOAD = """
 import os, time
 from tierfed.cli import main
-from tierfed.link import Link
+from tierfed.link.client import Link
 send = Link.send
 def dying(self, direction, packet):
     if packet.kind == "chunk":
