@@ -32,7 +32,7 @@ def reserve(out) -> None:
 
 
 def forecasts(out) -> None:
-    """Over the activity job, finishing included, and over the spoken digits until their target."""
+    """Over the activity job, fine-tuning included, and over the spoken digits until their target."""
     heading("Median error, %", *(f"At {point:.0%} of the rounds" for point in POINTS))
     settings = [*files(DATA / "har"), "round.evaluate_every=60"]
     runs = [run_example("activity/job.toml", [*settings, f"seed={n}"], out / f"forecast-{n}") for n in range(SEEDS)]

@@ -29,7 +29,7 @@ METHODS = {
     "Random slices, finished": ["slicing.units=random", FINISH],
 }
 ROUNDS_ALONE = {"large": 60, "medium": 75, "small": 75}
-"""As many as the tier gets in the mixed fleet, with its finishing."""
+"""As many as the tier gets in the mixed fleet, with its fine-tuning."""
 
 
 class Study:

@@ -21,7 +21,7 @@ PACKAGES = (
     "tierfed_release",
 )
 INTERNAL = re.compile(
-    r"(Bundle\.(graph|is_in|for_group)|Site\.(exists|roll|gateway|issue|admit|withdraw)|Dataset\.(empty|join)"
+    r"(Bundle\.(graph|is_in|for_group)|Site\.(exists|read_accounts|gateway|issue|admit|withdraw)|Dataset\.(empty|join)"
     r"|SampleStore\.(revision|expect|read)|LinuxHardware\.\w+|Options.*)$"
 )
 """Names that the page leaves out. The packages need these of each other, and nobody else should."""

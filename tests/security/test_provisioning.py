@@ -25,9 +25,9 @@ def test_cards_get_credentials_that_join_and_are_seen_to(either, project, tmp_pa
     rows = f"id,card,credentials,enroll,sign-in\nbarn,barn,keys,,\nshed,shed,,{either.state},Password\n"
     (tmp_path / "fleet.csv").write_text(rows)
     boots = [card(tmp_path / name, "trixie") for name in ("barn", "shed")]
-    before = either.site.roll()
+    before = either.site.read_accounts()
     assert "1. Enroll it" in flash("--inventory", tmp_path / "fleet.csv", "--dry-run").stdout
-    assert either.site.roll() == before
+    assert either.site.read_accounts() == before
     assert flash("--inventory", tmp_path / "fleet.csv").returncode == 0
     either.enroll("last")  # By now, Mosquitto has reloaded.
     for boot in boots:

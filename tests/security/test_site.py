@@ -16,7 +16,7 @@ from support.wire import Wire
 from tierfed import UsageError
 from tierfed.link.address import Server
 from tierfed.link.credentials import Credentials
-from tierfed.site.accounts import LiveRoll
+from tierfed.site.accounts import LiveAccounts
 from tierfed.site.site import Site
 from tierfed_broker import Broker
 
@@ -58,10 +58,10 @@ def test_init_again_keeps_the_authority_the_devices_and_the_old_names():
     command(*INIT, "--plain-port=1883", "--site=farm")
     command("enroll", "ada", "--state=state", "--days=30")
     site = Site("state")
-    before = site.ca.read_bytes(), site.gateway_file.read_bytes(), site.roll().accounts
+    before = site.ca.read_bytes(), site.gateway_file.read_bytes(), site.read_accounts().accounts
     assert command("broker", "init", "--state=state", "--host=New.test", "--no-plain-port").returncode == 0
-    assert (site.ca.read_bytes(), site.gateway_file.read_bytes(), site.roll().accounts) == before
-    settings = site.roll().settings
+    assert (site.ca.read_bytes(), site.gateway_file.read_bytes(), site.read_accounts().accounts) == before
+    settings = site.read_accounts().settings
     assert (settings.hosts, settings.site, settings.plain_port) == (
         ("new.test", "gateway.test", "192.0.2.7"),
         "farm",
@@ -126,24 +126,24 @@ def test_enrolments_at_the_same_time_all_count():
     command(*INIT)
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda number: Site("state").enroll([f"d{number}"], "keys"), range(16)))
-    assert len(Site("state").roll().latest()) == 16
+    assert len(Site("state").read_accounts().latest()) == 16
 
 
 def test_a_damaged_site_opens_no_door(embedded, project, caplog):
     site = embedded.site
     embedded.enroll("ada")
     site.revoke(["ada"])
-    roll = LiveRoll(site.roll_file)
-    good = site.roll_file.read_bytes()
+    accounts = LiveAccounts(site.accounts_file)
+    good = site.accounts_file.read_bytes()
     for contents, message in ((good[:99], "damaged"), (good.replace(b'"format":1', b'"format":2'), "format 2")):
-        site.roll_file.write_bytes(contents)
-        assert not roll.admits("ada") and message in caplog.text
+        site.accounts_file.write_bytes(contents)
+        assert not accounts.admits("ada") and message in caplog.text
         with pytest.raises(UsageError, match=message):
             Broker(project.exported, embedded.state)
-    site.roll_file.unlink()
+    site.accounts_file.unlink()
     with pytest.raises(UsageError, match="restore it"):
         Broker(project.exported, embedded.state)
-    site.roll_file.write_bytes(good)
+    site.accounts_file.write_bytes(good)
     site.server_file.write_text("")
     with pytest.raises(UsageError, match=r"cannot read the key .* damaged"):
         Broker(project.exported, embedded.state)

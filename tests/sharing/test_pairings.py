@@ -32,7 +32,7 @@ ON = {
     compatibility.SITES: "sites.weights={a=1}",
     compatibility.DRAWN: "slicing.assignment=per-round",
     compatibility.NESTED: "slicing.ordered_dropout=true",
-    compatibility.FINISHING: "slicing.finish=0.2",
+    compatibility.FINE_TUNING: "slicing.finish=0.2",
     compatibility.WEIGHTS: "round.weighting=samples",
     compatibility.FEDNOVA: "round.weighting=fednova",
     compatibility.SHARES: "round.shares={large=0.5,small=0.5}",
@@ -56,7 +56,7 @@ IN_THE_GRAPHS = {
 """The features that need an export of their own, with the settings under which they are run."""
 MAIN_FEATURES = (
     *(compatibility.SECURE, compatibility.NOISE, compatibility.ASYNC, compatibility.ROBUST, compatibility.OPTIMIZER),
-    *(compatibility.MOVING, compatibility.FINISHING, compatibility.EARLY, compatibility.SCORES, compatibility.CODECS),
+    *(compatibility.MOVING, compatibility.FINE_TUNING, compatibility.EARLY, compatibility.SCORES, compatibility.CODECS),
 )
 """Each capability is run with each of these that the table allows. The other pairs are only loaded, to save time."""
 RUNNABLE = [

@@ -13,7 +13,7 @@ from tierfed_broker.mqtt.setup import open_service
 
 
 def valid(guarded, name):
-    return [account.user for account in guarded.site.roll().valid_accounts(name)]
+    return [account.user for account in guarded.site.read_accounts().valid_accounts(name)]
 
 
 class Guarded(ExitStack):
@@ -27,7 +27,7 @@ class Guarded(ExitStack):
         self.site = Site.init(
             self.state, hosts=["localhost"], bind="127.0.0.1", site="farm", mosquitto=mosquitto, **ports
         )
-        self.settings = self.site.roll().settings
+        self.settings = self.site.read_accounts().settings
         if mosquitto:
             self.process = start_mosquitto(self.site.folder / "mosquitto/mosquitto.conf", self.settings.plain_port)
             self.enter_context(self.process)

@@ -42,7 +42,7 @@ def init(given: Namespace) -> None:
 
     existed = Site(given.state).exists
     site = Site.init(given.state, **_changed_settings(given))
-    settings = site.roll().settings
+    settings = site.read_accounts().settings
     state = shlex.quote(str(given.state))
     units = write_units(site)
     print(f"{'Changed' if existed else 'Made'} the site in {site.folder}. Back it up, and keep it secret.")
@@ -117,7 +117,7 @@ def _list(site: "Site", as_json: bool) -> None:
     def day(moment: int | None) -> str | None:
         return None if moment is None else time.strftime("%Y-%m-%d", time.gmtime(moment))
 
-    enrolled = site.roll()
+    enrolled = site.read_accounts()
     valid_accounts = Counter(account.id for account in enrolled.accounts if account.valid)
     rows = {
         name: {
@@ -166,7 +166,7 @@ def _revoke(given: Namespace) -> None:
 
 def _earlier_accounts(site: "Site", device: str) -> list["Account"]:
     """Return a device's valid accounts other than its newest. It must have some."""
-    earlier = site.roll().valid_accounts(device)[:-1]
+    earlier = site.read_accounts().valid_accounts(device)[:-1]
     if not earlier:
         raise UsageError(f"{device!r} has no earlier credentials that are valid, and nothing was revoked")
     return earlier
@@ -180,5 +180,5 @@ def _site(state: Path) -> "Site":
 
 
 def _warn_if_mosquitto_not_reloaded(site: "Site") -> None:
-    if site.roll().settings.mosquitto and not site.reloaded:
+    if site.read_accounts().settings.mosquitto and not site.reloaded:
         print("Found no Mosquitto running on this site's configuration. If one uses these files, send it SIGHUP.")

@@ -62,7 +62,7 @@ def write_units(site: Site) -> list[Path]:
 
     They run as the site's owner. The gateway may change its state folder, except for the site.
     """
-    settings = site.roll().settings
+    settings = site.read_accounts().settings
     state = site.folder.parent
     mosquitto_folder = site.folder / mosquitto.FOLDER
     services = {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tierfed.errors import UsageError
 from tierfed.link.address import Server
 from tierfed.protocol.topics import Topics
-from tierfed.site.accounts import LiveRoll, Settings
+from tierfed.site.accounts import LiveAccounts, Settings
 from tierfed.site.site import Site
 from tierfed_broker.mqtt.listeners import listen, local_address
 from tierfed_broker.mqtt.server.auth import SiteAuthenticator
@@ -47,8 +47,8 @@ def open_service(
         topics = Topics(prefix)
         found = _external(url) if url else _start_open(stack, address, insecure)
         return Service(*found, topics)
-    roll = LiveRoll(site.roll_file)
-    settings = roll.current().settings
+    accounts = LiveAccounts(site.accounts_file)
+    settings = accounts.current().settings
     if prefix and prefix != settings.site:
         raise UsageError(f"this gateway's site is {settings.site!r}; leave out --site, or run `tierfed broker init`")
     if settings.mosquitto and not address:
@@ -63,8 +63,8 @@ def open_service(
         log.warning("With --insecure, anyone is let in, and devices that have credentials cannot connect")
         found = _start_open(stack, address, insecure)
     else:
-        found = _start_guarded(stack, site, roll, address)
-    return Service(*found, Topics(settings.site), roll.admits)
+        found = _start_guarded(stack, site, accounts, address)
+    return Service(*found, Topics(settings.site), accounts.admits)
 
 
 def _external(url: str) -> tuple[Server, dict[str, str]]:
@@ -79,13 +79,15 @@ def _start_open(stack: ExitStack, address: str | None, insecure: bool) -> tuple[
     return stack.enter_context(closing(EmbeddedServer(listening))).server, endpoints
 
 
-def _start_guarded(stack: ExitStack, site: Site, roll: LiveRoll, address: str | None) -> tuple[Server, dict[str, str]]:
+def _start_guarded(
+    stack: ExitStack, site: Site, accounts: LiveAccounts, address: str | None
+) -> tuple[Server, dict[str, str]]:
     """Start an embedded MQTT broker for a site's accounts, with a port for each way of signing in.
 
     `address` stands in for that of the port for certificates, and its host holds for the other ports too.
     """
-    settings = roll.current().settings
-    authenticator = SiteAuthenticator(roll)
+    settings = accounts.current().settings
+    authenticator = SiteAuthenticator(accounts)
     listeners = list[Listener]()
     host = settings.bind
     endpoints = _endpoints(settings)

@@ -39,7 +39,7 @@ def plan_with_enrolment(request: Request, state: Path, options: FlashOptions) ->
         raise UsageError("a microcontroller holds no certificate; use --sign-in password")
     account, issued = site.issue(request.id, cast(SignIn, sign_in))
     order = request.order(issued)
-    earlier = site.roll().valid_accounts(account.id)
+    earlier = site.read_accounts().valid_accounts(account.id)
     if earlier and request.board and order.wifi and request.mqtt and options.wait and not options.watch:
         _check_address(order)
     planned = plan(request, order, options)
@@ -61,7 +61,7 @@ def _plan_waiting(request: Request, site: Site, options: FlashOptions) -> tuple[
     gateway = site.gateway()
     order = replace(request, mqtt=str(gateway)).order(gateway.credentials)
     planned = plan(request, order, options)
-    if len(site.roll().valid_accounts(order.id)) < 2:
+    if len(site.read_accounts().valid_accounts(order.id)) < 2:
         return order, planned
     revoke = Step("Revoke any credentials from before those that it uses", partial(_revoke_outdated, site, order.id))
     return order, replace(planned, once_joined=[revoke], left_to_do=partial(_credentials_left, site, order.id))
@@ -72,7 +72,7 @@ def _revoke_outdated(site: Site, device: str) -> None:
 
     A report does not say which credentials sent it, and the device may still be running on its old card.
     """
-    accounts = site.roll().valid_accounts(device)
+    accounts = site.read_accounts().valid_accounts(device)
     users = [account.user for account in accounts]
     in_use = SignIns(site.folder.parent).last_user(device)
     if in_use in users[1:]:
@@ -92,7 +92,7 @@ def _go_back(planned: Plan, site: Site, account: Account) -> Retreat:
 
 def _credentials_left(site: Site, device: str) -> str:
     """Tell the user how to revoke the device's earlier credentials, if any are still valid."""
-    if len(site.roll().valid_accounts(device)) < 2:
+    if len(site.read_accounts().valid_accounts(device)) < 2:
         return ""
     command = shlex.join(["tierfed", "revoke", device, "--earlier", "--state", str(site.folder.parent)])
     return (

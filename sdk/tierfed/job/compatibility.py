@@ -38,7 +38,7 @@ SITES = Feature("Child gateways", "sites.weights", lambda job: job.sites.weights
 MOVING = Feature("Rolling or random slices", "slicing.units", lambda job: job.slicing.units != "prefix")
 DRAWN = Feature("A tier drawn each round", "slicing.assignment", lambda job: job.slicing.assignment != "fixed")
 NESTED = Feature("Ordered dropout", "slicing.ordered_dropout", lambda job: job.slicing.ordered_dropout)
-FINISHING = Feature("Finishing", "slicing.finish", lambda job: job.slicing.finish)
+FINE_TUNING = Feature("Fine-tuning", "slicing.finish", lambda job: job.slicing.finish)
 ROWS = Feature("Masked label rows", "round.masked_rows", lambda job: job.round.masked_rows)
 WEIGHTS = Feature("Unequal weights", "round.weighting", lambda job: job.round.weighting != "equal")
 FEDNOVA = Feature("FedNova", "round.weighting", lambda job: job.round.weighting == "fednova")
@@ -53,21 +53,21 @@ SCORES = Feature(
     "round.selection, [score], compress.cap",
     lambda job: job.scored or job.round.selection == "fedcg" or job.compress.cap != "none",
 )
-CLIPPING = Feature("Clipping by the fleet's lengths", "limits.clip", lambda job: job.limits.clip)
+CLIPPING = Feature("Clipping by the fleet's L2 norms", "limits.clip", lambda job: job.limits.clip)
 CODECS = Feature("Ternary or QSGD", "compress.codec", lambda job: job.compress.codec != "top-k")
 CURVATURE = Feature("Curvature", "compress.curvature", lambda job: job.compress.curvature)
 FEEDBACK = Feature("Error feedback", "compress.error_feedback", lambda job: job.compress.error_feedback)
 HOLDOUT = Feature("Scores from devices", "data.holdout", lambda job: job.data.holdout)
 TARGET = Feature("A target accuracy", "target", lambda job: job.target)
 OTHERS = (
-    *(ASYNC, ROBUST, OPTIMIZER, SITES, MOVING, DRAWN, NESTED, FINISHING, ROWS, WEIGHTS, FEDNOVA, SHARES, EARLY),
+    *(ASYNC, ROBUST, OPTIMIZER, SITES, MOVING, DRAWN, NESTED, FINE_TUNING, ROWS, WEIGHTS, FEDNOVA, SHARES, EARLY),
     *(OORT, OWN_POLICY, SCORES, CLIPPING, CODECS, CURVATURE, FEEDBACK, HOLDOUT, TARGET),
 )
 """The features that are only rows."""
 
 _OWN_MODELS = (PERSONAL, FEDSAK, GROUPS)
 RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
-    (_OWN_MODELS, (HEADS, FINISHING, TARGET, SITES), "each device has a model of its own, and a tier has none"),
+    (_OWN_MODELS, (HEADS, FINE_TUNING, TARGET, SITES), "each device has a model of its own, and a tier has none"),
     (_OWN_MODELS, (MOVING, DRAWN, NESTED), "a device's own layers fit only the units that it trained them with"),
     (_OWN_MODELS, (ASYNC,), "devices put their models together at one version"),
     (_OWN_MODELS, (SPLIT,), "a split device could not run a model of its own"),
@@ -88,7 +88,7 @@ RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
     ),
     ((SECURE, NOISE), (ASYNC, EARLY), "a sum needs a cohort that is fixed beforehand"),
     ((SECURE, NOISE), (ROWS,), "that tells the gateway which labels a device has"),
-    ((SECURE,), (CODECS, CURVATURE), "masked values add up only at the same positions, on one grid"),
+    ((SECURE,), (CODECS, CURVATURE), "masked values add up only at the same positions, and with the same quantization"),
     (
         (NOISE,),
         (FEDSAK, ROBUST, WEIGHTS, FEDNOVA, CLIPPING, DRAWN),
@@ -96,7 +96,7 @@ RULES: tuple[tuple[tuple[Feature, ...], tuple[Feature, ...], str], ...] = (
     ),
     ((NOISE,), (OORT, OWN_POLICY, SCORES, HOLDOUT), "losses and scores are private, and no noise covers them"),
     ((NOISE,), (FEEDBACK,), "a residual carries one round's data into later ones"),
-    ((NOISE,), (FINISHING,), "its rounds would spend budget on top of the job's"),
+    ((NOISE,), (FINE_TUNING,), "its rounds would spend budget on top of the job's"),
 )
 """Each rule refuses any feature of its first tuple together with any of its second, for the reason that follows."""
 

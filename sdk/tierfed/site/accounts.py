@@ -132,7 +132,7 @@ class Accounts(Record, frozen=True, kw_only=True):
         return [account for account in self.accounts if account.id == device and account.valid]
 
 
-class LiveRoll:
+class LiveAccounts:
     """A running gateway's view of the accounts, which follows their file.
 
     Any thread may ask. If the file goes bad, the last good one holds.

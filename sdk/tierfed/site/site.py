@@ -36,7 +36,7 @@ class Site:
 
     def __init__(self, state: Path | str) -> None:
         self.folder = Path(state).resolve() / FOLDER
-        self.roll_file = self.folder / "site.json"
+        self.accounts_file = self.folder / "site.json"
         self.ca = self.folder / "ca.pem"
         self.server_file = self.folder / "server.pem"
         self.gateway_file = self.folder / "gateway.pem"
@@ -55,23 +55,23 @@ class Site:
         site.folder.parent.mkdir(parents=True, exist_ok=True)
         site.folder.mkdir(mode=0o700, exist_ok=True)
         with site._locked():
-            old = site.roll() if site.roll_file.exists() else None
+            old = site.read_accounts() if site.accounts_file.exists() else None
             if old:
-                roll = Accounts(settings=changed(old.settings, settings), accounts=old.accounts)
+                enrolled = Accounts(settings=changed(old.settings, settings), accounts=old.accounts)
             else:
-                roll = Accounts(settings=changed(None, settings))
-            has_devices = any(account.valid for account in roll.latest().values())
-            if old and old.settings.site != roll.settings.site and has_devices:
+                enrolled = Accounts(settings=changed(None, settings))
+            has_devices = any(account.valid for account in enrolled.latest().values())
+            if old and old.settings.site != enrolled.settings.site and has_devices:
                 raise UsageError(f"devices are enrolled for the site {old.settings.site!r}; revoke them to change it")
             if not old and not (site.ca.exists() and site._key_file.exists()):
                 made = Authority.create()
                 write_atomically(site._key_file, pem(made.key).encode(), private=True)
                 write_atomically(site.ca, pem(made.certificate).encode())
             key = new_key()
-            hosts = list(dict.fromkeys([*roll.settings.hosts, roll.settings.bind, *LOOPBACK]))
+            hosts = list(dict.fromkeys([*enrolled.settings.hosts, enrolled.settings.bind, *LOOPBACK]))
             certificate = site._authority.for_server([host for host in hosts if host not in ("0.0.0.0", "::")], key)
             write_atomically(site.server_file, (pem(certificate) + pem(key)).encode(), private=True)
-            site._save(site._with_gateway(roll))
+            site._save(site._with_gateway(enrolled))
         return site
 
     @property
@@ -82,16 +82,16 @@ class Site:
         """
         return self.folder.exists()
 
-    def roll(self) -> Accounts:
+    def read_accounts(self) -> Accounts:
         """Read the site's settings and accounts."""
         if not self.exists:
             state = self.folder.parent
             raise UsageError(f"{state} has no site; make one with `tierfed broker init --state {state} --host NAME`")
-        return Accounts.read(self.roll_file)
+        return Accounts.read(self.accounts_file)
 
     def gateway(self) -> Server:
         """Return how this machine signs in as the gateway. Its `spare` may read reports, and nothing else."""
-        settings = self.roll().settings
+        settings = self.read_accounts().settings
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.bind, settings.bind)
         return Server.from_url(settings.url("certificate", host), Credentials.read(self.gateway_file))
 
@@ -114,8 +114,8 @@ class Site:
         if Path(out).resolve().is_relative_to(self.folder):
             raise UsageError(f"{out} holds the site's own files; write credentials elsewhere, with --out")
         with self._locked():
-            roll = self.roll()
-            known = roll.latest()
+            enrolled = self.read_accounts()
+            known = enrolled.latest()
             for name, path in zip(ids, paths, strict=True):
                 if name in known and not replace:
                     standing = "is enrolled already" if known[name].valid else "was revoked"
@@ -123,80 +123,80 @@ class Site:
                 if path.exists() and not (replace and Credentials.read(path, name)):
                     raise UsageError(f"{path} exists; remove it, or choose another folder with --out")
             role: Role = "watcher" if watcher else "device"
-            issued = [self._issue(roll, name, sign_in, role, days, first=name not in known) for name in ids]
+            issued = [self._issue(enrolled, name, sign_in, role, days, first=name not in known) for name in ids]
             accounts = [account for account, _ in issued]
             if known.keys() & ids:  # A file of working credentials is replaced only by one that works already.
-                self._save(_with_added(roll, accounts))
+                self._save(_with_added(enrolled, accounts))
             written = 0
             try:
                 for path, (_, given) in zip(paths, issued, strict=True):
                     write_atomically(path, given.to_file(), private=True)
                     written += 1
             except OSError:
-                self._save(_with_added(roll, accounts[:written]))
+                self._save(_with_added(enrolled, accounts[:written]))
                 raise
-            self._save(_with_added(_with_revoked(roll, set(ids)), accounts))
+            self._save(_with_added(_with_revoked(enrolled, set(ids)), accounts))
         return paths
 
     def revoke(self, ids: Collection[str], keep: Account | None = None) -> None:
         """Shut these devices out, on a live connection too."""
         ids = {ids} if isinstance(ids, str) else set(ids)
         with self._locked():
-            roll = self.roll()
-            known = roll.latest()
+            enrolled = self.read_accounts()
+            known = enrolled.latest()
             if unknown := sorted(ids - known.keys()):
                 hint = suggest(unknown[0], known) if 0 < len(known) < 30 else "`tierfed enroll --list` shows who is"
                 raise UsageError(f"{unknown[0]!r} is not enrolled, and nothing was revoked; {hint}")
-            self._save(_with_revoked(roll, ids, keep))
+            self._save(_with_revoked(enrolled, ids, keep))
 
     def issue(self, device: str, sign_in: SignIn) -> tuple[Account, Credentials]:
         """Make credentials that count for nothing until their account is given to `admit`."""
-        roll = self.roll()
+        enrolled = self.read_accounts()
         self._check_owner()
-        last = roll.latest().get(_checked(device))
+        last = enrolled.latest().get(_checked(device))
         if last and not last.valid:
             raise UsageError(f"{device} was revoked; let it back in with `tierfed enroll {device} --replace`")
-        return self._issue(roll, device, sign_in, "device", None, first=not last)
+        return self._issue(enrolled, device, sign_in, "device", None, first=not last)
 
     def admit(self, account: Account) -> None:
         """Make an account from `issue` valid. Any other credentials of that device stay valid."""
         with self._locked():
-            roll = self.roll()
-            if any(other.user == account.user for other in roll.accounts):
+            enrolled = self.read_accounts()
+            if any(other.user == account.user for other in enrolled.accounts):
                 raise UsageError(f"another command has just enrolled {account.id}; run this one again")
-            self._save(_with_added(roll, [account]))
+            self._save(_with_added(enrolled, [account]))
 
     def withdraw(self, accounts: Collection[Account]) -> None:
         """Revoke these credentials, and no others of the same devices."""
         users = {account.user for account in accounts}
         now = int(time.time())
         with self._locked():
-            roll = self.roll()
+            enrolled = self.read_accounts()
             kept = (
                 replace(account, revoked=now) if account.valid and account.user in users else account
-                for account in roll.accounts
+                for account in enrolled.accounts
             )
-            self._save(replace(roll, accounts=tuple(kept)))
+            self._save(replace(enrolled, accounts=tuple(kept)))
 
-    def _with_gateway(self, roll: Accounts) -> Accounts:
+    def _with_gateway(self, enrolled: Accounts) -> Accounts:
         """Return the accounts with a valid one for the gateway.
 
         Its credentials stay while they serve, since it may be running.
         """
         with suppress(UsageError):
             own = Credentials.read(self.gateway_file)
-            is_valid = any(account.valid and account.user == own.user for account in roll.accounts)
-            if own.site == roll.settings.site and is_valid:
-                return roll
-        account, own = self._issue(roll, GATEWAY, "certificate", "gateway", None, first=False)
+            is_valid = any(account.valid and account.user == own.user for account in enrolled.accounts)
+            if own.site == enrolled.settings.site and is_valid:
+                return enrolled
+        account, own = self._issue(enrolled, GATEWAY, "certificate", "gateway", None, first=False)
         write_atomically(self.gateway_file, own.to_file(), private=True)
-        return _with_added(_with_revoked(roll, {GATEWAY}), [account])
+        return _with_added(_with_revoked(enrolled, {GATEWAY}), [account])
 
     def _issue(
-        self, roll: Accounts, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
+        self, enrolled: Accounts, name: str, sign_in: SignIn, role: Role, days: int | None, first: bool
     ) -> tuple[Account, Credentials]:
         """Make an account and its credentials, and save neither. `first` says that the id has never had any."""
-        if sign_in not in roll.settings.ports:
+        if sign_in not in enrolled.settings.ports:
             raise UsageError(
                 "this site has no port without TLS. On one, anyone on the network can read passwords and updates; "
                 "if you accept that, open it with `tierfed broker init --plain-port 1883`"
@@ -212,8 +212,8 @@ class Site:
         account = Account(role=role, sign_in=sign_in, expires=expires, **shared)
         given = Credentials(
             format=credentials.FORMAT,
-            mqtt=roll.settings.url(sign_in),
-            site=roll.settings.site,
+            mqtt=enrolled.settings.url(sign_in),
+            site=enrolled.settings.site,
             authority=None if sign_in == "plain" else pem(self._authority.certificate),
             **shared,
         )
@@ -248,7 +248,7 @@ class Site:
     def _locked(self) -> Iterator[None]:
         """Keep other processes from changing the site meanwhile."""
         if not self.exists:
-            self.roll()  # This raises the error that tells how to make a site.
+            self.read_accounts()  # This raises the error that tells how to make a site.
         self._check_owner()
         folder = os.open(self.folder, os.O_RDONLY)
         try:
@@ -257,10 +257,10 @@ class Site:
         finally:
             os.close(folder)
 
-    def _save(self, roll: Accounts) -> None:
-        write_atomically(self.roll_file, roll.encode(), private=True)
-        if roll.settings.mosquitto:
-            mosquitto.write(self.folder, roll, self._authority)
+    def _save(self, enrolled: Accounts) -> None:
+        write_atomically(self.accounts_file, enrolled.encode(), private=True)
+        if enrolled.settings.mosquitto:
+            mosquitto.write(self.folder, enrolled, self._authority)
             self.reloaded = mosquitto.reload(self.folder)
         else:
             shutil.rmtree(self.folder / mosquitto.FOLDER, ignore_errors=True)
@@ -273,15 +273,15 @@ def _checked(name: str) -> str:
         raise UsageError(f"the id {name!r} will not do; {error}") from None
 
 
-def _with_added(roll: Accounts, accounts: Sequence[Account]) -> Accounts:
-    return replace(roll, accounts=(*roll.accounts, *accounts))
+def _with_added(enrolled: Accounts, accounts: Sequence[Account]) -> Accounts:
+    return replace(enrolled, accounts=(*enrolled.accounts, *accounts))
 
 
-def _with_revoked(roll: Accounts, ids: Collection[str], keep: Account | None = None) -> Accounts:
+def _with_revoked(enrolled: Accounts, ids: Collection[str], keep: Account | None = None) -> Accounts:
     """Return the accounts with all of these devices' revoked, except `keep`."""
     now = int(time.time())
     accounts = (
         replace(account, revoked=now) if account.id in ids and account.valid and account != keep else account
-        for account in roll.accounts
+        for account in enrolled.accounts
     )
-    return replace(roll, accounts=tuple(accounts))
+    return replace(enrolled, accounts=tuple(accounts))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tierfed.protocol.topics import Topics
 from tierfed.site import passwords
-from tierfed.site.accounts import Account, Accounts, LiveRoll, Rights
+from tierfed.site.accounts import Account, Accounts, LiveAccounts, Rights
 from tierfed.site.sign_ins import SignIns
 from tierfed_broker.mqtt.server.packets import ConnackCode, Connect
 from tierfed_broker.mqtt.server.subscriptions import covers
@@ -71,12 +71,12 @@ class SiteAuthenticator:
     Sessions go by user, and not by the id that a client picks for itself.
     """
 
-    def __init__(self, roll: LiveRoll) -> None:
-        self._live = roll
-        self._roll: Accounts | None = None
+    def __init__(self, live: LiveAccounts) -> None:
+        self._live = live
+        self._enrolled: Accounts | None = None
         self._accounts: dict[str, Account] = {}
         self._valid_accounts = Counter[str]()
-        self._sign_ins = SignIns(roll.state)
+        self._sign_ins = SignIns(live.state)
 
     def admit(self, connect: Connect, certificate: dict[str, Any] | None) -> Grant | Denial:
         user = _common_name(certificate) if certificate else connect.user
@@ -103,11 +103,13 @@ class SiteAuthenticator:
 
     def _account(self, user: str, fresh: bool = False) -> Account | None:
         """Find a user's account. The index by user is built again whenever the site's accounts have changed."""
-        roll = self._live.current(fresh)
-        if roll is not self._roll:
-            self._roll = roll
-            self._accounts = {name: account for account in roll.accounts for name in (account.user, account.spare_user)}
-            self._valid_accounts = Counter(account.id for account in roll.accounts if account.valid)
+        enrolled = self._live.current(fresh)
+        if enrolled is not self._enrolled:
+            self._enrolled = enrolled
+            self._accounts = {
+                name: account for account in enrolled.accounts for name in (account.user, account.spare_user)
+            }
+            self._valid_accounts = Counter(account.id for account in enrolled.accounts if account.valid)
         return self._accounts.get(user)
 
 
