@@ -70,6 +70,22 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
                 assert file.read(folder / "models") and file.round == status.tiers[file.tier].promoted
 
 
+def test_a_job_that_gives_up_lists_no_version_before_its_file_exists(rig, monkeypatch):
+    missing = []
+    save = GatewayStore.save
+
+    def checked_save(store, state, *rest):
+        files = [store.folder / f"versions/{state.record.run}-{version.round}.db" for version in state.record.versions]
+        missing.extend(file for file in files if not file.exists())
+        save(store, state, *rest)
+
+    monkeypatch.setattr(GatewayStore, "save", checked_save)
+    rig.run_until(lambda: rig.status.rounds == 5)
+    rig.copies = lambda packet, up: [packet] * (packet.kind != "result")
+    rig.run_until(lambda: rig.status.phase == "failed")
+    assert (rig.status.versions[-1].round, missing) == (5, [])
+
+
 def test_a_round_writes_little_beside_the_model_however_large_the_fleet(project, tmp_path):
     rig = Rig(project, tmp_path, fleet("board='pi4',count=60"), "round.devices=2")
     rig.run_until(lambda: rig.status.rounds == 2)

@@ -105,6 +105,15 @@ def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
         rig.order(Exclude("pi41-1"))
 
 
+def test_an_exclusion_says_when_it_comes_too_late_for_the_open_round(rig):
+    rig.run_until(lambda: any(packet.kind == "result" for packet, _ in rig.sent))
+    rig.run_until(lambda: rig.gateway.coordinator._round.accepted)
+    (name,) = rig.gateway.coordinator._round.accepted
+    assert rig.order(Exclude(name)) == f"{name} is excluded, but the open round has taken its upload already"
+    rig.run_until(lambda: rig.status.rounds == 2)
+    assert [name in entry.devices for entry in rig.status.history] == [True, False]
+
+
 def test_orders_to_a_stopped_broker_hold_when_it_starts(project, rig):
     until_version(rig, 6)
     rig.gateway.close()

@@ -22,6 +22,7 @@ from tierfed_broker.methods.method import MethodAction, MethodEvent, Outcome, Sa
 from tierfed_broker.models.distribution import AvailableModels
 from tierfed_broker.models.static_blobs import StaticBlobs
 from tierfed_broker.models.versions import add_version
+from tierfed_broker.orders import Exclude
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.state.device_registry import DeviceRegistry
@@ -142,6 +143,8 @@ class Coordinator:
         if round := self._round:
             for name in [name for name in round.open if self._registry.devices[name].excluded]:
                 round.fail(name, "excluded by an order")
+            if isinstance(order, Exclude) and order.device in round.accepted:
+                said += ", but the open round has taken its upload already"
         elif not self.ended:
             self._show("waiting", "waiting for devices")
         self._schedule_retry(now, at_once=True)

@@ -13,6 +13,7 @@ from tierfed.compression.codec import FLOAT_BITS
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.messages import MAX_CHUNK
+from tierfed.util.sqlite import cannot_save
 from tierfed_broker.coordinator.machine import Action, Coordinator, KeepVersion, Reply
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.coordinator.orders import RecordOrder
@@ -23,7 +24,7 @@ from tierfed_broker.methods.method import MethodAction, MethodEvent, Save
 from tierfed_broker.models.evaluation import evaluator_for
 from tierfed_broker.models.folders import ModelFolders
 from tierfed_broker.models.onnx_writer import for_tables, in_parts
-from tierfed_broker.orders import Order
+from tierfed_broker.orders import Order, Promote, Rollback, Spent
 from tierfed_broker.selection.policies.custom_loader import check_policy
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import how_to_recover
@@ -109,14 +110,19 @@ class Gateway:
         yield from self._carry_out(self.coordinator.handle(event, now))
 
     def execute(self, order: Order, now: float) -> tuple[str, list[Packet]]:
-        """Carry out an order durably. Return what was done, and the packets to send."""
+        """Carry out an order durably. Return what was done, and the packets to send.
+
+        A `RunError` means that the change could not be saved. Memory is ahead of the disk, so the gateway must stop.
+        """
         self.handled_at = now
         if isinstance(order, RecordOrder):
             actions = self.coordinator.handle(order, now)
             packets = list(self._carry_out(actions))
             said = next(action.text for action in actions if isinstance(action, Reply))
         else:
-            said, has_changed = operate(order, self.run, self._check, self._start)
+            if isinstance(order, Promote | Rollback | Spent):
+                self._check(self.bundle, self.record)  # A restart follows, which must not be refused after the change.
+            said, has_changed = operate(order, self.run, self._check, self._restart)
             packets = list(self.handle(Connected(), now)) if has_changed else []
         log_order(order, said)
         return said, packets
@@ -149,6 +155,8 @@ class Gateway:
         self.run.close()
 
     def _carry_out(self, actions: list[Action]) -> Iterator[Packet]:
+        if any(isinstance(action, KeepVersion) for action in actions):
+            self.run.write_version()  # The record lists the version already, so its file must precede every save.
         for action in actions:
             match action:
                 case Packet():
@@ -164,7 +172,6 @@ class Gateway:
     def _keep_version(self) -> None:
         if self.record.privacy and self._checkpoints:  # No model may be on disk before its cost is.
             self.run.save(emulation=self._checkpoints.rows(self.record))
-        self.run.write_version()
         self._written_models = self.run.write_models()
         self.save(thorough=self.coordinator.ended)
 
@@ -178,6 +185,12 @@ class Gateway:
         if record.privacy and record.privacy.lost:
             raise UsageError(how_to_recover(self.folder))
         check_policy(bundle.job, self._options.policy)
+
+    def _restart(self) -> None:
+        try:
+            self._start()
+        except OSError as error:
+            raise cannot_save(self.folder, error) from error
 
     def _start(self) -> None:
         """Build a coordinator for the folder's bundle and state. A round that was open is run again."""

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import inf
 
-from tierfed.errors import TierfedError
+from tierfed.errors import RunError, UsageError
 from tierfed.link.client import Disconnected, Inbox, Link, Server
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.topics import Topics
@@ -44,6 +44,8 @@ class MqttDriver:
         self._limiter = RateLimiter(admits, lambda: gateway.bundle.job.limits.rate)
         self._waiting: set[_QueuedOrder] = set()
         self._is_running = False
+        self._failure: BaseException | None = None
+        """What interrupted the gateway. Its state may be half changed since then, and must not be saved."""
         self._dropped = 0
 
     def tell(self, event: MethodEvent) -> None:
@@ -66,6 +68,8 @@ class MqttDriver:
         self._inbox.put(None)
 
     def run(self, exit_when_done: bool) -> None:
+        if self._failure:
+            raise self._failure
         gateway = self._gateway
         subscription = self._topics.name("up", "+", "+")
         link = Link(self._server, self._topics, self._deliver, name="_gateway", subscription=subscription, waits=True)
@@ -76,6 +80,9 @@ class MqttDriver:
             self._drive(link, exit_when_done)
             with gateway.lock:
                 gateway.save()
+        except BaseException as error:
+            self._failure = error
+            raise
         finally:
             with gateway.lock:
                 self._is_running = False
@@ -120,16 +127,21 @@ class MqttDriver:
         return self._gateway.handle(event, time.monotonic())
 
     def _execute(self, queued: _QueuedOrder) -> list[Packet]:
-        """Carry out an order unless that is done already. Its failure goes to whoever gave it, and not to the job."""
+        """Carry out an order unless that is done already. A refusal goes to whoever gave it, and the job goes on."""
         self._waiting.discard(queued)
         if queued.answer.done():
             return []
+        if self._failure:
+            queued.answer.set_exception(RunError("the gateway has stopped, and did not carry out the order"))
+            return []
         try:
             said, packets = self._gateway.execute(queued.order, time.monotonic())
+        except (UsageError, OSError) as error:
+            queued.answer.set_exception(error)
+            return []
         except Exception as error:
             queued.answer.set_exception(error)
-            if isinstance(error, TierfedError | OSError):
-                return []
+            self._failure = error
             raise
         queued.answer.set_result(said)
         return packets

@@ -70,6 +70,7 @@ class RunFolder:
         barred = [name for name, device in record.devices.items() if device.excluded or device.quarantine]
         file = version_file(self.path, record.run, record.rounds)
         try:
+            self._store.ledger.write(record)  # No model may be on disk before its cost is.
             write_copy(file, self.state, barred)
         except OSError as error:
             raise cannot_save(self.path, error) from error

@@ -19,7 +19,7 @@ from tierfed_broker.rounds.uploads import DecodedUpload
 
 
 class RoundSums:
-    """All that a round has taken in. Updates stream into the aggregator, so memory does not grow with the cohort."""
+    """All that a round has taken in. An update streams into the aggregator, unless a check must hold it back."""
 
     def __init__(
         self,
