@@ -9,7 +9,7 @@ from tierfed.bundle import Bundle
 from tierfed.catalog import CATALOG, Catalog
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import sync, write_atomically
-from tierfed.util.sqlite import cannot_save
+from tierfed.util.sqlite import saving_to
 from tierfed_broker.models.folders import MODELS, PUBLISHED
 from tierfed_broker.state.database import DATABASE, VERSIONS, write_copy
 from tierfed_broker.state.gateway_state import GatewayState
@@ -77,11 +77,9 @@ def earlier_runs(folder: Path) -> list[Path]:
 def bring_back_files(earlier: Path, folder: Path) -> None:
     """Copy an earlier run's versions and published models into the state folder."""
     files = [*(earlier / VERSIONS).glob("*.db"), *(earlier / PUBLISHED).glob("*")]
-    try:
+    with saving_to(folder):
         for file in sorted(files, key=lambda file: file.name == CATALOG):  # A catalog follows the files that it names.
             write_atomically(folder / file.relative_to(earlier), file.read_bytes())
-    except OSError as error:
-        raise cannot_save(folder, error) from error
 
 
 @contextmanager

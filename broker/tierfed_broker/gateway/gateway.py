@@ -13,7 +13,7 @@ from tierfed.compression.codec import FLOAT_BITS
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.messages import MAX_CHUNK
-from tierfed.util.sqlite import cannot_save
+from tierfed.util.sqlite import saving_to
 from tierfed_broker.coordinator.machine import Action, Coordinator, KeepVersion, Reply
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.coordinator.orders import RecordOrder
@@ -187,10 +187,8 @@ class Gateway:
         check_policy(bundle.job, self._options.policy)
 
     def _restart(self) -> None:
-        try:
+        with saving_to(self.folder):
             self._start()
-        except OSError as error:
-            raise cannot_save(self.folder, error) from error
 
     def _start(self) -> None:
         """Build a coordinator for the folder's bundle and state. A round that was open is run again."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from tierfed.card import MAIN
 from tierfed.errors import UsageError
 from tierfed.scoring import Score
-from tierfed.util.sqlite import cannot_save
+from tierfed.util.sqlite import saving_to
 from tierfed_broker.gateway.backups import back_up
 from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.gateway.switching import Check, switch
@@ -69,10 +69,8 @@ def _promote(run: RunFolder, only: str | None) -> str:
         for changed in (state, as_made):
             promote(changed, name, as_made.usable[name], candidacy.round, score)
             changed.record.versions[-1].tiers[name].held_back = None
-    try:
+    with saving_to(run.path):
         write_copy(file, as_made, as_made.record.devices)
-    except OSError as error:
-        raise cannot_save(run.path, error) from error
     return f"Promoted {', '.join(names)} of round {version.round}"
 
 
@@ -85,10 +83,8 @@ def _roll_back(run: RunFolder, round: int | None) -> str:
         _reinstate(run, round)
     version = to_roll_back_to(record, round)
     earlier = read_copy(version_file(run.path, record.run, version.round))
-    try:
+    with saving_to(run.path):
         withdraw(run.path, version.round)
-    except OSError as error:
-        raise cannot_save(run.path, error) from error
     roll_back(state, earlier, new_era())
     return f"Rolled back to round {version.round}"
 

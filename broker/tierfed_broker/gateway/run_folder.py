@@ -7,7 +7,7 @@ from pathlib import Path
 from tierfed.bundle import Bundle, check_destination
 from tierfed.catalog import CATALOG, Catalog
 from tierfed.errors import UsageError
-from tierfed.util.sqlite import cannot_save
+from tierfed.util.sqlite import saving_to
 from tierfed_broker.gateway.backups import BUNDLE, install_bundle, replacing_models, stage_bundle
 from tierfed_broker.gateway.resuming import remember_command, resume
 from tierfed_broker.models.folders import MODELS
@@ -49,10 +49,8 @@ class RunFolder:
         """Write the bundle and the state, so that a crash leaves either both as they were or both as they are."""
         self.record.name = self.bundle.job.name
         self.record.settings.in_force = self.bundle.settings
-        try:
+        with saving_to(self.path):
             stage_bundle(self.path, self.bundle, self.record)
-        except OSError as error:
-            raise cannot_save(self.path, error) from error
         self.save()
         install_bundle(self.path, self.record.bundles)
 
@@ -69,22 +67,17 @@ class RunFolder:
         record = self.record
         barred = [name for name, device in record.devices.items() if device.excluded or device.quarantine]
         file = version_file(self.path, record.run, record.rounds)
-        try:
+        with saving_to(self.path):
             self._store.ledger.write(record)  # No model may be on disk before its cost is.
             write_copy(file, self.state, barred)
-        except OSError as error:
-            raise cannot_save(self.path, error) from error
         self._version_files.add(file)
 
     def write_models(self) -> Catalog | None:
         """Write each tier's model to `models/`, if the run has had a version."""
         if not (self.state.served or self.record.versions):
             return None
-        try:
-            with replacing_models(self.path / MODELS):
-                return write_models(self.bundle, self.state.as_written(), self.path / MODELS)
-        except OSError as error:
-            raise cannot_save(self.path, error) from error
+        with saving_to(self.path), replacing_models(self.path / MODELS):
+            return write_models(self.bundle, self.state.as_written(), self.path / MODELS)
 
     def close(self) -> None:
         self._store.close()

@@ -15,7 +15,7 @@ from tierfed.errors import ProtocolError, UsageError
 from tierfed.model_folder import replace_models
 from tierfed.protocol.messages import Result
 from tierfed.schema import Schema
-from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database
+from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database, saving_to
 from tierfed_agent.storage.cache import FolderCache
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.residual import Residual
@@ -101,10 +101,8 @@ class AgentStore:
 
     def keep(self, models: Keep) -> None:
         """Replace the device's models with these."""
-        try:
+        with saving_to(self._models):
             catalog = replace_models(self._models, models.catalog, models.contents)
-        except OSError as error:
-            raise cannot_save(self._models, error) from error
         for file in catalog.files:
             log.info("Holding the %s model of round %d as %s", file.tier, file.round, self._models / file.file)
 

@@ -3,7 +3,8 @@
 import fcntl
 import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -44,6 +45,15 @@ def cannot_save(folder: Path, error: sqlite3.Error | OSError) -> RunError:
     """Return the error for a disk that is full or failing."""
     cause = error.strerror if isinstance(error, OSError) else error
     return RunError(f"cannot save to {folder} ({cause}); what was saved before is intact. Make room, and start again")
+
+
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """Report a failure to write that folder's files as `cannot_save` does."""
+    try:
+        yield
+    except OSError as error:
+        raise cannot_save(folder, error) from error
 
 
 def claim(folder: Path, role: str) -> IO[bytes]:
