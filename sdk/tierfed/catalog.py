@@ -66,7 +66,7 @@ class Catalog(Record, frozen=True, kw_only=True):
     group: str | None = None
     """For a device's personal model, its name in the card."""
     files: tuple[ModelFile, ...] = ()
-    """The models, with the widest tier's first."""
+    """The models, with the preferred tier's first: the widest in a release, and the best on a device."""
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / CATALOG, msgspec.json.format(self.encode(), indent=1))

@@ -6,8 +6,10 @@ import pytest
 from support.sockets import Site, free_port, wait_for
 from tierfed.catalog import Catalog
 from tierfed.data import Dataset
+from tierfed.scoring import Score
 from tierfed_broker import Broker, Options
 from tierfed_broker.gateway.parent import Parent
+from tierfed_broker.models.evaluation import Evaluator
 from tierfed_broker.state.database import read_state
 
 JOB = ("compress={density=1,bits=32}", "rounds=1", "slicing.finish=0", "limits.clip=0", "data.holdout=0.1")
@@ -76,6 +78,24 @@ def test_a_childs_devices_get_only_models_that_pass_on_the_parents_test_data(pro
         assert held_back is None and catalog.files[0].tier == "large"
     else:
         assert "commonest class" in held_back and catalog is None
+
+
+def test_a_child_hands_out_the_tier_that_scores_best_on_its_own_test_data(project, tmp_path, monkeypatch):
+    def score(_, tier, model):
+        scored[tier.name] = model.weights
+        return Score(accuracy=0.9 if tier.name == "medium" else 0.8)
+
+    scored = {}
+    monkeypatch.setattr(Evaluator, "__call__", score)
+    settings = ("train.steps=2", "data.holdout=0")
+    with Tree(project, tmp_path) as tree:
+        top = tree.gateway("top", "sites.weights={north=1}", *settings, members=1)
+        child = tree.gateway("north", *settings, members=2, parent=top.url, test=project.test)
+        tree.fleet(child, SITES["north"])
+        child.running.result(120)
+        top.running.result(120)
+    assert [Catalog.load(tmp_path / name / "models").files[0].tier for name in ("d0", "d1")] == ["medium", "small"]
+    assert np.array_equal(scored["medium"], read_state(tmp_path / "top").served["medium"].weights)
 
 
 def test_a_sites_weight_multiplies_its_devices(project, tmp_path):

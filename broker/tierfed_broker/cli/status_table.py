@@ -12,6 +12,7 @@ from tierfed.scoring import Score
 from tierfed.scoring.figures import HEADINGS, class_rows, figures
 from tierfed.util.names import in_number_order
 from tierfed_broker.gateway.job_changes import describe
+from tierfed_broker.models.best_tier import PromotedScores
 from tierfed_broker.state.privacy_ledger_file import how_to_recover
 from tierfed_broker.status import DeviceStatus, Forecast, Status, TierStatus
 from tierfed_broker.status.devices import consequence
@@ -135,7 +136,19 @@ def _version_lines(status: Status) -> list[str]:
     lines = []
     if len(status.versions) > 1:
         lines.append(f"Versions kept: rounds {', '.join(str(version.round) for version in status.versions)}")
-    return lines + held_back_lines(status)
+    return lines + held_back_lines(status) + outscored_lines(status)
+
+
+def outscored_lines(status: Status) -> list[str]:
+    """Return a sentence for each tier whose devices are handed a narrower model, because that scores better."""
+    promoted = PromotedScores.of(status.tiers, status.measure, on_test_data=status.scored_by == "gateway")
+    names = list(promoted.scores)
+    handed = {name: promoted.best(names[place:]) for place, name in enumerate(names)}
+    return [
+        f"Devices that can run {name} are handed {best}, which has the better {status.measure.title}"
+        for name, best in handed.items()
+        if best != name
+    ]
 
 
 def held_back_lines(status: Status) -> list[str]:

@@ -21,6 +21,7 @@ from tierfed_broker.gateway.operations import log_order, operate
 from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.methods.assembly import assemble, check_methods
 from tierfed_broker.methods.method import MethodAction, MethodEvent, Save
+from tierfed_broker.models.best_tier import promoted_scores
 from tierfed_broker.models.evaluation import evaluator_for
 from tierfed_broker.models.folders import ModelFolders
 from tierfed_broker.models.onnx_writer import for_tables, in_parts
@@ -135,7 +136,8 @@ class Gateway:
         state = self.state.promoted() if self.state.served or self.record.versions else self.state
         if self._written_models and self.bundle.job.compress.weight_bits < FLOAT_BITS:
             models = in_parts(models, self._written_models, self.bundle, state)
-        models = replace(models, for_tables=for_tables(self.bundle, state))
+        scores = promoted_scores(self.record, self.bundle.job, self.bundle.card.data)
+        models = replace(models, for_tables=for_tables(self.bundle, state), scores=scores)
         yield from self._carry_out(self.coordinator.handle(models, now))
 
     def show_progress(self) -> None:

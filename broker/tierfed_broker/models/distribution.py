@@ -1,17 +1,18 @@
-"""Handing finished models to the devices. Each is offered a catalog of one tier's files, and pulls those it runs."""
+"""Handing finished models to the devices. Each is offered the best tier that it can run, and pulls the files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
 from msgspec.structs import replace
 
 from tierfed.card import Model
-from tierfed.catalog import Catalog, Offered, Parts
+from tierfed.catalog import Catalog, ModelFile, Offered, Parts
 from tierfed.digests import describe
 from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Decline, Offer
 from tierfed.workload import make_plan
+from tierfed_broker.models.best_tier import PromotedScores
 from tierfed_broker.selection.operator_rules import bytes_left
 from tierfed_broker.state.records import DeviceRecord
 
@@ -30,6 +31,7 @@ class AvailableModels:
     """How to put together each file that comes in parts, by its digest."""
     for_tables: Mapping[str, bytes] = field(default_factory=dict)
     """The models for the C client, by tier."""
+    scores: PromotedScores = field(default_factory=PromotedScores)
 
 
 class ModelDistributor:
@@ -57,29 +59,25 @@ class ModelDistributor:
         return max(self._awaited.values(), default=-inf)
 
     def replace_models_on_offer(self, available: AvailableModels) -> None:
-        """Replace the models on offer. A tier with no files is offered those of the next narrower one."""
+        """Replace the models on offer. Each tier's devices get the best model that is no wider than that tier."""
         self.blobs = dict(available.files)
         self._offers = {}
         self._tiers = {}
         self._sizes = {}
         self._declined = set()
-        file_offer = None
-        table_offer = None
-        for tier in reversed(self._model.tiers):
-            file_offer = self._offer_files(tier.name, available) or file_offer
-            if tier.name in available.for_tables:
-                table_offer = self._make_offer(tier.name, available.for_tables[tier.name], 0)
-            if file_offer:
-                self._offers[tier.name, False] = file_offer
-            if table_offer:
-                self._offers[tier.name, True] = table_offer
+        names = [tier.name for tier in self._model.tiers]
+        for place, name in enumerate(names):
+            can_run = names[place:]
+            if files := _files_for(can_run, available):
+                self._offers[name, False] = self._offer_files(files, available)
+            if with_tables := [tier for tier in can_run if tier in available.for_tables]:
+                best = available.scores.best(with_tables)
+                self._offers[name, True] = self._make_offer(best, available.for_tables[best], 0)
 
-    def _offer_files(self, tier: str, available: AvailableModels) -> Offer | None:
-        """Make the offer of a catalog of one tier's files, if it has any."""
+    def _offer_files(self, chosen: Sequence[ModelFile], available: AvailableModels) -> Offer:
+        """Make the offer of a catalog of these files."""
         catalog = available.catalog
-        files = tuple(replace(file, score=file.score.brief()) for file in catalog.files if file.tier == tier)
-        if not files:
-            return None
+        files = tuple(replace(file, score=file.score.brief()) for file in chosen)
         parts = {}
         size = 0
         for file in files:
@@ -90,7 +88,7 @@ class ModelDistributor:
                 size += file.size
         schema = replace(catalog.data, usual=None)
         contents = Offered(run=catalog.run, data=schema, files=files, parts=parts).encode()
-        return self._make_offer(tier, contents, size)
+        return self._make_offer(files[0].tier, contents, size)
 
     def _make_offer(self, tier: str, contents: bytes, further_bytes: int) -> Offer:
         """Make a blob ready to be pulled, and return its offer. `further_bytes` are those of the files it lists."""
@@ -109,7 +107,7 @@ class ModelDistributor:
         is_barred = name in job.round.exclude or device.excluded or device.quarantine
         offer = None
         if self._offers and device.online and report.knows("predict") and not is_barred:
-            offer = self._offers.get((self._tier(device), report.runs_tables))
+            offer = self._offers.get((tier_of(device, self._model, job), report.runs_tables))
         if not offer or offer.catalog == report.models or must_save_battery:
             self.forget(name)
             return None
@@ -136,9 +134,32 @@ class ModelDistributor:
         """Stop waiting for a device."""
         self._awaited.pop(name, None)
 
-    def _tier(self, device: DeviceRecord) -> str:
-        """Return the tier that a device has trained, or else the one that it would be given."""
-        if known := device.report.tier or device.tier:
-            return known
-        plan = make_plan(device.report, self._model, self._job)
-        return (plan.tier if plan else self._model.tiers[-1]).name
+
+def tier_of(device: DeviceRecord, model: Model, job: Job) -> str:
+    """Return the tier that a device has trained, or else the one that it would be given."""
+    if known := device.report.tier or device.tier:
+        return known
+    plan = make_plan(device.report, model, job)
+    return (plan.tier if plan else model.tiers[-1]).name
+
+
+def _files_for(can_run: Sequence[str], available: AvailableModels) -> list[ModelFile]:
+    """Choose the files for a device that can run these tiers, which are listed from the widest.
+
+    The best tier's files come first, since a device predicts with the first tier that it has a runtime for. Files that
+    were published in other formats for its own tier follow, since it may have no other runtime than theirs.
+    """
+    files = available.catalog.files
+    with_files = [tier for tier in can_run if any(file.tier == tier for file in files)]
+    if not with_files:
+        return []
+    own = with_files[0]
+    own_files = [file for file in files if file.tier == own]
+    # A published file may be of another round than the promoted model, whose score then says nothing about it.
+    scored = [file for file in files if file.round == available.scores.rounds.get(file.tier)]
+    ranked = [tier for tier in with_files if any(file.tier == tier and file.format == "onnx" for file in scored)]
+    best = available.scores.best(ranked) if own in ranked else own
+    if best == own:
+        return own_files
+    best_files = [file for file in scored if file.tier == best]
+    return best_files + [file for file in own_files if file.format != "onnx"]

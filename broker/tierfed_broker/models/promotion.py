@@ -108,7 +108,8 @@ class Promotion:
             has_promoted = known.promoted is not None
             if has_promoted:
                 self.note_rescoring(tier.name, self.evaluate(tier, self.state.served[tier.name]))
-            if has_promoted or known.scored != known.version:
+            # A child gateway's newest model is its parent's, which takes the place of the one that it has scored.
+            if has_promoted or known.scored != known.version or self.state.record.parent:
                 known.score = self.evaluate(tier, self.state.usable[tier.name])
                 known.scored = known.version
         return known.score if known.scored == known.version else Score()

@@ -46,7 +46,8 @@ class _Model:
 class Predictor:
     """Predicts with a release, or with the model in an agent's state folder. Threads may share one.
 
-    By default it takes the widest tier there, as ONNX if it can, else as TFLite, else as int8 TFLite.
+    By default it takes a release's widest tier, or the tier that the agent was handed. It runs that as ONNX if it can,
+    else as TFLite, else as int8 TFLite.
     """
 
     def __init__(
@@ -148,7 +149,7 @@ class Predictor:
         return _Model(file, schema, run)
 
     def _choose(self, catalog: Catalog, folder: Path) -> ModelFile:
-        """Return the wanted file of the widest tier that can run here, in the preferred format."""
+        """Return the wanted file of the catalog's first tier that can run here, in the preferred format."""
         files = [file for file in catalog.files if file.format in SUFFIXES]
         wanted = [file for file in files if self._tier in (None, file.tier) and self._format in (None, file.format)]
         if not wanted:
@@ -158,5 +159,5 @@ class Predictor:
         usable = [file for file in wanted if file.format in runnable]
         if not usable:
             raise UsageError(". ".join(dict.fromkeys(missing_runtime(file.format) for file in wanted)))
-        widest = [file for file in usable if file.tier == usable[0].tier]
-        return min(widest, key=lambda file: runnable.index(file.format))
+        first_tier = [file for file in usable if file.tier == usable[0].tier]
+        return min(first_tier, key=lambda file: runnable.index(file.format))
