@@ -26,6 +26,7 @@ def emulate(parser: ArgumentParser) -> Command:
     where("--join", metavar="URL", help="or put the fleet on the MQTT server of a broker that is running")
     add("--transport", choices=("virtual", "mqtt"), help="a virtual clock (the default, without QEMU), or sockets")
     add("--overwrite", action="store_true", help="replace an earlier run in that folder")
+    add("--baselines", action="store_true", help="also train on the pooled data, and on each device alone, to compare")
     add("--prefix", default="", help="with --join, the start of every device's id")
     add("--site", default="", help="with --join, the broker's --site")
     add("--credentials", type=Path, metavar="DIR", help="with --join, a folder from `tierfed enroll`")
@@ -41,8 +42,11 @@ def _emulate(given: Namespace) -> None:
         from tierfed_broker.cli.progress import ProgressLines
         from tierfed_broker.cli.status_table import print_status
         from tierfed_emulator import emulation
+        from tierfed_emulator.baselines.results import StatusWithBaselines
+        from tierfed_emulator.baselines.summary import print_baselines
 
-    other_mode = ("dask", "workers", "json", "overwrite") if given.join else ("prefix", "site", "credentials")
+    with_out = ("dask", "workers", "json", "overwrite", "baselines")
+    other_mode = with_out if given.join else ("prefix", "site", "credentials")
     for option in other_mode:
         if getattr(given, option):
             raise UsageError(f"--{option} goes with {'--out' if given.join else '--join'}")
@@ -52,11 +56,13 @@ def _emulate(given: Namespace) -> None:
         emulation.join(job, given.join, prefix=given.prefix, site=given.site, credentials=given.credentials)
         return
     print(f"Reading the data and exporting the tiers of {job.name}", file=sys.stderr)
+    logging.getLogger("tierfed_emulator.baselines").setLevel(logging.INFO)
     status = emulation.emulate(
         job,
         given.out,
         transport=given.transport,
         overwrite=given.overwrite,
+        baselines=given.baselines,
         workers=given.workers,
         dask=given.dask,
         progress=ProgressLines(),
@@ -65,6 +71,8 @@ def _emulate(given: Namespace) -> None:
         print(status.to_json())
     else:
         print_status(status, given.out)
+        if isinstance(status, StatusWithBaselines):
+            print_baselines(status.baselines)
         print(f"The report is {given.out / emulation.REPORT}")
     if status.phase == "failed":
         raise RunError(f"the job stopped after {status.rounds} of {status.rounds_planned} rounds: {status.note}")

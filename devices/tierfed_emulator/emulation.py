@@ -36,8 +36,13 @@ from tierfed_broker.state.database import DATABASE, read_state, version_file
 from tierfed_broker.state.privacy_ledger_file import LEDGER
 from tierfed_broker.state.records import DeviceRecord
 from tierfed_broker.status import Status
+from tierfed_emulator.baselines.jobs import check_baselines
+from tierfed_emulator.baselines.measuring import measure_baselines
+from tierfed_emulator.baselines.results import StatusWithBaselines
+from tierfed_emulator.baselines.samples import divide_samples
 from tierfed_emulator.clients.agent import EmulatedDevice
 from tierfed_emulator.fleet import build_fleet, data_path
+from tierfed_emulator.holdings import holdings_of
 from tierfed_emulator.runs.checkpoint import Checkpoints
 from tierfed_emulator.runs.exports import Exported, Exports, bundle_digest, export_once
 from tierfed_emulator.runs.origin import ORIGIN, Origin, inputs_of, origin_of
@@ -70,6 +75,7 @@ def emulate(
     workers: int | None = None,
     dask: str | None = None,
     report: bool = True,
+    baselines: bool = False,
     progress: Progress | None = None,
 ) -> Status:
     """Train the job on its fleet, and leave in `out` what a broker leaves in its state folder, and a report.
@@ -79,6 +85,9 @@ def emulate(
     skip the export, or the same dictionary as `bundles` to many runs, to export only what has changed. Training uses
     `workers` processes, by default one for each core, or the cluster at `dask`. The transport is the virtual clock,
     unless the fleet has firmware in QEMU.
+
+    With `baselines`, each tier is then trained on the pooled data, and devices are trained alone. The status that is
+    returned has those scores as its `baselines`, which are None if the fleet did not finish.
     """
     job = _one_cycle(job if isinstance(job, Job) else load_job(job))
     out = Path(out)
@@ -89,6 +98,8 @@ def emulate(
         raise UsageError("a Dask cluster needs the virtual clock; drop --dask or --transport mqtt")
     if out.is_file():
         raise UsageError(f"{out} is a file; name a folder for the run")
+    if baselines:
+        check_baselines(job)
     resuming = (out / DATABASE).exists() and not overwrite
     if resuming:
         check_interrupted(out, transport)
@@ -115,6 +126,7 @@ def emulate(
             devices = build_fleet(job, read_data(train, schema), boards)
         _check_c_client(job, bundle)
         bundle = replace(bundle, job=job)
+        samples = divide_samples(bundle, devices, test) if baselines else None
         start = time_of_day.seconds_of(job.emulation.start)
         options = Options(
             wait_for=len(devices),
@@ -135,11 +147,19 @@ def emulate(
                 _run_virtually(bundle, out, options, devices, pool, progress)
             else:
                 _run_over_mqtt(bundle, out, replace(options, timeout=REAL_TIME_TIMEOUT, clock=None), devices, progress)
-    if report:
-        from tierfed_emulator.pages.report import write_report
+    status = read_status(out)
+    measured = None
+    try:
+        if samples and status.phase == "done":
+            measured = measure_baselines(bundle, read_state(out), samples)
+    finally:  # The fleet's run has ended, so it gets its report even if the baselines are interrupted.
+        if report:
+            from tierfed_emulator.pages.report import write_report
 
-        write_report(out, out / REPORT)
-    return read_status(out)
+            write_report(out, out / REPORT, holdings_of(bundle, devices, read_state(out, model=False).record), measured)
+    if baselines:
+        return StatusWithBaselines(**msgspec.structs.asdict(status), baselines=measured)
+    return status
 
 
 def join(

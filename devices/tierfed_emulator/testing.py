@@ -57,6 +57,14 @@ class Fleet:
         """Switch a device off, for `seconds` or for good."""
         return self.fault(device, "crash", **when)
 
-    def run(self, report: bool = False) -> Status:
-        """Emulate the job, and return its status."""
-        return emulate(self.job, self.out, bundles=self._bundles, boards=self._boards, overwrite=True, report=report)
+    def run(self, report: bool = False, baselines: bool = False) -> Status:
+        """Emulate the job, and return its status. With `baselines`, the status has those too."""
+        return emulate(
+            self.job,
+            self.out,
+            bundles=self._bundles,
+            boards=self._boards,
+            overwrite=True,
+            report=report,
+            baselines=baselines,
+        )

@@ -60,13 +60,14 @@ def test_the_report_stands_alone_and_keeps_names_as_text(project, tmp_path):
     assert not re.search(r"""<script|<link|(src|href)=["'](?!#|data:)""", page)
     assert re.findall("<h2>(.*)</h2>", page) == [
         "Tiers",
+        "Who holds which classes",
         *(f"By class: {tier}" for tier in ("large", "medium", "small")),
         "Batteries",
         "Who took part",
         "Each tier&#39;s share",
         "Devices",
     ]
-    assert page.count("data:image/svg") == 4
+    assert page.count("data:image/svg") == 5
 
 
 def test_compare_runs_each_policy_once_for_each_seed(project, tmp_path):

@@ -2,22 +2,28 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from math import ceil
 from typing import Any, ParamSpec
 
 import matplotlib
+import numpy as np
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tierfed.util.names import in_number_order
 from tierfed_broker.status import Status
+from tierfed_emulator.baselines.results import Baselines
 from tierfed_emulator.formatting import time_unit
+from tierfed_emulator.holdings import Holdings
 from tierfed_emulator.runs.checkpoint import Curve
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555", "#8c6d31")
 MOST_ROWS = 60
+LONGEST_LABEL = 24
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -39,7 +45,8 @@ def _chart(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
 
     @wraps(draw)
     def encode(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> str:
-        with matplotlib.rc_context(_STYLE), io.BytesIO() as file:
+        with matplotlib.rc_context(_STYLE), io.BytesIO() as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, in its own fonts.
             draw(*arguments, **keywords).savefig(file, format="svg", metadata={"Date": None, "Creator": None})
             return base64.b64encode(file.getvalue()).decode()
 
@@ -162,3 +169,62 @@ def shares(bars: Mapping[str, Mapping[str, float]]) -> Figure:
     panel.grid(False)
     _legend(figure, colours)
     return figure
+
+
+@_chart
+def baselines(measured: Baselines) -> Figure:
+    """Plot a row for each tier, with the fleet's score beside those of its devices alone and of the pooled data."""
+    figure = Figure((11, 1.2 + 0.6 * len(measured.tiers)))
+    panel = figure.subplots()
+    colours = {"Alone: mean and range": "#555555", "Fleet": "#d55e00", "Pooled": "#56b4e9"}
+    alone_colour, fleet_colour, pooled_colour = colours.values()
+    scale = 1 if measured.metric == "rmse" else 100
+    for row, tier in enumerate(measured.tiers.values()):
+        # Each of the three has a height of its own within the row, so that equal scores do not hide each other.
+        if alone := tier.alone:
+            panel.plot([scale * alone.min, scale * alone.max], [row - 0.2] * 2, color=alone_colour, marker="|")
+            panel.plot(scale * alone.mean, row - 0.2, color=alone_colour, marker="o")
+        if tier.fleet is not None:
+            panel.plot(scale * tier.fleet, row, color=fleet_colour, marker="D")
+        if tier.pooled is not None:
+            panel.plot(scale * tier.pooled, row + 0.2, color=pooled_colour, marker="s")
+    panel.set_yticks(range(len(measured.tiers)), list(measured.tiers))
+    label = "RMSE, lower is better" if measured.metric == "rmse" else f"{measured.measure.heading}, %"
+    panel.set(xlabel=_label(label, 60), ylim=(len(measured.tiers) - 0.5, -0.5))
+    _legend(figure, colours)
+    return figure
+
+
+@_chart
+def holdings(held: Holdings) -> Figure:
+    """Plot a row for each device and a column for each class, with the number of samples in each cell."""
+    classes = [_label(name) for name in held.classes]
+    is_slanted = max(map(len, classes)) * len(classes) > 110
+    figure = Figure((11, (2.2 if is_slanted else 1.1) + 0.2 * len(held.devices)))
+    panel = figure.subplots()
+    colours = _colours(held.all_tiers)
+    hues = np.array([to_rgb(colours[tier]) for tier in held.tiers])
+    # The root keeps a few samples visible beside many. No cell is so dark that its number cannot be read.
+    depths = 0.75 * np.sqrt(held.counts / max(1, held.counts.max()))
+    shades = 1 - depths[:, :, None] * (1 - hues[:, None, :])
+    panel.pcolormesh(shades, edgecolors="white", linewidth=1)
+    for row, column in np.argwhere(held.counts):
+        panel.text(column + 0.5, row + 0.5, f"{held.counts[row, column]:,}", ha="center", va="center", size=7)
+    rows = [f"{_label(name)}, {tier}" for name, tier in zip(held.devices, held.tiers, strict=True)]
+    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_slanted else {}
+    panel.set_xticks(np.arange(len(classes)) + 0.5, classes, **slant)
+    panel.set_yticks(np.arange(len(rows)) + 0.5, rows)
+    panel.set_xlabel("Class")
+    panel.invert_yaxis()
+    panel.grid(False)
+    _legend(figure, colours)
+    return figure
+
+
+def _label(text: str, longest: int = LONGEST_LABEL) -> str:
+    """Shorten a user's text in its middle, and drop the control characters, which SVG does not allow."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    if len(text) <= longest:
+        return text
+    kept = (longest - 1) // 2
+    return f"{text[:kept]}…{text[-kept:]}"

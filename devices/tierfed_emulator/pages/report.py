@@ -10,9 +10,12 @@ from tierfed.job import Job
 from tierfed.scoring.figures import class_rows, figures
 from tierfed.util.names import in_number_order
 from tierfed_broker.admin.client import read_status
-from tierfed_broker.cli.status_table import MOST_DEVICES, suspicions
+from tierfed_broker.cli.status_table import MOST_DEVICES, outscored_lines, suspicions
 from tierfed_broker.status import Status
+from tierfed_emulator.baselines import summary
+from tierfed_emulator.baselines.results import Baselines
 from tierfed_emulator.formatting import duration, energy, percent
+from tierfed_emulator.holdings import Holdings
 from tierfed_emulator.pages import charts
 from tierfed_emulator.pages.page import Section, write_page
 from tierfed_emulator.runs.checkpoint import read_saved
@@ -20,7 +23,7 @@ from tierfed_emulator.runs.checkpoint import read_saved
 MOST_WARNINGS = 10
 
 
-def write_report(run: Path, page: Path) -> None:
+def write_report(run: Path, page: Path, holdings: Holdings | None = None, baselines: Baselines | None = None) -> None:
     """Write the report of the run in that folder to `page`."""
     status = read_status(run)
     job = Bundle.load(run / "bundle").job
@@ -35,7 +38,12 @@ def write_report(run: Path, page: Path) -> None:
     }
     if lowest:
         totals |= {"of that from batteries": energy(status.battery_joules), "lowest battery": percent(min(lowest))}
-    sections = [_tiers(status, job), *_classes(status)]
+    sections = [_tiers(status, job)]
+    if baselines:
+        sections.append(_baselines(baselines))
+    if holdings:
+        sections.append(_holdings(holdings))
+    sections += _classes(status)
     if saved and saved.curves:
         text = "Idling drains them too, and does not stop at the reserve."
         if len(saved.curves) < len(lowest):
@@ -88,8 +96,23 @@ def _tiers(status: Status, job: Job) -> Section:
     if "Baseline" in headings:
         text += " The baseline is the accuracy of always giving the commonest answer."
     if job.slicing.finish > 0 and len(rows) > 1:
-        text += " A narrow tier's last point is after it has trained alone."
+        text += " A narrow tier's last point is after its fine-tuning."
+    text += "".join(f" {line}." for line in outscored_lines(status))
     return Section("Tiers", text, charts.scores({name: [(status, name)] for name in status.tiers}, job.target), rows)
+
+
+def _baselines(baselines: Baselines) -> Section:
+    text = " ".join([summary.heading(baselines), *summary.notes(baselines)])
+    return Section("What federating buys", text, charts.baselines(baselines), summary.rows(baselines))
+
+
+def _holdings(holdings: Holdings) -> Section:
+    text = "The samples of each class on each device, in the colour of the device's tier. A darker cell has more."
+    if len(holdings.devices) < holdings.all_devices:
+        text += f" It shows {len(holdings.devices)} of {holdings.all_devices:,} devices, from every tier."
+    if len(holdings.classes) < holdings.all_classes:
+        text += f" It shows the {len(holdings.classes)} commonest of {holdings.all_classes:,} classes."
+    return Section("Who holds which classes", text, charts.holdings(holdings))
 
 
 def _classes(status: Status) -> list[Section]:

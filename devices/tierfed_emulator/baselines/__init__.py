@@ -1,0 +1,1 @@
+"""What federating buys: the fleet set between its devices training alone, and training on their pooled data."""
