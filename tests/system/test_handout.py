@@ -67,7 +67,8 @@ def test_a_device_predicts_with_its_finished_model_and_then_with_a_published_one
 
 def test_each_device_gets_its_own_tier_over_a_lossy_link_unless_its_battery_is_low(project, tmp_path):
     boards = fleet("board='pi4'", "board='pi4',tier='small'", "board='pi4',battery=0.1")
-    rig = Rig(project, tmp_path, boards, *QUICK, "round.report_every=1", chunk=1024)
+    # With no test data, the tiers are scored on different samples, so none is handed out in another's place.
+    rig = Rig(project, tmp_path, boards, *QUICK, "round.report_every=1", chunk=1024, test=False)
     rng = np.random.default_rng(0)
     rig.copies = lambda packet, up: [packet] * (rng.choice(3, p=[0.15, 0.7, 0.15]) if packet.kind == "chunk" else 1)
     status = rig.finish()
