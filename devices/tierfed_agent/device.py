@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tierfed.boards import Board, find_board
 from tierfed.errors import UsageError
 from tierfed.link.client import KEEPALIVE
+from tierfed.protocol.messages import PROTOCOL, WITHOUT_PASSES
 from tierfed.util.onnx_session import CPU, Session, check_providers
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.machine import Agent
@@ -72,6 +73,8 @@ class Device:
         sessions = lru_cache(maxsize=2)(partial(Session, threads=threads, providers=providers))
         local_data = LocalData(None if data is None else Path(data), self._samples)
         self._worker = Worker(local_data, sessions, trainer, assemble=assemble)
+        # Gradient rounds would pass over a trainer of the user's own, and a solved head would replace its work.
+        self._protocol = PROTOCOL if trainer is sgd else WITHOUT_PASSES
 
     def record(self, x: ArrayLike, y: ArrayLike | None = None) -> None:
         """Add one sample, from any thread. It counts from the next task on."""
@@ -98,6 +101,7 @@ class Device:
                 cache=store.cache,
                 held_schema=store.models_schema(),
                 consent=self._consent,
+                protocol=self._protocol,
             )
             self._driver.run(agent, self._worker, store, exit_when_done)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from tierfed.card import FRONT
-from tierfed.protocol.messages import Task
+from tierfed.protocol.messages import PASS_KINDS, Task
 from tierfed_agent.methods import personal, split
 from tierfed_agent.tasks.asking import Asking
 from tierfed_agent.tasks.context import TaskContext
@@ -27,6 +27,9 @@ TASK_KINDS: dict[str, TaskKind] = {
     "poll": _kind_in("tasks.kinds.poll"),
     "measure": _kind_in("tasks.kinds.measure"),
     "evaluate": _kind_in("tasks.kinds.evaluate"),
+    "count": _kind_in("tasks.kinds.count"),
+    "sum": _kind_in("tasks.kinds.sum"),
+    "gradient": _kind_in("tasks.kinds.gradient"),
     "keep": _kind_in("methods.personal"),
 }
 """Every kind of task, by the word in a task's `kind`."""
@@ -36,7 +39,8 @@ _OTHER_ABILITIES = ("predict", "split", "mask", "noise")
 
 def abilities() -> str:
     """Return the words of a report's `can`: the kinds of task, and then what else the agent can do."""
-    return ",".join([*TASK_KINDS, *_OTHER_ABILITIES])
+    kinds = [kind for kind in TASK_KINDS if kind not in PASS_KINDS]
+    return ",".join([*kinds, *_OTHER_ABILITIES])
 
 
 def assemble(task: Task, trainer: Trainer = sgd) -> Procedure:

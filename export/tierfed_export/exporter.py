@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import msgspec
+import torch
+from torch import Tensor
 
 import tierfed.data
 from tierfed.bundle import Bundle
@@ -29,6 +31,7 @@ from tierfed_export.model.dry_run import layers_in_order
 from tierfed_export.model.functional import Network
 from tierfed_export.model.instantiate import build_modules, seeded, settle_tiers
 from tierfed_export.model.objectives import choose_objective
+from tierfed_export.model.passes import Passes, find_head, find_norms, head_tensors
 from tierfed_export.model.preparing import prepare
 from tierfed_export.slicing.index_groups import Groups, find_groups
 from tierfed_export.slicing.tensor_roles import describe_tensors, scaled_tensors
@@ -67,12 +70,14 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
         first_weights = widest.first_weights()
         probe = probe_weights(widest)
         layers = layers_in_order(widest)
+        head = None if job.is_personal else find_head(widest, layers, probe)
         model = Model(
             groups=groups.units[top],
             tensors=describe_tensors(widest, groups, layers),
             layers=layers,
             tiers=(),
             stored_statistics=widest.stored_statistics,
+            head=None if head is None else head_tensors(head),
         )
 
         tiers = []
@@ -85,6 +90,9 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
                 check_graph(network, name, graph, contents, weights)
                 blobs[tier.graphs[graph].digest] = contents
             check_slicing(widest, network, model, name, groups, probe)
+            if not job.is_personal:
+                tier, passes = _with_passes(tier, Passes.of(network, head), weights)
+                blobs |= passes
             if job.personal.merge == "fedgh":
                 features = features_graph(model, network)
                 blob = describe(features)
@@ -134,6 +142,17 @@ def build_networks(
         scaler = dict.fromkeys(scaled, job.tiers[name] / job.tiers[top])
         networks[name] = replace(networks[name], scaler=scaler, student=student)
     return networks, groups
+
+
+def _with_passes(tier: Tier, network: Passes, weights: Tensor) -> tuple[Tier, dict[str, bytes]]:
+    """Add the graphs that run with the fleet's batch-norm statistics, and return the tier and the graphs by digest."""
+    graphs = {name: emit(trace(network, name), name) for name in network.graphs}
+    with torch.random.fork_rng(devices=[]):
+        for name, contents in graphs.items():
+            check_graph(network, tier.name, name, contents, weights)
+    blobs = {name: describe(contents) for name, contents in graphs.items()}
+    tier = msgspec.structs.replace(tier, norms=find_norms(network), graphs=tier.graphs | blobs)
+    return tier, {blobs[name].digest: contents for name, contents in graphs.items()}
 
 
 def _write_tier(network: Network, name: str, width: float, units: dict[str, int]) -> tuple[Tier, dict[str, bytes]]:

@@ -85,6 +85,16 @@ class Dropout(Record, frozen=True, kw_only=True):
     p: float
 
 
+class BatchNorm(Record, frozen=True, kw_only=True):
+    """One use of a batch norm that devices measure."""
+
+    channels: int
+    eps: float
+    gain: str | None = None
+    shift: str | None = None
+    """The names of its two tensors, if it has both to itself and they learn."""
+
+
 class Table(Record, frozen=True, kw_only=True):
     """A tier's layer table for the C client, and the bytes of its work area: `fixed`, and `each` for every sample."""
 
@@ -106,6 +116,10 @@ class Tier(Record, frozen=True, kw_only=True):
       biased variance at the input of each norm that is not frozen.
     - `infer`: `weights`, `norm` if the tier has `norm_channels`, `x` -> `output [N, outputs]`.
     - `evaluate`: as `infer`, and also -> `ranges [2, activations]`, each activation's least and greatest value.
+    - `sums`, with `norm_channels` or a `head`: as `infer` -> `output`; `features [N, features]`, the head's input;
+      and `moments [2, norm_channels]`, the batch's mean and biased variance at each norm's input.
+    - `gradient`, with a `head`: as `infer`, with `y` -> `loss`, the squared distance of the outputs from one-hot
+      labels, summed over the batch; and its `gradient`, with `norm` held constant.
 
     - `features`, for FedGH: `weights`, `x` -> `activations`, the head's input.
     - `back`, if the tier is split: as `train`, with `activations [N, cut]` for `x` -> `loss`, `gradient`, and their
@@ -124,6 +138,8 @@ class Tier(Record, frozen=True, kw_only=True):
     parameters: int
     norm_channels: int
     """The channels of the batch norms that devices measure. A frozen norm has its statistics in the weights."""
+    norms: tuple[BatchNorm, ...] = ()
+    """The norms that those channels belong to, in the order in which they run."""
     activations: int
     train_operations: int
     """Floating-point operations to train on one sample."""
@@ -150,6 +166,16 @@ class Tier(Record, frozen=True, kw_only=True):
         work = table.fixed + max(batch * table.each, table.slack + table.each)
         return table.blob.size + 4 * (2 + copies) * self.parameters + 8 * self.norm_channels + work
 
+    def pass_arena(self, vectors: int, sums: int) -> int:
+        """Return the bytes that the C client needs to take samples one at a time, with the fleet's statistics.
+
+        It holds so many `vectors` of the weights' length, and `sums` further floats.
+        """
+        table = self.table
+        assert table
+        work = table.fixed + table.slack + table.each
+        return table.blob.size + 4 * (vectors * self.parameters + 4 * self.norm_channels + sums) + work
+
 
 class Model(Record, frozen=True, kw_only=True):
     """One network as the card describes it: its tensors, its layers, and the tiers that are cut from it."""
@@ -165,6 +191,8 @@ class Model(Record, frozen=True, kw_only=True):
     """Why the C client cannot run it."""
     stored_statistics: tuple[tuple[str, str], ...] = ()
     """The names of each frozen batch norm's mean and variance, which are frozen tensors of the whole model."""
+    head: tuple[str, str] | None = None
+    """The names of the weight and bias of the last layer, if that is a dense one whose outputs are the logits."""
 
     @property
     def parameters(self) -> int:

@@ -30,6 +30,17 @@ SHARE_OF_DATA = 0.25
 """A task that would take more than this share of a device's bytes left today is thinned, so that further ones fit."""
 
 
+class PassCost(NamedTuple):
+    """The cost of a plan that goes once over some samples, and takes no local steps."""
+
+    samples: int
+    operations: int
+    """The operations for each sample."""
+    bytes: int
+    """What it sends and receives beside the weights and any update."""
+    has_update: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """The work that one device is to do in a round: its tier, batches and steps, and how its update is compressed."""
@@ -47,6 +58,8 @@ class Plan:
     """Its steps, as a share of those that the job asks for."""
     copies: int = 0
     """The further copies of the weights that momentum and the proximal term take. A lean plan has neither."""
+    one_pass: PassCost | None = None
+    """If this is set, `steps` counts the batches of that pass."""
 
 
 class Load(NamedTuple):
@@ -232,6 +245,10 @@ def stretched(plan: Plan, load: Load, share: float) -> Plan:
 def load_of(plan: Plan, report: Report, job: Job) -> Load:
     """Estimate the operations and bytes that a plan asks of this device."""
     tier = plan.tier
+    if cost := plan.one_pass:
+        upload = plan.coding.expected_size(tier.parameters) if cost.has_update else 0
+        size = download_bytes(tier, job) + upload + cost.bytes + MESSAGE_BYTES
+        return Load(plan.steps, max(1, min(plan.batch, cost.samples) * cost.operations), 0, size, upload)
     samples = report.samples
     students = sum(student.train_operations for student in plan.nested) // (len(plan.nested) + 1)
     mean_batch = samples / max(1, batches_per_epoch(samples, plan.batch))

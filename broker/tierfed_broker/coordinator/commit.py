@@ -25,8 +25,10 @@ def _use_results(round: Round, registry: DeviceRegistry) -> Outcome:
     record = round.context.record
     if len(round.accepted) < round.quorum:
         record.rounds_failed += 1
+        round.stage.fail(record)
         return "failed"
-    _keep_calibrated_models(round)
+    if round.stage.calibrates:
+        _keep_calibrated_models(round)
     if not round.stage.takes_effect(record):
         return "discarded"
     for name, assignment in round.accepted.items():

@@ -201,7 +201,7 @@ class Coordinator:
         record.forecast = self._plan.forecast()
         if stage.is_numbered and outcome == "committed":
             record.history[-1].forecast = record.forecast
-        elif stage.is_numbered and outcome == "failed":
+        elif (stage.is_numbered or stage.is_prelude) and outcome == "failed":
             self._show("waiting", _why_no_quorum(round))
         self._actions.append(Save())
 

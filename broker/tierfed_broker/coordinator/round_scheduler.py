@@ -98,8 +98,9 @@ class RoundScheduler:
         """Look again at once, or after a growing pause if the job's rounds keep failing."""
         self.retry_at = now
         if had_quorum:
-            self.failures = 0
-        elif stage.is_numbered:
+            if not stage.is_prelude:
+                self.failures = 0
+        elif stage.is_numbered or stage.is_prelude:
             self.failures += 1
             self._rest(now + min(2.0 ** min(self.failures - 2, 20), self._job.round.deadline))
 
@@ -128,7 +129,7 @@ class RoundScheduler:
         if open_round:  # Any other stage waits for the tasks that are still out.
             return self._refill(stage, open_round, now) if stage.is_numbered and open_round.vacancies > 0 else None
         due = self._opened_at + self._job.round.interval
-        if (stage.is_numbered or stage.precedes_round) and now < due:
+        if (stage.is_numbered or stage.precedes_round) and now < due and not self._record.probed:
             self._rest(due)
             return Wait("resting for round.interval")
         return self._try_to_open(stage, now)
@@ -137,8 +138,7 @@ class RoundScheduler:
         candidates, obstacles = self._check_devices(stage, None, now)
         if gathering := self._gathering(len(candidates), now):
             return gathering
-        if stage.tier:
-            candidates = [candidate for candidate in candidates if candidate.plan.tier.name == stage.tier.name]
+        candidates = [candidate for candidate in candidates if stage.admits(candidate, self._job)]
         admission = Admission(candidates, stage.devices_needed(self._job))
         for method in self._methods:
             admission = method.admit(stage, admission)
@@ -146,6 +146,10 @@ class RoundScheduler:
             self._turn_away(name, obstacle, obstacles)
         if stage.is_numbered and self._plan.rounds_are_over:  # A method has found that no further round can be had.
             return self._decide(None, now)
+        prepared = stage.prepared(admission.candidates, self._record)
+        if len(prepared) >= admission.needed > 0:
+            return Open(stage, admission.candidates, prepared)
+        stage.fail(self._record)  # Whatever was prepared for it is of no use to another cohort.
 
         cohort_size = ceil(round(self._job.round.devices * self._job.round.over_select, 6))
         candidates = self._by_own_policy(stage, admission.candidates, cohort_size, obstacles, now)
@@ -158,7 +162,8 @@ class RoundScheduler:
         self._policy_error = None
         if stage.is_numbered:
             self._opened_at = now
-        return Open(stage, candidates, self._draw(stage, candidates, cohort_size, 0, admission.sampling_rate))
+        cohort = self._draw(stage, candidates, cohort_size, 0, admission.sampling_rate)
+        return Open(stage.prelude() or stage, candidates, cohort)
 
     def _refill(self, stage: Stage, open_round: Round, now: float) -> Refill | None:
         candidates, obstacles = self._check_devices(stage, open_round, now)
@@ -185,7 +190,10 @@ class RoundScheduler:
             found = check(name, device)
             if isinstance(found, Candidate):
                 candidates.append(found)
-                registry.planned(name, found.own.name, is_split=bool(found.own.cut))
+                if not demand.is_forward_only:
+                    registry.planned(name, found.own.name, is_split=bool(found.own.cut))
+            elif demand.is_forward_only:  # That it cannot help with a tier says nothing of its part in the rounds.
+                obstacles[found] += 1
             elif found.reason != JOINING:
                 self._turn_away(name, found, obstacles)
         return candidates, obstacles

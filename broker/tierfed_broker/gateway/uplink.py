@@ -208,4 +208,4 @@ class _FleetAgent(Agent):
             tier = self._card.models[MAIN].tiers[0].name
             if not self.same_bundle:
                 problem = "it runs another bundle than its parent"
-        return structs.replace(report, can=CAN, tier=tier, problem=problem)
+        return structs.replace(report, can=CAN, protocol=2, tier=tier, problem=problem)

@@ -45,7 +45,8 @@ class Screening(Method):
 
     def configure(self, round: Round, assignments: Sequence[Assignment]) -> None:
         devices = [assignment for assignment in assignments if not assignment.member.report.relays]
-        self._cap_samples(round, devices)
+        if round.stage.takes_steps or not round.stage.trains:  # A gradient is over a quota of samples.
+            self._cap_samples(round, devices)
         if not self._job.limits.screen:
             return
         guessing_tier = self._guessing_tier(round, devices)
@@ -81,7 +82,7 @@ class Screening(Method):
         """Name the tier whose guesses show swapped labels, if they are wanted in this round."""
         rounds = self._record.rounds
         first = FIRST_MASKED_GUESS if self._disclosure.hides_updates else FIRST_GUESS
-        if not (round.stage.trains and devices and rounds >= first):
+        if not (round.stage.takes_steps and devices and rounds >= first):
             return None
         is_due = rounds <= EARLY_ROUNDS or rounds % ROUNDS_BETWEEN_GUESSES == 0
         if not (is_due or any(map(_is_in_doubt, devices))):

@@ -12,6 +12,7 @@ from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation.tier_heads import with_head
 from tierfed_broker.models.promotion import Evaluate, meets_target
 from tierfed_broker.state.gateway_state import GatewayState, TierModel
+from tierfed_broker.status.tiers import Head
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,14 @@ class TierModels:
 
     def make_usable(self, tier: Tier, weights: Floats, version: int, norm: Floats | None) -> None:
         """Keep a tier's slice of these weights as its newest model, and score it if the gateway has test data."""
-        usable = TierModel(weights[slices.prefix(self.model, tier)], norm)
+        self.keep(tier, TierModel(weights[slices.prefix(self.model, tier)], norm), version, "trained")
+
+    def keep(self, tier: Tier, usable: TierModel, version: int, head: Head) -> None:
+        """Make this the tier's newest model, and score it if the gateway has test data."""
+        known = self.state.record.tiers[tier.name]
         self.state.usable[tier.name] = usable
-        self.state.record.tiers[tier.name].version = version
+        known.version = version
+        known.head = head
         if self.evaluate:
             self.add_score(tier, self.evaluate(tier, usable))
 

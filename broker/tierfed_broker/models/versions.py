@@ -44,6 +44,10 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
     state.traces = earlier.traces
     state.finishing = earlier.finishing
     state.personal = earlier.personal
+    state.fitted = earlier.fitted
+    record.gradient_rounds = earlier.record.gradient_rounds
+    record.probed = {}
+    record.between = 0
     record.era = era
     record.reached = None
     for name, tier in record.tiers.items():
@@ -55,6 +59,9 @@ def roll_back(state: GatewayState, earlier: GatewayState, era: str) -> None:
         tier.promoted = then.promoted
         tier.promoted_score = then.promoted_score
         tier.decline = 0.0
+        tier.head = then.head
+        tier.holds_norms = then.holds_norms
+        tier.solved = None
         record.accuracy[name] = tier.score.accuracy
         record.rmse[name] = tier.score.rmse
     for version in record.versions:

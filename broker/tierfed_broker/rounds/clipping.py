@@ -25,6 +25,8 @@ GROSS = 2.0
 """An update of so many times the bound is a bad one."""
 STEPS_POWER = 0.75
 """An update grows with the root of its steps if they are noise, and in proportion if they agree."""
+GRADIENT_ROOM = 4.0
+"""A gradient gets so many times the room of an update, since a class that is hard to fit has a far longer one."""
 
 Ready = tuple[Update, Assignment]
 """An update that is within the bound and can be aggregated, with its task."""
@@ -41,8 +43,8 @@ class Clipping:
         """For each update that was clipped, its L2 norm divided by the bound."""
         self._record = record
         self._job = job
-        self._bound = self._bound_from(record.lengths) if job.limits.clip else inf
         self._l2_norms: dict[str, float] = {}
+        self._bound = self._bound_from(record.lengths) if job.limits.clip else inf
         self._waiting: list[Ready] = []
 
     def take(self, update: Update, assignment: Assignment) -> Iterator[Ready]:
@@ -92,3 +94,18 @@ class Clipping:
         train = self._job.train
         rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))
         return float(update.change.magnitude / (rate * max(1, assignment.steps) ** STEPS_POWER))
+
+
+class GradientClipping(Clipping):
+    """Clips single gradients by those of the same round, since their size changes with each solved head."""
+
+    def remember(self) -> None:
+        """Keep nothing for the next round."""
+
+    def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
+        # A tier whose devices all have one class has no gradient, and says nothing of what is usual.
+        own = [norm for norm in self._l2_norms.values() if norm]
+        return GRADIENT_ROOM * self._job.limits.clip * median(own) if len(own) >= FEWEST_CLIENTS else None
+
+    def _l2_norm(self, update: Update, assignment: Assignment) -> float:
+        return update.change.magnitude

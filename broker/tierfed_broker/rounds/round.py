@@ -19,6 +19,7 @@ from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Aggregator, Update
 from tierfed_broker.rounds.alarms import Alarms
 from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.clipping import Clipping
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.screening.suspects import Suspects
 from tierfed_broker.rounds.stage import Stage
@@ -57,7 +58,8 @@ class Round:
 
     def __post_init__(self) -> None:
         self.alarms = Alarms(self.open)
-        self.sums = RoundSums(self.context, self.aggregator, self.suspects, self.assignments, self._weighed)
+        clipping = self.stage.clipping(self.context) or Clipping(self.context.record, self.context.job)
+        self.sums = RoundSums(self.context, self.aggregator, self.suspects, self.assignments, self._weighed, clipping)
         self._longest_reach = 0.0
         self._may_close_early = False
 
@@ -238,7 +240,8 @@ class Round:
         self._may_close_early = self._has_enough()
 
     def _weighed(self, update: Update, assignment: Assignment) -> Update:
-        return weighed(update, assignment, self.context.job, self._longest_reach)
+        job = self.context.job
+        return weighed(update, assignment, job, self.stage.weighting(job), self._longest_reach)
 
     def _staleness_discount(self, assignment: Assignment) -> float:
         return 1.0
@@ -247,7 +250,7 @@ class Round:
         """Say whether to close without the devices that are still at work."""
         rules = self.context.job.round
         waits_for_all = rules.close_at == 1 and rules.over_select == 1
-        if waits_for_all or not self.stage.trains or len(self.accepted) < self.quorum:
+        if waits_for_all or not (self.stage.trains or self.stage.is_prelude) or len(self.accepted) < self.quorum:
             return False
         arrived = sum(assignment.samples * assignment.work for assignment in self.accepted.values())
         expected = sum(assignment.samples * assignment.work for assignment in self.assignments.values())

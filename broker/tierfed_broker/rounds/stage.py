@@ -20,6 +20,7 @@ from tierfed_broker.state.records import RunRecord
 from tierfed_broker.status import Phase
 
 if TYPE_CHECKING:
+    from tierfed_broker.rounds.clipping import Clipping
     from tierfed_broker.rounds.round import Round
 
 
@@ -48,15 +49,23 @@ class Stage:
     """What the status shows while it runs."""
     trains: ClassVar[bool] = False
     """Its tasks change weights."""
+    takes_steps: ClassVar[bool] = False
+    """Its devices run SGD, and so do more the more samples they have."""
+    calibrates: ClassVar[bool] = True
+    """Batch-norm statistics that come with its uploads make a usable model of the weights that were sent."""
     is_numbered: ClassVar[bool] = False
     """It is one of the job's `rounds`, and is repeated until it succeeds. Any other stage gets one attempt."""
     precedes_round: ClassVar[bool] = False
     """It prepares one of the job's rounds, and so is paced like one and never waited for."""
+    is_prelude: ClassVar[bool] = False
+    """It is the first half of one of the job's rounds, which fails if this does."""
 
     tier: Tier | None = None
     """The one tier that all of its devices run, if it has one."""
     opening: int = 0
     """Its number among the stages before round 1, counted from 1."""
+    between: int = 0
+    """Its number among the stages before the next of the job's rounds, counted from 1."""
     closing: int = 0
     """Its number among the stages after the job's last round, counted from 1."""
 
@@ -79,6 +88,8 @@ class Stage:
         """Note in the record that the stage is over, whether or not it succeeded."""
         if self.opening:
             record.opening = self.opening
+        elif self.between:
+            record.between = self.between
         else:
             record.closing = self.closing
 
@@ -90,6 +101,18 @@ class Stage:
     def devices_needed(self, job: Job) -> int:
         """Return the fewest eligible devices with which its round opens."""
         return 1
+
+    def admits(self, candidate: Candidate, job: Job) -> bool:
+        """Say whether an eligible device is of use to this stage."""
+        return not self.tier or candidate.plan.tier.name == self.tier.name
+
+    def prelude(self) -> "Stage | None":
+        """Return the stage that a fresh cohort must go through before this one, if there is any."""
+        return None
+
+    def prepared(self, candidates: Sequence[Candidate], record: RunRecord) -> list[Candidate]:
+        """Return the candidates that have been through the prelude."""
+        return []
 
     def draw(self, selection: SelectionContext, context: RunContext) -> list[Candidate]:
         return measuring_cohort(selection)
@@ -123,6 +146,17 @@ class Stage:
         return task
 
     # What comes of it.
+
+    def weighting(self, job: Job) -> str:
+        """Name the rule that gives each update its weight in the average."""
+        return job.round.weighting
+
+    def clipping(self, context: RunContext) -> "Clipping | None":
+        """Return what bounds the round's updates, if not the usual L2 norm of local training."""
+        return None
+
+    def fail(self, record: RunRecord) -> None:
+        """Note in the record that the stage's round had no quorum, or must be drawn anew."""
 
     def takes_effect(self, record: RunRecord) -> bool:
         """Say whether the results of a round that had its quorum are still wanted."""

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from tierfed.heads.census import Census
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.fit import FitSums
 from tierfed.scoring import Tally
 from tierfed.screening.findings import Severity
 from tierfed.training.norm_statistics import NormStatistics
@@ -16,6 +19,7 @@ from tierfed_broker.rounds.screening.outsized import restrained
 from tierfed_broker.rounds.screening.pooling import Pooling
 from tierfed_broker.rounds.screening.suspects import Suspects
 from tierfed_broker.rounds.uploads import DecodedUpload
+from tierfed_broker.rounds.weighting import MOST_GROWTH
 
 
 class RoundSums:
@@ -28,8 +32,9 @@ class RoundSums:
         suspects: Suspects,
         assignments: Mapping[str, Assignment],
         weigh: Callable[[Update, Assignment], Update],
+        clipping: Clipping,
     ) -> None:
-        self.clipping = Clipping(context.record, context.job)
+        self.clipping = clipping
         self.uploads: dict[str, DecodedUpload] = {}
         """What each device sent. Its update is here only while it waits to be judged."""
         self.sketched: dict[str, Floats] = {}
@@ -78,6 +83,21 @@ class RoundSums:
         tallies = {device: decoded.tally for device, decoded in self.uploads.items()}
         return self._pooling().tally(tallies, self._context.card.data, self._context.job.limits.share)
 
+    def census(self) -> Census | None:
+        """Return the devices' pooled counts of their classes."""
+        sent = {device: decoded.census for device, decoded in self.uploads.items() if decoded.census}
+        reported = {device: MOST_GROWTH * self._assignments[device].samples for device in sent}
+        return self._pooling().census(sent, reported)
+
+    def features(self, tier: str) -> FeatureSums | None:
+        """Return the pooled sums of a tier's features."""
+        sent = {device: decoded.features[tier] for device, decoded in self.uploads.items() if tier in decoded.features}
+        return self._pooling().features(sent)
+
+    def fit(self) -> FitSums | None:
+        """Return how well the head that was sent fits the devices' samples."""
+        return self._pooling().fit({device: decoded.fit for device, decoded in self.uploads.items() if decoded.fit})
+
     def ranges(self) -> Floats | None:
         """Return the pooled ranges of the devices' activations."""
         sent = {device: decoded.ranges for device, decoded in self.uploads.items() if decoded.ranges is not None}
@@ -123,3 +143,4 @@ class RoundSums:
         traffic.updates_float32 += sum(4 * change.length for change in changes)
         traffic.updates += decoded.update_bytes
         traffic.norm += decoded.norm_bytes
+        traffic.sums += decoded.sums_bytes

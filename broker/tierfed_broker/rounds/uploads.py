@@ -8,6 +8,9 @@ import numpy as np
 from tierfed.card import Model, Tier
 from tierfed.compression import codec
 from tierfed.errors import ProtocolError
+from tierfed.heads.census import Census
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.fit import FitSums
 from tierfed.job.tables.operations import LimitsTable
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Result, Task
@@ -41,10 +44,15 @@ class DecodedUpload:
     survey: Survey | None = None
     guesses: Array | None = None
     """A row for each of some samples: its label, and the model's answer."""
+    census: Census | None = None
+    features: dict[str, FeatureSums] = field(default_factory=dict)
+    """The sums of the head's input, by tier."""
+    fit: FitSums | None = None
     extras: dict[str, object] = field(default_factory=dict)
     """Whatever else a stage's own reader has decoded, for that stage's `commit`."""
     update_bytes: int = 0
     norm_bytes: int = 0
+    sums_bytes: int = 0
 
     @property
     def accuracy(self) -> float | None:
@@ -107,13 +115,13 @@ class UploadReader:
             if claimed > most and self.is_one_device:
                 raise ProtocolError(f"a result from {claimed:,} {what}, where limits.{what} is {most:,}")
         largest = sum(upload.framed_size(name, size) for name, size in sizes.items())
-        least = min(1, largest)
+        least = 0 if task.kind == "sum" else min(1, largest)  # A device may have too few samples for any sum.
         if task.asks_for_survey:
             largest += upload.framed_size(upload.INPUTS, MAX_SURVEY_BYTES)
             largest += upload.framed_size(upload.GUESSES, 2 * MOST_GUESSES)
         if not least <= result.size <= largest:
             raise ProtocolError(f"an upload of {result.size:,} bytes, where this task's can be {least} to {largest:,}")
-        if not result.samples or (task.kind == "train" and not result.steps):
+        if not result.samples or (task.kind in ("train", "gradient") and not result.steps):
             raise ProtocolError("a result from no samples or no steps")
 
     def tier(self, task: Task) -> Tier:

@@ -14,12 +14,11 @@ MOST_MAGNIFIED = 10
 """The most that FedNova scales an update up. It would otherwise blow up the noise of a device that took one step."""
 
 
-def weighed(update: Update, assignment: Assignment, job: Job, longest: float) -> Update:
-    """Return the update with the weight that `round.weighting` gives it.
+def weighed(update: Update, assignment: Assignment, job: Job, rule: str, longest: float) -> Update:
+    """Return the update with the weight that this rule of `round.weighting` gives it.
 
     `longest` is the greatest `reach` that was planned in the round.
     """
-    rule = job.round.weighting
     task = assignment.task
     result = assignment.result
     assert result

@@ -20,6 +20,7 @@ from tierfed.workload import (
 )
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
 from tierfed_broker.selection.energy import Power
+from tierfed_broker.selection.passes import pass_plan
 from tierfed_broker.state.records import DeviceRecord
 
 
@@ -45,10 +46,12 @@ class Affording:
             "budget": self.power.within(job.energy.budget),
             "data": Allowance(self.bytes_left, 0, 1),
         }
-        for tier in self._tiers_to_try(widest.tier):
-            plan = self._plan_at(tier, widest)
+        plans = [self._plan_at(tier, widest) for tier in self._tiers_to_try(widest.tier)]
+        if not any(plans):
+            return Ineligible("too little memory for the sums of its features", lasting=True)
+        for plan in filter(None, plans):
             load = load_of(plan, report, job)
-            with_graphs = load._replace(bytes=load.bytes + self._graph_bytes(tier))
+            with_graphs = load._replace(bytes=load.bytes + self._graph_bytes(plan.tier))
             # Graphs come once, and so are no part of a budget for each task.
             shares = {
                 key: affordable(load if key == "budget" else with_graphs, [allowance])
@@ -58,6 +61,8 @@ class Affording:
             if min(shares.values()) >= min(timely, job.train.min_work):
                 break
 
+        if self.demand.is_forward_only and timely * load.steps < 1:
+            return Ineligible(f"it is too slow to run {plan.tier.name} within the deadline", lasting=True)
         scarcest = min(shares, key=shares.__getitem__)
         least_share = 1 / load.steps if job.energy.step_down else min(timely, 1)
         if shares[scarcest] < least_share:
@@ -65,7 +70,7 @@ class Affording:
             return Ineligible(self._shortage(scarcest, with_graphs), is_lasting)
 
         has_free_energy = self.power.free >= 1 or report.battery is None
-        most_work = job.train.max_work if report.speed and has_free_energy else 1.0
+        most_work = job.train.max_work if report.speed and has_free_energy and not plan.one_pass else 1.0
         plan = stretched(plan, load, min(most_work, timely, shares[scarcest]))
         if plan.work != 1:
             load = load_of(plan, report, job)
@@ -93,8 +98,11 @@ class Affording:
         is_low = not self.power.free and report.battery is not None and report.battery < low_charge
         return tiers[1:] if (is_hot or is_low) and len(tiers) > 1 else tiers
 
-    def _plan_at(self, tier: Tier, widest: Plan) -> Plan:
+    def _plan_at(self, tier: Tier, widest: Plan) -> Plan | None:
         job = self.job
+        if work := self.demand.one_pass:
+            one_pass = pass_plan(work, tier, self.model, self.report, job)
+            return thinned(one_pass, self.report, job, self.bytes_left) if one_pass and work.gradient else one_pass
         plan = widest
         if tier is not widest.tier or self.demand.tier:
             nestable = () if self.demand.tier else self.model.tiers
@@ -108,7 +116,8 @@ class Affording:
             return 0
         if self.report.runs_tables and tier.table:
             return tier.table.blob.size
-        return sum(graph.size for name, graph in tier.graphs.items() if name in ("train", "norm", "forward"))
+        wanted = ("sums", "gradient") if self.demand.one_pass else ("train", "norm", "forward")
+        return sum(graph.size for name, graph in tier.graphs.items() if name in wanted)
 
     def _shortage(self, scarcest: str, load: Load) -> str:
         job = self.job

@@ -12,6 +12,16 @@ from tierfed_broker.selection.energy import Power
 from tierfed_broker.state.records import DeviceRecord
 
 
+class Pass(NamedTuple):
+    """Work that goes once over some samples, with the fleet's batch-norm statistics."""
+
+    samples: int
+    by_class: bool = False
+    """Each class has its quota of the samples, and the task moves sums or a head."""
+    gradient: bool = False
+    """It runs backward too, and on every tier that the device holds."""
+
+
 class Demand(NamedTuple):
     """What a stage asks of each device that takes part."""
 
@@ -22,6 +32,13 @@ class Demand(NamedTuple):
     """The one tier that all devices run, if the stage has one."""
     keeps_own_tier: bool = False
     """A device runs the widest tier that it can hold, and never a narrower one to save energy."""
+    one_pass: Pass | None = None
+    """What it asks in place of the job's local steps."""
+
+    @property
+    def is_forward_only(self) -> bool:
+        """Whether any device that can run the tier may take part, although it trains a narrower one, or none."""
+        return self.one_pass is not None and not self.one_pass.gradient
 
 
 class Ineligible(NamedTuple):

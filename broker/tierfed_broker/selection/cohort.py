@@ -1,5 +1,6 @@
 """Drawing a cohort from the candidates, and settling each member's tier, density and steps."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
@@ -15,11 +16,26 @@ from tierfed_broker.selection.policies.built_in import SELECTIONS, stratified
 
 MEASURING_COHORT = 32
 """So many devices are asked for batch-norm statistics or a score, unless a round's cohort is larger."""
+HOLDERS_OF_A_CLASS = 3
 
 
 def measuring_cohort(context: SelectionContext) -> list[Candidate]:
     """Draw the devices for a stage that changes no weights."""
     return stratified(context)[: max(MEASURING_COHORT, context.cohort_size)]
+
+
+def summing_cohort(context: SelectionContext, size: int) -> list[Candidate]:
+    """Draw so many devices, or one cohort if that is more, so that every class that is known of has a few holders."""
+    holders = Counter[int]()
+    first = []
+    others = []
+    for candidate in stratified(context):
+        if any(holders[label] < HOLDERS_OF_A_CLASS for label in candidate.known.classes):
+            holders.update(candidate.known.classes)
+            first.append(candidate)
+        else:
+            others.append(candidate)
+    return (first + others)[: max(size, context.cohort_size)]
 
 
 def training_cohort(context: SelectionContext, redraw_tiers_of: Model | None = None) -> list[Candidate]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from tierfed.card import MAIN, Card
+from tierfed.heads.sampling import FEWEST_SUMMED
 from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Report
 from tierfed.screening.findings import WRONG_DATA, Severity
@@ -15,6 +16,7 @@ from tierfed_broker.selection import operator_rules
 from tierfed_broker.selection.affording import Affording
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
 from tierfed_broker.selection.energy import Power
+from tierfed_broker.selection.passes import pass_plan
 from tierfed_broker.state.records import DeviceRecord, RunRecord
 
 JOINING = "still joining"
@@ -64,7 +66,8 @@ class EligibilityCheck:
         if energy.data_cap or energy.quiet_hours or device.report.harvest is not None:
             return self._plan_for(name, device)  # The time of day matters.
         demand = self.demand
-        terms = (demand.task_kind, demand.tier and demand.tier.name, demand.density, device.estimate.graphs)
+        tier = demand.tier and demand.tier.name
+        terms = (demand.task_kind, tier, demand.density, demand.one_pass, device.estimate.graphs)
         known = self.memory.get(name)
         if not (known and known[0] is device.report and known[1] == terms):
             known = (device.report, terms, self._plan_for(name, device))
@@ -96,6 +99,8 @@ class EligibilityCheck:
             return Ineligible("still busy with an earlier task")
         if not report.samples:
             return Ineligible("it has no samples", lasting=True)
+        if self.demand.task_kind == "gradient" and report.samples <= device.too_few:
+            return Ineligible(f"it has no class with {FEWEST_SUMMED} samples, which a gradient round needs", True)
         if report.tier and all(tier.name != report.tier for tier in self.card.models[MAIN].tiers):
             return Ineligible(f"there is no tier {report.tier}", lasting=True)
         return None
@@ -117,7 +122,14 @@ class EligibilityCheck:
         job = self.job
         report = structs.replace(device.report, speed=device.estimate.speed, link=device.estimate.link)
         model = model_for(name, self.rules)
-        plan = make_plan(report, self.card.models[model], job)
+        demand = self.demand
+        if demand.is_forward_only:
+            assert demand.one_pass and demand.tier
+            plan = pass_plan(demand.one_pass, demand.tier, self.card.models[model], report, job)
+            if plan is None:
+                return Ineligible(f"too little memory to run {demand.tier.name}", lasting=True)
+        else:
+            plan = make_plan(report, self.card.models[model], job)
         if plan is None and (smaller := self._smaller_model(report)):
             if isinstance(smaller, Ineligible):
                 return smaller

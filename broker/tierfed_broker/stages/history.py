@@ -17,6 +17,9 @@ def add_to_history(round: Round, registry: DeviceRegistry) -> None:
     record = round.context.record
     accepted = dict(sorted(round.accepted.items()))
     record.rounds += 1
+    record.between = 0
+    record.closing = 0
+    record.probed = {}
     note_losses(round, registry)
     for name in accepted:
         registry.merged(name)

@@ -1,6 +1,6 @@
 """Which stage comes next. All of that follows from the saved record, so a restart picks up at the same stage.
 
-score a checkpoint -> the job's rounds -> for each tier: fine-tune, calibrate, evaluate
+score a checkpoint -> count the classes -> the job's rounds -> for each tier: finish its model, and evaluate it
 """
 
 from dataclasses import dataclass, replace
@@ -11,12 +11,21 @@ from tierfed_broker.rounds.stage import Scoring, Stage
 from tierfed_broker.stages.calibrate import Calibrate
 from tierfed_broker.stages.evaluate import Evaluate, Rescore
 from tierfed_broker.stages.forecast import forecast
+from tierfed_broker.stages.passes.base import PassStage, most_can_sum, takes_passes
+from tierfed_broker.stages.passes.census import Count, allows_gradient_rounds, end_gradient_rounds
+from tierfed_broker.stages.passes.gradient import GradientRound
+from tierfed_broker.stages.passes.heads import JudgeHead, MakeModel, SolveHead, TryHead
+from tierfed_broker.stages.passes.norms import ExactNorms, HoldNorms, RestateNorms
 from tierfed_broker.stages.poll_loss import PollLoss
 from tierfed_broker.stages.training import FineTune, Train
 from tierfed_broker.status import Forecast
 
-CLOSING_STAGES: list[type[Stage]] = [FineTune, Calibrate, Evaluate]
+CLOSING_STAGES: list[type[Stage]] = [FineTune, Calibrate, ExactNorms, SolveHead, JudgeHead, Evaluate]
 """The kinds of stage that each tier goes through, in this order, after the job's last round."""
+AFTER_GRADIENT_ROUNDS: list[type[Stage]] = [MakeModel, JudgeHead, RestateNorms, Evaluate]
+"""These take their place if the rounds took gradients, and no local steps."""
+ROUNDS_BETWEEN_MODELS = 5
+"""In gradient rounds, the whole fleet makes a tier's model if the cohorts of so many rounds have lacked a class."""
 ROUNDS_BETWEEN_DEVICE_SCORES = 10
 
 
@@ -82,6 +91,10 @@ class StagePlan:
         if self._scores_checkpoint and not (record.rounds or self.context.state.usable):
             self.context.tier_models.make_from_shared()
         self.plan_cycle()
+        record.probed = {}
+        may_go_on = takes_passes(self.context) and (self.rounds_are_over or allows_gradient_rounds(self.context))
+        if not may_go_on:
+            end_gradient_rounds(record)
         if record.phase != "done" or not self.rounds_are_over:
             record.phase = "waiting"
             record.note = "waiting for devices"
@@ -107,12 +120,16 @@ class StagePlan:
             return self._rescoring_before(stage) or stage
         if not record.rounds and (stage := self._first_needed(self.opening()[record.opening :])):
             return stage
+        if stage := self._first_needed(self.between()[record.between :]):
+            return stage
         if self._devices_score:
             every = self.job.round.evaluate_every or ROUNDS_BETWEEN_DEVICE_SCORES
             for tier in self.context.model.tiers:
                 known = record.tiers[tier.name]
                 if (known.version or 0) >= known.evaluated + every:
                     return Evaluate(tier=tier)
+        if record.gradient_rounds:
+            return GradientRound()
         return PollLoss() if self.job.score.poll and record.polled <= record.rounds else Train()
 
     def complete(self, stage: Stage) -> None:
@@ -123,8 +140,10 @@ class StagePlan:
         """Note that no device came for a stage. At the job's end, the rest of that tier's stages go with it."""
         self.complete(stage)
         if stage.closing and self.record.closing == stage.closing:
-            stages = self.closing(self.record.rounds)
-            self.record.closing = max(later.closing for later in stages if later.tier == stage.tier)
+            stages = [later for later in self.closing(self.record.rounds) if later.tier == stage.tier]
+            if isinstance(stage, PassStage):  # Older clients may still come for the others.
+                stages = [later for later in stages if isinstance(later, PassStage)]
+            self.record.closing = max(later.closing for later in stages)
 
     def ends_version(self, stage: Stage) -> bool:
         """Say whether a version is kept after this stage, although `next` may have more."""
@@ -142,13 +161,45 @@ class StagePlan:
                 stages.append(Evaluate(tier=tier))
         return [replace(stage, opening=number) for number, stage in enumerate(stages, 1)]
 
+    def between(self) -> list[Stage]:
+        """Return the stages that may come before the next round."""
+        context = self.context
+        train = self.job.train
+        tiers = context.model.tiers
+        if not (takes_passes(context) and context.model.head and (train.refit or train.gradient_rounds)):
+            return []
+        stages: list[Stage] = [Count(tier=tiers[-1])]
+        if self.record.gradient_rounds:
+            stages += [stage for tier in tiers for stage in HoldNorms.each(tier)]
+            stages += self._models_between_gradient_rounds()
+        elif self._tries_solved_head:
+            stages += [*Calibrate.at_end(tiers[0], context, self.scoring, 0), TryHead(tier=tiers[0])]
+        return [replace(stage, between=number) for number, stage in enumerate(stages, 1)]
+
+    def _models_between_gradient_rounds(self) -> list[Stage]:
+        if not (self.context.evaluate or self.holdout):
+            return []
+        tiers = self.context.model.tiers
+        every = dict.fromkeys((tier.name for tier in tiers), ROUNDS_BETWEEN_MODELS)
+        if self.job.target:
+            every[tiers[0].name] = 1
+        return [MakeModel(tier=tier, every=self.job.round.evaluate_every or every[tier.name]) for tier in tiers]
+
+    @property
+    def _tries_solved_head(self) -> bool:
+        """A job with a target tries one after rounds 1, 2, 4, 8 and so on, which costs little if it never helps."""
+        job = self.job
+        is_due = self.record.rounds.bit_count() == 1 and job.server.mode == "sync"
+        return bool(job.target and job.train.refit and self.context.evaluate and is_due and most_can_sum(self.record))
+
     def closing(self, rounds: int) -> list[Stage]:
         """Return the stages that follow so many rounds."""
         length = self.job.rounds if self.job.forever else rounds
+        kinds = AFTER_GRADIENT_ROUNDS if self.record.gradient_rounds else CLOSING_STAGES
         stages = [
             stage
             for tier in self.context.model.tiers
-            for kind in CLOSING_STAGES
+            for kind in kinds
             for stage in kind.at_end(tier, self.context, self.scoring, length)
         ]
         return [replace(stage, closing=number) for number, stage in enumerate(stages, 1)]

@@ -23,7 +23,9 @@ from tierfed_broker.selection.candidate import Candidate, Demand
 from tierfed_broker.selection.cohort import training_cohort
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.schedules import device_factor, retained, round_density, share_of_lr
+from tierfed_broker.stages.calibrate import has_enough_to_measure
 from tierfed_broker.stages.history import add_to_history
+from tierfed_broker.stages.passes.census import choose_rounds
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.records import RunRecord
 
@@ -35,6 +37,7 @@ class TrainingStage(Stage):
     task_kind = "train"
     reader = UpdateReader
     trains = True
+    takes_steps = True
 
     def lr_share(self, round: Round) -> float:
         """Return the share of `train.lr` at which the round trains."""
@@ -135,6 +138,7 @@ class Train(TrainingStage):
         able = [
             member for member in cohort if self.submodel(round, member).rule == "prefix" and not member.plan.tier.cut
         ]
+        able = [member for member in able if has_enough_to_measure(member, round.context.job)]
         duties: dict[str, list[str]] = {member.device: [] for member in able}
         for tier in round.context.model.tiers:
             holders = [member for member in able if tier.norm_channels and _can_calibrate(member, tier)]
@@ -159,10 +163,10 @@ class Train(TrainingStage):
         state.weights = round.aggregator.merge(server_step)
         state.traces |= round.sums.sketched
         state.finishing = {}
-        state.record.closing = 0
         add_to_history(round, registry)
         if context.wants_model(state.record.rounds):
             context.tier_models.make_from_shared()
+        choose_rounds(context)
         super().commit(round, registry)
 
 

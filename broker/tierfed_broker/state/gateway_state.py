@@ -15,7 +15,7 @@ from tierfed.scoring import Score
 from tierfed.util.arrays import Floats
 from tierfed_broker.state.records import RunRecord, TierRecord
 
-_VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal")
+_VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal", "fitted")
 """The fields of `GatewayState` that hold arrays by name. These names, and the next, are the stored format."""
 _MODELS = ("usable", "served")
 """The fields that hold a `TierModel` for each tier."""
@@ -60,6 +60,8 @@ class GatewayState:
     """The part of `owed` that has been sent, until the parent says whether it has used it."""
     personal: dict[str, Floats] = field(default_factory=dict)
     """Weights apart from the shared model: `first/<group>`, FedSAK's `device/<id>`, and `head/<tier>`."""
+    fitted: dict[str, Floats] = field(default_factory=dict)
+    """What is fitted to the devices' sums: `norm/<tier>` and `round/<tier>` for gradient rounds, and `head/<tier>`."""
     changed_rounds: set[int] = field(default_factory=set)
     """The rounds whose history has changed since the last save."""
     changed_devices: set[str] = field(default_factory=set)

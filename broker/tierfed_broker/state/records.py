@@ -17,6 +17,7 @@ from tierfed_broker.status.estimates import Estimate
 from tierfed_broker.status.privacy_ledger import PrivacyLedger
 from tierfed_broker.status.rounds import find_entry
 from tierfed_broker.status.settings import Settings
+from tierfed_broker.status.tiers import Head
 
 
 class Doubt(Struct, kw_only=True):
@@ -57,6 +58,12 @@ class DeviceRecord(Struct, kw_only=True):
     loss: float | None = None
     last_used: str | None = None
     """The last of its tasks whose result was used."""
+
+    # What its sums have shown.
+    classes: tuple[int, ...] = ()
+    """The classes of which it had enough samples to sum, when it last said."""
+    too_few: int = 0
+    """The samples that it had reported when it last had no such class."""
 
     # What has gone wrong with it.
     error: str | None = None
@@ -115,6 +122,29 @@ class TierRecord(Struct, kw_only=True):
     """How much worse the promoted models have become, one after another, since the best of them."""
     withheld: str | None = None
     """Why a child gateway's parent will not promote the newest model."""
+    head: Head = "trained"
+    missing_classes: tuple[str, ...] = ()
+    holds_norms: bool = False
+    """Gradient rounds have batch-norm statistics for it."""
+    unsettled: bool = False
+    """The last pass changed its statistics, so those of deeper layers need another."""
+    solved: int | None = None
+    """The version for which a solved head waits to be judged."""
+    trained_accuracy: float | None = None
+    """What that head must beat on the devices' samples, or None if the tier has no trained head to fall back on."""
+
+
+class CensusRecord(Struct, kw_only=True):
+    """What the last census found, and the fleet as it then stood."""
+
+    counts: tuple[float, ...] = ()
+    """The samples of each class. It is empty if nobody answered."""
+    summable: float = 0.0
+    """The share of the samples whose device has enough of their class to sum them."""
+    devices: int = 0
+    samples: int = 0
+    """The samples that those devices had reported."""
+    round: int = 0
 
 
 class ParentRecord(Struct, kw_only=True):
@@ -169,6 +199,10 @@ class RunRecord(Struct, kw_only=True):
     """The number of stages that are done before round 1."""
     closing: int = 0
     """The number of stages that are done since the last of the job's rounds."""
+    between: int = 0
+    """The number of stages that are done before the next of the job's rounds."""
+    probed: dict[str, str] = {}
+    """The devices whose sums are in the heads for the next gradient round, each with its tier."""
     polled: int = 0
     """The last round before which the devices were asked for their loss."""
     kept: int = 0
@@ -187,6 +221,9 @@ class RunRecord(Struct, kw_only=True):
 
     # Its fleet.
     devices: dict[str, DeviceRecord] = field(default_factory=dict)
+    census: CensusRecord | None = None
+    skew: float | None = None
+    gradient_rounds: bool = False
     lengths: dict[str, float] = {}
     """The L2 norms of the latest devices' updates, for clipping."""
     longest_usual: float = 0.0

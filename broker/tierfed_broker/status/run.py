@@ -60,6 +60,10 @@ class Status(Struct, kw_only=True):
     """What the target and promotion go by."""
     classes: tuple[str, ...] = ()
     """The name of each row of a confusion matrix."""
+    skew: float | None = None
+    """How well a sample's device tells its class: from 0 in an even split, to 1 with one class on each device."""
+    gradient_rounds: bool = False
+    """Because of that skew, each round takes one gradient in place of local steps."""
     scored_by: Literal["gateway", "devices"] | None = None
     accuracy: Scores
     rmse: Scores

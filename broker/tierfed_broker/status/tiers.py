@@ -1,8 +1,12 @@
 """What the status says about each tier's models, and the versions that are kept."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tierfed.scoring import Score
+
+Head = Literal["trained", "solved"]
 
 
 class TierStatus(Struct, kw_only=True):
@@ -26,6 +30,10 @@ class TierStatus(Struct, kw_only=True):
     """What its slowest task of a round has lately taken."""
     influence: float = 0.0
     """The sum, over its updates, of each one's L2 norm times its weight in the average."""
+    head: Head = "trained"
+    """Whether the newest model's last layer was trained, or solved from the devices' sums."""
+    missing_classes: tuple[str, ...] = ()
+    """The fleet's classes that it could not learn, since no device that has enough of them could run it."""
 
 
 class Candidacy(Struct, kw_only=True):

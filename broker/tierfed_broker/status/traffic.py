@@ -13,6 +13,8 @@ class Traffic(Struct, kw_only=True):
     values: int = 0
     """The entries in those blobs."""
     norm: int = 0
+    sums: int = 0
+    """The census, and the sums from which heads are solved and judged."""
     reports: int = 0
     weights: int = 0
     graphs: int = 0

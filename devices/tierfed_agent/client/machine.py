@@ -22,6 +22,7 @@ from tierfed.protocol import messages
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.exchange import Conversation
 from tierfed.protocol.messages import (
+    PROTOCOL,
     Chunk,
     Decline,
     Done,
@@ -88,10 +89,11 @@ class Agent:
         cache: Cache | None = None,
         held_schema: Schema | None = None,
         consent: Consent | None = None,
+        protocol: int = PROTOCOL,
     ) -> None:
         """Make an agent that fetches finished models in these `formats`, except those whose digests are `held`.
 
-        `held_schema` describes the data that the held files take.
+        `held_schema` describes the data that the held files take. A lower `protocol` keeps newer tasks away.
         """
         self.id = device
         self._consent = consent or Consent()
@@ -103,6 +105,7 @@ class Agent:
         self.cache = cache or Cache()
         self._hardware = hardware
         self._reporter = Reporter(device, hardware, data, tier, profile)
+        self._reporter.protocol = protocol
         self._hello: Hello | None = None
         self._card: Card | None = None
         self._blobs = TaskBlobs(self.cache)

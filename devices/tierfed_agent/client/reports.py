@@ -31,6 +31,8 @@ class Reporter:
         self, device: str, hardware: Hardware, data: Callable[[Schema], Sized], pin: str | None, profile: Board | None
     ):
         self.rates = Rates()
+        self.protocol = messages.PROTOCOL
+        """The version of the protocol that the device offers."""
         self.due_at = inf
         """When the next routine report is due."""
         self.misfit: str | None = None
@@ -94,7 +96,7 @@ class Reporter:
         self.rates.saw_battery(readings.battery)
         report = Report(
             can=abilities(),
-            protocol=messages.PROTOCOL,
+            protocol=self.protocol,
             tier=self._pinned_tier,
             samples=min(self._samples, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),

@@ -15,6 +15,7 @@ from tierfed.protocol.messages import Task
 from tierfed.submodels.extraction import RULES
 from tierfed_agent.storage.cache import Cache
 from tierfed_agent.task_table import TASK_KINDS, assemble
+from tierfed_agent.tasks.passes import head_lengths, norm_lengths
 
 MAX_CARD_BYTES = 4 << 20
 MAX_GRAPH_BYTES = 64 << 20
@@ -29,7 +30,7 @@ class TaskBlobs:
         self._graphs: dict[str, bytes] = {}
         """The graphs that have been unpacked and checked, by digest."""
         self._vectors: dict[str, bytes] = {}
-        """The present task's weights, as float32, and norm statistics."""
+        """The present task's weights, as float32, its norm statistics and its solved heads."""
         self._failed_patch: str | None = None
         """The digest of a patch that did not apply, and is not to be fetched again."""
 
@@ -56,16 +57,19 @@ class TaskBlobs:
 
         A task that this agent cannot do is refused here, before anything is fetched.
         """
-        self._vectors = {name: vector for name, vector in self._vectors.items() if name in (task.weights, task.norm)}
+        wanted = (task.weights, task.norm, task.head)
+        self._vectors = {name: vector for name, vector in self._vectors.items() if name in wanted}
         for graph in _graphs_for(task, card):
             if graph.digest not in self._graphs:
                 contents = self.cached(graph)
                 if not contents:
                     return graph
                 self._graphs[graph.digest] = _graph(contents)
+        model = card.models[task.model]
         if task.norm and task.norm not in self._vectors:
-            channels = card.models[task.model].tier(task.tier).norm_channels
-            return Blob(digest=task.norm, size=codec.dense_size(2 * channels))
+            return Blob(digest=task.norm, size=codec.dense_size(sum(norm_lengths(task, model))))
+        if task.head and task.head not in self._vectors:
+            return Blob(digest=task.head, size=codec.dense_size(sum(head_lengths(task, model))))
         if task.weights in self._vectors:
             return None
         held = self._cache.held(task.tier) if task.check else b""
@@ -90,7 +94,7 @@ class TaskBlobs:
             self._hold(task, unpacked(contents, length, task.check))
         elif name == task.weights:
             self._vectors[name] = codec.decode(contents, length).dense().tobytes()
-        elif name == task.norm:
+        elif name in (task.norm, task.head):
             self._vectors[name] = contents
         else:
             self._graphs[name] = _graph(contents)
@@ -100,7 +104,7 @@ class TaskBlobs:
         """Return all that the task needs, by digest, and let go of weights that are unlikely to be needed again."""
         blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
         if task.check or not TASK_KINDS[task.kind].retains_weights:
-            self._vectors = {}
+            self._vectors = {name: vector for name, vector in self._vectors.items() if name == task.norm}
         return blobs
 
     def _hold(self, task: Task, values: bytes) -> None:
@@ -129,13 +133,15 @@ def _graphs_for(task: Task, card: Card) -> list[Blob]:
         raise ProtocolError(f"this agent does not know the codec {task.codec}")
     model = card.models[task.model]
     tier = model.tier(task.tier)
-    nested_graph = "distil" if task.distil else "train"
+    nested_graph = "distil" if task.distil else TASK_KINDS[task.kind].nested_graph
     wanted = [(model.tier(name), "norm") for name in task.measured_tiers]
     wanted += [(model.tier(name), nested_graph) for name in task.nested_tiers]
     wanted += [(tier, name) for name in assemble(task).graphs]
     for owner, name in wanted:
         if name not in owner.graphs or owner.graphs[name].size > MAX_GRAPH_BYTES:
             raise ProtocolError(f"the {name} graph of {owner.name} is missing, or over {MAX_GRAPH_BYTES:,} bytes")
+    if task.head and not model.head:
+        raise ProtocolError("the task has a solved head, and the model has no layer for one")
     _check_weight_sizes(task, model)
     return [owner.graphs[name] for owner, name in wanted]
 

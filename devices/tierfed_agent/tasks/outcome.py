@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 
 from tierfed.digests import digest
+from tierfed.heads.census import Census
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.fit import FitSums
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Result, brief, rounded
 from tierfed.scoring.classes import ClassCounts
@@ -63,6 +66,12 @@ class Draft:
     """The labels of some samples, each with the class that the model predicts."""
     classes: ClassCounts | None = None
     """An evaluation's counts for each class."""
+    change: Floats | None = None
+    """The update, if it is no difference of weights. It may be far too small to survive being added to them."""
+    census: Census | None = None
+    features: dict[str, FeatureSums] = field(default_factory=dict)
+    """The sums of each tier's features."""
+    fit: FitSums | None = None
 
     @property
     def has_trained(self) -> bool:

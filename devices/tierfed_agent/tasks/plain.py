@@ -1,4 +1,4 @@
-"""The steps of plain federated learning, which the `train`, `poll`, `measure` and `evaluate` tasks share.
+"""The steps of plain federated learning, which the tasks in `kinds/` share.
 
 Any of these tasks may also ask for batch-norm statistics and for checks on the data. So each calls `begin`, does its
 own work on the draft, and calls `finish`.
@@ -6,6 +6,7 @@ own work on the draft, and calls `finish`.
 
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
+from tierfed.submodels import slices
 from tierfed_agent.tasks.asking import Asking, as_asking
 from tierfed_agent.tasks.compress import compress
 from tierfed_agent.tasks.context import TaskContext
@@ -73,12 +74,21 @@ def _deliver_unmasked(context: TaskContext, procedure: Procedure, draft: Draft) 
     as_bfloat16 = draft.has_trained and bool(task.check)  # Beside compressed weights, that is precise enough.
     for tier, statistics in draft.norms.items():
         sections[upload.norm_section(tier)] = upload.encode_norm(statistics, as_bfloat16)
+    for tier, sums in draft.features.items():
+        sections[upload.features_section(tier)] = sums.encode(brief=bool(task.check))
+    if draft.census:
+        sections[upload.COUNTS] = draft.census.encode()
+    if draft.fit:
+        sections[upload.FIT] = draft.fit.encode()
     procedure.add_update(context, draft)
     return draft.outcome
 
 
 def _add_compressed_update(context: TaskContext, draft: Draft) -> None:
-    if draft.has_trained:
+    if draft.change is not None:
+        sizes = slices.sizes(context.model, context.tier)
+        draft.outcome.sections[upload.UPDATE] = context.task.coding.encode(draft.change, sizes, seed=context.task.seed)
+    elif draft.has_trained:
         sections, residual = compress(context, draft.weights, context.state.residual)
         draft.outcome.sections |= sections
         draft.outcome.residual = residual

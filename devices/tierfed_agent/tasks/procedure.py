@@ -23,6 +23,8 @@ class TaskKind:
     run: "Callable[[TaskContext, Procedure], MayAsk[Outcome]]"
     graphs: tuple[str, ...] = ()
     """The graphs of the task's tier that are fetched first. Those for `measure` and `nested` are fetched anyway."""
+    nested_graph: str = "train"
+    """The graph of each `nested` tier."""
     reveals_unmasked: Exposure | None = None
     """What it reveals that secure aggregation should hide. If unstated, a device that demands masking declines it."""
     reveals_without_noise: Exposure | None = None

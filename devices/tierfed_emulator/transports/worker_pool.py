@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 
 from tierfed.errors import RunError, UsageError
+from tierfed.heads.sampling import FEWEST_SUMMED
 from tierfed.training.batches import count_steps
 from tierfed.util.lazy import needs_extra
 from tierfed_agent.tasks.worker import Finished, Work, Worker
@@ -29,6 +30,8 @@ def least_operations(worker: Worker, work: Work) -> float:
     if task.has_exchanges or task.kind == "keep":
         return 0
     samples = int(len(worker.data(work.card.data)) * (1 - task.holdout))
+    if task.kind == "gradient" or task.features or task.fit:  # A rare class may take most of the places.
+        samples = min(samples, FEWEST_SUMMED)
     if task.kind != "train":
         return min(samples, task.samples) * model.tier(task.tier).infer_operations
     steps = count_steps(samples, task.batch, task.epochs, task.steps)

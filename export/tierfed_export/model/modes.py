@@ -30,6 +30,7 @@ class Pass(TorchFunctionMode):
     """
 
     training = False
+    has_gradient = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ class Pass(TorchFunctionMode):
     def _frozen_norm(
         self, x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float
     ) -> Tensor:
-        if not self.training:
+        if not (self.training or self.has_gradient):
             return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)
         # Written as a product and a sum, it keeps no activations for the backward pass.
         factor = (variance + eps).rsqrt()
@@ -158,4 +159,28 @@ class Infer(Pass):
         self.used += x.shape[1]
         mean = self.norm[0][start : self.used]
         variance = self.norm[1][start : self.used]
-        return functional.batch_norm(x, mean, variance, gain, shift, eps=eps)
+        return self._frozen_norm(x, mean, variance, gain, shift, eps)
+
+
+class InferAndMeasure(Infer):
+    """An inference pass that also keeps the statistics of each norm's input, and what that norm is made of."""
+
+    def __init__(self, norm: Tensor | None) -> None:
+        super().__init__(norm)
+        self.means: list[Tensor] = []
+        self.variances: list[Tensor] = []
+        self.layers: list[tuple[Tensor | None, Tensor | None, float]] = []
+        """Each norm's gain, shift and epsilon."""
+
+    def batch_norm(self, x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float) -> Tensor:
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+        self.means.append(mean)
+        self.variances.append(variance)
+        self.layers.append((gain, shift, eps))
+        return super().batch_norm(x, gain, shift, eps)
+
+
+class InferForGradient(Infer):
+    """An inference pass that is differentiated, with the statistics held constant."""
+
+    has_gradient = True

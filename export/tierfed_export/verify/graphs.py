@@ -152,7 +152,9 @@ def random_inputs(network: Network, name: str, weights: Tensor, batch: int, draw
     """Draw the inputs of the graph of this name, around the given weights."""
     objective = network.objective
     inputs = {"weights": weights, "x": objective.samples(batch, draw)}
-    if name == "infer" and network.norm_channels:
+    if name == "gradient":
+        inputs["y"] = objective.targets("train", batch)["y"]
+    if name in ("infer", "sums", "gradient") and network.norm_channels:
         with _eager():
             inputs |= network.run("norm", inputs | {"x": objective.samples(batch, draw)})
     if name in ("train", "distil"):

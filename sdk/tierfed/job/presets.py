@@ -21,9 +21,10 @@ Method = Literal[
 ]
 Tables = dict[str, dict[str, Any]]
 """Values of job keys, by table and then by key."""
+_AS_PUBLISHED = {"refit": False, "gradient_rounds": False}
 _HETEROFL: dict[str, dict[str, Any]] = {
     "model": {"scaler": True},
-    "train": {"momentum": 0.9, "weight_decay": 5e-4, "clip": 1.0, "masked_loss": True},
+    "train": _AS_PUBLISHED | {"momentum": 0.9, "weight_decay": 5e-4, "clip": 1.0, "masked_loss": True},
     "round": {"selection": "random", "weighting": "equal", "masked_rows": True},
     "energy": {"step_down": False, "hold_for_night": False},
     "slicing": {"units": "prefix", "ordered_dropout": False, "finish": 0.0},
@@ -87,7 +88,7 @@ PRESETS["tiered-select"] = {
     "compress": {"density": 0.3, "bits": 4, "schedule": "cosine"},
 }
 _FEDAVG: Tables = {
-    "train": {"momentum": 0.0, "weight_decay": 0.0, "clip": 0.0, "masked_loss": False},
+    "train": _AS_PUBLISHED | {"momentum": 0.0, "weight_decay": 0.0, "clip": 0.0, "masked_loss": False},
     "round": {"selection": "random", "masked_rows": False},
     "slicing": {"finish": 0.0},
     "compress": {"density": 1.0, "bits": 32},

@@ -18,7 +18,11 @@ from tierfed.errors import ProtocolError
 from tierfed.submodels.extraction import Submodel
 from tierfed.util.names import MAX_TIER_NAME, name_pattern, printable
 
-PROTOCOL = 2
+PROTOCOL = 3
+PASS_KINDS = ("count", "sum", "gradient")
+"""The kinds of task that come with protocol 3, which `can` does not list."""
+WITHOUT_PASSES = 2
+"""The newest protocol that lacks them."""
 MAX_CONTROL_BYTES = 2048
 MAX_TEXT = 400
 MIN_CHUNK = 64
@@ -116,7 +120,9 @@ class Report(Control, frozen=True, kw_only=True):
     can: Names = "train,poll,measure,evaluate,keep,predict,split,mask,noise"
     """The kinds of task that it takes, and what else it can do. docs/protocol.md lists the words."""
     protocol: Annotated[int, Meta(ge=1)] = 1
-    """The version of the protocol that the client speaks. From 2, it can mask its scores by class."""
+    """The version of the protocol that the client speaks. From 2 it can mask its scores by class, and from 3 it
+    takes the tasks in `PASS_KINDS`.
+    """
     tier: TierName | None = None
     """The widest tier that the device may be given."""
     models: Digest | None = None
@@ -151,8 +157,8 @@ class Report(Control, frozen=True, kw_only=True):
     radio_watts: Amount | None = None
 
     def knows(self, word: str) -> bool:
-        """Say whether `can` lists this word."""
-        return word in self.can.split(",")
+        """Say whether `can` lists this word, or the client's protocol implies it."""
+        return self.protocol > WITHOUT_PASSES if word in PASS_KINDS else word in self.can.split(",")
 
     @property
     def runs_tables(self) -> bool:
@@ -202,7 +208,8 @@ class Task(Control, frozen=True, kw_only=True):
     id: Token
     kind: Token
     """What to do: `train`; `poll`, for the loss alone; `measure`, for batch-norm calibration; `evaluate`, for a score
-    and ranges; or `keep`, to put a personal model together.
+    and ranges; `keep`, to put a personal model together; `count`, for the samples of each class; `sum`, for what
+    `moments`, `features` and `fit` ask; or `gradient`, for one gradient of a solved head's squared error.
     """
     model: Token
     version: Annotated[int, Meta(ge=0)]
@@ -224,7 +231,15 @@ class Task(Control, frozen=True, kw_only=True):
     """The tier's layer table, for a client that runs those in place of graphs."""
     table_size: Size = 0
     norm: Digest | None = None
-    """The batch-norm statistics to evaluate with."""
+    """The batch-norm statistics to run with: those of the tier, and then those of each `nested` one."""
+    head: Digest | None = None
+    """Solved heads, in the same order, to run with in place of those in the weights."""
+    moments: bool = False
+    """A `sum` task sends the statistics at the input of each batch norm."""
+    features: bool = False
+    """A `sum` task sends the sums of the head's input, for its tier and each `nested` one."""
+    fit: bool = False
+    """A `sum` task sends how well the head fits its samples."""
     seconds: Positive
     """Time left until the round closes."""
     seed: Seed
@@ -235,7 +250,7 @@ class Task(Control, frozen=True, kw_only=True):
     measure: Names = ""
     """The tiers whose batch-norm statistics are wanted, at the weights as they were sent."""
     samples: Samples = 0
-    """The most samples from which to take batch-norm statistics or activation ranges."""
+    """The samples from which to take batch-norm statistics, activation ranges, sums or a gradient."""
     epochs: Steps = 0
     steps: Steps = 0
     """The steps to take. With `epochs`, it is a cap."""
@@ -245,7 +260,7 @@ class Task(Control, frozen=True, kw_only=True):
     clip: NonNegative = 0.0
     proximal: NonNegative = 0.0
     nested: Names = ""
-    """Narrower tiers for ordered dropout."""
+    """Narrower tiers for ordered dropout, or for which a `sum` or `gradient` task does the same as for its own."""
     distil: bool = False
     mask_loss: bool = False
     """Set the logits of labels that the device lacks to zero."""
@@ -320,6 +335,11 @@ class Task(Control, frozen=True, kw_only=True):
     @property
     def nested_tiers(self) -> list[str]:
         return self.nested.split(",") if self.nested else []
+
+    @property
+    def tiers(self) -> list[str]:
+        """Its own tier, and then the nested ones."""
+        return [self.tier, *self.nested_tiers]
 
     @property
     def curved_layers(self) -> list[int]:

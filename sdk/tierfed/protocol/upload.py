@@ -24,6 +24,8 @@ SHARES = "shares"
 INPUTS = "inputs"
 GUESSES = "guesses"
 CLASSES = "classes"
+COUNTS = "counts"
+FIT = "fit"
 MAX_SECTIONS = 32
 LARGEST_DIVISOR = 1e15
 _FRAME = struct.Struct("<BI")  # the lengths of the name and the contents
@@ -36,6 +38,11 @@ _DEFLATED = 0
 def norm_section(tier: str) -> str:
     """Return the name of the section with a tier's batch-norm statistics."""
     return f"norm/{tier}"
+
+
+def features_section(tier: str) -> str:
+    """Return the name of the section with the sums of a tier's features."""
+    return f"features/{tier}"
 
 
 def sum_sections(group: str) -> tuple[str, str]:

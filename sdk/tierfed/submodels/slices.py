@@ -1,6 +1,7 @@
 """Which coordinates of a model's flat vector a tier holds (HeteroFL: a prefix of each index group)."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -64,6 +65,12 @@ def shape_in(tensor: Tensor, tier: Tier) -> tuple[int, ...]:
 def sizes(model: Model, tier: Tier) -> list[int]:
     """Return the sizes of the tier's tensors, in order."""
     return [prod(shape_in(tensor, tier)) for tensor in model.tensors]
+
+
+def tensor_places(model: Model, tier: Tier) -> dict[str, slice]:
+    """Return where each tensor lies in the tier's weights, by its name."""
+    bounds = pairwise(accumulate(sizes(model, tier), initial=0))
+    return {tensor.name: slice(*ends) for tensor, ends in zip(model.tensors, bounds, strict=True)}
 
 
 def of_tensors(model: Model, tier: Tier, tensors: Collection[Tensor]) -> Mask:

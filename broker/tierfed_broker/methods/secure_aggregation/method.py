@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tierfed.privacy.bands import FEWEST_SURVIVORS
-from tierfed.protocol.messages import PROTOCOL, Hello, Task, rounded
+from tierfed.protocol.messages import Hello, Task, rounded
 from tierfed.scoring.classes import is_scored_by_class
 from tierfed_broker.methods.method import Admission, Method, calibrating_all_it_holds
 from tierfed_broker.methods.secure_aggregation.round import SecureRound
@@ -55,7 +55,7 @@ class SecureAggregation(Method):
         if isinstance(stage, ALWAYS_MASKED):
             return SecureRound
         has_counts = isinstance(stage, ScoringStage) and is_scored_by_class(self.context.card.data)
-        can_mask_counts = all(member.report.protocol >= PROTOCOL for member in cohort)
+        can_mask_counts = all(member.report.protocol >= 2 for member in cohort)
         return SecureRound if has_counts and can_mask_counts and len(cohort) >= FEWEST_SURVIVORS else None
 
     def quorum(self, round: Round, quorum: int) -> int:

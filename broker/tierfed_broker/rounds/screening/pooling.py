@@ -1,4 +1,4 @@
-"""Pooling a round's batch-norm statistics, activation ranges and scores, so that no one device can carry them off.
+"""Pooling a round's statistics, feature sums, activation ranges and scores, so that no one device can carry them off.
 
 Each device's figure is set against the upper quartile of the others' figures. One whose survey showed nothing odd
 has far more room, since a rare class may well be far louder than the rest.
@@ -6,9 +6,14 @@ has far more room, since a rare class may well be far louder than the rest.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import numpy as np
 
+from tierfed.heads.census import Census
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.fit import FitSums
 from tierfed.schema import Schema
 from tierfed.scoring import Tally
 from tierfed.screening.findings import Severity
@@ -20,6 +25,8 @@ ROOM = 8.0
 """How many times the others' magnitude a device's activations may have."""
 VOUCHED_ROOM = 200.0
 """What takes the place of `ROOM` for a device that is vouched for."""
+FEATURE_ROOM = 4.0
+"""A device whose features spread over more than so many times the others' counts for less."""
 THRESHOLD_ROOM = 4.0
 """How many times the others' threshold a device's may be, and still count toward the fleet's."""
 ERROR_ROOM = 100.0
@@ -59,6 +66,45 @@ class Pooling:
             samples = int(min(by_device[name].samples, self.counted[name]))
             pooled = NormStatistics(samples, by_device[name].moments).pooled(pooled)
         return pooled
+
+    def census(self, by_device: Mapping[str, Census], reported: Mapping[str, float]) -> Census | None:
+        """Add up the devices' counts. None counts for more samples than it has reported, or than it may."""
+        parts = []
+        for name, census in sorted(by_device.items()):
+            if self.suspects.severity(name) < Severity.WRONG:
+                parts.append(census.scaled(min(1.0, min(reported[name], self.counted[name]) / census.samples)))
+        return reduce(add, parts) if parts else None
+
+    def features(self, by_device: Mapping[str, FeatureSums]) -> FeatureSums | None:
+        """Pool the sums of the devices' features.
+
+        A device whose features lie far from the fleet's counts for less, so that it cannot swamp the covariance. It is
+        not left out, since it may be the only one that has some class.
+        """
+        sound = {name: by_device[name] for name in self._sound(by_device, last_resort=True)}
+        if not sound:
+            return None
+        centre = np.median([sums.counts @ sums.means / sums.samples for sums in sound.values()], axis=0)
+        sizes = {}
+        for name, sums in sound.items():
+            squares = sums.scatter.trace() + sums.counts @ np.square(sums.means - centre).sum(axis=1)
+            sizes[name] = np.sqrt([squares / sums.samples])
+        factors = self._shares({name: sums.samples for name, sums in sound.items()})
+        for name, others in self._others(sizes).items():
+            excess = float((sizes[name] / others)[0]) / FEATURE_ROOM
+            if excess > 1:
+                factors[name] /= excess**2
+        return reduce(add, (sums.scaled(factors[name]) for name, sums in sound.items()))
+
+    def fit(self, by_device: Mapping[str, FitSums]) -> FitSums | None:
+        """Add up how well a head fits the devices' samples."""
+        sound = {name: by_device[name] for name in self._sound(by_device, last_resort=True)}
+        factors = self._shares({name: fit.samples for name, fit in sound.items()})
+        return reduce(add, (fit.scaled(factors[name]) for name, fit in sound.items())) if sound else None
+
+    def _shares(self, samples: Mapping[str, float]) -> dict[str, float]:
+        """Return the factor on each device's sums that keeps it within the samples for which it counts."""
+        return {name: min(1.0, self.counted[name] / count) for name, count in samples.items()}
 
     def ranges(self, by_device: Mapping[str, Floats]) -> Floats | None:
         """Pool the ranges of the devices' activations."""

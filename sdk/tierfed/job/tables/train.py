@@ -46,7 +46,11 @@ class TrainTable(Table):
     masked_loss: bool = True
     """Set the logits of labels that a device lacks to zero."""
     norm_samples: Annotated[int, Field(ge=2, le=MAX_STEPS), Number] = 512
-    """The most samples that a device uses for batch-norm calibration."""
+    """The most samples that a device uses for batch-norm calibration, or for the sums of a solved head."""
+    refit: bool = True
+    """Give each finished tier exact batch-norm statistics, and a head solved from the fleet's sums where better."""
+    gradient_rounds: bool = True
+    """If the classes are skewed over the devices, each round takes one gradient in place of local steps."""
 
     @model_validator(mode="after")
     def _one_measure_of_work(self) -> Self:

@@ -1,0 +1,81 @@
+"""Planning a task that goes once over some samples: a census, sums, or one gradient."""
+
+from math import ceil
+
+from tierfed.card import Model, Tier
+from tierfed.compression.codec import FLOAT_BITS, Coding
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.fit import COLUMNS
+from tierfed.heads.layout import HeadLayout
+from tierfed.heads.sampling import most_rows
+from tierfed.job import Job
+from tierfed.protocol.messages import Report
+from tierfed.workload import MESSAGE_BYTES, PassCost, Plan, coding_for
+from tierfed_broker.selection.candidate import Pass
+
+FORWARD_BYTES_PER_PARAMETER = 12
+"""An agent holds the weights as they came, as they are run, and as the runtime has arranged them."""
+DENSER = 5
+FINER_BITS = 2
+"""Under skew the devices' gradients mostly cancel, so each is sent so many times denser, with these further bits."""
+
+
+def pass_plan(work: Pass, tier: Tier, model: Model, report: Report, job: Job) -> Plan | None:
+    """Plan the pass at this tier in batches that fit the device's memory, or return None if none does."""
+    nested: tuple[Tier, ...] = ()
+    if work.gradient and not report.runs_tables:
+        nested = tuple(other for other in model.tiers if other.width < tier.width)
+    batch = _largest_batch(work, tier, model, report, job)
+    if not batch:
+        return None
+
+    samples = work.samples
+    operations = 0
+    size = 0
+    for each in (tier, *nested):
+        operations += each.infer_operations
+        size += 16 * each.norm_channels
+        if work.gradient:
+            operations += each.train_operations
+        if work.by_class:
+            layout = HeadLayout.of(model, each)
+            samples = most_rows(work.samples, layout.classes)
+            size += _head_bytes(layout, report, job)
+    if work.gradient:
+        size += MESSAGE_BYTES  # The round has a task for the sums, and another for the gradient.
+    samples = min(samples, report.samples)
+    cost = PassCost(samples, operations, size, has_update=work.gradient)
+    return Plan(tier, batch, 0.0, 0, max(1, ceil(samples / batch)), _coding(tier, job), nested, one_pass=cost)
+
+
+def _largest_batch(work: Pass, tier: Tier, model: Model, report: Report, job: Job) -> int:
+    """Return the batch to use, or 0 if not even one sample fits. No result depends on it."""
+    if report.runs_tables and not tier.table:
+        return 0
+    if report.memory is None:
+        return job.train.batch
+    sums = 0
+    if model.head:
+        layout = HeadLayout.of(model, tier)
+        sums = 2 * layout.classes
+        if work.by_class:
+            sums += FeatureSums.vector_length(layout) + layout.folded + COLUMNS * layout.classes
+    if report.runs_tables:
+        return 1 if tier.pass_arena(2 if work.gradient else 1, sums) <= report.memory else 0
+    fixed = tier.ram(0) if work.gradient else FORWARD_BYTES_PER_PARAMETER * tier.parameters
+    # A forward pass lets go of each activation once the next is made.
+    each = tier.activation_bytes if work.gradient else tier.activation_bytes // 2
+    return min(job.train.batch, max(0, report.memory - fixed - 4 * sums) // max(1, each))
+
+
+def _head_bytes(layout: HeadLayout, report: Report, job: Job) -> int:
+    """Estimate the bytes of a tier's feature sums on their way up, and of its head on the way down."""
+    if job.privacy.secure_aggregation:
+        return 12 * FeatureSums.vector_length(layout) + 4 * layout.size
+    classes = min(layout.classes, report.samples)
+    return FeatureSums.size(layout, classes, brief=job.compress.weight_bits < FLOAT_BITS) + 4 * layout.size
+
+
+def _coding(tier: Tier, job: Job) -> Coding:
+    coding = coding_for(tier, job, min(1.0, DENSER * job.compress.density))
+    return coding if coding.bits == FLOAT_BITS else coding._replace(bits=min(8, coding.bits + FINER_BITS))

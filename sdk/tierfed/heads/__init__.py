@@ -1,0 +1,1 @@
+"""A classifier's last layer, and the sums over devices' samples from which the gateway solves it."""

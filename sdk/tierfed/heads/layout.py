@@ -1,0 +1,58 @@
+"""Where a tier's head lies in its weights, and the folded form in which a solved head travels.
+
+A head is a matrix with a row for each class: a weight for each feature, and then a bias.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tierfed.card import Model, Tier
+from tierfed.submodels import slices
+from tierfed.util.arrays import Array, Floats
+
+MOST_FEATURES = 256
+"""Further features are folded onto these, which bounds the sums however wide the model is."""
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """The place and the shape of one tier's head."""
+
+    weight: slice
+    bias: slice
+    classes: int
+    features: int
+
+    @classmethod
+    def of(cls, model: Model, tier: Tier) -> "HeadLayout":
+        """Find the head of a model that has one."""
+        assert model.head
+        places = slices.tensor_places(model, tier)
+        weight, bias = (places[name] for name in model.head)
+        classes = bias.stop - bias.start
+        return cls(weight, bias, classes, (weight.stop - weight.start) // classes)
+
+    @property
+    def folded(self) -> int:
+        """The number of features once they are folded."""
+        return min(self.features, MOST_FEATURES)
+
+    @property
+    def size(self) -> int:
+        """The number of values in a solved head."""
+        return self.classes * (self.folded + 1)
+
+    def fold(self, features: Array) -> Array:
+        """Add feature `j` of each sample to place `j` modulo the number of folded features."""
+        padded = np.pad(features, ((0, 0), (0, -self.features % self.folded)))
+        folded: Array = padded.reshape(len(features), -1, self.folded).sum(axis=1)
+        return folded
+
+    def with_head(self, weights: Floats, head: Array) -> Floats:
+        """Return the tier's weights with a solved head in place of its own."""
+        rows = head.reshape(self.classes, self.folded + 1)
+        weights = weights.copy()
+        weights[self.weight] = rows[:, np.arange(self.features) % self.folded].ravel()
+        weights[self.bias] = rows[:, -1]
+        return weights
