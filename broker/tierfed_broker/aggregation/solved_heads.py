@@ -4,7 +4,7 @@ import numpy as np
 
 from tierfed.heads.features import FeatureSums
 from tierfed.heads.fit import SCALES, FitSums
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import Array, Floats, Mask
 
 RIDGE = 3e-3
 """The share of its variance that is added to each feature's own."""
@@ -12,6 +12,7 @@ ROUNDING = 1e-4
 """This share of the features' mean square is added too, so that the head still holds once it is rounded to int8."""
 ABSENT = -1e4
 """The logit of a class without samples. It stays the least at every scale."""
+MARGIN = 3.0
 OVERFIT = 0.25
 """The loss on new samples is taken to be higher by this, times the features for each sample."""
 
@@ -25,7 +26,7 @@ def least_squares_head(sums: FeatureSums) -> Floats:
     return np.column_stack([weights, shares - weights @ centre]).astype(np.float32)
 
 
-def discriminant_head(sums: FeatureSums, priors: Array) -> Floats:
+def discriminant_head(sums: FeatureSums, priors: Array, rare: Mask) -> Floats:
     """Return linear discriminant analysis: the logits, if each class were Gaussian with one shared covariance.
 
     Unlike least squares it lets no class hide between two others, and its outputs are log-probabilities.
@@ -36,6 +37,7 @@ def discriminant_head(sums: FeatureSums, priors: Array) -> Floats:
     present = sums.counts > 0
     log_priors = np.log(np.where(priors > 0, priors, priors[priors > 0].min()))
     biases = log_priors - weights @ centre - (weights * gaps).sum(axis=1) / 2
+    biases[rare] += _favour(weights @ gaps.T, rare & present, ~rare & present)
     return np.column_stack([weights, np.where(present, biases, ABSENT)]).astype(np.float32)
 
 
@@ -46,6 +48,19 @@ def calibrated_scale(fit: FitSums, priors: Array, features: int) -> float:
     losses = np.exp(np.interp(grid, np.log(SCALES[::-1]), log_losses[::-1]))
     is_good = losses <= losses.min() + OVERFIT * features / fit.samples
     return float(np.exp(grid[is_good.argmax()]))
+
+
+def _favour(products: Array, rare: Mask, common: Mask) -> float:
+    """Return what to add to the rare classes' logits, so that they begin `MARGIN` deviations from a common class.
+
+    The few samples of a rare class understate its spread, while that of a common class is well known. So a boundary
+    half way between them would miss many. `products` has the inner products of the whitened class means.
+    """
+    if not (rare.any() and common.any()):
+        return 0.0
+    squares = products.diagonal()[:, None] + products.diagonal() - 2 * products
+    distance = float(np.sqrt(max(0.0, squares[np.ix_(rare, common)].min())))
+    return max(0.0, distance * (distance / 2 - MARGIN))
 
 
 def _spread(sums: FeatureSums) -> tuple[Array, Array, Array]:

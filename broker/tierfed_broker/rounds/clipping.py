@@ -103,9 +103,9 @@ class GradientClipping(Clipping):
         """Keep nothing for the next round."""
 
     def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
-        # A tier whose devices all have one class has no gradient, and says nothing of what is usual.
-        own = [norm for norm in self._l2_norms.values() if norm]
-        return GRADIENT_ROOM * self._job.limits.clip * median(own) if len(own) >= FEWEST_CLIENTS else None
+        """Go by the second longest. A device with a rare class balances all the others, so a median is too low."""
+        own = sorted(norm for norm in self._l2_norms.values() if norm)
+        return GRADIENT_ROOM * self._job.limits.clip * own[-2] if len(own) >= FEWEST_CLIENTS else None
 
     def _l2_norm(self, update: Update, assignment: Assignment) -> float:
         return update.change.magnitude

@@ -41,6 +41,11 @@ class FeatureSums:
     def samples(self) -> float:
         return float(self.counts.sum())
 
+    @property
+    def magnitude(self) -> float:
+        """The root mean square of the length of a sample's features."""
+        return float(np.sqrt((self.scatter.trace() + self.counts @ np.square(self.means).sum(axis=1)) / self.samples))
+
     def __add__(self, other: "FeatureSums") -> "FeatureSums":
         """Pool two sets of samples. The scatter includes the gap between the two means of each class."""
         counts = self.counts + other.counts

@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from tierfed.errors import UsageError
 from tierfed.job.definition import Job
 from tierfed.job.mistakes import AT_THE_TOP, BACKSLASH, REPEATED, explain, quote_line, table_classes
-from tierfed.job.presets import IMPLIED_TABLES, implied_by
+from tierfed.job.presets import IMPLIED_TABLES, RATE_KEYS, implied_by
 
 MAX_BYTES = 1 << 20
 
@@ -92,6 +92,12 @@ def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[st
     """
     keys = dict(dump)
     implied = implied_by(dump)
+    if not any(f"train.{key}" in written for key in RATE_KEYS):
+        unstated = implied_by(dump | {"train": {}})
+        if all(dump["train"][key] == unstated.get("train", {}).get(key, []) for key in RATE_KEYS):
+            implied = unstated
+        elif unstated != implied:  # The job was stored when the rate had another default, and keeps that.
+            written = {*written, "train.lr"}
     for name, table in table_classes().items():
         if name in IMPLIED_TABLES:
             defaults = {key: field.default for key, field in table.model_fields.items()} | implied.get(name, {})

@@ -113,6 +113,9 @@ _DIFFERENTIAL_PRIVACY: Tables = {
     "compress": {"density": 1.0, "bits": 8, "error_feedback": False},
     "limits": {"clip": 0.0},
 }
+RATE_KEYS = ("lr", "schedule", "milestones")
+"""A job that writes none of these keys of `[train]` gets a falling learning rate that suits its task."""
+_SQUARED_ERROR = ("regression", "autoencoder")
 IMPLIED_TABLES = {
     name for tables in (*PRESETS.values(), _PERSONAL, _SECURE_AGGREGATION, _DIFFERENTIAL_PRIVACY) for name in tables
 }
@@ -135,12 +138,25 @@ def implied_by(keys: Mapping[str, Any]) -> Tables:
         layers.append(_SECURE_AGGREGATION)
     if privacy.get("epsilon"):
         layers.append(_DIFFERENTIAL_PRIVACY)
+    is_plain = not (preset or _PERSONAL in layers or _DIFFERENTIAL_PRIVACY in layers)
+    if is_plain and not any(key in _over_preset(keys, preset, "train") for key in RATE_KEYS):
+        layers.append({"train": {"lr": _first_rate(_over_preset(keys, preset, "model")), "schedule": "cosine"}})
 
     implied: Tables = {}
     for layer in layers:
         for name, defaults in layer.items():
             implied[name] = implied.get(name, {}) | defaults
     return implied
+
+
+def _first_rate(model: Mapping[str, Any]) -> float:
+    """Return the rate at which the cosine starts.
+
+    Cross-entropy stops pushing once a sample is right, so it bears a higher rate than a squared error, an unknown loss,
+    or the features of a checkpoint do.
+    """
+    is_delicate = model.get("task") in _SQUARED_ERROR or model.get("loss") or model.get("checkpoint")
+    return 0.05 if is_delicate else 0.2
 
 
 def _over_preset(keys: Mapping[str, Any], preset: Tables, name: str) -> dict[str, Any]:

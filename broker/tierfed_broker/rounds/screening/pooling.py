@@ -25,8 +25,6 @@ ROOM = 8.0
 """How many times the others' magnitude a device's activations may have."""
 VOUCHED_ROOM = 200.0
 """What takes the place of `ROOM` for a device that is vouched for."""
-FEATURE_ROOM = 4.0
-"""A device whose features spread over more than so many times the others' counts for less."""
 THRESHOLD_ROOM = 4.0
 """How many times the others' threshold a device's may be, and still count toward the fleet's."""
 ERROR_ROOM = 100.0
@@ -78,20 +76,16 @@ class Pooling:
     def features(self, by_device: Mapping[str, FeatureSums]) -> FeatureSums | None:
         """Pool the sums of the devices' features.
 
-        A device whose features lie far from the fleet's counts for less, so that it cannot swamp the covariance. It is
-        not left out, since it may be the only one that has some class.
+        A device whose features are far larger than the others' counts for less, so that it cannot swamp the
+        covariance. It is not left out, since it may be the only one that has some class.
         """
         sound = {name: by_device[name] for name in self._sound(by_device, last_resort=True)}
         if not sound:
             return None
-        centre = np.median([sums.counts @ sums.means / sums.samples for sums in sound.values()], axis=0)
-        sizes = {}
-        for name, sums in sound.items():
-            squares = sums.scatter.trace() + sums.counts @ np.square(sums.means - centre).sum(axis=1)
-            sizes[name] = np.sqrt([squares / sums.samples])
+        sizes = {name: np.array([sums.magnitude]) for name, sums in sound.items()}
         factors = self._shares({name: sums.samples for name, sums in sound.items()})
         for name, others in self._others(sizes).items():
-            excess = float((sizes[name] / others)[0]) / FEATURE_ROOM
+            excess = float((sizes[name] / others)[0]) / ROOM
             if excess > 1:
                 factors[name] /= excess**2
         return reduce(add, (sums.scaled(factors[name]) for name, sums in sound.items()))

@@ -9,7 +9,7 @@ from tierfed.card import FRONT
 from tierfed.heads.sampling import FEWEST_SUMMED
 from tierfed.protocol.messages import Task
 from tierfed.scoring.metric import UNEVEN
-from tierfed.util.arrays import Array
+from tierfed.util.arrays import Array, Mask
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.pass_uploads import CensusReader
 from tierfed_broker.rounds.round import Round
@@ -133,18 +133,22 @@ def class_shares(context: RunContext) -> Array:
     return shares
 
 
+def rare_classes(context: RunContext) -> Mask:
+    """Mark the classes that are far rarer than the commonest, unless the job goes by plain accuracy."""
+    shares = class_shares(context)
+    rare: Mask = (shares > 0) & (UNEVEN * shares <= shares.max())
+    return np.zeros_like(rare) if context.job.metric == "accuracy" else rare
+
+
 def class_priors(context: RunContext) -> Array:
     """Return how much each class counts in a head.
 
-    That is its share of the samples. But if the classes are far from even they count alike, as they then do in the
-    job's metric, since a rare fault would otherwise hardly ever be the answer.
+    That is its share of the samples. But with rare classes all count alike, as they then do in the job's metric, since
+    a rare fault would otherwise hardly ever be the answer.
     """
     shares = class_shares(context)
     present = shares > 0
-    if context.job.metric == "accuracy" or shares.max() < UNEVEN * shares[present].min():
-        return shares
-    priors: Array = present / present.sum()
-    return priors
+    return present / present.sum() if rare_classes(context).any() else shares
 
 
 def _size(record: RunRecord) -> tuple[int, int]:

@@ -27,7 +27,7 @@ from tierfed_broker.stages.passes.base import (
     offered,
     takes_passes,
 )
-from tierfed_broker.stages.passes.census import class_priors, class_shares
+from tierfed_broker.stages.passes.census import class_priors, class_shares, rare_classes
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import TierModel
 from tierfed_broker.state.records import RunRecord
@@ -76,7 +76,7 @@ class TryHead(FeaturePass, FinishedPassStage):
         if not (sums and context.evaluate):
             return
         sent = self.model_sent(round)
-        solved = _with_head(context, self.tier, sent, discriminant_head(sums, class_priors(context)))
+        solved = _with_head(context, self.tier, sent, _solved(context, sums))
         if meets_target(context.evaluate(self.tier, solved), context.job, context.card.data):
             keep_solved(context, self.tier, sent, sums)
 
@@ -121,7 +121,7 @@ class SolveHead(FeaturePass, FinishedPassStage):
         elif sums and not sums.counts.all():
             return  # A device that sends no sums may have the other classes.
         if sums:
-            context.state.fitted[f"head/{self.tier.name}"] = discriminant_head(sums, class_priors(context)).ravel()
+            context.state.fitted[f"head/{self.tier.name}"] = _solved(context, sums).ravel()
             known.solved = round.version
             known.trained_accuracy = fit.accuracy(class_priors(context))
 
@@ -165,7 +165,7 @@ def keep_solved(context: RunContext, tier: Tier, model: TierModel, sums: Feature
     """Make the tier's newest model from these weights and a head that is solved from their sums."""
     record = context.record
     known = record.tiers[tier.name]
-    head = discriminant_head(sums, class_priors(context))
+    head = _solved(context, sums)
     had_reached = record.reached
     context.tier_models.keep(tier, _with_head(context, tier, model, head), record.rounds, "solved")
     context.state.fitted[f"head/{tier.name}"] = head.ravel()
@@ -175,6 +175,10 @@ def keep_solved(context: RunContext, tier: Tier, model: TierModel, sums: Feature
     if entry and record.reached and not had_reached:  # What it took to meet the target includes the sums.
         for total in ("seconds", "bytes_up", "bytes_down", "joules", "battery_joules"):
             setattr(entry, total, getattr(record, total))
+
+
+def _solved(context: RunContext, sums: FeatureSums) -> Floats:
+    return discriminant_head(sums, class_priors(context), rare_classes(context))
 
 
 def _may_solve(context: RunContext) -> bool:

@@ -18,7 +18,7 @@ class TrainTable(Table):
     batch: Annotated[Count, Field(le=65536)] = 32
     """Samples in a batch."""
     lr: Positive = 0.05
-    """The learning rate of SGD on the devices."""
+    """The learning rate of SGD on the devices. With none of `lr`, `schedule` and `milestones`, it follows the task."""
     schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
     """How `lr` falls over the rounds: not at all, along a cosine or a line toward zero, or to a tenth at half time."""
     lr_floor: Share = 0.0
