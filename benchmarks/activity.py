@@ -16,6 +16,7 @@ from tierfed import load_job
 from tierfed_broker import Status, read_status
 from tierfed_emulator.emulation import expected_origin
 
+JOB = "activity/job.toml"
 SEEDS = 3
 VARIANTS = {"compressed": [], "uncompressed": ["compress.density=1.0", "compress.bits=32"]}
 
@@ -39,6 +40,7 @@ def figures(status: Status) -> dict[str, float]:
     parts = {
         "Updates": traffic.updates,
         "Norm statistics": traffic.norm,
+        "Census and head sums": traffic.sums,
         "Reports": traffic.reports,
         "Weights": traffic.weights,
         "Card and graphs": traffic.graphs,
@@ -57,7 +59,7 @@ def main() -> None:
         parser.error("set TIERFED_DATA to a folder whose har/ holds what examples/activity/prepare.py writes")
     runs = {
         name: [
-            figures(run("activity/job.toml", [*files(data), f"seed={seed}", *settings], out / f"{name}-{seed}"))
+            figures(run(JOB, [*files(data), f"seed={seed}", *settings], out / f"{name}-{seed}", by_default=True))
             for seed in range(SEEDS)
         ]
         for name, settings in VARIANTS.items()

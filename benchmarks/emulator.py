@@ -15,7 +15,7 @@ from torch import nn
 
 import tierfed
 from datasets import DATA
-from runs import ROOT, UPLOADS_ONLY, files, heading, options, row
+from runs import RATES, ROOT, TRAINED_ONLY, UPLOADS_ONLY, files, heading, options, row
 from tierfed_broker import Status
 from tierfed_emulator import emulate
 from tierfed_export import export
@@ -71,7 +71,14 @@ def _load(model: nn.Module, weights: list[torch.Tensor]) -> list[nn.Parameter]:
 
 def speed(out: Path) -> None:
     torch.set_num_threads(1)
-    settings = [*files(DATA / "har"), *UPLOADS_ONLY, "slicing.finish=0", "round.evaluate_every=60"]
+    settings = [
+        *files(DATA / "har"),
+        *UPLOADS_ONLY,
+        *TRAINED_ONLY,
+        *RATES["activity/job.toml"],
+        "slicing.finish=0",
+        "round.evaluate_every=60",
+    ]
     heading(
         "Seed", "Export, CPU s", "Emulator, CPU s", "Torch loop, CPU s", "Times as fast", "With export", "Accuracy, %"
     )

@@ -16,6 +16,17 @@ from tierfed_emulator.runs.origin import read_origin
 ROOT = Path(__file__).parents[1]
 UPLOADS_ONLY = ("compress={density=0.02,bits=4,download_bits=32,min_values=1,adapt=false}",)
 """For benchmarks of other things than compression, so that its defaults do not move them."""
+TRAINED_ONLY = ("train.refit=false", "train.gradient_rounds=false")
+"""Likewise, these keep to local steps and the trained head."""
+RATES = {
+    "activity/job.toml": ("train.lr=0.4", "train.schedule=cosine"),
+    "bearings/job.toml": ("train.lr=0.3", "train.schedule=cosine"),
+    "bearings/split.toml": ("train.lr=0.05", "train.schedule=cosine"),
+    "cifar10/job.toml": ("train.lr=0.1",),
+    "mnist/job.toml": ("train.lr=0.01", "train.schedule=step"),
+    "text/small.toml": ("train.lr=0.1", "train.schedule=cosine"),
+}
+"""And these fix each example's learning rate: as its paper has it, or as it was chosen on validation data."""
 
 
 def options(purpose: str, name: str) -> argparse.ArgumentParser:
@@ -28,7 +39,10 @@ def files(folder: Path, suffix: str = "npz") -> list[str]:
     return [f"data.{part}='{folder.resolve() / part}.{suffix}'" for part in ("train", "test")]
 
 
-def run(job: str, settings: list[str], out: Path, may_fail: bool = False) -> Status:
+def run(job: str, settings: list[str], out: Path, may_fail: bool = False, by_default: bool = False) -> Status:
+    """Run an example. Unless that is `by_default`, it has the rate in `RATES` and keeps its trained head."""
+    if not by_default:
+        settings = [*RATES.get(job, ()), *TRAINED_ONLY, *settings]
     ends = ("done", "failed") if may_fail else ("done",)
     loaded = tierfed.load_job(ROOT / "examples" / job, settings)
     bundles: Exports = {}

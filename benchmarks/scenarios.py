@@ -13,7 +13,7 @@ from msgspec import json
 
 import tierfed
 from datasets import DATA
-from runs import ROOT, UPLOADS_ONLY
+from runs import ROOT, TRAINED_ONLY, UPLOADS_ONLY
 from tierfed import boards
 from tierfed.data import infer_schema
 from tierfed.util.atomic_write import write_atomically
@@ -34,7 +34,14 @@ SUNSHINE = [
 """Greensboro's measured year, on the morning of 21 June."""
 UNSEEN = ((2, 3), (4, 5), (1, 6))
 """For each validation fold of the activity data, the places among each seven whose people are held out."""
-COMMON = ["train.schedule=constant", "train.norm_samples=64", "slicing.finish=0", "round.quorum=1"]
+COMMON = [
+    "train.lr=0.4",
+    "train.schedule=constant",
+    "train.norm_samples=64",
+    "slicing.finish=0",
+    "round.quorum=1",
+    *TRAINED_ONLY,
+]
 SPEECH = (
     "model={build='tierfed_export.zoo:keywords',input=[1,4000],classes=10}",
     "data.split=dirichlet:0.5",

@@ -26,15 +26,15 @@ THREE = fleet("board='pi4',count=3")
 METHOD_KEYS = r"job\.(privacy|personal|is_personal|groups|group_of|split|sites)\b|server\.mode|record\.parent"
 
 
-class CountReader(UploadReader):
+class TotalReader(UploadReader):
     def sizes(self, task):
-        return {"count": 4}
+        return {"total": 4}
 
     def read(self, task, sections):
-        if len(sections.get("count", b"")) != 4:
-            raise ProtocolError("the upload has no count")
+        if len(sections.get("total", b"")) != 4:
+            raise ProtocolError("the upload has no total")
         decoded = super().read(task, sections)
-        decoded.extras["count"] = int.from_bytes(sections["count"], "little")
+        decoded.extras["total"] = int.from_bytes(sections["total"], "little")
         return decoded
 
 
@@ -42,18 +42,18 @@ def test_a_new_kind_of_stage_needs_only_its_two_halves_and_a_line_to_register_ea
     totals = {}
 
     @dataclass(frozen=True, eq=False, kw_only=True)
-    class Count(Stage):
-        task_kind = "count"
-        reader = CountReader
+    class Total(Stage):
+        task_kind = "total"
+        reader = TotalReader
 
         def commit(self, round, registry):
-            totals[self.tier.name] = sum(upload.extras["count"] for upload in round.sums.uploads.values())
+            totals[self.tier.name] = sum(upload.extras["total"] for upload in round.sums.uploads.values())
 
-    def count(context, procedure):
-        return Outcome({"count": struct.pack("<I", len(context.rows))})
+    def total(context, procedure):
+        return Outcome({"total": struct.pack("<I", len(context.rows))})
 
-    monkeypatch.setattr(plan, "CLOSING_STAGES", [*plan.CLOSING_STAGES, Count])
-    monkeypatch.setitem(TASK_KINDS, "count", TaskKind(run=count))
+    monkeypatch.setattr(plan, "CLOSING_STAGES", [*plan.CLOSING_STAGES, Total])
+    monkeypatch.setitem(TASK_KINDS, "total", TaskKind(run=total))
     status = Rig(toy, tmp_path, THREE).finish()
     assert (status.phase, status.refused) == ("done", 0)
     assert totals == {"large": len(toy.train), "small": len(toy.train)}

@@ -5,6 +5,7 @@ import logging
 from tierfed.scoring.figures import figures
 from tierfed_broker.cli.status_table import held_back_lines, plain_console
 from tierfed_broker.status import Status
+from tierfed_broker.status.tiers import missing_class_lines
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class ProgressLines:
         promoted = [name for name, candidacy in status.versions[-1].tiers.items() if not candidacy.held_back]
         if promoted and status.forever:
             self._print(f"Promoted {', '.join(promoted)}")
-        for line in held_back_lines(status):
+        for line in held_back_lines(status) + missing_class_lines(status.tiers):
             self._print(line)
 
     def _print(self, line: str, **facts: object) -> None:

@@ -16,6 +16,7 @@ from tierfed_broker.models.best_tier import PromotedScores
 from tierfed_broker.state.privacy_ledger_file import how_to_recover
 from tierfed_broker.status import DeviceStatus, Forecast, Status, TierStatus
 from tierfed_broker.status.devices import consequence
+from tierfed_broker.status.tiers import missing_class_lines
 
 MOST_DEVICES = 200
 MOST_CHANGES = 10
@@ -38,6 +39,7 @@ def print_status(status: Status, folder: Path) -> None:
         *_privacy_lines(status, folder),
         *describe(status.settings.changes[-MOST_CHANGES:], status.settings.in_force),
         *_scoring_lines(status),
+        *skew_lines(status),
         *_trouble_lines(status),
         *_version_lines(status),
     ]
@@ -117,6 +119,18 @@ def _scoring_lines(status: Status) -> list[str]:
         return []
     data = "the test data" if status.scored_by == "gateway" else "samples held out on the devices"
     return [f"Scores are on {data}, and models are compared by {status.measure.title}"]
+
+
+def skew_lines(status: Status) -> list[str]:
+    """Say what the fleet's classes have meant for its rounds and its tiers."""
+    lines = []
+    if status.gradient_rounds:
+        lines.append(
+            f"The classes are skewed over the devices ({status.skew or 0:.2f}), so each round takes one gradient"
+        )
+    if solved := [name for name, tier in status.tiers.items() if tier.head == "solved"]:
+        lines.append(f"The last layer is solved from the devices' sums in {', '.join(solved)}")
+    return lines + missing_class_lines(status.tiers)
 
 
 def _trouble_lines(status: Status) -> list[str]:

@@ -6,6 +6,7 @@ from math import inf
 from statistics import median
 
 from tierfed.job import Job
+from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.state.records import RunRecord
@@ -65,7 +66,7 @@ class Clipping:
             if excess > 1:
                 self.excess[update.device] = excess
                 self._l2_norms[update.device] = bound
-                update = replace(update, change=replace(update.change, values=update.change.values / excess))
+                update = replace(update, change=replace(update.change, values=self._cut(update.change.values, excess)))
             yield update, assignment
 
     def remember(self) -> None:
@@ -76,6 +77,10 @@ class Clipping:
         record.lengths = dict(oldest_first[-MOST_CLIENTS:])
         if len(record.lengths) >= FEWEST_CLIENTS:
             record.longest_usual = max(record.longest_usual, median(record.lengths.values()))
+
+    def _cut(self, values: Floats, excess: float) -> Floats:
+        """Return what is used of an update that is so many times the bound."""
+        return values / excess
 
     def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
         """Return the bound that these L2 norms give, or None if they are too few or would give zero."""
@@ -101,6 +106,10 @@ class GradientClipping(Clipping):
 
     def remember(self) -> None:
         """Keep nothing for the next round."""
+
+    def _cut(self, values: Floats, excess: float) -> Floats:
+        """Drop a bad gradient. Even at the bound it would outweigh the others, which mostly cancel."""
+        return 0 * values if excess >= GROSS else values / excess
 
     def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
         """Go by the second longest. A device with a rare class balances all the others, so a median is too low."""

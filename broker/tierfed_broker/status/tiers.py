@@ -1,10 +1,13 @@
 """What the status says about each tier's models, and the versions that are kept."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from tierfed.scoring import Score
+
+MOST_CLASSES_NAMED = 10
 
 Head = Literal["trained", "solved"]
 
@@ -51,3 +54,14 @@ class Version(Struct, kw_only=True):
     round: int
     seconds: float
     tiers: dict[str, Candidacy]
+
+
+def missing_class_lines(tiers: Mapping[str, TierStatus]) -> list[str]:
+    """Return a sentence for each tier that could not learn some of the fleet's classes."""
+    lines = []
+    for name, tier in tiers.items():
+        if missing := tier.missing_classes:
+            more = f" and {len(missing) - MOST_CLASSES_NAMED} more" if len(missing) > MOST_CLASSES_NAMED else ""
+            classes = f"{'class' if len(missing) == 1 else 'classes'} {', '.join(missing[:MOST_CLASSES_NAMED])}{more}"
+            lines.append(f"{name} has not learnt {classes}: no device with enough such samples could run it")
+    return lines

@@ -52,6 +52,7 @@ def baseline_job(job: Job, tier: str, rounds: int, steps: int | None = None) -> 
     train = {
         "max_work": 1.0,
         "proximal": 0.0,
+        "gradient_rounds": False,
         "masked_loss": False,  # Nobody else will train the outputs for the labels that this device lacks.
     }
     work = {"steps": steps, "epochs": None} if steps else {}

@@ -10,7 +10,7 @@ from tierfed.job import Job
 from tierfed.scoring.figures import class_rows, figures
 from tierfed.util.names import in_number_order
 from tierfed_broker.admin.client import read_status
-from tierfed_broker.cli.status_table import MOST_DEVICES, outscored_lines, suspicions
+from tierfed_broker.cli.status_table import MOST_DEVICES, outscored_lines, skew_lines, suspicions
 from tierfed_broker.status import Status
 from tierfed_emulator.baselines import summary
 from tierfed_emulator.baselines.results import Baselines
@@ -95,9 +95,9 @@ def _tiers(status: Status, job: Job) -> Section:
     text += f" Models are compared by {status.measure.title}."
     if "Baseline" in headings:
         text += " The baseline is the accuracy of always giving the commonest answer."
-    if job.slicing.finish > 0 and len(rows) > 1:
+    if job.slicing.finish > 0 and len(rows) > 1 and not status.gradient_rounds:
         text += " A narrow tier's last point is after its fine-tuning."
-    text += "".join(f" {line}." for line in outscored_lines(status))
+    text += "".join(f" {line}." for line in skew_lines(status) + outscored_lines(status))
     return Section("Tiers", text, charts.scores({name: [(status, name)] for name in status.tiers}, job.target), rows)
 
 

@@ -19,6 +19,7 @@ from tierfed.scoring import Tally
 from tierfed.screening.findings import Severity
 from tierfed.training.norm_statistics import NormStatistics, pool_ranges
 from tierfed.util.arrays import Array, Floats
+from tierfed_broker.rounds.screening.feature_bounds import bounded
 from tierfed_broker.rounds.screening.suspects import Suspects
 
 ROOM = 8.0
@@ -76,17 +77,19 @@ class Pooling:
     def features(self, by_device: Mapping[str, FeatureSums]) -> FeatureSums | None:
         """Pool the sums of the devices' features.
 
-        A device whose features are far larger than the others' counts for less, so that it cannot swamp the
+        A device whose features are far larger than the others' counts for so much less that it cannot swamp the
         covariance. It is not left out, since it may be the only one that has some class.
         """
         sound = {name: by_device[name] for name in self._sound(by_device, last_resort=True)}
         if not sound:
             return None
-        sizes = {name: np.array([sums.magnitude]) for name, sums in sound.items()}
         factors = self._shares({name: sums.samples for name, sums in sound.items()})
+        if self.enabled:
+            sound = bounded(sound)
+        sizes = {name: np.array([sums.magnitude]) for name, sums in sound.items()}
         for name, others in self._others(sizes).items():
-            excess = float((sizes[name] / others)[0]) / ROOM
-            if excess > 1:
+            excess = float((sizes[name] / others)[0])
+            if excess > ROOM:
                 factors[name] /= excess**2
         return reduce(add, (sums.scaled(factors[name]) for name, sums in sound.items()))
 

@@ -113,7 +113,9 @@ def choose_rounds(context: RunContext) -> None:
         if 2 * rounds_left >= context.job.rounds and not all_can_sum(record):
             log.warning("A client cannot take gradient rounds, so the fleet turns to local steps")
             end_gradient_rounds(record)
-    elif (record.skew or 0.0) >= SKEWED and census.summable >= SUMMABLE and all_can_sum(record):
+        return
+    would_forget = bool(context.job.model.checkpoint) and not all(census.counts)  # Only its head knows those classes.
+    if (record.skew or 0.0) >= SKEWED and census.summable >= SUMMABLE and all_can_sum(record) and not would_forget:
         log.info("The classes are skewed over the devices, so each round takes one gradient")
         record.gradient_rounds = True
 

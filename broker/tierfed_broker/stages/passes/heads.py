@@ -73,7 +73,7 @@ class TryHead(FeaturePass, FinishedPassStage):
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         context = round.context
         sums = round.sums.features(self.tier.name)
-        if not (sums and context.evaluate):
+        if not (sums and sums.counts.all() and context.evaluate):
             return
         sent = self.model_sent(round)
         solved = _with_head(context, self.tier, sent, _solved(context, sums))
@@ -118,9 +118,7 @@ class SolveHead(FeaturePass, FinishedPassStage):
             return
         if all_can_sum(context.record):
             _note_missing_classes(context, self.tier, fit.counts)
-        elif sums and not sums.counts.all():
-            return  # A device that sends no sums may have the other classes.
-        if sums:
+        if sums and sums.counts.all():  # The trained head may know a class that is not in the sums.
             context.state.fitted[f"head/{self.tier.name}"] = _solved(context, sums).ravel()
             known.solved = round.version
             known.trained_accuracy = fit.accuracy(class_priors(context))

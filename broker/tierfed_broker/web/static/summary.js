@@ -5,7 +5,7 @@ import { bytes, capital, count, duration, joules, number, percent } from "./form
 import { button, meter, stack } from "./parts.js";
 
 export function notices(view, showQuarantined, showSuspects) {
-  const { phase, note, paused, parent, states, suspects } = view;
+  const { phase, note, paused, parent, states, suspects, missing_classes } = view;
   const notice = (key, kind, ...text) => h(`div.notice.${kind}`, { "data-key": key }, text);
   const pausing = phase === "paused" ? "No tasks are given until you resume." : "The open round runs to its end.";
   return [
@@ -21,6 +21,7 @@ export function notices(view, showQuarantined, showSuspects) {
       notice("suspects", "warn",
         h("p", h("strong", `${count(suspects, "suspect device")}. `), "Data or updates look wrong."),
         button(".small", "Show", showSuspects, { "aria-label": "Show suspect devices" })),
+    missing_classes.length > 0 && notice("classes", "warn", h("p", h("strong", "Classes are missing. "), `${missing_classes.join(". ")}.`)),
   ];
 }
 
