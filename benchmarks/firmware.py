@@ -47,9 +47,10 @@ def main() -> None:
     parser = options(__doc__, "firmware")
     parser.add_argument("--only", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
     given = parser.parse_args()
-    heading("Chip", "Core, bytes of flash", "Whole image")
+    heading("Chip", "Core, bytes of flash", "With `TF_PASSES=0`", "Whole image")
     for chip in TARGETS:
-        row(chip, f"{core_size(chip):,}", f"{flash_size(building.image(chip)):,}")
+        sizes = (core_size(chip), core_size(chip, passes=False), flash_size(building.image(chip)))
+        row(chip, *(f"{size:,}" for size in sizes))
     heading(
         *("Tier", "Parameters", "Model in flash", f"Lean arena, batch {SMALLEST_BATCH}", "Of which not activations"),
         *(f"Batch {USEFUL_BATCH}", "Predict", "Train, lean", "With room", "For each multiply-add"),

@@ -7,11 +7,15 @@ from pathlib import Path
 from tierfed_flash import building
 
 
-def core_size(chip: str) -> int:
-    """Count the bytes of flash for every function in tierfed.h, with all that they take from libc, libm and libgcc."""
+def core_size(chip: str, passes: bool = True) -> int:
+    """Count the bytes of flash for every function in tierfed.h, with all that they take from libc, libm and libgcc.
+
+    Without `passes`, the core has no `count`, `sum` or `gradient` task.
+    """
     functions = re.findall(r"\b(tf_\w+)\(", (building.CORE / "tierfed.h").read_text())
     kept = [f"-Wl,--entry={functions[0]}", *(f"-Wl,--undefined={name}" for name in functions)]
-    return flash_size(building.for_chip(chip, sorted(building.CORE.glob("*.[ch]")), [*kept, "-DTF_SPLIT=1"]))
+    switches = ["-DTF_SPLIT=1", "-DTF_PASSES=1" if passes else "-DTF_PASSES=0"]
+    return flash_size(building.for_chip(chip, sorted(building.CORE.glob("*.[ch]")), [*kept, *switches]))
 
 
 def flash_size(elf: Path) -> int:

@@ -103,6 +103,8 @@ class Table(Record, frozen=True, kw_only=True):
     each: int
     slack: int
     """The bytes by which a download or an upload may outgrow the weights."""
+    forward: int = 0
+    """The whole work area for one sample that only runs forward, or 0 in a bundle that does not say."""
 
 
 class Tier(Record, frozen=True, kw_only=True):
@@ -166,15 +168,18 @@ class Tier(Record, frozen=True, kw_only=True):
         work = table.fixed + max(batch * table.each, table.slack + table.each)
         return table.blob.size + 4 * (2 + copies) * self.parameters + 8 * self.norm_channels + work
 
-    def pass_arena(self, vectors: int, sums: int) -> int:
+    def pass_arena(self, vectors: int, sums: int, backward: bool = False) -> int:
         """Return the bytes that the C client needs to take samples one at a time, with the fleet's statistics.
 
         It holds so many `vectors` of the weights' length, and `sums` further floats.
+        Going `backward` takes one more vector, and every stage's activations at once.
         """
         table = self.table
         assert table
-        work = table.fixed + table.slack + table.each
-        return table.blob.size + 4 * (vectors * self.parameters + 4 * self.norm_channels + sums) + work
+        work = table.forward or table.fixed + table.each
+        if backward:
+            work = 4 * self.parameters + table.fixed + table.each
+        return table.blob.size + 4 * (vectors * self.parameters + 2 * self.norm_channels + sums) + table.slack + work
 
 
 class Model(Record, frozen=True, kw_only=True):

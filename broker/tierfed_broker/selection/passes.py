@@ -4,12 +4,14 @@ from math import ceil
 
 from tierfed.card import Model, Tier
 from tierfed.compression.codec import FLOAT_BITS, Coding
+from tierfed.heads import arena
 from tierfed.heads.features import FeatureSums
 from tierfed.heads.fit import COLUMNS
 from tierfed.heads.layout import HeadLayout
 from tierfed.heads.sampling import most_rows
 from tierfed.job import Job
 from tierfed.protocol.messages import Report
+from tierfed.submodels.layer_table import MOST_CLASSES
 from tierfed.workload import MESSAGE_BYTES, PassCost, Plan, coding_for
 from tierfed_broker.selection.candidate import Pass
 
@@ -50,8 +52,9 @@ def pass_plan(work: Pass, tier: Tier, model: Model, report: Report, job: Job) ->
 
 def _largest_batch(work: Pass, tier: Tier, model: Model, report: Report, job: Job) -> int:
     """Return the batch to use, or 0 if not even one sample fits. No result depends on it."""
-    if report.runs_tables and not tier.table:
-        return 0
+    if report.runs_tables:
+        fits = tier.table and (report.memory is None or _arena(work, tier, model) <= report.memory)
+        return 1 if fits else 0
     if report.memory is None:
         return job.train.batch
     sums = 0
@@ -60,12 +63,20 @@ def _largest_batch(work: Pass, tier: Tier, model: Model, report: Report, job: Jo
         sums = 2 * layout.classes
         if work.by_class:
             sums += FeatureSums.vector_length(layout) + layout.folded + COLUMNS * layout.classes
-    if report.runs_tables:
-        return 1 if tier.pass_arena(2 if work.gradient else 1, sums) <= report.memory else 0
     fixed = tier.ram(0) if work.gradient else FORWARD_BYTES_PER_PARAMETER * tier.parameters
     # A forward pass lets go of each activation once the next is made.
     each = tier.activation_bytes if work.gradient else tier.activation_bytes // 2
     return min(job.train.batch, max(0, report.memory - fixed - 4 * sums) // max(1, each))
+
+
+def _arena(work: Pass, tier: Tier, model: Model) -> int:
+    """Return the bytes that the C client needs. Both tasks of a gradient round must fit."""
+    if work.by_class:
+        layout = HeadLayout.of(model, tier)
+        return max(arena.features_arena(tier, layout), arena.gradient_arena(tier, layout) if work.gradient else 0)
+    if work.samples:
+        return arena.moments_arena(tier)
+    return arena.count_arena(tier, HeadLayout.of(model, tier).classes if model.head else MOST_CLASSES)
 
 
 def _head_bytes(layout: HeadLayout, report: Report, job: Job) -> int:

@@ -1,15 +1,18 @@
 /* Where a task's arrays lie in the arena:
  *
- *     table | residual | held weights | norm statistics | momentum | gradient | counts | weights | work ... | a model
+ *     table | residual | held weights | norm statistics | momentum | gradient | sums | weights | work ... | a model
  *
  * During training the error-feedback residual's place holds the start weights minus the residual, so the update is one
  * subtraction. Downloads end a little past the weights and are decoded in place, and the upload is written over the
- * weights. The counts by class are sent from where they lie, as the upload's first section.
+ * weights. The sums, such as the counts by class, are sent from where they lie, as the upload's first sections.
+ *
+ * A `count` or `sum` task does without the residual's place if room is short, and a `count` task has no weights.
  */
 #include "tf_arena.h"
 
 #include "tf_pass.h"
 #include "tf_score.h"
+#include "tf_sums.h"
 
 #define MOST_COUNTED_CLASSES 100
 #define MOST_BIN_BITS 5
@@ -80,6 +83,19 @@ static bool counts_by_class(const tf_client *client) {
     return client->task.classes && client->training.kind == TF_INFER && has_classes;
 }
 
+/* Says whether a task that has no use for the residual's place should keep it, and takes it out of `spare` if so.
+ * An empty one is kept only if there is room to hold the weights as well.
+ */
+static bool spares_residual(tf_training *training, size_t *spare) {
+    uint32_t parameters = training->pass.shape.table->parameters;
+    if (*spare < (training->has_residual ? parameters : 2 * parameters)) {
+        training->has_residual = false;
+        return false;
+    }
+    *spare -= parameters;
+    return true;
+}
+
 const char *tf_arena_lay_out(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
@@ -87,29 +103,39 @@ const char *tf_arena_lay_out(tf_client *client) {
     const tf_shape *shape = &pass->shape;
     uint32_t parameters = shape->table->parameters;
     bool trains = training->kind == TF_TRAIN;
+    bool adds_up = tf_adds_up(training->kind);
+    bool is_forward_only = adds_up && !tf_is_gradient(training->kind);
+    if (TF_PASSES) tf_table_resize(&pass->shape, is_forward_only);
     bool has_momentum = trains && task->momentum > 0;
     bool has_proximal = trains && task->proximal > 0;
     training->samples = client->config->samples.count(client->config->samples.context);
     /* Scores do not depend on the batch, so a batch of one leaves the most room for the counts. */
     bool counts = counts_by_class(client);
-    pass->capacity = counts ? 1 : tf_max(1, tf_min(task->batch, training->samples));
+    pass->capacity = counts || adds_up ? 1 : tf_max(1, tf_min(task->batch, training->samples));
 
     /* First comes what the task cannot do without. The work area must hold a prediction beside a blob, too. */
     uint32_t least_work = slack(shape) + shape->fixed + shape->each;
     uint64_t work = shape->fixed + (uint64_t)pass->capacity * shape->each;
     if (work < least_work) work = least_work;
-    uint32_t vectors = 2; /* These are the weights and the residual. */
+    uint32_t weight_floats = tf_is_count(training->kind) ? 0 : parameters;
+    uint32_t sum_floats = adds_up ? tf_sums_floats(client) : 0;
+    uint32_t vectors = is_forward_only ? 0 : 1; /* The first one beside the weights is the residual. */
     if (has_momentum) vectors++;
     if (has_proximal) vectors++;
-    uint64_t need = shape->bytes / 4 + vectors * parameters + 2 * shape->norm_channels + work;
+    uint64_t need = shape->bytes / 4 + vectors * parameters + 2 * shape->norm_channels + sum_floats + weight_floats;
+    need += work;
     if (need > client->config->arena_size / 4 || need > UINT32_MAX / 4) return "the task does not fit its arena";
     if (need > client->arena.limit / 4) tf_arena_evict_model(client);
 
-    /* What is spare goes to the counts by class, then to a copy of the weights, and then to the gradient. */
+    /* What is spare goes to the counts by class or the residual, then to a copy of the weights, and then to the
+     * gradient.
+     */
     size_t spare = client->arena.limit / 4 - (size_t)need;
     training->bin_bits = 0;
     uint32_t class_floats = counts ? fit_class_counts(training, spare) : 0;
     spare -= class_floats;
+    bool keeps_residual = !is_forward_only || spares_residual(training, &spare);
+    if (tf_is_gradient(training->kind)) training->has_residual = false;
     bool holds_weights = has_proximal;
     if (!holds_weights && tf_given(&task->check) && spare >= parameters) {
         holds_weights = true;
@@ -119,11 +145,15 @@ const char *tf_arena_lay_out(tf_client *client) {
 
     float *start = client->config->arena;
     training->residual = start + shape->bytes / 4;
-    float *next = training->residual + parameters;
+    float *next = training->residual + (keeps_residual ? parameters : 0);
+    /* Weights that a `sum` task has held in the residual's place serve a `gradient` task until its work begins. */
+    bool borrows_weights = tf_is_gradient(training->kind) && training->held == training->residual;
     if (holds_weights) {
+        if (TF_PASSES && training->held && training->held != next)
+            memcpy(next, training->held, sizeof *next * parameters);
         training->held = next;
         next += parameters;
-    } else {
+    } else if (!borrows_weights) {
         training->held = NULL;
         memset(&training->held_check, 0, sizeof training->held_check);
     }
@@ -147,9 +177,10 @@ const char *tf_arena_lay_out(tf_client *client) {
         next += parameters;
     }
     memset(next, 0, sizeof *next * class_floats);
-    next += class_floats;
-    pass->weights = pass->sgd.weights = next;
-    pass->work = next + parameters;
+    if (TF_PASSES) training->sums = (tf_sums){.room = next};
+    next += class_floats + sum_floats;
+    pass->weights = pass->sgd.weights = training->weights = next;
+    pass->work = next + weight_floats;
     training->blob_end = 4 * ((size_t)(pass->work - start) + slack(shape));
     training->end = 4 * ((size_t)(pass->work - start) + (size_t)work);
     return NULL;

@@ -22,11 +22,17 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
     X(holdout, holdout, REAL) X(lr, lr, REAL) X(momentum, momentum, REAL) X(decay, decay, REAL) X(clip, clip, REAL)    \
     X(proximal, proximal, REAL) X(feedback, feedback, REAL) X(density, density, PRECISE) X(alone, alone, SWITCH)       \
     X(mask_loss, mask_loss, SWITCH) X(mask_rows, mask_rows, SWITCH) X(limit, limit, REAL)                              \
-    X(survey, survey, SWITCH) X(classes, classes, SWITCH) X(quiet, quiet, SWITCH) SPLIT_FIELDS(X)
+    X(survey, survey, SWITCH) X(classes, classes, SWITCH) X(quiet, quiet, SWITCH) SPLIT_FIELDS(X) PASS_FIELDS(X)
 #if TF_SPLIT
 #define SPLIT_FIELDS(X) X(cut_bits, cut_bits, WHOLE) X(step, count, WHOLE)
 #else
 #define SPLIT_FIELDS(X)
+#endif
+#if TF_PASSES
+#define PASS_FIELDS(X)                                                                                                 \
+    X(head, head, DIGEST) X(moments, moments, SWITCH) X(features, features, SWITCH) X(fit, fit, SWITCH)
+#else
+#define PASS_FIELDS(X)
 #endif
 
 /* A field is the kind, size and offset of place member of tf_message. */

@@ -40,6 +40,21 @@ static void pool_moments(const tf_pass *pass, uint32_t at, float mean, float var
     *variances += share * (variance - *variances) + share * (1 - share) * gap * gap;
 }
 
+/* Adds one plane, which is a `sum` task's whole batch, to the statistics that the task measures. */
+static void pool_plane(const tf_pass *pass, uint32_t at, const float *z) {
+    uint32_t plane = pass->view.plane;
+    float mean = tf_sum(z, plane) / (float)plane;
+    float squares = 0;
+    for (uint32_t i = 0; i < plane; i++) squares += (z[i] - mean) * (z[i] - mean);
+    pool_moments(pass, at, mean, squares / (float)plane);
+}
+
+/* Says whether the stage's statistics are stored ones, so that no gradient flows through them. */
+static bool has_constant_statistics(const tf_pass *pass) {
+    uint8_t norm = pass->view.stage->norm;
+    return norm == TF_FROZEN_BATCH_NORM || (norm == TF_BATCH_NORM && tf_is_gradient(pass->mode));
+}
+
 /* Standardizes one set's planes of `z` in place, and keeps the inverse of their standard deviation. */
 static void normalize(const tf_pass *pass, uint32_t set, members all) {
     const tf_view *view = &pass->view;
@@ -50,12 +65,13 @@ static void normalize(const tf_pass *pass, uint32_t set, members all) {
     float variance = 0;
     float size = (float)(all.count * plane);
     /* A mean that is known beforehand has its variance `apart` floats further on. */
-    const float *known = batched && pass->mode == TF_INFER ? pass->known + at : NULL;
+    const float *known = batched && pass->mode >= TF_INFER ? pass->known + at : NULL;
     uint32_t apart = pass->shape.norm_channels;
     if (view->stage->norm == TF_FROZEN_BATCH_NORM) {
         known = pass->weights + tf_statistics(view->stage) + set;
         apart = view->stage->mid.channels;
     }
+    if (TF_PASSES && batched && pass->mode == TF_SUM && pass->moments) pool_plane(pass, at, tf_z(view, 0, set));
     if (known) mean = *known;
     else EACH(member, all) mean += tf_sum(tf_z(view, member.row, member.channel), plane) / size;
     EACH(member, all) {
@@ -66,7 +82,7 @@ static void normalize(const tf_pass *pass, uint32_t set, members all) {
     if (known) variance = known[apart];
     if (batched && pass->mode == TF_MEASURE) pool_moments(pass, at, mean, variance);
     float inverse = 1 / sqrtf(variance + view->stage->eps);
-    view->inverses[set] = inverse;
+    if (!tf_is_forward_only(&pass->shape)) view->inverses[set] = inverse;
     EACH(member, all) {
         float *z = tf_z(view, member.row, member.channel);
         for (uint32_t i = 0; i < plane; i++) z[i] *= inverse;
@@ -99,8 +115,7 @@ uint32_t tf_set_back(const tf_pass *pass, uint32_t set) {
         float share = tf_entry(pass, TF_GAIN, member.channel) / size;
         view->sums[member.channel] += sum;
         view->sums[stage->mid.channels + member.channel] += dot;
-        /* Stored statistics do not depend on the batch, so no gradient flows through them. */
-        if (stage->norm == TF_FROZEN_BATCH_NORM) continue;
+        if (has_constant_statistics(pass)) continue;
         mean += share * sum;
         along += share * dot;
     }

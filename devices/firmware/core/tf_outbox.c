@@ -50,6 +50,7 @@ static void send_report(tf_client *client) {
     tf_writer out = begin(client, "report");
     tf_write_text(&out, "run", client->run);
     tf_write_text(&out, "can", TF_SPLIT ? ABILITIES ",split" : ABILITIES);
+    tf_write_whole(&out, "protocol", TF_PASSES ? 3 : 2);
     size_t memory = config->arena_size > UINT32_MAX / 2 ? UINT32_MAX / 2 : config->arena_size;
     tf_write_whole(&out, "memory", (uint32_t)memory);
     client->told_samples = count_samples(config);
@@ -110,7 +111,7 @@ static void send_result(tf_client *client) {
     tf_write_digest(&out, "upload", &training->upload);
     tf_write_whole(&out, "size", training->upload_size);
     tf_write_whole(&out, "samples", tf_min(training->rows, MOST_SAMPLES));
-    if (training->kind == TF_TRAIN) tf_write_whole(&out, "steps", training->steps);
+    if (tf_goes_back(training->kind)) tf_write_whole(&out, "steps", training->steps);
     if (training->steps && !client->task.quiet) tf_write_real(&out, "loss", training->losses / (float)training->steps);
     tf_write_text(&out, "stopped", training->stopped);
     send(client, &out);

@@ -1,6 +1,18 @@
 /* The order of a pass's phases and stages, and the losses. */
 #include "tf_pass.h"
 
+/* Places one stage's arrays in a pass that only runs forward. They take the two ends of the span in turn, and a stage
+ * with no pool activates in place.
+ */
+static void alternate(const tf_pass *pass, tf_view *view) {
+    const tf_stage *stage = view->stage;
+    float *start = tf_input(pass, 0);
+    float *end = start + pass->shape.span;
+    if (tf_has(stage, TF_WEIGHT)) view->z = view->in == start ? end - tf_volume(&stage->mid) : start;
+    view->out = view->z;
+    if (stage->pooling) view->out = view->z == start ? end - tf_volume(&stage->out) : start;
+}
+
 /* Points the view at one stage's arrays, which follow those of all earlier stages. */
 static void look_at(tf_pass *pass, uint32_t index) {
     tf_view *view = &pass->view;
@@ -13,6 +25,12 @@ static void look_at(tf_pass *pass, uint32_t index) {
         uint32_t channels = stage->mid.channels;
         view->stage = stage;
         view->in = view->z = view->out;
+        view->first_moment = moments;
+        if (stage->norm == TF_BATCH_NORM) moments += channels;
+        if (tf_is_forward_only(&pass->shape)) {
+            alternate(pass, view);
+            continue;
+        }
         if (tf_has(stage, TF_WEIGHT)) {
             view->out = view->z = next;
             next += rows * tf_volume(&stage->mid);
@@ -21,12 +39,10 @@ static void look_at(tf_pass *pass, uint32_t index) {
             view->out = next;
             next += rows * tf_volume(&stage->out);
         }
-        view->first_moment = moments;
         view->sums = next;
         if (stage->norm) next += 2 * channels;
         view->inverses = next;
         if (stage->norm) next += stage->norm == TF_GROUP_NORM ? rows * stage->norm_groups : channels;
-        if (stage->norm == TF_BATCH_NORM) moments += channels;
     }
     view->plane = tf_plane(&view->stage->mid);
     view->pooled = tf_plane(&view->stage->out);
@@ -70,6 +86,12 @@ static float squared_error(const float *out, const float *y, float *back, uint32
     return loss;
 }
 
+/* Returns one sample's squared distance from its one-hot label, and writes its gradient to `back`. */
+static float distance_from_label(const float *out, uint32_t label, float *back, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++) back[i] = 2 * (i == label ? out[i] - 1 : out[i]);
+    return tf_dot(back, back, count) / 4;
+}
+
 static bool is_unmasked(const tf_pass *pass, uint32_t label) { return !pass->mask || tf_bit(pass->mask, label); }
 
 /* Returns one sample's cross-entropy, and writes its share of the batch's gradient to `back`.
@@ -102,6 +124,7 @@ static uint32_t take_loss(tf_pass *pass, uint32_t row) {
     float share = 1 / (float)pass->rows;
     float loss;
     if (pass->shape.table->regression) loss = squared_error(out, y, back, count, share);
+    else if (tf_is_gradient(pass->mode)) loss = distance_from_label(out, (uint32_t)*y, back, count);
     else loss = cross_entropy(out, (uint32_t)*y, back, count, pass);
     pass->loss += share * loss;
     return 16 * count;
@@ -126,7 +149,8 @@ static uint32_t items(const tf_pass *pass) {
 /* Returns the phase that follows the last stage's forward pass. */
 static uint8_t phase_after_forward(const tf_pass *pass) {
     if (tf_is_client_half(&pass->shape)) return TF_CUT;
-    return pass->mode <= TF_POLL ? TF_LOSS : TF_ENDED;
+    if (TF_PASSES && pass->mode == TF_SUM && !pass->moments) return TF_SUMMING;
+    return pass->mode <= TF_POLL || tf_is_gradient(pass->mode) ? TF_LOSS : TF_ENDED;
 }
 
 /* Enters the next phase or stage, once the present one has no items left. */
@@ -143,7 +167,7 @@ static void move_on(tf_pass *pass) {
 #if TF_SPLIT
     case TF_ANSWERED:
 #endif
-    case TF_LOSS: enter(pass, pass->mode == TF_TRAIN ? TF_PLANES_BACK : TF_ENDED, index); break;
+    case TF_LOSS: enter(pass, tf_goes_back(pass->mode) ? TF_PLANES_BACK : TF_ENDED, index); break;
     case TF_PLANES_BACK:
         if (index > first) enter(pass, TF_LINEAR_BACK, index);
         else enter(pass, pass->sgd.clip > 0 ? TF_SIZE : TF_STEP, index);

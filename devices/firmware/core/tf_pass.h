@@ -8,14 +8,23 @@
 
 #include "tf_table.h"
 
-/* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration. All
- * but inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
+/* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration. Those
+ * before inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
  */
-enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER };
+enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER, TF_SUM, TF_GRADIENT, TF_COUNT };
 /* These are its phases: forward, the loss, backward, the gradient's L2 norm, and the step of the weights. */
 enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_SIZE, TF_STEP, TF_ENDED };
 /* In place of the loss, a client half waits at its cut layer. Then it goes on as a loss with no rows would. */
 enum { TF_CUT = TF_ENDED + 1, TF_ANSWERED };
+/* In place of the loss, a `sum` task adds its sample to the sums. tf_sums.c does that phase. */
+enum { TF_SUMMING = TF_ANSWERED + 1 };
+
+/* Says whether a mode is one of those that take one sample at a time, and add up what they find. */
+static inline bool tf_adds_up(uint8_t mode) { return TF_PASSES && mode > TF_INFER; }
+static inline bool tf_is_gradient(uint8_t mode) { return TF_PASSES && mode == TF_GRADIENT; }
+static inline bool tf_is_count(uint8_t mode) { return TF_PASSES && mode == TF_COUNT; }
+/* Says whether a mode has a backward pass, and so gives an update. */
+static inline bool tf_goes_back(uint8_t mode) { return mode == TF_TRAIN || tf_is_gradient(mode); }
 
 /* Says whether the table is the device's half of a split model. */
 static inline bool tf_is_client_half(const tf_shape *shape) { return TF_SPLIT && shape->note; }

@@ -11,6 +11,11 @@
 #define TF_SPLIT 1
 #endif
 
+/* Define this as 0 to leave out the `count`, `sum` and `gradient` tasks. The client then reports protocol 2. */
+#ifndef TF_PASSES
+#define TF_PASSES 1
+#endif
+
 /* A stream carries bytes to and from an MQTT broker. No callback should wait. */
 typedef struct {
     void *context;

@@ -5,7 +5,7 @@
 
 uint8_t *tf_class_counts(const tf_training *training) {
     const tf_pass *pass = &training->pass;
-    return (uint8_t *)pass->sgd.weights - tf_class_bytes(pass->shape.table->outputs, training->bin_bits);
+    return (uint8_t *)training->weights - tf_class_bytes(pass->shape.table->outputs, training->bin_bits);
 }
 
 uint32_t tf_likeliest(const tf_pass *pass, uint32_t row) {

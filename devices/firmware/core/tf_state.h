@@ -82,6 +82,8 @@ typedef struct {
     bool alone;
     bool mask_loss, mask_rows;
     bool survey, classes, quiet;
+    bool moments, features, fit;
+    tf_digest head;
 } tf_message;
 
 /* A blob that is being pulled from the gateway. */
@@ -118,6 +120,8 @@ typedef struct {
     uint32_t first;
     /* This is 1 if the very first stage is run on each sample as it is read, and otherwise 0. */
     uint32_t eager_stages;
+    /* A pass that only runs forward keeps two arrays at a time, in this part of `each`. In any other it is zero. */
+    uint32_t span;
 } tf_shape;
 
 /* A view says where one stage's arrays lie in the work area. */
@@ -201,6 +205,16 @@ typedef struct {
     } in_turn;
 } tf_survey;
 
+/* Where the arrays of a `count`, `sum` or `gradient` task lie. */
+typedef struct {
+    /* This holds all the others, and ends where the weights begin. */
+    float *room;
+    /* For each class, the samples that are trained on, and the places that it has left. NULL if no class counts. */
+    float *counts, *quotas;
+    /* The classes' rows of features, which the scatter follows, and their rows of the fit. */
+    float *rows, *fit;
+} tf_sums;
+
 /* The state of a task's passes over the samples, and what is kept of it for the next task. */
 typedef struct {
     /* The task's kind is one of tf_pass.h's modes. */
@@ -216,6 +230,8 @@ typedef struct {
     tf_pass pass;
     /* The residual of error feedback is what compression has left out of earlier updates. */
     float *residual;
+    /* The task runs with these weights. */
+    float *weights;
     /* These are the weights as they were sent, or NULL if there is no room to keep them. */
     float *held;
     /* These offsets in the arena end what lasts from task to task, any blob, and all that a batch uses. */
@@ -241,6 +257,7 @@ typedef struct {
     const char *stopped, *failure;
     /* This has a bit for each class that the device trains on. */
     uint8_t labels[TF_MOST_CLASSES / 8];
+    tf_sums sums;
     tf_survey survey;
 } tf_training;
 
@@ -290,6 +307,8 @@ typedef struct {
     uint8_t activity, owes;
     /* Whether the task's batch-norm statistics have come, and whether a patch to the held weights has failed. */
     bool has_norm, patch_failed;
+    /* Whether the weights are in place, and a solved head is on its way. */
+    bool awaits_head;
     /* Whether the job has ended. */
     bool done;
     /* `reason` goes with the next decline. A `problem` bars the device from the whole job, and is in each report. */

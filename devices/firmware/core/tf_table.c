@@ -103,3 +103,19 @@ bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
     shape->table = table;
     return true;
 }
+
+#if TF_PASSES
+void tf_table_resize(tf_shape *shape, bool is_forward_only) {
+    tf_table_open(shape, shape->table, shape->bytes);
+    if (!is_forward_only) return;
+    for (uint32_t i = 0; i < shape->table->stages; i++) {
+        const tf_stage *stage = tf_stages(shape->table) + i;
+        uint32_t beside = tf_has(stage, TF_WEIGHT) ? tf_volume(&stage->in) : 0;
+        if (stage->pooling) beside = tf_max(beside, tf_volume(&stage->out));
+        shape->span = tf_max(shape->span, tf_volume(&stage->mid) + beside);
+    }
+    shape->carried = 0;
+    shape->fixed = shape->scratch;
+    shape->each = shape->targets + shape->span;
+}
+#endif

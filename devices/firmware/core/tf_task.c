@@ -1,19 +1,30 @@
-/* A task, from its arrival to its verdict. Its layer table, batch-norm statistics and weights are fetched in turn. */
+/* A task, from its arrival to its verdict.
+ *
+ * Its layer table, batch-norm statistics, weights and solved head are fetched in turn.
+ */
 #include "tf_task.h"
 
 #include "tf_activity.h"
 #include "tf_arena.h"
 #include "tf_codec.h"
+#include "tf_head.h"
 #include "tf_meter.h"
 #include "tf_outbox.h"
 #include "tf_pass.h"
 #include "tf_reasons.h"
 #include "tf_split.h"
+#include "tf_sums.h"
 #include "tf_training.h"
 #include "tf_transfer.h"
 
 /* These are in the order of tf_pass.h's modes. */
-static const char *const KINDS[] = {"train", "poll", "measure", "evaluate"};
+static const char *const KINDS[] = {
+    "train", "poll", "measure", "evaluate",
+#if TF_PASSES
+    "sum", "gradient", "count",
+#endif
+};
+#define KIND_COUNT (sizeof KINDS / sizeof *KINDS)
 static const char *const IMPOSSIBLE = "the task's settings are impossible";
 
 void tf_task_give_up(tf_client *client, const char *reason) {
@@ -37,7 +48,7 @@ void tf_task_settle(tf_client *client, bool used) {
 /* Starts to download a blob to the end of the weights' room, from where it can be decoded in place. */
 static const char *fetch(tf_client *client, const tf_digest *blob, uint32_t size) {
     uint8_t *end = (uint8_t *)client->config->arena + client->training.blob_end;
-    if (!size || size > (size_t)(end - (uint8_t *)client->training.pass.sgd.weights))
+    if (!size || size > (size_t)(end - (uint8_t *)client->training.weights))
         return "a blob does not fit its arena";
     tf_download_begin(client, &client->supply, blob, size, end - size);
     return NULL;
@@ -60,12 +71,44 @@ static size_t weight_bytes(const tf_training *training) {
     return sizeof(float) * training->pass.shape.table->parameters;
 }
 
+static bool lacks_norm(const tf_client *client) {
+    return client->training.kind >= TF_INFER && client->training.pass.shape.norm_channels && !client->has_norm;
+}
+
+/* Starts work once the weights are in place, unless there is a solved head to fetch first. */
+static const char *start_with_weights(tf_client *client) {
+    const tf_training *training = &client->training;
+    if (tf_adds_up(training->kind) && tf_given(&client->task.head)) {
+        uint32_t size = TF_DENSE_HEADER + 4 * tf_head_floats(training->pass.shape.table);
+        client->awaits_head = true;
+        tf_download_begin(client, &client->supply, &client->task.head, size, (uint8_t *)training->sums.room);
+    } else {
+        tf_training_begin(client);
+    }
+    return NULL;
+}
+
+/* Puts the downloaded head into the task's weights, and starts work. Any held weights keep their own head. */
+static const char *start_with_head(tf_client *client) {
+    const tf_training *training = &client->training;
+    const tf_table *table = training->pass.shape.table;
+    if (!tf_decode(client->supply.into, client->supply.size, training->sums.room, tf_head_floats(table), false))
+        return "it cannot read the head";
+    tf_put_head(table, training->sums.room, training->weights);
+    tf_training_begin(client);
+    return NULL;
+}
+
 /* Fetches the next thing that the task lacks, or starts work. */
 static const char *proceed(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     uint32_t channels = training->pass.shape.norm_channels;
-    if (training->kind == TF_INFER && channels && !client->has_norm) {
+    if (tf_is_count(training->kind)) {
+        tf_training_begin(client);
+        return NULL;
+    }
+    if (lacks_norm(client)) {
         if (!tf_given(&task->norm)) return "it got no statistics";
         return fetch(client, &task->norm, TF_DENSE_HEADER + 8 * channels);
     }
@@ -74,9 +117,8 @@ static const char *proceed(tf_client *client) {
         bool patches = tf_given(&task->patch) && !client->patch_failed;
         return patches ? fetch(client, &task->patch, task->patch_size) : fetch(client, &task->weights, task->size);
     }
-    memcpy(training->pass.sgd.weights, training->held, weight_bytes(training));
-    tf_training_begin(client);
-    return NULL;
+    memcpy(training->weights, training->held, weight_bytes(training));
+    return start_with_weights(client);
 }
 
 /* Checks the task against its layer table, lays out the arena, and goes on to the other blobs. */
@@ -90,6 +132,7 @@ static const char *start_with_table(tf_client *client) {
     uint32_t bits = client->task.cut_bits;
     bool has_valid_bits = !bits || bits == TF_FLOAT_BITS || (bits >= 2 && bits <= 8);
     if (tf_is_client_half(shape) && !(has_valid_bits && (kind == TF_TRAIN || kind == TF_MEASURE))) return IMPOSSIBLE;
+    if (tf_adds_up(client->training.kind) && !tf_sums_accept(client)) return IMPOSSIBLE;
     const char *failure = tf_arena_lay_out(client);
     return failure ? failure : proceed(client);
 }
@@ -101,13 +144,13 @@ static const char *accept(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     training->kind = 0;
-    while (training->kind <= TF_INFER && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
-    if (training->kind > TF_INFER || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
+    while (training->kind < KIND_COUNT && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
+    if (training->kind == KIND_COUNT || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
         *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
     bool has_valid_bits = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
     if (!has_valid_bits || task->density > TF_WIDE_ONE || !task->batch) return IMPOSSIBLE;
-    client->has_norm = client->patch_failed = false;
+    client->has_norm = client->patch_failed = client->awaits_head = false;
     tf_meter_begin(client);
     const char *failure = tf_meter_check(client);
     if (failure) return failure;
@@ -159,7 +202,7 @@ static bool decoded(tf_client *client, float *out, bool patch) {
     return !tf_given(&client->task.check) || tf_same(&found, &client->task.check);
 }
 
-/* Uses the blob that has come: a reply from the cut layer, the layer table, the statistics, a patch or the weights. */
+/* Uses the blob that has come: a reply from the cut layer, a head, the table, the statistics, a patch or the weights. */
 static const char *unpack(tf_client *client) {
     const tf_message *task = &client->task;
     const tf_download *supply = &client->supply;
@@ -168,12 +211,13 @@ static const char *unpack(tf_client *client) {
     tf_digest found = tf_digest_of(supply->into, supply->size);
     if (!tf_same(&found, &supply->blob)) return "a blob does not match its checksum";
     if (TF_SPLIT && training->in_batch) return tf_split_resume(client);
+    if (TF_PASSES && client->awaits_head) return start_with_head(client);
     if (!tf_given(&training->table)) {
         if (!tf_table_open(&pass->shape, supply->into, supply->size)) return "it cannot read the layer table";
         training->table = found;
         return start_with_table(client);
     }
-    if (training->kind == TF_INFER && pass->shape.norm_channels && !client->has_norm) {
+    if (lacks_norm(client)) {
         client->has_norm = tf_decode(supply->into, supply->size, pass->moments, 2 * pass->shape.norm_channels, false);
         return client->has_norm ? proceed(client) : "it cannot read the statistics";
     }
@@ -184,13 +228,12 @@ static const char *unpack(tf_client *client) {
         if (!client->patch_failed) training->held_check = task->check;
         return proceed(client);
     }
-    if (!decoded(client, pass->sgd.weights, false)) return "it cannot read the weights";
+    if (!decoded(client, training->weights, false)) return "it cannot read the weights";
     if (training->held) {
         memcpy(training->held, pass->weights, weight_bytes(training));
         training->held_check = task->check;
     }
-    tf_training_begin(client);
-    return NULL;
+    return start_with_weights(client);
 }
 
 void tf_task_supplied(tf_client *client) {

@@ -9,9 +9,11 @@
 #include "tf_holdout.h"
 #include "tf_meter.h"
 #include "tf_pass.h"
+#include "tf_quota.h"
 #include "tf_reasons.h"
 #include "tf_score.h"
 #include "tf_split.h"
+#include "tf_sums.h"
 #include "tf_survey.h"
 #include "tf_upload.h"
 
@@ -59,6 +61,9 @@ static uint32_t shuffled(uint32_t place, uint32_t last, uint32_t key) {
     return place;
 }
 
+/* Says whether the task counts its samples by class, and takes a quota of each. */
+static bool goes_by_class(const tf_training *training) { return TF_PASSES && training->sums.counts; }
+
 static void begin_epoch(tf_client *client) {
     tf_training *training = &client->training;
     uint8_t mode = training->pass.mode;
@@ -66,6 +71,7 @@ static void begin_epoch(tf_client *client) {
     training->epoch_has_batch = false;
     if (mode == TF_TRAIN) training->left = training->rows;
     else if (mode == TF_INFER) training->left = training->held_out;
+    else if (goes_by_class(training)) training->left = tf_set_quotas(client);
     else training->left = tf_min(training->rows, client->task.samples);
 }
 
@@ -90,10 +96,10 @@ static void next_part(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
     bool may_have_norms = pass->shape.norm_channels || tf_is_client_half(&pass->shape);
-    bool calibrates = may_have_norms && training->kind != TF_INFER && tf_equal(task->measure, task->tier);
+    bool calibrates = may_have_norms && training->kind < TF_INFER && tf_equal(task->measure, task->tier);
     training->part++;
     if (training->part == CALIBRATION && !calibrates) training->part++;
-    if (training->part == MAIN && training->kind == TF_MEASURE) training->part++;
+    if (training->part == MAIN && (training->kind == TF_MEASURE || tf_is_count(training->kind))) training->part++;
     pass->mode = training->part == CALIBRATION ? TF_MEASURE : training->kind;
     training->epochs = 0;
     if (training->part == CALIBRATION) memset(pass->moments, 0, 8 * pass->shape.norm_channels);
@@ -128,6 +134,7 @@ static void count_sample(tf_client *client, uint32_t index) {
     if (side != TF_TRAINED_ON) return;
     training->rows++;
     if (!pass->shape.table->regression) tf_set_bit(training->labels, (uint32_t)*y);
+    if (goes_by_class(training)) training->sums.counts[(uint32_t)*y]++;
 }
 
 /* Counts the next sample, or ends the census. */
@@ -151,7 +158,7 @@ static void end_batch(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
     const tf_table *table = pass->shape.table;
-    if (pass->mode == TF_MEASURE) {
+    if (pass->mode == TF_MEASURE || (TF_PASSES && pass->mode == TF_SUM)) {
         pass->seen += pass->rows;
     } else if (pass->mode == TF_INFER) {
         tf_score_batch(training);
@@ -160,7 +167,7 @@ static void end_batch(tf_client *client) {
         training->steps++;
     }
     if (!tf_finite(training->losses)) training->part = UPLOAD;
-    float operations_each = pass->mode == TF_TRAIN ? table->train_operations : table->infer_operations;
+    float operations_each = tf_goes_back(pass->mode) ? table->train_operations : table->infer_operations;
     tf_meter_count(client, (float)pass->rows * operations_each);
     if (TF_SPLIT) training->squares = pass->squares;
     training->in_batch = false;
@@ -175,7 +182,7 @@ static void begin_batch(tf_client *client) {
     bool trains = pass->mode == TF_TRAIN;
     bool is_over = trains && task->steps && training->steps >= task->steps;
     /* A last batch of one is left out, because batch norm can learn nothing from it. */
-    bool skips_last = training->left == 1 && training->epoch_has_batch && pass->mode != TF_INFER;
+    bool skips_last = training->left == 1 && training->epoch_has_batch && pass->mode < TF_INFER;
     if (!training->left || skips_last) {
         training->epochs++;
         bool was_last_epoch = task->epochs ? training->epochs >= task->epochs : !task->steps;
@@ -202,7 +209,9 @@ static void load(tf_client *client) {
     uint32_t key = tf_mix(client->task.seed ^ training->part) + training->epochs;
     int wanted = pass->mode == TF_INFER ? TF_HELD_OUT : TF_TRAINED_ON;
     uint32_t index = shuffled(training->cursor, last, tf_mix(key));
-    if (tf_side_of(client, index) == wanted && read_sample(client, index)) {
+    bool takes = tf_side_of(client, index) == wanted && read_sample(client, index);
+    if (takes && goes_by_class(training)) takes = tf_take_from_quota(&training->sums, (uint32_t)*tf_target(pass, 0));
+    if (takes) {
         tf_pass_take(pass);
         training->left--;
     }
@@ -229,6 +238,7 @@ void tf_training_begin(tf_client *client) {
     pass->rows = pass->seen = 0;
     pass->mask = has_classes && task->mask_loss ? training->labels : NULL;
     pass->sgd.rows = has_classes && task->mask_rows ? training->labels : NULL;
+    if (tf_adds_up(training->kind)) tf_sums_begin(client);
     client->activity = TF_AT_WORK;
 }
 
@@ -256,7 +266,8 @@ bool tf_training_work(tf_client *client) {
             break;
         }
         if (training->in_batch && pass->phase != TF_ENDED) {
-            spent += tf_min(tf_pass_step(pass), BUDGET);
+            bool is_summing = TF_PASSES && pass->phase == TF_SUMMING;
+            spent += tf_min(is_summing ? tf_sums_step(client) : tf_pass_step(pass), BUDGET);
             if (has_guesses(training)) tf_note_guesses(training);
             if (pass->phase != TF_ENDED) continue;
             end_batch(client);

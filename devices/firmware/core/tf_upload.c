@@ -2,15 +2,20 @@
 #include "tf_upload.h"
 
 #include "tf_codec.h"
+#include "tf_head.h"
 #include "tf_json.h"
 #include "tf_pass.h"
+#include "tf_quota.h"
 #include "tf_reasons.h"
 #include "tf_score.h"
 #include "tf_sections.h"
+#include "tf_sum_sections.h"
 #include "tf_survey.h"
 
 #define LARGEST_CHANGE 1e6f
 #define TALLY_ROOM 96
+
+static const char NOT_FINITE[] = "the model's outputs are not finite";
 
 /* Writes the batch-norm statistics. Beside compressed weights they go as bfloat16. */
 static uint8_t *put_norm(const tf_client *client, uint8_t *section) {
@@ -48,7 +53,7 @@ static uint8_t *put_tally(const tf_client *client, uint8_t *section) {
     return tf_close_section(section, tf_write_end(&writer));
 }
 
-/* Writes the compressed update, and keeps what that leaves out as the residual for error feedback. */
+/* Writes the compressed update, and after training keeps what that leaves out as the residual for error feedback. */
 static uint8_t *put_update(tf_client *client, uint8_t *section) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
@@ -56,6 +61,7 @@ static uint8_t *put_update(tf_client *client, uint8_t *section) {
     uint8_t *at = tf_open_section(section, "update", "");
     at = tf_encode(training->residual, table->parameters, task->density, task->bits, at);
     section = tf_close_section(section, at);
+    if (tf_is_gradient(training->kind)) return section;
     for (uint32_t i = 0; i < table->parameters; i++) training->residual[i] *= task->feedback;
     training->has_residual = true;
     training->residual_alone = task->alone;
@@ -71,10 +77,20 @@ static uint8_t *put_update(tf_client *client, uint8_t *section) {
     return tf_put_section(section, "labels", training->labels, tf_whole_bytes(table->outputs));
 }
 
+/* Returns why a `count`, `sum` or `gradient` task has no result, or NULL if it has one. */
+static const char *failure_of_sums(const tf_client *client) {
+    const tf_training *training = &client->training;
+    if (!tf_sums_are_finite(client)) return NOT_FINITE;
+    if (!tf_is_gradient(training->kind)) return training->pass.seen ? NULL : training->stopped;
+    if (training->steps >= TF_FEWEST_SUMMED) return NULL;
+    return training->stopped ? training->stopped : "it has no class with 5 samples";
+}
+
 /* Returns why the work has no result, or NULL if it has one. */
-static const char *failure_of(const tf_training *training) {
-    if (!tf_finite(training->losses))
-        return training->kind == TF_TRAIN ? TF_DIVERGED : "the model's outputs are not finite";
+static const char *failure_of(const tf_client *client) {
+    const tf_training *training = &client->training;
+    if (!tf_finite(training->losses)) return training->kind == TF_TRAIN ? TF_DIVERGED : NOT_FINITE;
+    if (tf_adds_up(training->kind)) return failure_of_sums(client);
     if (training->kind == TF_INFER) return training->stopped;
     uint32_t done = training->kind == TF_MEASURE ? training->pass.seen : training->steps;
     if (done) return NULL;
@@ -84,8 +100,10 @@ static const char *failure_of(const tf_training *training) {
 /* Leaves the update in the residual's place. Returns false if a weight has moved so far that training has diverged. */
 static bool compute_update(const tf_training *training) {
     const tf_pass *pass = &training->pass;
+    bool is_gradient = tf_is_gradient(training->kind);
+    if (is_gradient) tf_put_head(pass->shape.table, NULL, training->residual);
     for (uint32_t i = 0; i < pass->shape.table->parameters; i++) {
-        float change = pass->weights[i] - training->residual[i];
+        float change = is_gradient ? training->residual[i] : pass->weights[i] - training->residual[i];
         training->residual[i] = change;
         if (!(fabsf(change) <= LARGEST_CHANGE)) return false;
     }
@@ -94,15 +112,24 @@ static bool compute_update(const tf_training *training) {
 
 const char *tf_write_upload(tf_client *client) {
     tf_training *training = &client->training;
-    const char *failure = failure_of(training);
+    const char *failure = failure_of(client);
     if (failure) return failure;
-    if (training->kind == TF_TRAIN && !compute_update(training)) return TF_DIVERGED;
-    uint8_t *start = (uint8_t *)training->pass.sgd.weights;
+    bool has_update = tf_goes_back(training->kind);
+    if (has_update && !compute_update(training))
+        return tf_is_gradient(training->kind) ? "the model's gradient is too large" : TF_DIVERGED;
+    uint8_t *start = (uint8_t *)training->weights;
     uint8_t *at = start;
     memset(start, 0, (size_t)((uint8_t *)client->config->arena + training->blob_end - start));
-    if (training->kind == TF_TRAIN) at = put_update(client, at);
+    bool has_norm = training->pass.seen;
+    if (has_update) {
+        at = put_update(client, at);
+    } else if (tf_adds_up(training->kind)) {
+        start = (uint8_t *)training->sums.room;
+        at = tf_put_sums(client);
+        has_norm = client->task.moments && training->pass.seen >= TF_FEWEST_SUMMED;
+    }
     if (training->kind == TF_INFER) at = put_tally(client, at);
-    if (training->pass.seen) at = put_norm(client, at);
+    if (has_norm) at = put_norm(client, at);
     if (client->task.survey) at = tf_put_survey(training, at);
     if (training->bin_bits && training->scored <= UINT16_MAX) start = put_classes(training, start);
     training->upload_bytes = start;

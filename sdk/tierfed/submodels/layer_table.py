@@ -164,7 +164,15 @@ def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema
         fixed += _NOTE_ROOM
         each += tier.cut + tier.cut // 16 + targets
     slack = 256 + tier.parameters // 128 + tier.parameters // 32 + 8 * len(stages) + 2 * tier.norm_channels
-    return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack)
+    forward = scratch + targets + max(map(_forward_floats, stages))
+    return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack, forward=4 * forward)
+
+
+def _forward_floats(stage: Stage) -> int:
+    """Count the activations that a stage holds at once, in a pass that lets go of each as the next is made."""
+    before = prod(stage.input) if stage.fan_in else 0
+    after = prod(stage.output) if stage.pooling else 0
+    return prod(stage.mid) + max(before, after)
 
 
 def model_blob(table: bytes, rounds: int, norm: Floats | None, weights: Floats) -> bytes:

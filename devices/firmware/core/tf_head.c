@@ -1,0 +1,20 @@
+#include "tf_head.h"
+
+#if TF_PASSES
+bool tf_has_head(const tf_table *table) {
+    const tf_stage *head = tf_head(table);
+    if (table->regression || head->norm || head->pooling || head->activation > TF_IDENTITY) return false;
+    return tf_has(head, TF_WEIGHT) && tf_has(head, TF_BIAS) && tf_dense(head) && head->groups == 1;
+}
+
+void tf_put_head(const tf_table *table, const float *solved, float *vector) {
+    const tf_stage *head = tf_head(table);
+    uint32_t folded = tf_folded(table);
+    float *weight = vector + head->tensors[TF_WEIGHT];
+    for (uint32_t label = 0; label < table->outputs; label++) {
+        uint32_t row = label * (folded + 1);
+        for (uint32_t i = 0; i < head->in.channels; i++) *weight++ = solved ? solved[row + i % TF_MOST_FEATURES] : 0;
+        vector[head->tensors[TF_BIAS] + label] = solved ? solved[row + folded] : 0;
+    }
+}
+#endif
