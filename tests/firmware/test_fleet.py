@@ -17,6 +17,10 @@ from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task
 
 
+def training_tasks(rig):
+    return [task for task in rig.messages("task") if task.kind == "train"]
+
+
 def test_a_mixed_fleet_learns_and_its_boards_predict_with_the_result(project, tmp_path):
     mixed = fleet("board='mcu',client='native',count=3,tier='small'", "board='pi4',count=2")
     rig = Rig(project, tmp_path, mixed, "rounds=12", "round.devices=5", boards=with_arena(60_000))
@@ -57,11 +61,11 @@ def test_on_whole_batches_it_trains_as_the_agent_does(project, tmp_path, setting
 @pytest.mark.parametrize(("batch", "copies"), [(32, 1), (8, 1), (5, 0), (2, 0)])
 def test_the_exported_arena_is_exact(project, tmp_path, batch, copies):
     """The gateway plans up to it, and the client refuses the same task with four bytes fewer."""
-    keys = (native("tier='medium'"), *ALONE)
+    keys = (native("tier='medium'"), *ALONE, "train.lr=0.05", "train.schedule=constant")
     size = project.model.tier("medium").arena(batch, copies)
     rig = Rig(project, tmp_path / "fits", *keys, boards=with_arena(size))
     assert rig.finish().devices["mcu-0"].updates == 3
-    task = rig.messages("task")[0]
+    task = training_tasks(rig)[0]
     assert (task.batch, task.momentum) == (batch, 0.9 * copies)
     assert task.lr == pytest.approx(0.05 * batch / 32 * (1 if copies else 10), rel=1e-3)
 
@@ -76,7 +80,7 @@ def test_a_board_that_nothing_fits_is_told_how_much_it_lacks(project, tmp_path):
     size = project.model.tier("small").arena(2)
     rig = Rig(project, tmp_path, native(), *ALONE, boards=with_arena(size - 1), patience=5)
     assert f"{size - 1:,} bytes are free, and small needs {size:,}" in rig.finish().note
-    assert not rig.messages("task")
+    assert not training_tasks(rig)
 
 
 def test_it_takes_patches_when_it_has_room_and_the_same_steps_when_it_has_none(project, tmp_path):
@@ -103,7 +107,8 @@ def test_methods_that_it_lacks_are_left_out_of_its_tasks(project, tmp_path):
     assert (status.devices["mcu-0"].updates, status.refused, rig.messages("decline")) == (3, 0, [])
     assert {(task.slice, task.codec) for task in rig.messages("task", "mcu-0")} == {("prefix", "top-k")}
     assert ("rolling", "ternary") in {(task.slice, task.codec) for task in rig.messages("task", "pi4-0")}
-    assert {task.kind for task in rig.messages("task", "mcu-0")} == {"train", "poll", "measure", "evaluate"}
+    kinds = {task.kind for task in rig.messages("task", "mcu-0")}
+    assert kinds == {"count", "train", "poll", "measure", "sum", "evaluate"}
 
 
 def test_it_scores_on_the_samples_that_it_holds_out(project, tmp_path):
@@ -125,7 +130,7 @@ def test_it_stops_at_the_reserve(project, tmp_path):
         project, tmp_path, board, "round.devices=1", "train.epochs=20", "round.deadline=600", boards=boards, patience=5
     )
     rig.finish()
-    assert rig.messages("result")[0].stopped == "the battery reached the reserve"
+    assert next(result for result in rig.messages("result") if result.steps).stopped == "the battery reached the reserve"
     assert 0.2 < rig.devices["mcu-0"].hardware.state.lowest < 0.215
 
 

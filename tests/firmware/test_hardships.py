@@ -49,7 +49,8 @@ def test_unscaled_readings_near_a_million_are_reported_as_divergence_with_no_upl
     rig = Rig(dense, tmp_path, *keys, **holding(dense, slice(64), *keys, x=1e6 + 1e4 * dense.train.x[:64]))
     assert rig.finish().phase == "failed"
     assert "training diverged" in rig.status.devices["mcu-0"].error
-    assert not [packet for packet, up in rig.sent if up and packet.kind in ("result", "chunk")]
+    counts = {task.id for task in rig.messages("task") if task.kind == "count"}
+    assert {result.task for result in rig.messages("result")} == counts
     np.testing.assert_array_equal(rig.state.weights, dense.exported.weights["main"])
 
 
@@ -131,7 +132,8 @@ def test_a_job_stays_within_its_arena_however_its_bytes_are_cut_or_damaged(proje
     rig = Rig(project, tmp_path, *keys, **holding(project, rows, *keys, boards=boards))
     said = probe.replayed(rig, size, 150)
     uploads = [packet.payload for packet, up in rig.sent if up and packet.kind == "chunk"]
-    assert len(uploads) == 4
+    assert {task.kind for task in rig.messages("task")} == {"count", "train", "measure", "sum", "evaluate"}
+    assert len(uploads) == len(rig.messages("task"))
     assert [packet.payload for packet in said if packet.kind == "chunk"] == uploads
 
 

@@ -25,9 +25,11 @@ from tierfed_flash import building
 BEARINGS = Path(__file__).parents[2] / "examples/bearings"
 
 
-def test_the_core_takes_at_most_32_kb_of_flash():
+def test_the_core_takes_at_most_32_kb_of_flash_and_its_passes_4_more():
     core_size = runpy.run_path(Path(__file__).parents[2] / "benchmarks/firmware_sizes.py")["core_size"]
-    assert 20_000 < core_size("stm32f4") <= 32 * 1024
+    without_passes = core_size("stm32f4", passes=False)
+    assert 20_000 < without_passes <= 32 * 1024
+    assert without_passes < core_size("stm32f4") <= without_passes + 4 * 1024
 
 
 def test_the_manuals_application_compiles(tmp_path):

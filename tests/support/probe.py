@@ -44,17 +44,28 @@ def probe(command, *calls):
     return arrays
 
 
-def replayed(rig, arena, mutations):
-    """Finish the rig, and give all that its mcu-0 read to the sanitized client. Returns the packets that that sent."""
-    device = rig.devices["mcu-0"]
+def recording(client):
+    """Return a list that grows by all that a hosted client reads from now on."""
     script = []
-    step = device.client.run
+    step = client.run
 
     def recorded(unread, milliseconds, readings):
         left, written = step(unread, milliseconds, readings)
         script.append(struct.pack("<II", milliseconds, len(unread) - len(left)) + unread.removesuffix(left))
         return left, written
 
-    device.client.run = recorded
+    client.run = recorded
+    return script
+
+
+def replay(script, x, y, arena, mutations):
+    """Give a recording to the sanitized client, and return the packets that it sent."""
+    return Peer().hear(run("replay", (b"".join(script), x, y, arena, mutations)).stderr)
+
+
+def replayed(rig, arena, mutations):
+    """Finish the rig, and replay all that its mcu-0 read."""
+    device = rig.devices["mcu-0"]
+    script = recording(device.client)
     rig.finish()
-    return Peer().hear(run("replay", (b"".join(script), device.data.x, device.data.y, arena, mutations)).stderr)
+    return replay(script, device.data.x, device.data.y, arena, mutations)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from support.probe import recording
 from tierfed.boards import BOARDS
 from tierfed.compression import codec
 from tierfed.data import Dataset
@@ -45,6 +46,9 @@ class Dense:
 class ScriptedBoard:
     def __init__(self, x, y, arena=200_000, storage=None):
         self.client = HostedClient("mcu-0", None, replace(BOARDS["esp32"], memory=arena), Dataset(x, y), storage)
+        self.script = recording(self.client)
+        self.pulled = []
+        self.readings = Readings
         self._peer = Peer()
         self._blobs = {}
         self._tasks = 0
@@ -54,7 +58,7 @@ class ScriptedBoard:
     def _listen(self):
         packets = []
         while True:
-            self._peer.unread, written = self.client.run(self._peer.unread, 0, Readings())
+            self._peer.unread, written = self.client.run(self._peer.unread, 0, self.readings())
             packets += self._peer.hear(written)
             if not (written or self.client.world.operations):
                 return [messages.parse(messages.UP, packet.kind, packet.payload) for packet in packets]
@@ -64,6 +68,7 @@ class ScriptedBoard:
         self._peer.unread += published(Packet.of("mcu-0", message))
         said = self._listen()
         for pull in [answer for answer in said if isinstance(answer, Pull)]:
+            self.pulled.append(pull.blob)
             for chunk in serve(self._blobs.get(pull.blob, b""), pull, messages.MAX_CHUNK):
                 said += self.send(chunk)
         return said
@@ -71,18 +76,18 @@ class ScriptedBoard:
     def greet(self, run):
         return self.send(Hello(run=run, card="0" * 16, size=1, chunk=messages.MAX_CHUNK, every=30))
 
-    def _stock(self, contents):
+    def stock(self, contents):
         blob = describe(contents)
         self._blobs[blob.digest] = contents
         return blob
 
     def task(self, model, kind, **fields):
         self._tasks += 1
-        layers = self._stock(model.table)
-        weights = self._stock(codec.encode(model.weights.ravel()))
+        layers = self.stock(model.table)
+        weights = self.stock(codec.encode(model.weights.ravel()))
         blobs = {"table": layers.digest, "table_size": layers.size, "weights": weights.digest, "size": weights.size}
-        fields = {"id": f"1.{self._tasks}", "batch": 8, "epochs": 1, "samples": 1000, **blobs, **fields}
-        return Task(kind=kind, model="main", version=0, tier="whole", seconds=60, seed=1, reserve=0, **fields)
+        fields = {"id": f"1.{self._tasks}", "batch": 8, "epochs": 1, "samples": 1000, "seed": 1, **blobs, **fields}
+        return Task(kind=kind, model="main", version=0, tier="whole", seconds=60, reserve=0, **fields)
 
     def work(self, model, kind, **fields):
         """Return a task's result, and its upload's sections."""
@@ -96,7 +101,7 @@ class ScriptedBoard:
         return result, upload.unpack(blob)
 
     def offer(self, model):
-        blob = self._stock(layer_table.model_blob(model.table, 1, None, model.weights.ravel()))
+        blob = self.stock(layer_table.model_blob(model.table, 1, None, model.weights.ravel()))
         return self.send(Offer(catalog=blob.digest, size=blob.size))
 
 

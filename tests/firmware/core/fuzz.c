@@ -1,6 +1,11 @@
 /* Seeded mutations of real inputs. Each command reports how many were accepted, to show that it gets past the door. */
 #include "probe.h"
 
+#include "tf_arena.h"
+#include "tf_head.h"
+#include "tf_sums.h"
+#include "tf_training.h"
+
 #define LARGEST_WORK 100000
 
 static uint32_t draws;
@@ -45,7 +50,49 @@ static void train_once(tf_pass *pass) {
     free(pass->sgd.weights);
 }
 
-/* Takes a table and a number of rounds. Whatever is accepted is trained. */
+static uint32_t six_samples(void *shape) { return shape ? 6 : 0; }
+
+/* Gives five samples of the last class, and one of the first. */
+static void random_sample(void *context, uint32_t index, float *x, float *y) {
+    const tf_shape *shape = context;
+    for (uint32_t i = 0; i < shape->values; i++) x[i] = tf_share(tf_mix(index + i));
+    for (uint32_t i = 0; i < shape->targets; i++) y[i] = index ? (float)(shape->table->outputs - 1) : 0;
+}
+
+/* Does any `count`, `sum` or `gradient` task that the table allows, in an arena that ends where the work does. */
+static void add_up_once(tf_shape *shape) {
+    tf_config config = {.samples = {shape, shape->values, shape->targets, six_samples, random_sample}};
+    tf_client *client = calloc(1, sizeof *client);
+    tf_training *training = &client->training;
+    client->config = &config;
+    client->task = (tf_message){.density = TF_WIDE_ONE, .bits = 32, .samples = 6, .lr = 1, .survey = true};
+    client->task.moments = !below(3);
+    client->task.features = below(3);
+    client->task.fit = below(2);
+    client->task.head.bytes[0] = (uint8_t)below(2);
+    client->task.check.bytes[0] = (uint8_t)below(2);
+    client->meter.ends = 1000;
+    training->kind = (uint8_t)(below(2) ? TF_SUM : TF_GRADIENT + below(2));
+    training->pass.shape = *shape;
+    training->end = 64 * LARGEST_WORK;
+    if (!tf_is_client_half(shape) && tf_sums_accept(client)) {
+        for (int attempt = 0; attempt < 2; attempt++) {
+            free(config.arena);
+            config.arena_size = training->end;
+            config.arena = attempt ? calloc(1, config.arena_size) : malloc(config.arena_size);
+            training->held = NULL;
+            tf_arena_open(client);
+            CHECK(!tf_arena_lay_out(client));
+        }
+        if (training->kind != TF_COUNT && tf_given(&client->task.head))
+            tf_put_head(shape->table, training->sums.room, training->weights);
+        for (tf_training_begin(client); !tf_training_work(client);) continue;
+    }
+    free(config.arena);
+    free(client);
+}
+
+/* Takes a table and a number of rounds. Whatever is accepted is trained, and some of it is summed. */
 void fuzz_table(const array *given) {
     uint32_t accepted = 0;
     for (uint32_t round = tf_get32(given[1].at); round--;) {
@@ -54,6 +101,7 @@ void fuzz_table(const array *given) {
         if (tf_table_open(&pass.shape, table.at, table.size) &&
             pass.shape.fixed + pass.shape.each + pass.shape.table->parameters < LARGEST_WORK) {
             train_once(&pass);
+            if (!below(3)) add_up_once(&pass.shape);
             accepted++;
         }
         free(table.at);
