@@ -32,6 +32,19 @@ def test_boards_with_no_byte_to_spare_learn_beside_an_agent(project, tmp_path):
     predicts_as_onnx(rig, tmp_path, "small", project.test.x[:3])
 
 
+def test_a_board_sums_a_tier_that_it_cannot_train_if_its_arena_has_the_very_bytes(project, tmp_path):
+    tier = project.model.tier("large")
+    size = arena.features_arena(tier, HeadLayout.of(project.model, tier))
+    assert size < tier.arena(2)
+    boards = with_arena(size) | {"short": with_arena(size - 4)["mcu"]}
+    entries = fleet("board='mcu',client='native'", "board='short',client='native'", "board='pi4',count=2")
+    keys = (entries, *SKEWED, "rounds=1")
+    rig = Rig(project, tmp_path, *keys, **holding(project, slice(100), *keys, boards=boards))
+    assert (rig.finish().refused, rig.messages("decline")) == (0, [])
+    for name, is_asked in (("mcu-0", True), ("short-0", False)):
+        assert any(task.features and task.tier == "large" for task in rig.messages("task", name)) == is_asked
+
+
 def test_boards_move_the_weights_as_agents_do(project, tmp_path):
     """Each device has so few samples that it takes them all, and so the order of its shuffle makes no difference."""
     exact = ("rounds=2", "data.holdout=0", "compress.density=1", "compress.bits=32", "compress.download_bits=32")

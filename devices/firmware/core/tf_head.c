@@ -1,6 +1,5 @@
 #include "tf_head.h"
 
-#if TF_PASSES
 bool tf_has_head(const tf_table *table) {
     const tf_stage *head = tf_head(table);
     if (table->regression || head->norm || head->pooling || head->activation > TF_IDENTITY) return false;
@@ -17,4 +16,3 @@ void tf_put_head(const tf_table *table, const float *solved, float *vector) {
         vector[head->tensors[TF_BIAS] + label] = solved ? solved[row + folded] : 0;
     }
 }
-#endif

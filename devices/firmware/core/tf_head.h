@@ -1,4 +1,4 @@
-/* A classifier's head is its last layer, and the features are that layer's input. These exist only with TF_PASSES. */
+/* A classifier's head is its last layer, and the features are that layer's input. */
 #ifndef TF_HEAD_H
 #define TF_HEAD_H
 
@@ -16,6 +16,9 @@ static inline uint32_t tf_folded(const tf_table *table) {
 
 /* Returns the floats in a solved head. Each class has a weight for every folded feature, and then a bias. */
 static inline uint32_t tf_head_floats(const tf_table *table) { return table->outputs * (tf_folded(table) + 1); }
+
+/* Says whether a task names a solved head, to run with in place of the one in its weights. */
+static inline bool tf_gives_head(const tf_message *task) { return tf_given(&task->blob); }
 
 /* Says whether the model is a classifier whose last stage is a dense layer that gives the logits. */
 bool tf_has_head(const tf_table *table);

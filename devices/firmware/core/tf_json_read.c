@@ -30,7 +30,7 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
 #endif
 #if TF_PASSES
 #define PASS_FIELDS(X)                                                                                                 \
-    X(head, head, DIGEST) X(moments, moments, SWITCH) X(features, features, SWITCH) X(fit, fit, SWITCH)
+    X(head, blob, DIGEST) X(moments, moments, SWITCH) X(features, features, SWITCH) X(fit, fit, SWITCH)
 #else
 #define PASS_FIELDS(X)
 #endif

@@ -8,8 +8,8 @@
 
 #include "tf_table.h"
 
-/* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration. Those
- * before inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
+/* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration.
+ * Those before inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
  */
 enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER, TF_SUM, TF_GRADIENT, TF_COUNT };
 /* These are its phases: forward, the loss, backward, the gradient's L2 norm, and the step of the weights. */

@@ -5,7 +5,6 @@
 
 #include "tf_table.h"
 
-#if TF_PASSES
 /* A class may take so many samples, however many classes there are. */
 #define LEAST_QUOTA 8
 
@@ -27,4 +26,3 @@ uint32_t tf_set_quotas(tf_client *client) {
 }
 
 bool tf_take_from_quota(tf_sums *sums, uint32_t label) { return sums->quotas[label]-- > 0; }
-#endif

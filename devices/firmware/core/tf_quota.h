@@ -1,4 +1,4 @@
-/* Which samples go into the sums for a head, or into its gradient. These exist only with TF_PASSES. */
+/* Which samples go into the sums for a head, or into its gradient. */
 #ifndef TF_QUOTA_H
 #define TF_QUOTA_H
 

@@ -58,7 +58,7 @@ typedef struct {
 } tf_json;
 
 /* The fields of every message from the gateway, as docs/protocol.md specifies them. `name` is a task's id, a verdict's
- * task or a hello's run.
+ * task or a hello's run. In a task, `blob` is the solved head.
  */
 typedef struct {
     tf_wide density;
@@ -83,7 +83,6 @@ typedef struct {
     bool mask_loss, mask_rows;
     bool survey, classes, quiet;
     bool moments, features, fit;
-    tf_digest head;
 } tf_message;
 
 /* A blob that is being pulled from the gateway. */

@@ -7,7 +7,6 @@
 #include "tf_sections.h"
 #include "tf_sums.h"
 
-#if TF_PASSES
 /* A correlation that travels in one byte is a multiple of one over this. */
 #define LEVELS 127
 
@@ -85,4 +84,3 @@ uint8_t *tf_put_sums(const tf_client *client) {
     if (client->task.fit) at = put_float_section(at, "fit", sums->fit, TF_FIT_COLUMNS * classes);
     return at;
 }
-#endif

@@ -1,4 +1,4 @@
-/* The `counts`, `features` and `fit` sections of an upload. These exist only with TF_PASSES. */
+/* The `counts`, `features` and `fit` sections of an upload. */
 #ifndef TF_SUM_SECTIONS_H
 #define TF_SUM_SECTIONS_H
 

@@ -13,7 +13,6 @@
 #include "tf_quota.h"
 #include "tf_score.h"
 
-#if TF_PASSES
 /* The upload is written over the sums. These floats come first, so that it never overtakes what it is made from. */
 #define HEADERS 12
 /* One sample's cross-entropy counts up to this, so that a few wrong labels cannot set the head's scale. */
@@ -26,7 +25,7 @@ bool tf_sums_accept(tf_client *client) {
     if (kind != TF_SUM) task->moments = false;
     if (kind != TF_SUM || task->moments) task->features = task->fit = false;
     if (kind == TF_COUNT) return !shape->table->regression;
-    if (task->moments) return shape->norm_channels && (!tf_given(&task->head) || tf_has_head(shape->table));
+    if (task->moments) return shape->norm_channels && (!tf_gives_head(task) || tf_has_head(shape->table));
     return tf_has_head(shape->table) && (kind == TF_GRADIENT || task->features || task->fit);
 }
 
@@ -47,7 +46,7 @@ uint32_t tf_sums_floats(const tf_client *client) {
     uint32_t features = features_of(client);
     uint32_t floats = 2 * (task->moments ? shape->norm_channels : classes);
     if (task->features || task->fit) floats += feature_floats(classes, features) + TF_FIT_COLUMNS * classes + features;
-    if (client->training.kind != TF_COUNT && tf_given(&task->head))
+    if (client->training.kind != TF_COUNT && tf_gives_head(task))
         floats = tf_max(floats, tf_head_floats(shape->table));
     return HEADERS + floats;
 }
@@ -129,4 +128,3 @@ uint32_t tf_sums_step(tf_client *client) {
     else add_scatter(sums->rows + classes * (TF_ROW_MEANS + features), features, item - 2, gaps, row[TF_ROW_SAMPLES]);
     return 16 + features;
 }
-#endif

@@ -1,4 +1,4 @@
-/* What a `count`, `sum` or `gradient` task adds up over the samples. These exist only with TF_PASSES. */
+/* What a `count`, `sum` or `gradient` task adds up over the samples. */
 #ifndef TF_SUMS_H
 #define TF_SUMS_H
 

@@ -104,7 +104,6 @@ bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
     return true;
 }
 
-#if TF_PASSES
 void tf_table_resize(tf_shape *shape, bool is_forward_only) {
     tf_table_open(shape, shape->table, shape->bytes);
     if (!is_forward_only) return;
@@ -118,4 +117,3 @@ void tf_table_resize(tf_shape *shape, bool is_forward_only) {
     shape->fixed = shape->scratch;
     shape->each = shape->targets + shape->span;
 }
-#endif

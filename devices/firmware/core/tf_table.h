@@ -102,7 +102,7 @@ static inline bool tf_suits_samples(const tf_shape *shape, const tf_samples *sam
 
 /* Checks the table that starts `size` aligned bytes. One that passes stays within its weights and work area. */
 bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size);
-/* Sizes an open table's work area anew: for any pass, or for one sample that only runs forward. It needs TF_PASSES. */
+/* Sizes an open table's work area anew: for any pass, or for one sample that only runs forward. */
 void tf_table_resize(tf_shape *shape, bool is_forward_only);
 
 static inline bool tf_is_forward_only(const tf_shape *shape) { return TF_PASSES && shape->span; }

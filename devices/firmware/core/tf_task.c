@@ -18,13 +18,8 @@
 #include "tf_transfer.h"
 
 /* These are in the order of tf_pass.h's modes. */
-static const char *const KINDS[] = {
-    "train", "poll", "measure", "evaluate",
-#if TF_PASSES
-    "sum", "gradient", "count",
-#endif
-};
-#define KIND_COUNT (sizeof KINDS / sizeof *KINDS)
+static const char *const KINDS[] = {"train", "poll", "measure", "evaluate", "sum", "gradient", "count"};
+#define LAST_KIND (TF_PASSES ? TF_COUNT : TF_INFER)
 static const char *const IMPOSSIBLE = "the task's settings are impossible";
 
 void tf_task_give_up(tf_client *client, const char *reason) {
@@ -78,10 +73,10 @@ static bool lacks_norm(const tf_client *client) {
 /* Starts work once the weights are in place, unless there is a solved head to fetch first. */
 static const char *start_with_weights(tf_client *client) {
     const tf_training *training = &client->training;
-    if (tf_adds_up(training->kind) && tf_given(&client->task.head)) {
+    if (tf_adds_up(training->kind) && tf_gives_head(&client->task)) {
         uint32_t size = TF_DENSE_HEADER + 4 * tf_head_floats(training->pass.shape.table);
         client->awaits_head = true;
-        tf_download_begin(client, &client->supply, &client->task.head, size, (uint8_t *)training->sums.room);
+        tf_download_begin(client, &client->supply, &client->task.blob, size, (uint8_t *)training->sums.room);
     } else {
         tf_training_begin(client);
     }
@@ -144,8 +139,8 @@ static const char *accept(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
     training->kind = 0;
-    while (training->kind < KIND_COUNT && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
-    if (training->kind == KIND_COUNT || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
+    while (training->kind <= LAST_KIND && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
+    if (training->kind > LAST_KIND || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
         *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
     bool has_valid_bits = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
@@ -202,7 +197,7 @@ static bool decoded(tf_client *client, float *out, bool patch) {
     return !tf_given(&client->task.check) || tf_same(&found, &client->task.check);
 }
 
-/* Uses the blob that has come: a reply from the cut layer, a head, the table, the statistics, a patch or the weights. */
+/* Uses the blob that has come: the cut layer's reply, a head, the table, the statistics, a patch or the weights. */
 static const char *unpack(tf_client *client) {
     const tf_message *task = &client->task;
     const tf_download *supply = &client->supply;

@@ -69,7 +69,7 @@ static void add_up_once(tf_shape *shape) {
     client->task.moments = !below(3);
     client->task.features = below(3);
     client->task.fit = below(2);
-    client->task.head.bytes[0] = (uint8_t)below(2);
+    client->task.blob.bytes[0] = (uint8_t)below(2);
     client->task.check.bytes[0] = (uint8_t)below(2);
     client->meter.ends = 1000;
     training->kind = (uint8_t)(below(2) ? TF_SUM : TF_GRADIENT + below(2));
@@ -84,7 +84,7 @@ static void add_up_once(tf_shape *shape) {
             tf_arena_open(client);
             CHECK(!tf_arena_lay_out(client));
         }
-        if (training->kind != TF_COUNT && tf_given(&client->task.head))
+        if (training->kind != TF_COUNT && tf_gives_head(&client->task))
             tf_put_head(shape->table, training->sums.room, training->weights);
         for (tf_training_begin(client); !tf_training_work(client);) continue;
     }
