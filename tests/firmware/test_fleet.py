@@ -130,7 +130,9 @@ def test_it_stops_at_the_reserve(project, tmp_path):
         project, tmp_path, board, "round.devices=1", "train.epochs=20", "round.deadline=600", boards=boards, patience=5
     )
     rig.finish()
-    assert next(result for result in rig.messages("result") if result.steps).stopped == "the battery reached the reserve"
+    assert (
+        next(result for result in rig.messages("result") if result.steps).stopped == "the battery reached the reserve"
+    )
     assert 0.2 < rig.devices["mcu-0"].hardware.state.lowest < 0.215
 
 
