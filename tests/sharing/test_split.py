@@ -51,7 +51,7 @@ def trained(project, folder, entry, *settings):
 @pytest.mark.parametrize("client", ["agent", "native"])
 @pytest.mark.parametrize("more", ["train.clip=0.3", "train.proximal=0.1"])
 def test_one_device_matches_unsplit_training(halved, tmp_path, client, more):
-    keys = (*EXACT, "train.steps=6", "train.lr=0.04", more)
+    keys = (*EXACT, "train.steps=6", "train.lr=0.04", "train.refit=false", more)
     split = trained(halved, tmp_path / "split", f"board='tiny',client='{client}'", *keys)
     name = next(iter(split.devices))
     whole = Rig(

@@ -89,7 +89,9 @@ class Dispatcher:
         weights = round.aggregator.start(member.device, submodel)
         for method in self._methods:
             weights = method.starting_weights(member, submodel, weights)
-        payload = self.delta_cache.payload_for(member.device, submodel.tier, weights, member.report.runs_tables)
+        # A split device is sent both the front of a tier and, for a pass, the whole of it.
+        model_and_tier = f"{member.model}/{submodel.tier}"
+        payload = self.delta_cache.payload_for(member.device, model_and_tier, weights, member.report.runs_tables)
         task = self._plain_task(round, member, submodel, payload, now)
         if calibrations:
             task = replace(task, measure=",".join(calibrations), samples=self._context.job.train.norm_samples)
