@@ -15,22 +15,23 @@ import numpy as np
 from msgspec import structs
 
 from tierfed.card import MAIN
-from tierfed.compression import codec
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Event, Packet
-from tierfed.protocol.messages import MAX_SAMPLES, Done, Ping, Report, Result, rounded
+from tierfed.protocol.messages import MAX_SAMPLES, PROTOCOL, WITHOUT_PASSES, Done, Ping, Report, Result, rounded
 from tierfed.util.names import check_id
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.machine import Action, Agent, Sleep
 from tierfed_agent.hardware.interface import Readings
 from tierfed_agent.mqtt_driver import AgentDriver
 from tierfed_agent.storage.state import AgentState, Pending
+from tierfed_agent.tasks.passes import heads_sent, norms_sent
 from tierfed_agent.tasks.worker import Finished, Work
 from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.gateway.parent import Parent
 from tierfed_broker.methods.hierarchy.events import ParentNews, ParentReply, ParentTask, ParentTaskDropped
 from tierfed_broker.methods.method import MethodAction, MethodEvent
+from tierfed_broker.stages.passes.base import all_can_sum
 
 CAN = "train,measure,evaluate,relay"
 """The capabilities that a child gateway reports to its parent."""
@@ -75,13 +76,11 @@ class Uplink:
     def perform(self, work: Work) -> Finished:
         """Hand the task to the coordinator, and wait for its round."""
         task = work.task
-        tier = work.model.tier(work.task.tier)
-        norm = None
-        if task.norm:
-            norm = codec.decode(work.blobs[task.norm], 2 * tier.norm_channels).dense().reshape(2, -1)
+        norms = norms_sent(task, work.model, work.blobs)
+        heads = heads_sent(task, work.model, work.blobs)
         ends = time.monotonic() + SHARE_FOR_THE_FLEET * (work.meter.ends - time.monotonic())
         weights = np.frombuffer(work.blobs[task.weights], "<f4")
-        self._tell(ParentTask(self._agent.state.run or "", task, weights, norm, ends))
+        self._tell(ParentTask(self._agent.state.run or "", task, weights, norms, heads, ends))
         while not (work.meter.stopped or self._closing.is_set()) and time.monotonic() < work.meter.ends:
             with suppress(Empty):
                 reply = self._replies.get(timeout=0.1)
@@ -115,7 +114,7 @@ class Uplink:
         while not self._closing.wait(0.2):
             cut_off = time.monotonic() - (agent.heard_at or started) > self._gateway.bundle.job.round.deadline
             if cut_off != was_cut_off:
-                log.warning("The parent is silent; training goes on here" if cut_off else "The parent is back")
+                log.warning("The parent is silent" if cut_off else "The parent is back")
             was_cut_off = cut_off
             news = ParentNews(online=bool(agent.heard_at) and not cut_off, cut_off=cut_off, done=agent.done)
             coordinator = self._gateway.coordinator  # An order may have replaced it, and the new one must hear too.
@@ -201,11 +200,16 @@ class _FleetAgent(Agent):
         return range(self._sample_count)
 
     def _describe(self, report: Report) -> Report:
-        """Fill in the report: a child trains the widest tier, and only of its parent's own bundle."""
+        """Fill in the report: a child trains the widest tier, and only of its parent's own bundle.
+
+        It takes the tasks of protocol 3 only while all of its devices do.
+        """
+        with self._gateway.lock:
+            protocol = PROTOCOL if all_can_sum(self._gateway.record) else WITHOUT_PASSES
         tier = None
         problem = None
         if self._card:
             tier = self._card.models[MAIN].tiers[0].name
             if not self.same_bundle:
                 problem = "it runs another bundle than its parent"
-        return structs.replace(report, can=CAN, protocol=2, tier=tier, problem=problem)
+        return structs.replace(report, can=CAN, protocol=protocol, tier=tier, problem=problem)

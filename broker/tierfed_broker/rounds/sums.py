@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from tierfed.heads.census import Census
 from tierfed.heads.features import FeatureSums
 from tierfed.heads.fit import FitSums
+from tierfed.privacy.pass_sums import PassSums
 from tierfed.scoring import Tally
 from tierfed.screening.findings import Severity
 from tierfed.training.norm_statistics import NormStatistics
@@ -20,6 +22,8 @@ from tierfed_broker.rounds.screening.pooling import Pooling
 from tierfed_broker.rounds.screening.suspects import Suspects
 from tierfed_broker.rounds.uploads import DecodedUpload
 from tierfed_broker.rounds.weighting import MOST_GROWTH
+
+Summed = TypeVar("Summed", Census, FeatureSums, FitSums)
 
 
 class RoundSums:
@@ -43,6 +47,8 @@ class RoundSums:
         """By version and tier: the pooled batch-norm statistics, and the model at which they were taken."""
         self.masked_tally: Tally | None = None
         """The fleet's tally, if it came as one sum."""
+        self.masked_passes = PassSums()
+        """The same for its census, feature sums and fit."""
         self._context = context
         self._aggregator = aggregator
         self._suspects = suspects
@@ -85,23 +91,29 @@ class RoundSums:
 
     def census(self) -> Census | None:
         """Return the devices' pooled counts of their classes."""
-        sent = {device: decoded.census for device, decoded in self.uploads.items() if decoded.census}
-        reported = {device: MOST_GROWTH * self._assignments[device].samples for device in sent}
-        return self._pooling().census(sent, reported)
+        sent = self._weighted({device: decoded.census for device, decoded in self.uploads.items()})
+        senders = {device: self._assignments[device] for device in sent}
+        reported = {device: MOST_GROWTH * sender.factor * sender.samples for device, sender in senders.items()}
+        return self.masked_passes.census or self._pooling().census(sent, reported)
 
     def features(self, tier: str) -> FeatureSums | None:
         """Return the pooled sums of a tier's features."""
-        sent = {device: decoded.features[tier] for device, decoded in self.uploads.items() if tier in decoded.features}
-        return self._pooling().features(sent)
+        sent = self._weighted({device: decoded.features.get(tier) for device, decoded in self.uploads.items()})
+        return self.masked_passes.features.get(tier) or self._pooling().features(sent)
 
     def fit(self) -> FitSums | None:
         """Return how well the head that was sent fits the devices' samples."""
-        return self._pooling().fit({device: decoded.fit for device, decoded in self.uploads.items() if decoded.fit})
+        sent = self._weighted({device: decoded.fit for device, decoded in self.uploads.items()})
+        return self.masked_passes.fit or self._pooling().fit(sent)
 
     def ranges(self) -> Floats | None:
         """Return the pooled ranges of the devices' activations."""
         sent = {device: decoded.ranges for device, decoded in self.uploads.items() if decoded.ranges is not None}
         return self._pooling().ranges(sent)
+
+    def _weighted(self, sent: Mapping[str, Summed | None]) -> dict[str, Summed]:
+        """Return the sums of those who sent any. A child gateway's count as many times as its gradient does."""
+        return {device: sums.scaled(self._assignments[device].factor) for device, sums in sent.items() if sums}
 
     def _judge_waiting_updates(self) -> list[str]:
         refused = []
@@ -117,8 +129,11 @@ class RoundSums:
     def _pool_norms(self, last_resort: bool) -> None:
         by_model = defaultdict[tuple[int, str], dict[str, NormStatistics]](dict)
         for device, decoded in self.uploads.items():
+            assignment = self._assignments[device]
+            factor = assignment.factor if assignment.task.moments else 1.0
             for tier, statistics in decoded.norms.items():
-                by_model[self._assignments[device].task.version, tier][device] = statistics
+                samples = max(1, round(factor * statistics.samples))
+                by_model[assignment.task.version, tier][device] = replace(statistics, samples=samples)
         for key, by_device in by_model.items():
             if pooled := self._pooling().norms(by_device, last_resort):
                 self.norms[key] = (pooled, self._assignments[next(iter(by_device))].base)

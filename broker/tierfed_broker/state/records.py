@@ -161,6 +161,8 @@ class ParentRecord(Struct, kw_only=True):
     """The share of their samples that the parent wants devices to hold out."""
     awaited: str | None = None
     """The parent's task whose sums the child has sent, until it hears whether they were used."""
+    takes_gradients: bool = False
+    """The parent's last round was a gradient round, which the child cannot go on with alone."""
 
 
 class RunRecord(Struct, kw_only=True):

@@ -26,7 +26,9 @@ from tierfed.privacy.bands import (
     decode_members,
     sealed_size,
 )
+from tierfed.privacy.contributors import contributors, would_expose
 from tierfed.privacy.keys import Channel, KeyPair, own_mask
+from tierfed.privacy.pass_sums import PassSums
 from tierfed.privacy.words import Layout
 from tierfed.protocol import upload
 from tierfed.screening.findings import is_odd
@@ -45,9 +47,13 @@ class Member:
     secret itself lies at 0.
     """
 
-    def __init__(self, level: int) -> None:
-        """`level` is the place of the device's tier, from 0 for the narrowest. It holds the bands up to that level."""
+    def __init__(self, level: int, sums_by_class: bool = False) -> None:
+        """`level` is the place of the device's tier, from 0 for the narrowest. It holds the bands up to that level.
+
+        With `sums_by_class`, the difference between two bands' sums must not give a device away either.
+        """
         self._level = level
+        self._sums_by_class = sums_by_class
         self._sealing = KeyPair(_secret())
         """Encrypts the shares that pass through the gateway."""
         self._masking = [KeyPair(_secret()) for _ in range(level + 1)]
@@ -75,6 +81,10 @@ class Member:
                         outbox[member] += shamir.to_bytes(shamir.value_at(points, member + 1))
         sealed = (self._channels_to[member].seal(shares) for member, shares in outbox.items() if shares)
         return b"\0" + b"".join(sealed)
+
+    def contributes_to(self, band: Band) -> bool:
+        """Say whether the device's sums go into this band, or zeros in their place."""
+        return not self._sums_by_class or self._own in contributors(self._all_bands)[band]
 
     def mask(self, inbox: bytes, vectors: list[Array]) -> bytes:
         """Take the others' shares, add the masks to the vector of each band in place, and return the masked vector."""
@@ -130,7 +140,8 @@ class Member:
         """Read the number of members, this device's place, every member's level, and the others' public keys."""
         self._count, self._own = roster.read(2).ljust(2, b"\0")
         levels = roster.read(self._count)
-        self.bands = [band for band in bands_of(levels) if self._own in band.holders]
+        self._all_bands = bands_of(levels)
+        self.bands = [band for band in self._all_bands if self._own in band.holders]
         if not self.bands or len(levels) < self._count or levels[self._own] != self._level:
             raise ProtocolError("the roster has too few devices, or not this one")
         self._channels_to: dict[int, Channel] = {}
@@ -153,22 +164,24 @@ class Member:
         """Refuse to go on unless the members include this device, and reach the threshold of each of its bands."""
         if self._own not in members or any(len(band.among(members)) < band.threshold for band in self.bands):
             raise ProtocolError("too few devices are left to hide its update")
+        if self._sums_by_class and would_expose(self._all_bands, members):
+            raise ProtocolError("too few devices are left to hide its classes")
 
 
 def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
-    """Send the update, batch-norm statistics and class counts as one masked vector, in three exchanges.
+    """Send the update, and whatever else the draft has that adds up, as one masked vector, in three exchanges.
 
     None of the draft's sections is sent. The upload holds only the shares that unmask the sum.
     """
     task = context.task
     tiers = context.model.tiers
     norms = draft.norms
-    if norms.keys() != set(task.measured_tiers):
+    if not norms.keys() >= set(task.measured_tiers):
         raise RunError(f"{context.meter.stopped} before it had norm statistics")
     if is_odd(draft.outcome.finding):  # The statistics of odd data get no weight in the sum.
         norms = {tier: NormStatistics(0, statistics.moments) for tier, statistics in norms.items()}
 
-    update = update_of(context, draft.weights)
+    update = update_of(context, draft.weights) if draft.change is None else draft.change
     coordinates = update_coordinates(context)
     residual = context.state.residual
     vote = 0.0
@@ -178,7 +191,7 @@ def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
         residual = residual.owed_to(residual_owner(context))
         update += residual.at(coordinates)
 
-    member = Member(tiers[::-1].index(context.tier))
+    member = Member(tiers[::-1].index(context.tier), sums_by_class=task.features)
     largest_answer = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
     roster = yield Ask(member.keys(), largest_answer)
     inbox = yield Ask(member.share(roster), largest_answer)
@@ -188,7 +201,8 @@ def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
     for band in member.bands:
         layout = Layout(context.model, band, task, context.schema.outputs)
         sent = np.searchsorted(coordinates, layout.coordinates)
-        vectors.append(layout.encode(task.masked * update[sent], norms, vote, draft.classes))
+        passes = _pass_sums(draft) if member.contributes_to(band) else None
+        vectors.append(layout.encode(task.masked * update[sent], norms, vote, draft.classes, passes))
         is_unsent = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))
         unsent[is_unsent] = task.feedback * update[is_unsent]
     if task.feedback:
@@ -200,6 +214,13 @@ def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
     if shares:
         outcome.sections[upload.SHARES] = shares
     return outcome
+
+
+def _pass_sums(draft: Draft) -> PassSums:
+    """Return what a `count`, `sum` or `gradient` task has summed. Of odd data, only the labels are counted."""
+    if is_odd(draft.outcome.finding):
+        return PassSums(draft.census)
+    return PassSums(draft.census, draft.norms, draft.features, draft.fit, draft.outcome.loss)
 
 
 def _secret() -> int:

@@ -1,6 +1,6 @@
 """What the `sum` and `gradient` tasks share: each tier's graph inputs, and the samples that they go over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,19 +38,34 @@ def head_lengths(task: Task, model: Model) -> list[int]:
     return [HeadLayout.of(model, model.tier(name)).size for name in task.tiers]
 
 
+def norms_sent(task: Task, model: Model, blobs: Mapping[str, bytes]) -> dict[str, Floats]:
+    """Return the batch-norm statistics that the task names, by tier."""
+    if not task.norm:
+        return {}
+    norms = _split(blobs[task.norm], norm_lengths(task, model))
+    return {name: norm.reshape(2, -1) for name, norm in zip(task.tiers, norms, strict=True)}
+
+
+def heads_sent(task: Task, model: Model, blobs: Mapping[str, bytes]) -> dict[str, Floats]:
+    """Return the solved heads that the task names, by tier."""
+    if not task.head:
+        return {}
+    return dict(zip(task.tiers, _split(blobs[task.head], head_lengths(task, model)), strict=True))
+
+
 def tier_passes(context: TaskContext, graph: str) -> Iterator[TierPass]:
     """Yield the task's own tier, and then each nested one, with their graphs of this name."""
     task = context.task
     model = context.model
-    norms = _split(context.blobs[task.norm], norm_lengths(task, model)) if task.norm else []
-    heads = _split(context.blobs[task.head], head_lengths(task, model)) if task.head else []
+    norms = norms_sent(task, model, context.blobs)
+    heads = heads_sent(task, model, context.blobs)
     for place, tier in enumerate(map(model.tier, task.tiers)):
         positions = slices.within(model, tier, context.tier) if place else slice(None)
         inputs = {"weights": context.weights[positions]}
         if heads:
-            inputs["weights"] = HeadLayout.of(model, tier).with_head(inputs["weights"], heads[place])
+            inputs["weights"] = HeadLayout.of(model, tier).with_head(inputs["weights"], heads[tier.name])
         if norms:
-            inputs["norm"] = norms[place].reshape(2, -1)
+            inputs["norm"] = norms[tier.name]
         yield TierPass(tier, context.session(tier, graph), inputs, positions)
 
 

@@ -1,6 +1,7 @@
 """The masked vector of secure aggregation: what one band sums, as 32-bit words that cannot overflow.
 
-    the update at the shared positions | each tier's norm sums | the vote on clipping | counts by class | a check
+    the update at the shared positions | each tier's norm sums | the vote on clipping | a pass's sums |
+    counts by class | a check
 
 The check is linear in the other words, so it still holds for their sum, unless a mask was left in it.
 """
@@ -13,6 +14,7 @@ import numpy as np
 from tierfed.card import Model
 from tierfed.errors import ProtocolError
 from tierfed.privacy.bands import MOST_MEMBERS, Band
+from tierfed.privacy.pass_sums import PassLayout, PassSums, norm_from_vector, norm_vector
 from tierfed.protocol.messages import Task
 from tierfed.scoring.classes import ClassCounts, bins_to_send
 from tierfed.submodels import slices
@@ -25,7 +27,7 @@ RANGE = 8.0
 _LEVELS = (2**31 - 1) // MOST_MEMBERS
 STEP = RANGE / _LEVELS
 _LIMBS = 2.0 ** np.array([22, -1, -24])
-"""A sum of batch-norm statistics takes three words of 23 bits and a sign, with these units."""
+"""A sum of batch-norm statistics, or of a pass, takes three words of 23 bits and a sign, with these units."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Sums:
     """The pooled batch-norm statistics, by tier."""
     within: float
     """The sum of the votes on the clipping bound."""
+    passes: PassSums
     classes: ClassCounts | None = None
 
 
@@ -61,24 +64,28 @@ class Layout:
         wide = sum(1 + 2 * tier.norm_channels for tier in self._norms)  # The numbers that take three words each.
         if self._votes:
             wide += 1
+        self._passes = PassLayout(model, band, task, classes)
+        wide += self._passes.length
         self._classes = classes if task.classes and is_narrowest else 0
         self._counts = self._classes * (classes + 2 * bins_to_send(classes)) if self._classes else 0
         self.length = len(self.coordinates) + len(_LIMBS) * wide + self._counts + 1
 
     def encode(
-        self, values: Floats, norms: Mapping[str, NormStatistics], within: float, classes: ClassCounts | None = None
+        self,
+        values: Floats,
+        norms: Mapping[str, NormStatistics],
+        within: float,
+        classes: ClassCounts | None = None,
+        passes: PassSums | None = None,
     ) -> Array:
         """Return one device's vector, before it is masked.
 
         Values round toward zero, so that a clipped update stays within its bound.
         """
-        wide: list[Array] = [np.zeros(0)]
-        for tier in self._norms:
-            samples = norms[tier.name].samples
-            mean, variance = norms[tier.name].moments.astype(np.float64)
-            wide.append(samples * np.concatenate([[1], mean, variance + mean**2]))
+        wide = [norm_vector(norms[tier.name]) for tier in self._norms]
         if self._votes:
             wide.append(np.array([within]))
+        wide.append(self._passes.vector(passes or PassSums()))
         rest = np.concatenate(wide).clip(-(2.0**44), 2.0**44)
         parts = [np.trunc(values.astype(np.float64) / STEP).clip(-_LEVELS, _LEVELS)]
         for unit in _LIMBS:
@@ -92,30 +99,29 @@ class Layout:
         return np.append(words, _check(words))
 
     def decode(self, words: Array) -> Sums:
-        """Read the sum of the vectors once their masks are removed, or raise ProtocolError if its check fails."""
+        """Read the sum of the vectors once their masks are removed, or raise ProtocolError if it cannot be right."""
         if _check(words[:-1]) != words[-1]:
             raise ProtocolError("the masks did not cancel; a device sent wrong shares or words")
         ends = [len(self.coordinates), self.length - 1 - self._counts]
         values, limbs, counts = np.split(words[:-1].view(np.int32), ends)
         wide = _LIMBS @ limbs.reshape(len(_LIMBS), -1)
+        wide, passes = np.split(wide, [len(wide) - self._passes.length])
         norms = {}
         for tier in self._norms:
-            (samples,), sums, wide = np.split(wide, [1, 1 + 2 * tier.norm_channels])
-            if samples < 1:
-                continue  # Every device withheld its statistics.
-            mean, squares = sums.reshape(2, -1) / samples
-            norms[tier.name] = NormStatistics(int(samples), np.stack([mean, np.maximum(squares - mean**2, 0)]))
+            sums, wide = np.split(wide, [1 + 2 * tier.norm_channels])
+            if sums[0] >= 1:  # Otherwise every device withheld its statistics.
+                norms[tier.name] = norm_from_vector(sums)
         if (counts < 0).any():
             raise ProtocolError("the counts by class are negative")
         classes = ClassCounts.from_rows(counts.reshape(self._classes, -1)) if self._classes else None
-        return Sums(STEP * values, norms, float(wide.sum()), classes)
+        return Sums(STEP * values, norms, float(wide.sum()), self._passes.read(passes), classes)
 
     def _is_sent(self, model: Model, task: Task, own: Array) -> Array:
         """Mark the tier's weights that are sent in this round.
 
         Each weight has its turn once in a period of rounds, which is shorter in a small tensor.
         """
-        if task.kind != "train":
+        if task.kind not in ("train", "gradient"):
             return np.zeros(len(own), bool)
         sizes = np.array(slices.sizes(model, self.tier))
         periods = np.maximum(1, np.rint(np.minimum(1 / task.density, sizes / max(task.least, 1)))).astype(np.int64)

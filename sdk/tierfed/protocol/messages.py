@@ -240,6 +240,8 @@ class Task(Control, frozen=True, kw_only=True):
     """A `sum` task sends the sums of the head's input, for its tier and each `nested` one."""
     fit: bool = False
     """A `sum` task sends how well the head fits its samples."""
+    probe: bool = False
+    """A child gateway's `sum` task is the first half of a gradient round, and so is for a cohort that can train."""
     seconds: Positive
     """Time left until the round closes."""
     seed: Seed

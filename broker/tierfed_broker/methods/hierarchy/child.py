@@ -3,6 +3,8 @@
 The child keeps every change that it merges as an unsent delta, until the parent says that it has used it. This is error
 feedback: what compression left out, what came too late, and what was learnt in an outage all go up with a later round,
 and none goes up twice.
+
+A gradient is no such change: it holds only at the weights where it was taken, and is never kept.
 """
 
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ from tierfed.submodels import slices
 from tierfed_broker.aggregation.heterofl import combined
 from tierfed_broker.aggregation.staleness import discount
 from tierfed_broker.methods.hierarchy.events import ParentNews, ParentReply, ParentTask, ParentTaskDropped
+from tierfed_broker.methods.hierarchy.passes import DrawCohort, RelayCount, RelayPass, half_of_round, pooled_sections
 from tierfed_broker.methods.method import Method, MethodAction, MethodEvent, Outcome
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
@@ -46,7 +49,7 @@ def as_child(job: Job) -> Job:
 
 
 class ChildPlan(StagePlan):
-    """A plan whose stages are the parent's tasks. While the parent is cut off, it goes on with rounds of its own."""
+    """A plan whose stages are the parent's tasks. While the parent is cut off, it goes on with any local steps."""
 
     def __init__(self, context: RunContext, scoring: Scoring, parent: ParentRecord) -> None:
         super().__init__(context, scoring)
@@ -87,11 +90,14 @@ class ChildPlan(StagePlan):
     def next(self) -> Stage | Idle | None:
         if self._task:
             self._stage = self._stage or self._take_up(self._task)
-            return self._stage
+            if self._stage:
+                return self._stage
+            self.reply(ParentReply(self._task.task.id, failure="it no longer knows which devices sent the sums"))
         if self.parent.done:
             return None
         has_rounds_left = self.job.forever or self._position_alone < self.job.rounds
-        return Train() if self.cut_off and has_rounds_left else Idle("waiting for the parent")
+        trains_alone = self.cut_off and has_rounds_left and not self.parent.takes_gradients
+        return Train() if trains_alone else Idle("waiting for the parent")
 
     def complete(self, stage: Stage) -> None:
         """The parent keeps count of the stages."""
@@ -113,7 +119,8 @@ class ChildPlan(StagePlan):
 
     def task_behind(self, stage: Stage) -> Task | None:
         """Return the parent's task for which this stage runs, if the parent still waits for it."""
-        return self._task.task if self._task and stage is self._stage else None
+        running = self._stage.probe if isinstance(self._stage, DrawCohort) else self._stage
+        return self._task.task if self._task and stage is running else None
 
     def reply(self, reply: ParentReply) -> None:
         self.replies.append(reply)
@@ -127,12 +134,19 @@ class ChildPlan(StagePlan):
     def _position_alone(self) -> int:
         return self.parent.alone + (0 if self.parent.version is None else self.parent.version + 1)
 
-    def _take_up(self, given: ParentTask) -> Stage:
-        """Put the parent's weights into the state, and return the stage that works on them."""
+    def _take_up(self, given: ParentTask) -> Stage | None:
+        """Put the parent's weights into the state, and return the stage that works on them, if any can."""
         state = self.context.state
         task = given.task
         tier = self.context.model.tier(task.tier)
         self._settle(given)
+        if task.probe or task.kind == "gradient":
+            self._forget_local_steps(given)
+            return half_of_round(given, self.context)
+        if task.kind == RelayCount.task_kind:
+            return RelayCount(tier=tier)
+        if task.kind == RelayPass.task_kind:
+            return RelayPass(tier=tier, given=given)
         if task.in_use:
             return Rescore(tier=tier, in_use=TierModel(given.weights, given.norm))
         if task.kind == Evaluate.task_kind:
@@ -163,6 +177,14 @@ class ChildPlan(StagePlan):
             state.weights += unsent
         self.parent.version = given.task.version
         self.parent.alone = 0
+        self.parent.takes_gradients = False
+
+    def _forget_local_steps(self, given: ParentTask) -> None:
+        """Drop the unsent delta. Local steps drift under skew, and were taken with a head that the parent has left."""
+        self.context.state.owed = {}
+        self.parent.version = given.task.version
+        self.parent.alone = 0
+        self.parent.takes_gradients = True
 
     def _settle(self, given: ParentTask) -> None:
         """Take what the parent has used off the unsent delta."""
@@ -199,13 +221,15 @@ class ChildGateway(Method):
     def closed(self, round: Round, outcome: Outcome) -> None:
         plan = self.plan
         task = plan.task_behind(round.stage)
-        if outcome == "committed" and round.stage.is_numbered:
+        if outcome == "committed" and isinstance(round.stage, Train):
             owed = plan.context.state.owed
             for group, (mean, _) in round.aggregator.partials().items():
                 owed[group] = (owed.get(group, 0) + mean).astype(np.float32)
             if not task:
                 plan.parent.alone += 1
-        if task and outcome == "committed" and round.accepted:
+        if task and task.probe and outcome == "committed" and not plan.record.probed:
+            plan.reply(ParentReply(task.id, failure="none of its cohort had enough samples of a class to sum"))
+        elif task and outcome == "committed" and round.accepted:
             plan.reply(self._result(round, task))
         elif task:
             plan.reply(ParentReply(task.id, failure="too few of its devices answered"))
@@ -222,8 +246,9 @@ class ChildGateway(Method):
         sections = {
             upload.norm_section(tier): upload.encode_norm(statistics)
             for (_, tier), (statistics, _) in round.sums.norms.items()
-            if tier in task.measured_tiers
+            if tier in task.measured_tiers or task.moments
         }
+        sections |= pooled_sections(round, task)
         if isinstance(round.stage, ScoringStage):
             sections |= upload.encode_tally(round.sums.tally(), task.classes)
         if (ranges := round.sums.ranges()) is not None:
@@ -236,13 +261,14 @@ class ChildGateway(Method):
         state = round.context.state
         model = round.context.model
         held = slices.prefix(model, model.tier(task.tier))
+        is_owed = isinstance(round.stage, Train)
         sections = {}
         for group, (mean, divisors) in round.aggregator.partials().items():
-            change = np.where(divisors > 0, mean if task.alone else state.owed[group], 0)[held].astype(np.float32)
+            change = np.where(divisors > 0, state.owed[group] if is_owed else mean, 0)[held].astype(np.float32)
             mean_name, divisors_name = upload.sum_sections(group)
             sections[mean_name] = task.coding.encode(change)
             sections[divisors_name] = upload.encode_divisors(divisors[held])
-            if not task.alone:
+            if is_owed:
                 state.sent[group] = np.where(divisors > 0, codec.decode(sections[mean_name], len(change)).dense(), 0)
                 self.plan.parent.awaited = task.id
         return sections

@@ -15,8 +15,16 @@ class ParentTask(MethodEvent):
     """The parent's run."""
     task: Task
     weights: Floats
-    norm: Floats | None
+    norms: dict[str, Floats]
+    """The batch-norm statistics to run with, by tier."""
+    heads: dict[str, Floats]
+    """The solved heads to run with, by tier."""
     ends: float
+
+    @property
+    def norm(self) -> Floats | None:
+        """The statistics of the task's own tier."""
+        return self.norms.get(self.task.tier)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import fields, replace
 
+from tierfed.compression.codec import FLOAT_BITS
 from tierfed.errors import ProtocolError
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
@@ -15,7 +16,9 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.uploads import DecodedUpload, Sections, UploadReader, read_change
 from tierfed_broker.selection.candidate import Demand, Ineligible
+from tierfed_broker.selection.passes import FINER_BITS
 from tierfed_broker.stages.evaluate import Evaluate
+from tierfed_broker.stages.passes.gradient import GradientRound, Probe
 from tierfed_broker.stages.training import TrainingStage
 from tierfed_broker.state.records import DeviceRecord
 
@@ -82,10 +85,16 @@ class ParentGateway(Method):
             density = 1.0 if stage.tier else job.sites.density  # Fine-tuning leaves no remainder to send later.
             lr = job.train.lr * stage.lr_share(round)
             task = replace(task, **_UNSET, lr=lr, density=density, bits=job.sites.bits)
-            plain = assignment.reader
-            assignment.reader = SumsReader(plain.device, plain.model, plain.schema, shares=job.round.shares)
+        elif isinstance(stage, GradientRound):  # A gradient leaves no remainder either.
+            bits = job.sites.bits if job.sites.bits == FLOAT_BITS else min(8, job.sites.bits + FINER_BITS)
+            task = replace(task, codec=_UNSET["codec"], density=1.0, bits=bits)
+        elif isinstance(stage, Probe):
+            task = replace(task, probe=True)
         elif isinstance(stage, Evaluate) and stage.wants_ranges:
             task = replace(task, withheld=self.context.promotion.foreseen_objection(stage.tier))
+        if stage.trains:
+            plain = assignment.reader
+            assignment.reader = SumsReader(plain.device, plain.model, plain.schema, shares=job.round.shares)
         assignment.task = task
         assignment.reader.is_one_device = False
         assignment.factor = job.sites.weights[assignment.member.device]

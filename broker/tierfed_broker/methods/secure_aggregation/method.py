@@ -16,17 +16,20 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Stage
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
+from tierfed_broker.selection.passes import DENSER
 from tierfed_broker.stages.calibrate import Calibrate
 from tierfed_broker.stages.evaluate import ScoringStage
+from tierfed_broker.stages.passes.base import PassStage
+from tierfed_broker.stages.passes.gradient import GradientRound, Probe
 from tierfed_broker.stages.training import TrainingStage
 from tierfed_broker.state.records import DeviceRecord
 
-ALWAYS_MASKED = (TrainingStage, Calibrate)
+ALWAYS_MASKED = (TrainingStage, Calibrate, PassStage, Probe, GradientRound)
 
 
 @dataclass
 class SecureAggregation(Method):
-    """Masks updates and batch-norm statistics. Scores by class are masked where they can be, and else are not sent."""
+    """Masks updates, statistics and sums. Scores by class are masked where they can be, and else are not sent."""
 
     context: RunContext
 
@@ -66,20 +69,27 @@ class SecureAggregation(Method):
             for assignment in assignments:
                 assignment.task = replace(assignment.task, classes=False)
             return
-        weights = [self._planned_weight(assignment) for assignment in assignments]
+        weights = [self._planned_weight(round.stage, assignment) for assignment in assignments]
         for assignment, weight in zip(assignments, weights, strict=True):
             task = replace(assignment.task, masked=rounded(weight / max(weights)), key=round.stage.closing)
             assignment.task = self._with_shared_positions(calibrating_all_it_holds(task, round), round)
 
-    def _planned_weight(self, assignment: Assignment) -> float:
+    def _planned_weight(self, stage: Stage, assignment: Assignment) -> float:
         """A masked device weighs its own update, so its weight follows from its plan and not from its result."""
+        if stage.task_kind in ("count", "sum"):
+            return 1.0
         samples = min(assignment.samples, assignment.counted)
-        return {"equal": 1.0, "work": samples * assignment.work}.get(self.context.job.round.weighting, samples)
+        return {"equal": 1.0, "work": samples * assignment.work}.get(stage.weighting(self.context.job), samples)
 
     def _with_shared_positions(self, task: Task, round: Round) -> Task:
         """All devices must send the same positions, so they get the round's density in place of their own."""
+        compress = self.context.job.compress
+        if isinstance(round.stage, GradientRound):
+            density = rounded(min(1.0, DENSER * compress.density))
+            # Set beside the sums of the features, a device's own loss would tell its class.
+            return replace(task, density=density, least=compress.min_values, quiet=True)
         if not isinstance(round.stage, TrainingStage):
             return task
         density = rounded(round.stage.density(round)) or 1.0
         feedback = task.feedback if density < 1 else 0.0
-        return replace(task, density=density, least=self.context.job.compress.min_values, feedback=feedback)
+        return replace(task, density=density, least=compress.min_values, feedback=feedback)

@@ -6,13 +6,16 @@ If a band falls below its threshold, the round aborts: nobody is asked for the s
 from enum import IntEnum
 
 import numpy as np
+from msgspec.structs import replace
 
 from tierfed.compression import codec
 from tierfed.errors import ProtocolError
 from tierfed.privacy.bands import FEWEST_SURVIVORS, Band
+from tierfed.privacy.contributors import would_expose
+from tierfed.privacy.pass_sums import PassSums
 from tierfed.privacy.words import Layout
 from tierfed.protocol import upload
-from tierfed.protocol.messages import Result
+from tierfed.protocol.messages import PASS_KINDS, Result
 from tierfed.scoring import Tally
 from tierfed.submodels.extraction import Submodel
 from tierfed_broker.aggregation import Partial
@@ -53,7 +56,7 @@ class SecureRound(Round):
         if self._phase == Phase.KEYS:
             self._draw_up_roster()
         left = self._survivors if self._phase == Phase.VECTORS else list(self.open)
-        if reason := self._shortage(left, self.quorum):
+        if reason := self._shortage(left, self.quorum) or self._exposure(left):
             for name in list(self.open):
                 self.fail(name, reason)
             return
@@ -114,6 +117,13 @@ class SecureRound(Round):
             return f"secure aggregation was aborted: fewer than {band.threshold} holders of {tier} were left"
         return None
 
+    def _exposure(self, left: list[str]) -> str | None:
+        """Say why the bands' sums over these devices would give away the classes of one or two, if they would."""
+        sums_by_class = any(self.assignments[name].task.features for name in left)
+        if sums_by_class and would_expose(self._unmasking.bands, [self._members[name] for name in left]):
+            return "secure aggregation was aborted: two tiers' sums would differ by fewer than three devices"
+        return None
+
     def _vector_lengths(self, device: str) -> list[int]:
         return [self._layouts[band].length for band in self._unmasking.bands_held(self._members[device])]
 
@@ -148,6 +158,8 @@ class SecureRound(Round):
                 traffic.updates += len(note)
                 traffic.values += len(note) // 4
                 traffic.updates_float32 += 4 * self.context.model.tier(assignment.task.tier).parameters
+            elif self.stage.task_kind in PASS_KINDS:
+                self.context.record.traffic.sums += len(note)
 
     def _accept(self, device: str, blob: bytes) -> None:
         self._unmasking.take_revealed(self._members[device], upload.unpack(blob).get(upload.SHARES, b""))
@@ -164,6 +176,7 @@ class SecureRound(Round):
             total[layout.coordinates] = sums[band].values
             divisors[layout.held] = sum(self.assignments[name].task.masked for name in holders)
             self.sums.norms |= {(self.version, tier): (norm, self.sent) for tier, norm in sums[band].norms.items()}
+            self._add_passes(sums[band].passes)
             if classes := sums[band].classes:
                 count = int(classes.confusion.sum())
                 self.sums.masked_tally = Tally(count=count, correct=int(classes.confusion.trace()), classes=classes)
@@ -172,6 +185,17 @@ class SecureRound(Round):
         mean = codec.Sparse(len(held), slice(None), total[held] / divisors[held])
         votes = sum(band_sums.within for band_sums in sums.values())
         self.aggregator.add_partial(Partial(widest, "", mean, divisors[held], votes), 1.0, 1.0)
+
+    def _add_passes(self, found: PassSums) -> None:
+        """Keep what one band has of a census, moments, feature sums, a fit or a gradient's loss."""
+        kept = self.sums.masked_passes
+        kept.census = kept.census or found.census
+        kept.features |= found.features
+        kept.fit = kept.fit or found.fit
+        self.sums.norms |= {(self.version, tier): (norm, self.sent) for tier, norm in found.norms.items()}
+        for assignment in self.assignments.values():
+            if assignment.result and found.loss is not None:  # The cohort's loss stands in for each device's.
+                assignment.result = replace(assignment.result, loss=found.loss)
 
     def _count_key_bytes(self) -> None:
         record = self.context.record

@@ -94,8 +94,6 @@ def takes_passes(context: RunContext) -> bool:
     No noise covers them, so differential privacy does without.
     """
     job = context.job
-    if job.privacy.secure_aggregation:
-        return False
     return "sums" in context.model.tiers[0].graphs and not (job.privacy.epsilon or job.is_personal)
 
 

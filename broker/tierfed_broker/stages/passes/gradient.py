@@ -95,12 +95,7 @@ class Probe(_HalfOfRound):
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         context = round.context
         record = context.record
-        record.probed = {name: assignment.task.tier for name, assignment in sorted(round.accepted.items())}
-        for name, decoded in round.sums.uploads.items():
-            own = decoded.features.get(record.probed[name])
-            note_classes(record.devices[name], own.counts if own else np.zeros(0))
-            if not own:
-                del record.probed[name]
+        note_cohort(round)
         for tier in context.model.tiers:
             sums = round.sums.features(tier.name)
             context.state.fitted.pop(f"round/{tier.name}", None)
@@ -164,6 +159,18 @@ class GradientRound(_HalfOfRound):
         for name in round.sums.clipping.excess:
             registry.clipped(name)
         choose_rounds(context)
+
+
+def note_cohort(round: Round) -> None:
+    """Note which devices' sums are in a probe, and so who is asked for a gradient. Masked sums name nobody's classes."""
+    record = round.context.record
+    record.probed = {name: assignment.task.tier for name, assignment in sorted(round.accepted.items())}
+    for name, decoded in round.sums.uploads.items():
+        # A child gateway's devices may all be narrower than its task's tier.
+        fullest = max(decoded.features.values(), key=lambda sums: sums.samples, default=None)
+        note_classes(record.devices[name], fullest.counts if fullest else np.zeros(0))
+        if not fullest:
+            del record.probed[name]
 
 
 def step_size(job: Job, rounds_done: int) -> float:

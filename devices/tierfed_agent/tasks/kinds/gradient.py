@@ -33,7 +33,8 @@ def _run(context: TaskContext, procedure: Procedure) -> Asking[Outcome]:
                 own_loss += float(loss)
         samples += len(batch)
         draft.outcome.steps += 1
-    if samples < FEWEST_SUMMED:
+    # Under a mask, a device with nothing to sum sends zeros, since declining would tell the gateway of its classes.
+    if samples < FEWEST_SUMMED and (len(rows) or not context.task.masked):
         raise RunError(context.meter.stopped or f"it has no class with {FEWEST_SUMMED} samples")
     if not np.isfinite(total).all():
         raise RunError("the model's gradient is not finite")
@@ -42,7 +43,9 @@ def _run(context: TaskContext, procedure: Procedure) -> Asking[Outcome]:
     total[head.weight] = 0
     total[head.bias] = 0
     draft.change = -context.task.lr * total
-    draft.outcome.loss = own_loss / samples
+    draft.outcome.loss = own_loss / samples if samples else None
+    if context.task.masked:
+        draft.outcome.steps = 1  # The number of batches would hint at the number of its classes.
     return (yield from plain.finish(context, procedure, draft))
 
 
