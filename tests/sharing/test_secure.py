@@ -20,6 +20,7 @@ from tierfed_broker.state.database import read_state
 
 SECURE = "privacy.secure_aggregation=true"
 PLAIN = ("compress={density=1,bits=32}", "round.masked_rows=false", "limits.clip=0", "slicing.finish=0")
+STEPS = ("train.lr=0.1", "train.schedule=constant")
 LEVELS = [0] * 6 + [1] * 7 + [2] * 7
 LENGTH = 50
 SIX = fleet("board='pi4',tier='large',count=4", "board='pi5',tier='small',count=2")
@@ -108,10 +109,12 @@ def test_a_round_with_weights_and_norms_matches_a_plain_one(project, tmp_path):
 
 
 def silence(rig, names, step):
-    """From the note of that step on, or for step 4 from their result, nothing of these devices arrives."""
+    """From the note of that step on, or for step 4 from their result, nothing of these devices arrives in round 1."""
     cut = set()
 
     def copies(packet, up):
+        if rig.status.phase != "training":
+            return [packet]
         late = packet.kind == "result" or (packet.kind == "note" and Note.decode(packet.payload).step >= step)
         if up and late and packet.device in names and not rig.status.rounds + rig.status.rounds_failed:
             cut.add(packet.device)
@@ -138,12 +141,13 @@ def test_below_the_threshold_the_round_aborts(toy, tmp_path, step):
     rig.run_until(lambda: rig.status.rounds_failed)
     np.testing.assert_array_equal(rig.state.weights, toy.exported.weights["main"])
     assert "fewer than 3 holders of large" in rig.status.devices["pi5-0"].reason
-    assert step == 4 or not rig.messages("result")
+    training = {task.id for task in rig.messages("task") if task.kind == "train"}
+    assert training and (step == 4 or not [result for result in rig.messages("result") if result.task in training])
     assert rig.finish().rounds == 1
 
 
 def test_a_sparse_job_learns_through_lost_and_repeated_messages(toy, tmp_path):
-    keys = (SIX, "rounds=12", "round.devices=6", "compress.density=0.25", "compress.min_values=20")
+    keys = (SIX, "rounds=12", "round.devices=6", "compress.density=0.25", "compress.min_values=20", *STEPS)
     rig = Rig(toy, tmp_path, *keys, SECURE, chunk=1100)
     turns = itertools.count()
     rig.copies = lambda packet, up: [packet] * {0: 0, 5: 2}.get(next(turns) % 23, 1)
@@ -156,8 +160,8 @@ def test_wrong_words_are_noticed_in_the_sum(toy, tmp_path, monkeypatch):
     honest = Member.mask
     monkeypatch.setattr(Member, "mask", lambda *given: b"\1\2\3\4" + honest(*given)[4:])
     rig = Rig(toy, tmp_path, SIX, "round.devices=6", SECURE)
-    rig.run_until(lambda: rig.status.rounds_failed)
-    assert "did not cancel" in rig.status.note
+    rig.run_until(lambda: rig.status.rounds_failed == 2)  # The census, and then the first round.
+    assert "did not cancel" in rig.status.note and rig.record.census is None
     np.testing.assert_array_equal(rig.state.weights, toy.exported.weights["main"])
 
 

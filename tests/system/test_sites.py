@@ -3,37 +3,13 @@
 import numpy as np
 import pytest
 
-from support.sockets import Site, free_port, wait_for
+from support.sockets import free_port, wait_for
+from support.trees import SITES, Tree
 from tierfed.catalog import Catalog
 from tierfed.data import Dataset
 from tierfed.scoring import Score
-from tierfed_broker import Broker, Options
-from tierfed_broker.gateway.parent import Parent
 from tierfed_broker.models.evaluation import Evaluator
 from tierfed_broker.state.database import read_state
-
-JOB = ("compress={density=1,bits=32}", "rounds=1", "slicing.finish=0", "limits.clip=0", "data.holdout=0.1")
-SITES = {"north": {0: "large", 1: "small"}, "south": {2: "medium", 3: "small", 4: "large"}}
-
-
-class Tree(Site):
-    def gateway(self, name, *settings, members, parent=None, port=0, test=None):
-        bundle = self.project.bundle(*JOB, f"round.devices={members}", *settings)
-        options = {"parent": parent and Parent.at(parent, name), "options": Options(wait_for=members), "test": test}
-        broker = self.enter_context(Broker(bundle, self.folder / name, listen=f"127.0.0.1:{port}", **options))
-        broker.running = self._run(broker)
-        broker.url = broker.endpoints["mqtt"]
-        return broker
-
-    def fleet(self, broker, tiers):
-        for index, tier in tiers.items():
-            data = self.project.shard(self.folder, index, samples=40 + 15 * index)
-            self.device(broker.url, index, tier=tier, data=data)
-
-    def children(self, url, *settings, sites=SITES):
-        for name, tiers in sites.items():
-            self.fleet(child := self.gateway(name, *settings, members=len(tiers), parent=url), tiers)
-            yield child
 
 
 def trained(project, folder, *settings, two_levels):
