@@ -85,7 +85,7 @@ def test_masked_sums_equal_the_plain_ones_at_every_stage(project, tmp_path, roun
         np.testing.assert_allclose(*sums, rtol=1e-3, atol=1e-3)
     masked, wanted = map(gradient_of, both("GradientRound"))
     for place in slices.tensor_places(project.model, project.model.tiers[0]).values():
-        assert np.linalg.norm((masked - wanted)[place]) <= 0.01 * np.linalg.norm(wanted[place])
+        assert np.linalg.norm((masked - wanted)[place]) <= 1e-3 * np.linalg.norm(wanted[place])
     np.testing.assert_allclose(*(round.sums.fit().rows for round in both("JudgeHead")), rtol=0.05, atol=1)
 
     passes = [task for task in rig.messages("task") if task.kind in PASS_KINDS]
@@ -143,7 +143,13 @@ def test_two_tiers_sums_never_differ_by_one_devices_classes(toy, tmp_path, round
     status = rig.finish()
     probe = first(rounds, "Probe").sums
     assert probe.features("large").counts.tolist() == probe.features("small").counts.tolist() == [30, 30, 30, 0]
-    assert min(status.accuracy.values()) > 0.75  # The last heads know the fourth class too.
+    assert status.history[0].devices == ["pi4-0", "pi4-1", "pi4-2"]
+    assert all(tier.score.confusion[3][3] > 30 for tier in rig.record.tiers.values())  # The last heads have its class.
+
+
+def test_a_quorum_of_all_devices_still_gets_its_gradient_round(toy, tmp_path):
+    status = skewed(toy, tmp_path, 3, 1, "rounds=1", "round.quorum=4", SECURE).finish()
+    assert (status.phase, len(status.history[0].devices)) == ("done", 4)
 
 
 @pytest.mark.parametrize(

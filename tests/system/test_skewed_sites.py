@@ -102,7 +102,7 @@ def test_a_child_with_an_older_client_keeps_the_parent_to_local_steps(toy, tmp_p
         top = tree.gateway("top", *KEYS, "rounds=2", "sites.weights={north=1}", members=1, port=port)
         assert top.running.result(120).rounds == 2
     record = read_state(tmp_path / "top").record
-    assert (record.devices["north"].report.protocol, record.gradient_rounds) == (2, False)
+    assert record.census is None and not record.gradient_rounds and not record.traffic.sums
 
 
 def test_a_child_drops_its_local_steps_for_gradient_rounds_and_then_waits_out_an_outage(toy, tmp_path):

@@ -24,8 +24,7 @@ from tierfed.util.arrays import Array, Floats
 
 RANGE = 8.0
 """The most that an update may move a weight."""
-_LEVELS = (2**31 - 1) // MOST_MEMBERS
-STEP = RANGE / _LEVELS
+_LARGEST_WORD = 2**31 - 1
 _LIMBS = 2.0 ** np.array([22, -1, -24])
 """A sum of batch-norm statistics, or of a pass, takes three words of 23 bits and a sign, with these units."""
 
@@ -59,6 +58,9 @@ class Layout:
             self.held = own[np.isin(own, slices.prefix(model, tiers[band.below]), invert=True)]
         self.coordinates = np.intersect1d(self.held, own[self._is_sent(model, task, own)], assume_unique=True)
         """Those of the band's coordinates that are sent in this round."""
+        self._levels = _LARGEST_WORD // (len(band.holders) if task.kind == "gradient" else MOST_MEMBERS)
+        """A gradient's size is not known beforehand, so it takes all the precision that its holders leave room for."""
+        self._step = RANGE / self._levels
         self._norms = [tier for tier in tiers[band.below + 1 : band.level + 1] if tier.name in task.measured_tiers]
         self._votes = bool(task.bound) and is_narrowest
         wide = sum(1 + 2 * tier.norm_channels for tier in self._norms)  # The numbers that take three words each.
@@ -87,7 +89,7 @@ class Layout:
             wide.append(np.array([within]))
         wide.append(self._passes.vector(passes or PassSums()))
         rest = np.concatenate(wide).clip(-(2.0**44), 2.0**44)
-        parts = [np.trunc(values.astype(np.float64) / STEP).clip(-_LEVELS, _LEVELS)]
+        parts = [np.trunc(values.astype(np.float64) / self._step).clip(-self._levels, self._levels)]
         for unit in _LIMBS:
             parts.append(np.trunc(rest / unit))
             rest = rest - unit * parts[-1]
@@ -114,7 +116,7 @@ class Layout:
         if (counts < 0).any():
             raise ProtocolError("the counts by class are negative")
         classes = ClassCounts.from_rows(counts.reshape(self._classes, -1)) if self._classes else None
-        return Sums(STEP * values, norms, float(wide.sum()), self._passes.read(passes), classes)
+        return Sums(self._step * values, norms, float(wide.sum()), self._passes.read(passes), classes)
 
     def _is_sent(self, model: Model, task: Task, own: Array) -> Array:
         """Mark the tier's weights that are sent in this round.

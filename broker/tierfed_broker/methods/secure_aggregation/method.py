@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tierfed.privacy.bands import FEWEST_SURVIVORS
 from tierfed.protocol.messages import Hello, Task, rounded
 from tierfed.scoring.classes import is_scored_by_class
-from tierfed_broker.methods.method import Admission, Method, calibrating_all_it_holds
+from tierfed_broker.methods.method import Admission, Method, Outcome, calibrating_all_it_holds
 from tierfed_broker.methods.secure_aggregation.round import SecureRound
 from tierfed_broker.rounds.assignment import Assignment
 from tierfed_broker.rounds.context import RunContext
@@ -73,6 +73,14 @@ class SecureAggregation(Method):
         for assignment, weight in zip(assignments, weights, strict=True):
             task = replace(assignment.task, masked=rounded(weight / max(weights)), key=round.stage.closing)
             assignment.task = self._with_shared_positions(calibrating_all_it_holds(task, round), round)
+
+    def closed(self, round: Round, outcome: Outcome) -> None:
+        """Ask for gradients only where the sums came from, if that leaves a quorum. The heads fit no other samples."""
+        if isinstance(round, SecureRound) and isinstance(round.stage, Probe):
+            record = self.context.record
+            cohort = {name: tier for name, tier in record.probed.items() if round.contributed(name)}
+            if len(cohort) >= round.quorum:
+                record.probed = cohort
 
     def _planned_weight(self, stage: Stage, assignment: Assignment) -> float:
         """A masked device weighs its own update, so its weight follows from its plan and not from its result."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tierfed.compression import codec
 from tierfed.errors import ProtocolError
 from tierfed.privacy.bands import FEWEST_SURVIVORS, Band
-from tierfed.privacy.contributors import would_expose
+from tierfed.privacy.contributors import contributors, would_expose
 from tierfed.privacy.pass_sums import PassSums
 from tierfed.privacy.words import Layout
 from tierfed.protocol import upload
@@ -91,6 +91,10 @@ class SecureRound(Round):
             if not failure:
                 self.accepted[name] = assignment
         self._count_key_bytes()
+
+    def contributed(self, device: str) -> bool:
+        """Say whether a member's feature sums were wanted in any band, and not zeros in their place."""
+        return any(self._members[device] in members for members in contributors(self._unmasking.bands).values())
 
     def _draw_up_roster(self) -> None:
         names = sorted(self.open)

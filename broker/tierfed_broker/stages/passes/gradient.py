@@ -162,7 +162,7 @@ class GradientRound(_HalfOfRound):
 
 
 def note_cohort(round: Round) -> None:
-    """Note which devices' sums are in a probe, and so who is asked for a gradient. Masked sums name nobody's classes."""
+    """Note which devices' sums are in a probe, and so who is asked for a gradient."""
     record = round.context.record
     record.probed = {name: assignment.task.tier for name, assignment in sorted(round.accepted.items())}
     for name, decoded in round.sums.uploads.items():
