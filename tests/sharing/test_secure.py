@@ -96,6 +96,7 @@ def test_a_round_with_weights_and_norms_matches_a_plain_one(project, tmp_path):
         "board='pi4',tier='large',count=3", "board='pi5',tier='medium'", "board='server',tier='small',count=3"
     )
     keys = (devices, "rounds=2", "round.devices=7", "data.split='dirichlet:1'", *PLAIN)
+    keys += ("train.lr=0.05", "train.schedule=constant", "train.gradient_rounds=false")
     status = run(project, tmp_path / "secure", *keys, SECURE)
     run(project, tmp_path / "plain", *keys)
     secure, plain = (read_state(tmp_path / name) for name in ("secure", "plain"))

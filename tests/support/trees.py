@@ -4,13 +4,14 @@ from support.sockets import Site
 from tierfed_broker import Broker, Options
 from tierfed_broker.gateway.parent import Parent
 
+LOCAL_STEPS = ("train.lr=0.05", "train.schedule=constant")
 JOB = ("compress={density=1,bits=32}", "rounds=1", "slicing.finish=0", "limits.clip=0", "data.holdout=0.1")
 SITES = {"north": {0: "large", 1: "small"}, "south": {2: "medium", 3: "small", 4: "large"}}
 
 
 class Tree(Site):
     def gateway(self, name, *settings, members, parent=None, port=0, test=None):
-        bundle = self.project.bundle(*JOB, f"round.devices={members}", *settings)
+        bundle = self.project.bundle(*LOCAL_STEPS, *JOB, f"round.devices={members}", *settings)
         options = {"parent": parent and Parent.at(parent, name), "options": Options(wait_for=members), "test": test}
         broker = self.enter_context(Broker(bundle, self.folder / name, listen=f"127.0.0.1:{port}", **options))
         broker.running = self._run(broker)
