@@ -104,15 +104,14 @@ def baselines(workers: Workers, out: Path) -> None:
     pairs = [(fleet, name) for fleet in FLEETS for name in BASELINES]
     rates = {(fleet, name): workers.start(baseline_rate, fleet.pooled, name, out) for fleet, name in pairs}
     runs = {
-        (fleet, name): [workers.start(scores, fleet, out, seed, name, rates[fleet, name].result()) for seed in SEEDS]
-        for fleet, name in pairs
+        (fleet, name): workers.start(scores, fleet, out, 0, name, rates[fleet, name].result()) for fleet, name in pairs
     }
-    heading("Fleet", *BASELINES, "Rates chosen")
+    heading("Fleet, with one seed", *BASELINES, "Rates chosen")
     for fleet in FLEETS:
         cells = []
         for name in BASELINES:
-            means = [f"{fmean(tier):.1f}" for tier in by_tier(runs[fleet, name])]
-            cells.append(f"{means[0]} / {means[-1]}" if len(means) > 1 else means[0])
+            widest, *narrower = runs[fleet, name].result()
+            cells.append(" / ".join(f"{score:.1f}" for score in (widest, *narrower[-1:])))
         row(fleet.title, *cells, ", ".join(str(rates[fleet, name].result()) for name in BASELINES))
 
 

@@ -5,7 +5,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed import UsageError
 from tierfed.compression import codec
@@ -17,7 +17,7 @@ from tierfed_agent.storage.residual import Residual
 from tierfed_agent.tasks.train import sgd
 from tierfed_emulator import BOARDS
 
-ONE = (fleet("board='pi4'"), "round.devices=1", "train.steps=3", "slicing.finish=0")
+ONE = (fleet("board='pi4'"), "round.devices=1", "train.steps=3", "slicing.finish=0", *TRAINED_ONLY)
 
 
 def spy_on_training(device):
@@ -78,7 +78,9 @@ def test_an_agents_state_survives_a_restart(project, tmp_path):
 
 
 def test_rows_of_absent_labels_take_none_of_the_budget(project, tmp_path):
-    rig = Rig(project, tmp_path, fleet("board='pi4',count=4"), "data.split=labels:1", "train.weight_decay=0.5")
+    rig = Rig(
+        project, tmp_path, fleet("board='pi4',count=4"), "data.split=labels:1", "train.weight_decay=0.5", *TRAINED_ONLY
+    )
     device = rig.devices["pi4-0"]
     rig.run_until(lambda: device.state.pending)
     sections = upload.unpack(device.state.pending.upload)
@@ -93,7 +95,9 @@ def test_rows_of_absent_labels_take_none_of_the_budget(project, tmp_path):
 
 def test_training_stops_at_the_reserve_and_the_work_so_far_counts(project, tmp_path):
     boards = {"cell": replace(BOARDS["esp32"], battery_wh=0.001, idle_watts=0, radio_watts=0)}
-    rig = Rig(project, tmp_path, fleet("board='cell',battery=0.5,cost=3"), "train.epochs=9", boards=boards)
+    rig = Rig(
+        project, tmp_path, fleet("board='cell',battery=0.5,cost=3"), "train.epochs=9", *TRAINED_ONLY, boards=boards
+    )
     status = rig.finish()
     (result,) = rig.messages("result")
     assert result.stopped == "the battery reached the reserve"

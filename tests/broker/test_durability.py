@@ -63,7 +63,7 @@ def test_a_crash_at_any_write_leaves_a_folder_that_starts_with_every_confirmed_u
             list(gateway.handle(Connected(), 0))
             status = gateway.status
             assert confirmed <= sum(device.updates for device in status.devices.values()) == 2 * status.rounds
-            assert gateway.bundle.job.train.lr == (0.01 if gateway.record.switched else 0.05)
+            assert gateway.bundle.job.train.lr == (0.01 if gateway.record.switched else 0.2)
             assert Bundle.load(folder / "bundle").job == gateway.bundle.job
             assert all((folder / f"versions/{status.run}-{version.round}.db").exists() for version in status.versions)
             for file in Catalog.load(folder / "models").files:

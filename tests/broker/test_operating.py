@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
@@ -55,6 +55,7 @@ def test_an_endless_job_restarts_its_schedule_and_keeps_a_bounded_history_of_ver
 
 
 def test_a_worse_model_is_held_back_from_devices_and_release_and_the_good_one_outlives_it(rig, tmp_path):
+    rig.order(Switch(settings=TRAINED_ONLY))  # A solved head would make up for the damage.
     until_version(rig, 6)
     folder = rig.gateway.folder
     good = (rig.gateway.folder / "models/large.onnx").read_bytes()
@@ -91,7 +92,7 @@ def test_a_rollback_hands_out_the_old_model_trains_on_from_it_and_clears_residua
 
 
 def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
-    rig.run_until(lambda: rig.gateway.status.current)
+    rig.run_until(lambda: rig.gateway.status.phase == "training")
     assert rig.order(Pause()) == "Pausing once the open round has closed"
     rig.order(Exclude("pi4-1"))
     wait(rig, 500)
@@ -106,7 +107,7 @@ def test_pause_lets_the_round_end_and_exclusion_does_not_wait_for_it(rig):
 
 
 def test_an_exclusion_says_when_it_comes_too_late_for_the_open_round(rig):
-    rig.run_until(lambda: any(packet.kind == "result" for packet, _ in rig.sent))
+    rig.run_until(lambda: any(result.steps for result in rig.messages("result")))
     rig.run_until(lambda: rig.gateway.coordinator._round.accepted)
     (name,) = rig.gateway.coordinator._round.accepted
     assert rig.order(Exclude(name)) == f"{name} is excluded, but the open round has taken its upload already"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tierfed
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.toys import MODELS, Toy
 from support.virtual import Rig
 from tierfed.card import MAIN
@@ -102,7 +102,9 @@ def test_a_trivial_model_meets_no_target_and_is_written_but_not_offered(tmp_path
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "noise.npz", x=rng.normal(size=(4000, 3)), y=(rng.random(4000) < 0.03).astype(int))
     (tmp_path / "job.toml").write_text(RARE)
-    status = emulate(tierfed.load_job(tmp_path / "job.toml", settings), tmp_path / "run", report=False)
+    status = emulate(
+        tierfed.load_job(tmp_path / "job.toml", [*settings, *TRAINED_ONLY]), tmp_path / "run", report=False
+    )
     tier = status.tiers["large"]
     assert tier.score.accuracy > 0.9 and tier.score.recall == (1, 0) and tier.score.baseline == tier.score.accuracy
     assert (status.reached, status.rounds, tier.promoted) == (None, 3, None)

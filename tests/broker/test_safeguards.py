@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from support.hand import Hand
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import run
 from tierfed.compression import codec
 from tierfed.errors import UsageError
@@ -158,5 +158,7 @@ def test_a_robust_rule_silences_and_then_quarantines_a_device_that_opposes_the_f
 def test_a_median_learns_where_flipped_updates_undo_the_mean(project, tmp_path):
     devices = fleet("board='pi4',count=5", "board='pi4',count=2,tamper=-3")
     keys = (devices, "round.devices=7", "rounds=8", "compress.density=1", "slicing.finish=0", "limits.strikes=99")
-    mean, median = (run(project, tmp_path / rule, *keys, f"server.rule={rule}") for rule in ("mean", "median"))
+    mean, median = (
+        run(project, tmp_path / rule, *keys, *TRAINED_ONLY, f"server.rule={rule}") for rule in ("mean", "median")
+    )
     assert mean.accuracy["large"] < 0.6 < 0.8 < median.accuracy["large"]

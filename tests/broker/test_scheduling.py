@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import oort
@@ -16,7 +16,7 @@ def test_memory_decides_the_tier_and_then_the_batch(project, judge):
         assert judge(memory=tier.ram(32)).plan.tier == tier
     small = project.model.tier("small")
     plan = judge(memory=small.ram(8)).plan
-    assert (plan.tier, plan.batch, plan.lr) == (small, 8, 0.05 / 4)
+    assert (plan.tier, plan.batch, plan.lr) == (small, 8, 0.2 / 4)
     assert judge(memory=100).reason == f"too little memory: 100 bytes are free, and small needs {small.ram(2):,}"
 
 
@@ -130,7 +130,7 @@ def test_oorts_pacer_rises_only_when_utility_stalls():
 )
 def test_a_tier_with_nobody_in_the_cohort_is_measured_by_the_next_wider(project, tmp_path, setting, duties):
     two = fleet("board='pi4',tier='large'", "board='pi4',tier='medium'")
-    rig = Rig(project, tmp_path, two, "train.steps=1", setting)
+    rig = Rig(project, tmp_path, two, "train.steps=1", *TRAINED_ONLY, setting)
     rig.run_until(lambda: rig.status.rounds == 2)
     rig.gateway.close()
     assert [rig.messages("task", device)[1].measure for device in rig.devices] == duties

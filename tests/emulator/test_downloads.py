@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed.compression.quantization import quantize
 from tierfed.digests import describe
@@ -20,7 +20,7 @@ from tierfed_broker.aggregation.broadcast import BroadcastWeights, DeltaCache
 
 TIERS = fleet(*(f"board='pi4',count=2,tier='{tier}'" for tier in ("large", "medium", "small")))
 QUICK = ("rounds=6", "train.steps=3", "slicing.finish=0", "round.evaluate_every=6")
-ONE = (fleet("board='pi4',link='lte-m'"), "round.devices=1", *QUICK)
+ONE = (fleet("board='pi4',link='lte-m'"), "round.devices=1", *QUICK, *TRAINED_ONLY)
 
 
 def pulled(rig, name):

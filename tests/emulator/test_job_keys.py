@@ -7,7 +7,7 @@ from math import exp, sqrt
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.sockets import Embedded, Site, wait_for
 from support.toys import Toy
 from support.virtual import Rig
@@ -109,7 +109,7 @@ UNEVEN = (fleet("board='quick'", "board='half'", "board='quarter'"), "train.step
 )
 def test_slower_devices_take_fewer_steps_to_keep_up(play, settings, expected):
     """A step may be lost to rounding down, since the transfers take time too."""
-    rig = play(*UNEVEN, *settings)
+    rig = play(*UNEVEN, *TRAINED_ONLY, *settings)
     assert [task.tier for task in last_tasks(rig)] == ["large"] * 3
     steps = [rig.messages("result", device)[0].steps for device in rig.devices]
     assert steps == pytest.approx(expected, abs=1)
@@ -364,7 +364,7 @@ def test_the_tier_that_is_cut_can_be_chosen(tmp_path):
 @pytest.mark.parametrize(("scaler", "factor"), [("true", 2), ("false", 1)])
 def test_the_scaler_doubles_the_hidden_layers_of_a_tier_of_half_the_width(play, tmp_path, scaler, factor):
     project = Toy(tmp_path, f"model.scaler={scaler}")
-    play(*EXACT, project=project, changes=[0.0], folder=tmp_path / "run")
+    play(*EXACT, *TRAINED_ONLY, project=project, changes=[0.0], folder=tmp_path / "run")
     first, first_bias, second, second_bias, last, last_bias = np.split(
         project.exported.weights["main"], np.cumsum([32 * 32, 32, 16 * 32, 16, 4 * 16])
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed.submodels import slices
 from tierfed.training.batches import batches_per_epoch
@@ -38,7 +38,7 @@ def first_round(project, folder, *settings):
         "train.momentum=0",
         "data.split=dirichlet:1",
     )
-    rig = Rig(project, folder, UNEVEN, "rounds=1", *EXACT, *elastic, *settings)
+    rig = Rig(project, folder, UNEVEN, "rounds=1", *EXACT, *elastic, *TRAINED_ONLY, *settings)
     seen = spy(rig)
     narrow = slices.prefix(project.model, project.model.tier("small"))
     status = rig.finish()

@@ -10,7 +10,7 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
 from tierfed.card import MAIN
 from tierfed.compression.quantization import FINAL_BITS, quantize
@@ -114,8 +114,8 @@ FINISHING = (TIERS, "rounds=4", "train.steps=3", "slicing.finish=0.5", "round.qu
 
 
 def test_finishing_trains_each_narrow_tier_alone_and_leaves_the_shared_model(project, tmp_path):
-    plain = Rig(project, tmp_path / "a", *FINISHING, "slicing.finish=0")
-    rig = Rig(project, tmp_path / "b", *FINISHING)
+    plain = Rig(project, tmp_path / "a", *FINISHING, *TRAINED_ONLY, "slicing.finish=0")
+    rig = Rig(project, tmp_path / "b", *FINISHING, *TRAINED_ONLY)
     plain.finish()
     status = rig.finish()
     assert (status.rounds, len(status.history), status.rounds_failed) == (4, 4, 0)

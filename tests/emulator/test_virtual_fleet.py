@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig, run
 from tierfed import UsageError
 from tierfed.data import Dataset
@@ -106,7 +106,9 @@ def test_a_trainers_wrong_shape_is_shown_and_the_device_lives_on(project, tmp_pa
 def test_a_slow_device_steps_down_once_its_speed_is_measured(project, tmp_path):
     speed = 700 * project.model.tiers[0].train_operations / 200
     boards = BOARDS | {"slow": replace(BOARDS["pi4"], speed=100 * speed)}
-    rig = Rig(project, tmp_path, fleet("board='pi4'", "board='slow',slowdown=100"), "rounds=3", boards=boards)
+    rig = Rig(
+        project, tmp_path, fleet("board='pi4'", "board='slow',slowdown=100"), "rounds=3", *TRAINED_ONLY, boards=boards
+    )
     assert rig.finish().devices["slow-0"].updates == 3
     assert [task.tier for task in rig.messages("task", "slow-0")][:3] == ["large", "medium", "medium"]
     assert [result.stopped for result in rig.messages("result", "slow-0")][:2] == ["the deadline came", None]
@@ -132,7 +134,7 @@ def test_a_resumed_gateway_ends_where_an_unbroken_one_does(project, tmp_path, st
     before = Rig(project, tmp_path / "broken", *settings)
     before.run_until(lambda: before.status.rounds == 2)  # The verdicts are still on their way.
     if stop == "mid-round":
-        before.run_until(lambda: len(before.messages("result")) == 6)
+        before.run_until(lambda: sum(1 for result in before.messages("result") if result.steps) == 6)
     before.gateway.close()
     assert read_status(tmp_path / "broken").phase == "stopped"
     after = Rig(project, tmp_path / "broken", *settings, devices=list(before.devices.values()))

@@ -42,7 +42,8 @@ def test_acoustic_sensors_learn_over_a_thin_link(example, real_data, tmp_path):
     acoustic = example("acoustic").prepare(tmp_path)
     status = acoustic.run("rounds=8")
     assert status.accuracy["whole"] > 0.75
-    assert status.seconds > 7 * 3600 and status.bytes_up < 120_000
+    assert status.seconds > 7 * 3600 and status.history[-1].bytes_up < 120_000
+    assert status.bytes_up - status.history[-1].bytes_up < 15_000 * len(status.devices)  # What finishing takes, once.
     assert status.battery_joules < status.joules  # Spare sunshine paid for some of it.
     assert min(device.battery_min for device in status.devices.values()) > 0.5
 

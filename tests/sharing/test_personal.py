@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tierfed
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from support.releases import run_litert, run_onnx
 from support.sockets import Embedded, Site
 from support.toys import Toy
@@ -179,7 +179,7 @@ def test_personal_heads_combine_with_privacy(toy, tmp_path, guard):
 
 def test_a_tiers_head_is_trained_only_by_its_own_devices(toy, tmp_path):
     devices = fleet("board='pi4',tier='large',count=2", "board='pi5',tier='small',count=2")
-    keys = (devices, "rounds=1", "round.devices=4", EXACT, "slicing.finish=0")
+    keys = (devices, "rounds=1", "round.devices=4", EXACT, "slicing.finish=0", *TRAINED_ONLY)
     run(toy, tmp_path / "heads", *keys, "slicing.heads=per-tier")
     run(toy, tmp_path / "all", *keys)
     run(toy, tmp_path / "small", *keys, "round.exclude=['pi4-0','pi4-1']")

@@ -130,7 +130,8 @@ def test_the_devices_gradients_add_up_to_that_of_the_pooled_data(normed, tmp_pat
         norms = [layer for layer in model if isinstance(layer, torch.nn.BatchNorm1d)]
         sizes = [norm.num_features for norm in norms]
         for norm, mean, variance in zip(norms, means.split(sizes), variances.split(sizes), strict=True):
-            norm.running_mean, norm.running_var = mean, variance
+            norm.running_mean = mean
+            norm.running_var = variance
         head = torch.tensor(fitted[f"round/{tier.name}"]).view(4, -1)
         outputs = model[:-1](torch.tensor(few.train.x)) @ head[:, :-1].T + head[:, -1]
         (outputs - torch.eye(4)[few.train.y]).square().sum().backward()
@@ -199,7 +200,7 @@ def test_rare_faults_are_caught(tmp_path, machines):
 def test_no_sum_is_over_fewer_than_five_samples(normed, tmp_path, monkeypatch):
     owners = normed.train.y.copy()
     owners[np.flatnonzero(owners == 1)[:2]] = 0
-    owners[np.flatnonzero(owners == 2)[:3]] = 4
+    owners[np.flatnonzero(owners == 2)[:2]] = 4
     drafts = []
     finish = plain.finish
     monkeypatch.setattr(plain, "finish", lambda *given: drafts.append(given[2]) or finish(*given))
@@ -210,7 +211,8 @@ def test_no_sum_is_over_fewer_than_five_samples(normed, tmp_path, monkeypatch):
         assert status.devices["pi4-4"].error is None
     counts = [count for draft in drafts for sums in draft.features.values() for count in sums.counts if count]
     assert min(counts) >= 5
-    assert min(norm.samples for draft in drafts for norm in draft.norms.values()) >= 5
+    sections = [section for draft in drafts for section in draft.outcome.sections.items()]
+    assert min(int.from_bytes(contents[:4], "little") for name, contents in sections if name.startswith("norm/")) >= 5
 
 
 @pytest.mark.parametrize("lie", ["means", "scatter", "gradient"])

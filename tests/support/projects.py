@@ -33,3 +33,7 @@ class Project:
 def fleet(*entries):
     """A `--set` for the whole fleet, from the insides of its inline tables."""
     return "fleet=[" + ",".join(f"{{{entry}}}" for entry in entries) + "]"
+
+
+TRAINED_ONLY = ("train.refit=false", "train.gradient_rounds=false")
+"""For tests of local steps: the first task trains, and the finished model is the one that was trained."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from support.projects import fleet
+from support.projects import TRAINED_ONLY, fleet
 from tierfed.util.onnx_session import Session
 from tierfed_broker.state.database import GatewayStore
 from tierfed_emulator import emulate
@@ -84,7 +84,9 @@ def torch_calibrate(model, shares):
 def test_three_ways_to_run_a_round_agree(project, tmp_path, rule, masks, weighting):
     switches = [f"{key}={str(masks).lower()}" for key in ("train.masked_loss", "round.masked_rows")]
     plain = ("rounds=1", "round.devices=5", "compress.density=1", "compress.bits=32", "slicing.finish=0")
-    bundle = project.bundle(FLEET, *plain, *switches, f"data.split={rule}", f"round.weighting={weighting}")
+    bundle = project.bundle(
+        FLEET, *plain, *TRAINED_ONLY, "train.lr=0.05", *switches, f"data.split={rule}", f"round.weighting={weighting}"
+    )
     build = runpy.run_path(project.folder / "model.py")["build"]
     torch.manual_seed(0)
     first = {name: parameter.detach() for name, parameter in build(1.0).named_parameters()}

@@ -138,7 +138,8 @@ class RoundScheduler:
         candidates, obstacles = self._check_devices(stage, None, now)
         if gathering := self._gathering(len(candidates), now):
             return gathering
-        candidates = [candidate for candidate in candidates if stage.admits(candidate, self._job)]
+        if stage.tier:
+            candidates = [candidate for candidate in candidates if candidate.plan.tier.name == stage.tier.name]
         admission = Admission(candidates, stage.devices_needed(self._job))
         for method in self._methods:
             admission = method.admit(stage, admission)
@@ -192,7 +193,7 @@ class RoundScheduler:
                 candidates.append(found)
                 if not demand.is_forward_only:
                     registry.planned(name, found.own.name, is_split=bool(found.own.cut))
-            elif demand.is_forward_only:  # That it cannot help with a tier says nothing of its part in the rounds.
+            elif demand.task_kind == "sum":  # That it cannot help with a tier says nothing of its part in the rounds.
                 obstacles[found] += 1
             elif found.reason != JOINING:
                 self._turn_away(name, found, obstacles)

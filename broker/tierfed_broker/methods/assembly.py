@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tierfed.bundle import Bundle
-from tierfed.card import FRONT
+from tierfed.card import FRONT, MAIN, Card
 from tierfed.job import Job
 from tierfed_broker.methods.asynchronous import Asynchronous
 from tierfed_broker.methods.dp.budget import check_privacy
@@ -19,7 +19,7 @@ from tierfed_broker.methods.screening import Disclosure, Screening
 from tierfed_broker.methods.secure_aggregation.method import SecureAggregation
 from tierfed_broker.methods.split.method import SplitLearning
 from tierfed_broker.models.promotion import Evaluate
-from tierfed_broker.rounds.context import RunContext
+from tierfed_broker.rounds.context import RunContext, Summing
 from tierfed_broker.rounds.stage import Scoring
 from tierfed_broker.stages.plan import StagePlan
 from tierfed_broker.state.gateway_state import GatewayState
@@ -53,7 +53,7 @@ def assemble(bundle: Bundle, state: GatewayState, evaluate: Evaluate | None) -> 
     """Choose the stage plan and the methods that a job needs."""
     parent = state.record.parent
     job = as_child(bundle.job) if parent else bundle.job
-    context = RunContext(job, bundle.card, state, evaluate)
+    context = RunContext(job, bundle.card, state, evaluate, _summing(job, bundle.card))
     scoring = _scoring(job, has_test_data=evaluate is not None)
     methods = _methods(context, bundle.graphs)
     plan: StagePlan
@@ -96,6 +96,22 @@ def _scoring(job: Job, has_test_data: bool) -> Scoring:
         holdout = 0.0 if has_test_data or privacy.epsilon else HOLDOUT
     # Ranges are one device's extremes, so they can be neither masked nor covered by noise.
     return Scoring(holdout, wants_ranges=not (privacy.epsilon or privacy.secure_aggregation))
+
+
+def _summing(job: Job, card: Card) -> Summing:
+    server = job.server
+    slicing = job.slicing
+    merges_plainly = (server.mode, server.rule, server.optimizer) == ("sync", "mean", "sgd")
+    slices_plainly = (slicing.units, slicing.assignment, slicing.heads) == ("prefix", "fixed", "shared")
+    ranks_by_updates = job.scored or job.round.selection == "fedcg" or job.compress.cap != "none"
+    needs_steps = slicing.ordered_dropout or ranks_by_updates or FRONT in card.models
+    has_graphs = "sums" in card.models[MAIN].tiers[0].graphs
+    return Summing(
+        is_allowed=has_graphs and not (job.privacy.epsilon or job.is_personal),  # No noise covers the sums.
+        is_masked=job.privacy.secure_aggregation,
+        may_pause_rounds=server.mode == "sync",
+        may_replace_steps=merges_plainly and slices_plainly and not needs_steps,
+    )
 
 
 def _disclosure(job: Job) -> Disclosure:

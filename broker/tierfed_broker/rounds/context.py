@@ -12,6 +12,18 @@ from tierfed_broker.state.records import RunRecord
 
 
 @dataclass(frozen=True)
+class Summing:
+    """What the job's methods leave open to the stages that work from the devices' sums."""
+
+    is_allowed: bool = False
+    is_masked: bool = False
+    may_pause_rounds: bool = False
+    """No task is out between two rounds, so a pass there holds nobody up."""
+    may_replace_steps: bool = False
+    """No method needs the rounds to take local steps."""
+
+
+@dataclass(frozen=True)
 class RunContext:
     """A job, its card and its state, with the views through which the state is changed."""
 
@@ -20,6 +32,7 @@ class RunContext:
     state: GatewayState
     evaluate: Evaluate | None
     """This scores a model on the gateway's test data, if there is any."""
+    summing: Summing = Summing()
 
     @property
     def record(self) -> RunRecord:

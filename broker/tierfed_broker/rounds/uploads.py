@@ -115,7 +115,7 @@ class UploadReader:
             if claimed > most and self.is_one_device:
                 raise ProtocolError(f"a result from {claimed:,} {what}, where limits.{what} is {most:,}")
         largest = sum(upload.framed_size(name, size) for name, size in sizes.items())
-        least = 0 if task.kind == "sum" else min(1, largest)  # A device may have too few samples for any sum.
+        least = 0 if task.kind in ("sum", "measure") else min(1, largest)  # It may have too few samples to tell.
         if task.asks_for_survey:
             largest += upload.framed_size(upload.INPUTS, MAX_SURVEY_BYTES)
             largest += upload.framed_size(upload.GUESSES, 2 * MOST_GUESSES)

@@ -20,6 +20,8 @@ class Pass(NamedTuple):
     """Each class has its quota of the samples, and the task moves sums or a head."""
     gradient: bool = False
     """It runs backward too, and on every tier that the device holds."""
+    masked: bool = False
+    """Its sums travel as masked words, which take more bytes."""
 
 
 class Demand(NamedTuple):

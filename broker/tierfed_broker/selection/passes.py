@@ -42,7 +42,7 @@ def pass_plan(work: Pass, tier: Tier, model: Model, report: Report, job: Job) ->
         if work.by_class:
             layout = HeadLayout.of(model, each)
             samples = most_rows(work.samples, layout.classes)
-            size += _head_bytes(layout, report, job)
+            size += _head_bytes(work, layout, report, job)
     if work.gradient:
         size += MESSAGE_BYTES  # The round has a task for the sums, and another for the gradient.
     samples = min(samples, report.samples)
@@ -79,9 +79,9 @@ def _arena(work: Pass, tier: Tier, model: Model) -> int:
     return arena.count_arena(tier, HeadLayout.of(model, tier).classes if model.head else MOST_CLASSES)
 
 
-def _head_bytes(layout: HeadLayout, report: Report, job: Job) -> int:
+def _head_bytes(work: Pass, layout: HeadLayout, report: Report, job: Job) -> int:
     """Estimate the bytes of a tier's feature sums on their way up, and of its head on the way down."""
-    if job.privacy.secure_aggregation:
+    if work.masked:
         return 12 * FeatureSums.vector_length(layout) + 4 * layout.size
     classes = min(layout.classes, report.samples)
     return FeatureSums.size(layout, classes, brief=job.compress.weight_bits < FLOAT_BITS) + 4 * layout.size

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from tierfed.card import Tier
-from tierfed.heads.sampling import FEWEST_SUMMED
-from tierfed.job import Job
 from tierfed.util.arrays import Floats
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
@@ -34,16 +32,8 @@ class Calibrate(Stage):
         """The model that met the target keeps the statistics that it was scored with."""
         return not has_met_target(record, self.tier)
 
-    def admits(self, candidate: Candidate, job: Job) -> bool:
-        return super().admits(candidate, job) and has_enough_to_measure(candidate, job)
-
     def as_sent(self, weights: Floats, context: RunContext) -> Floats:
         return context.tier_models.at_final_precision(weights)
 
     def calibrations(self, round: Round, cohort: Sequence[Candidate]) -> dict[str, list[str]]:
         return {member.device: [self.tier.name] for member in cohort}
-
-
-def has_enough_to_measure(member: Candidate, job: Job) -> bool:
-    """Say whether a device's batch-norm statistics would be over enough samples to give none of them away."""
-    return member.report.samples >= FEWEST_SUMMED or job.privacy.secure_aggregation

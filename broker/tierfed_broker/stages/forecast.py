@@ -6,16 +6,20 @@ from statistics import fmean, linear_regression
 
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.stage import Stage
+from tierfed_broker.stages.passes.base import SUMMING_COHORT
 from tierfed_broker.status import Forecast, RoundStatus
 
 RECENT = 20
 FEWEST_SCORES = 4
+LEAST_SHARE = 0.3
+"""However little a pass computes, its downloads and messages take this share of a round's energy."""
 
 
 def forecast(context: RunContext, closing: Callable[[int], list[Stage]], rounds_are_over: bool) -> Forecast | None:
     """Estimate what is still to go. `closing` gives the stages that follow so many rounds.
 
     Such a stage takes as long as its tier's tasks and costs a round's energy, both scaled by its operations.
+    A pass that the whole fleet helps with takes at least a round's time, and the energy of all its devices.
     """
     record = context.record
     model = context.model
@@ -38,8 +42,15 @@ def forecast(context: RunContext, closing: Callable[[int], list[Stage]], rounds_
     for stage in stages:
         tier = stage.tier or model.tiers[0]
         operations = tier.train_operations if stage.trains else tier.infer_operations
-        closing_rounds += operations / usual_operations
-        closing_seconds += (record.tiers[tier.name].seconds or round_seconds) * operations / tier.train_operations
+        seconds = (record.tiers[tier.name].seconds or round_seconds) * operations / tier.train_operations
+        share_of_round = operations / usual_operations
+        cohorts = 1.0
+        if stage.demand(context).is_forward_only:
+            seconds = max(seconds, round_seconds)
+            share_of_round = max(share_of_round, LEAST_SHARE)
+            cohorts = max(1.0, min(len(record.devices), SUMMING_COHORT) / max(1, len(recent[-1].devices)))
+        closing_rounds += cohorts * share_of_round
+        closing_seconds += seconds
 
     prices = [entry.priced for entry in recent if entry.priced is not None]
     return Forecast(

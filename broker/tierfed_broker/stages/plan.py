@@ -11,7 +11,7 @@ from tierfed_broker.rounds.stage import Scoring, Stage
 from tierfed_broker.stages.calibrate import Calibrate
 from tierfed_broker.stages.evaluate import Evaluate, Rescore
 from tierfed_broker.stages.forecast import forecast
-from tierfed_broker.stages.passes.base import PassStage, most_can_sum, takes_passes
+from tierfed_broker.stages.passes.base import PassStage, most_can_sum
 from tierfed_broker.stages.passes.census import Count, allows_gradient_rounds, end_gradient_rounds
 from tierfed_broker.stages.passes.gradient import GradientRound
 from tierfed_broker.stages.passes.heads import JudgeHead, MakeModel, SolveHead, TryHead
@@ -92,7 +92,7 @@ class StagePlan:
             self.context.tier_models.make_from_shared()
         self.plan_cycle()
         record.probed = {}
-        may_go_on = takes_passes(self.context) and (self.rounds_are_over or allows_gradient_rounds(self.context))
+        may_go_on = self.context.summing.is_allowed and (self.rounds_are_over or allows_gradient_rounds(self.context))
         if not may_go_on:
             end_gradient_rounds(record)
         if record.phase != "done" or not self.rounds_are_over:
@@ -166,7 +166,7 @@ class StagePlan:
         context = self.context
         train = self.job.train
         tiers = context.model.tiers
-        if not (takes_passes(context) and context.model.head and (train.refit or train.gradient_rounds)):
+        if not (context.summing.is_allowed and context.model.head and (train.refit or train.gradient_rounds)):
             return []
         stages: list[Stage] = [Count(tier=tiers[-1])]
         if self.record.gradient_rounds:
@@ -189,7 +189,7 @@ class StagePlan:
     def _tries_solved_head(self) -> bool:
         """A job with a target tries one after rounds 1, 2, 4, 8 and so on, which costs little if it never helps."""
         job = self.job
-        is_due = self.record.rounds.bit_count() == 1 and job.server.mode == "sync"
+        is_due = self.record.rounds.bit_count() == 1 and self.context.summing.may_pause_rounds
         return bool(job.target and job.train.refit and self.context.evaluate and is_due and most_can_sum(self.record))
 
     def closing(self, rounds: int) -> list[Stage]:

@@ -23,7 +23,6 @@ from tierfed_broker.selection.candidate import Candidate, Demand
 from tierfed_broker.selection.cohort import training_cohort
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.schedules import device_factor, retained, round_density, share_of_lr
-from tierfed_broker.stages.calibrate import has_enough_to_measure
 from tierfed_broker.stages.history import add_to_history
 from tierfed_broker.stages.passes.census import choose_rounds
 from tierfed_broker.state.device_registry import DeviceRegistry
@@ -138,7 +137,6 @@ class Train(TrainingStage):
         able = [
             member for member in cohort if self.submodel(round, member).rule == "prefix" and not member.plan.tier.cut
         ]
-        able = [member for member in able if has_enough_to_measure(member, round.context.job)]
         duties: dict[str, list[str]] = {member.device: [] for member in able}
         for tier in round.context.model.tiers:
             holders = [member for member in able if tier.norm_channels and _can_calibrate(member, tier)]

@@ -14,6 +14,8 @@
 
 #define LARGEST_CHANGE 1e6f
 #define TALLY_ROOM 96
+/* A mean and a variance would give away the values of fewer samples. */
+#define FEWEST_MEASURED 3
 
 static const char NOT_FINITE[] = "the model's outputs are not finite";
 
@@ -120,7 +122,7 @@ const char *tf_write_upload(tf_client *client) {
     uint8_t *start = (uint8_t *)training->weights;
     uint8_t *at = start;
     memset(start, 0, (size_t)((uint8_t *)client->config->arena + training->blob_end - start));
-    bool has_norm = training->pass.seen;
+    bool has_norm = training->pass.seen >= FEWEST_MEASURED;
     if (has_update) {
         at = put_update(client, at);
     } else if (tf_adds_up(training->kind)) {

@@ -7,6 +7,7 @@ own work on the draft, and calls `finish`.
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
+from tierfed.training.norm_statistics import FEWEST_MEASURED
 from tierfed_agent.tasks.asking import Asking, as_asking
 from tierfed_agent.tasks.compress import compress
 from tierfed_agent.tasks.context import TaskContext
@@ -73,7 +74,8 @@ def _deliver_unmasked(context: TaskContext, procedure: Procedure, draft: Draft) 
         sections[upload.GUESSES] = draft.guesses
     as_bfloat16 = draft.has_trained and bool(task.check)  # Beside compressed weights, that is precise enough.
     for tier, statistics in draft.norms.items():
-        sections[upload.norm_section(tier)] = upload.encode_norm(statistics, as_bfloat16)
+        if statistics.samples >= FEWEST_MEASURED:
+            sections[upload.norm_section(tier)] = upload.encode_norm(statistics, as_bfloat16)
     for tier, sums in draft.features.items():
         sections[upload.features_section(tier)] = sums.encode(brief=bool(task.check))
     if draft.census:

@@ -140,7 +140,7 @@ def implied_by(keys: Mapping[str, Any]) -> Tables:
         layers.append(_DIFFERENTIAL_PRIVACY)
     is_plain = not (preset or _PERSONAL in layers or _DIFFERENTIAL_PRIVACY in layers)
     if is_plain and not any(key in _over_preset(keys, preset, "train") for key in RATE_KEYS):
-        layers.append({"train": {"lr": _first_rate(_over_preset(keys, preset, "model")), "schedule": "cosine"}})
+        layers.append({"train": {"lr": _first_rate(keys), "schedule": "cosine"}})
 
     implied: Tables = {}
     for layer in layers:
@@ -149,13 +149,16 @@ def implied_by(keys: Mapping[str, Any]) -> Tables:
     return implied
 
 
-def _first_rate(model: Mapping[str, Any]) -> float:
+def _first_rate(keys: Mapping[str, Any]) -> float:
     """Return the rate at which the cosine starts.
 
     Cross-entropy stops pushing once a sample is right, so it bears a higher rate than a squared error, an unknown loss,
-    or the features of a checkpoint do.
+    or the features of a checkpoint do. Updates that are merged late overshoot sooner.
     """
+    model = _over_preset(keys, {}, "model")
     is_delicate = model.get("task") in _SQUARED_ERROR or model.get("loss") or model.get("checkpoint")
+    if _over_preset(keys, {}, "server").get("mode", "sync") != "sync":
+        return 0.02 if is_delicate else 0.1
     return 0.05 if is_delicate else 0.2
 
 

@@ -6,6 +6,9 @@ import numpy as np
 
 from tierfed.util.arrays import Array, Floats
 
+FEWEST_MEASURED = 3
+"""A mean and a variance would give away the values of fewer samples, so those are never sent unmasked."""
+
 
 @dataclass(frozen=True)
 class NormStatistics:

@@ -88,15 +88,6 @@ class FinishedPassStage(PassStage):
         return weights  # A finished model is quantized already.
 
 
-def takes_passes(context: RunContext) -> bool:
-    """Say whether the job allows such sums, and its bundle has the graphs for them.
-
-    No noise covers them, so differential privacy does without.
-    """
-    job = context.job
-    return "sums" in context.model.tiers[0].graphs and not (job.privacy.epsilon or job.is_personal)
-
-
 def most_can_sum(record: RunRecord) -> bool:
     """Say whether most samples lie on devices whose clients send sums. Otherwise those would not be the fleet's."""
     reports = [device.report for device in record.devices.values() if not device.excluded]

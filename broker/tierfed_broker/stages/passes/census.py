@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierfed.card import FRONT
 from tierfed.heads.sampling import FEWEST_SUMMED
 from tierfed.protocol.messages import Task
 from tierfed.scoring.metric import UNEVEN
@@ -85,17 +84,9 @@ def note_classes(device: DeviceRecord, counts: Array) -> None:
 
 def allows_gradient_rounds(context: RunContext) -> bool:
     """Say whether the model suits gradient rounds, and the job asks for no method that needs local steps."""
-    job = context.job
     model = context.model
-    server = job.server
-    slicing = job.slicing
     has_features = any(tensor.role != "frozen" and tensor.name not in (model.head or ()) for tensor in model.tensors)
-    merges_plainly = (server.mode, server.rule, server.optimizer) == ("sync", "mean", "sgd")
-    slices_plainly = (slicing.units, slicing.assignment, slicing.heads) == ("prefix", "fixed", "shared")
-    ranks_by_updates = job.scored or job.round.selection == "fedcg" or job.compress.cap != "none"
-    if slicing.ordered_dropout or ranks_by_updates or FRONT in context.card.models:
-        return False
-    return bool(job.train.gradient_rounds and model.head and has_features and merges_plainly and slices_plainly)
+    return bool(context.job.train.gradient_rounds and model.head and has_features and context.summing.may_replace_steps)
 
 
 def choose_rounds(context: RunContext) -> None:

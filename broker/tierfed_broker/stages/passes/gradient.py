@@ -55,7 +55,7 @@ class _HalfOfRound(Stage):
     calibrates = False
 
     def demand(self, context: RunContext) -> Demand:
-        work = Pass(QUICK_SAMPLES, by_class=True, gradient=True)
+        work = Pass(QUICK_SAMPLES, by_class=True, gradient=True, masked=context.summing.is_masked)
         return Demand("gradient", context.job.compress.density, one_pass=work)
 
     def devices_needed(self, job: Job) -> int:

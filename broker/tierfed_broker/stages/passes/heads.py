@@ -25,7 +25,6 @@ from tierfed_broker.stages.passes.base import (
     all_can_sum,
     has_met_target,
     offered,
-    takes_passes,
 )
 from tierfed_broker.stages.passes.census import class_priors, class_shares, rare_classes
 from tierfed_broker.state.device_registry import DeviceRegistry
@@ -41,7 +40,7 @@ class FeaturePass(PassStage):
         return f"solving the head of {self.tier.name}"
 
     def work(self, context: RunContext) -> Pass:
-        return Pass(self.samples(context), by_class=True)
+        return Pass(self.samples(context), by_class=True, masked=context.summing.is_masked)
 
     def configure(self, round: Round, member: Candidate, task: Task) -> Task:
         return replace(super().configure(round, member, task), features=True)
@@ -87,7 +86,7 @@ class SolveHead(FeaturePass, FinishedPassStage):
 
     @classmethod
     def at_end(cls, tier: Tier, context: RunContext, scoring: Scoring, rounds: int) -> list[Self]:
-        return [cls(tier=tier)] if takes_passes(context) and context.model.head and context.job.train.refit else []
+        return [cls(tier=tier)] if context.summing.is_allowed and context.model.head and context.job.train.refit else []
 
     def is_needed(self, record: RunRecord) -> bool:
         is_trained = record.tiers[self.tier.name].head == "trained"
@@ -133,13 +132,13 @@ class JudgeHead(FinishedPassStage):
 
     @classmethod
     def at_end(cls, tier: Tier, context: RunContext, scoring: Scoring, rounds: int) -> list[Self]:
-        return [cls(tier=tier)] if takes_passes(context) and context.model.head and _may_solve(context) else []
+        return [cls(tier=tier)] if context.summing.is_allowed and context.model.head and _may_solve(context) else []
 
     def is_needed(self, record: RunRecord) -> bool:
         return record.tiers[self.tier.name].solved == record.rounds and super().is_needed(record)
 
     def work(self, context: RunContext) -> Pass:
-        return Pass(self.samples(context), by_class=True)
+        return Pass(self.samples(context), by_class=True, masked=context.summing.is_masked)
 
     def configure(self, round: Round, member: Candidate, task: Task) -> Task:
         head = round.context.state.fitted[f"head/{self.tier.name}"]

@@ -13,7 +13,7 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Scoring
 from tierfed_broker.selection.candidate import Candidate
-from tierfed_broker.stages.passes.base import FinishedPassStage, PassStage, has_met_target, takes_passes
+from tierfed_broker.stages.passes.base import FinishedPassStage, PassStage, has_met_target
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import TierModel
 from tierfed_broker.state.records import RunRecord
@@ -83,7 +83,7 @@ class ExactNorms(NormPass, FinishedPassStage):
 
     @classmethod
     def at_end(cls, tier: Tier, context: RunContext, scoring: Scoring, rounds: int) -> list[Self]:
-        return cls.each(tier) if takes_passes(context) and context.job.train.refit else []
+        return cls.each(tier) if context.summing.is_allowed and context.job.train.refit else []
 
     def is_needed(self, record: RunRecord) -> bool:
         is_due = self.number == 1 or record.tiers[self.tier.name].unsettled
