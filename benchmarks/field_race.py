@@ -13,6 +13,7 @@ TRIALS = 5
 MISSED = 1e6
 """In tuning, a run that misses the target costs this, times its error."""
 RACES = {"Activity, by person": (ACTIVITY, "device"), "Bearings, Dirichlet 0.1": (BEARINGS, "dirichlet:0.1")}
+MOST_ROUNDS = {ACTIVITY: 60, BEARINGS: 200}
 SGD = ["train.momentum=0.9", "train.clip=1", "train.weight_decay=5e-4"]
 """Every baseline gets the optimizer that tierfed's local steps have."""
 _COHORTS = {"round.devices": (7, 21, 4)}
@@ -44,6 +45,7 @@ def race(title: str, name: str, choice: Choice, out: Path, seed: int, validate: 
     problem, split = RACES[title]
     runner = RUNNERS[name]
     own = [f"seed={seed}", f"target={TARGET}", f"data.split={split}", f"fleet=[{_fleet(problem, runner, validate)}]"]
+    own.append(f"rounds={MOST_ROUNDS[problem]}")
     chosen = [f"{key}={value}" for key, value in choice.items()]
     return run(problem.job(out, validate, [*own, *SUNSHINE, *runner.settings, *chosen]), out / "runs", **limit)
 
@@ -57,15 +59,16 @@ def tune(title: str, name: str, figure: str, out: Path) -> Choice:
 
 
 def _fleet(problem: Problem, runner: Runner, validate: bool) -> str:
-    """Seven devices of each board. Validation holds people out of the activity data, which leaves enough for five."""
-    batteries = BATTERIES[:5] if validate and problem == ACTIVITY else BATTERIES
+    """Seven devices of each board. Validation holds five people out of the activity data, and their devices go."""
     entries = []
     for place, board in enumerate(BOARDS):
-        for charge, has_panel in batteries:
+        for charge, has_panel in BATTERIES:
             keys = [f"board='{board}'", "link='wifi'", f"battery={charge}"]
             if has_panel:
                 keys.append(PANELS[board])
             if runner.has_tier_by_board:
                 keys.append(f"tier='tier{min(place, len(problem.widths) - 1)}'")
             entries.append("{" + ",".join(keys) + "}")
+    if validate and problem == ACTIVITY:
+        del entries[1::4]
     return ",".join(entries)

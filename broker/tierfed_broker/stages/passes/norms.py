@@ -13,7 +13,7 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Scoring
 from tierfed_broker.selection.candidate import Candidate
-from tierfed_broker.stages.passes.base import FinishedPassStage, PassStage, has_met_target
+from tierfed_broker.stages.passes.base import QUICK_SAMPLES, FinishedPassStage, PassStage, has_met_target
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import TierModel
 from tierfed_broker.state.records import RunRecord
@@ -22,6 +22,9 @@ EXACT = 0.01
 """A finished model's statistics are within so many deviations of those of the pooled data."""
 ROUGH = 0.25
 """Gradient rounds need them only to keep each layer's values in scale."""
+ROUGH_SAMPLES = 256
+"""That takes about so many samples from the whole fleet."""
+FEWEST_ROUGH_SAMPLES = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,6 +67,10 @@ class HoldNorms(NormPass):
     A gradient with constant statistics is exact only if they really stay. Measured anew in each round they lag behind
     the weights, and in a deep model that error grows from layer to layer.
     """
+
+    def samples(self, context: RunContext) -> int:
+        """The larger the fleet, the fewer each device needs to take."""
+        return min(QUICK_SAMPLES, max(FEWEST_ROUGH_SAMPLES, ROUGH_SAMPLES // max(1, len(context.record.devices))))
 
     def is_needed(self, record: RunRecord) -> bool:
         known = record.tiers[self.tier.name]
