@@ -138,8 +138,7 @@ class RoundScheduler:
         candidates, obstacles = self._check_devices(stage, None, now)
         if gathering := self._gathering(len(candidates), now):
             return gathering
-        if stage.tier:
-            candidates = [candidate for candidate in candidates if candidate.plan.tier.name == stage.tier.name]
+        candidates = list(filter(stage.admits, candidates))
         admission = Admission(candidates, stage.devices_needed(self._job))
         for method in self._methods:
             admission = method.admit(stage, admission)

@@ -102,6 +102,10 @@ class Stage:
         """Return the fewest eligible devices with which its round opens."""
         return 1
 
+    def admits(self, candidate: Candidate) -> bool:
+        """Say whether an eligible device is of use to this stage."""
+        return not self.tier or candidate.plan.tier.name == self.tier.name
+
     def prelude(self) -> "Stage | None":
         """Return the stage that a fresh cohort must go through before this one, if there is any."""
         return None

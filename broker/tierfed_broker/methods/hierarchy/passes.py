@@ -96,7 +96,7 @@ class RelayGradient(GradientRound):
     unit: float
     """The parent's factor on a gradient."""
 
-    def admits(self, candidate: Candidate, job: Job) -> bool:
+    def admits(self, candidate: Candidate) -> bool:
         return self.cohort.get(candidate.device) == candidate.plan.tier.name
 
     def devices_needed(self, job: Job) -> int:
