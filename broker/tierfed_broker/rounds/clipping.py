@@ -66,7 +66,7 @@ class Clipping:
             if excess > 1:
                 self.excess[update.device] = excess
                 self._l2_norms[update.device] = bound
-                update = replace(update, change=replace(update.change, values=self._cut(update.change.values, excess)))
+                update = replace(update, change=replace(update.change, values=self._cut(update)))
             yield update, assignment
 
     def remember(self) -> None:
@@ -78,9 +78,13 @@ class Clipping:
         if len(record.lengths) >= FEWEST_CLIENTS:
             record.longest_usual = max(record.longest_usual, median(record.lengths.values()))
 
-    def _cut(self, values: Floats, excess: float) -> Floats:
-        """Return what is used of an update that is so many times the bound."""
-        return values / excess
+    def is_bad(self, device: str) -> bool:
+        """Say whether a device's update was so long that it counts toward quarantine."""
+        return self.excess.get(device, 0.0) >= GROSS
+
+    def _cut(self, update: Update) -> Floats:
+        """Return what is used of an update that is beyond the bound."""
+        return update.change.values / self.excess[update.device]
 
     def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
         """Return the bound that these L2 norms give, or None if they are too few or would give zero."""
@@ -107,9 +111,15 @@ class GradientClipping(Clipping):
     def remember(self) -> None:
         """Keep nothing for the next round."""
 
-    def _cut(self, values: Floats, excess: float) -> Floats:
+    def is_bad(self, device: str) -> bool:
+        """The one machine with a fault may have all that is left to learn, while the others' gradients vanish."""
+        devices = self._record.devices
+        others = {label for name in self._record.probed if name != device for label in devices[name].classes}
+        return super().is_bad(device) and others.issuperset(devices[device].classes)
+
+    def _cut(self, update: Update) -> Floats:
         """Drop a bad gradient. Even at the bound it would outweigh the others, which mostly cancel."""
-        return 0 * values if excess >= GROSS else values / excess
+        return 0 * update.change.values if self.is_bad(update.device) else super()._cut(update)
 
     def _bound_from(self, l2_norms: Mapping[str, float]) -> float | None:
         """Go by the second longest. A device with a rare class balances all the others, so a median is too low."""

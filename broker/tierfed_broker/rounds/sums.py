@@ -15,7 +15,7 @@ from tierfed.training.norm_statistics import NormStatistics
 from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Aggregator, Update
 from tierfed_broker.rounds.assignment import Assignment
-from tierfed_broker.rounds.clipping import GROSS, Clipping, Ready
+from tierfed_broker.rounds.clipping import Clipping, Ready
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.screening.outsized import restrained
 from tierfed_broker.rounds.screening.pooling import Pooling
@@ -75,7 +75,7 @@ class RoundSums:
         self._pool_norms(last_resort=not can_do_without_norms)
         self._aggregate(self.clipping.release())
         for device, excess in self.clipping.excess.items():
-            if excess >= GROSS:
+            if self.clipping.is_bad(device):
                 times = excess * self._context.job.limits.clip
                 self._assignments[device].bad = f"{times:.3g} times as long as the fleet's"
         for device, reason in self._aggregator.close().items():

@@ -89,10 +89,8 @@ class Comparison:
     def swapped(self, device: str, leads: Sequence[Lead]) -> tuple[int, ...]:
         """Return labels of which each stands for the next, and the last for the first, or none."""
         for lead in leads:
-            if (
-                min(lead.first_as_second, lead.second_as_first) >= EVIDENCE_FOR_EACH
-                and lead.evidence >= EVIDENCE_IN_ALL
-            ):
+            is_mutual = min(lead.first_as_second, lead.second_as_first) >= EVIDENCE_FOR_EACH
+            if is_mutual and lead.evidence >= EVIDENCE_IN_ALL and self._answers_change_places(device, lead):
                 return lead.first, lead.second
         labels, gains = self._gains(device)
         best = {row: int(gains[row].argmax()) for row in range(len(labels)) if gains[row].max() >= EVIDENCE_FOR_EACH}
@@ -100,6 +98,17 @@ class Comparison:
         if sum(gains[row].max() for row in cycle) >= EVIDENCE_IN_ALL:
             return tuple(labels[row] for row in cycle)
         return ()
+
+    def _answers_change_places(self, device: str, lead: Lead) -> bool:
+        """Say whether the model knows both classes on the other devices, and takes each for the other on this one.
+
+        A device whose inputs merely differ, as a speaker's accent does, also gathers evidence. But that is about
+        classes that the model has yet to learn, and its odd answers lie anywhere.
+        """
+        pair = [lead.first, lead.second]
+        own = _confusion(self._guesses[device], len(self._total))
+        is_known = (self._total - own)[pair].argmax(axis=1).tolist() == pair
+        return is_known and bool((own[pair, pair[::-1]] > own[pair, pair]).all())
 
     def has_usual_mix(self, device: str, cycle: Sequence[int]) -> bool:
         """Say whether the device has about the others' share of each class, if the swapped labels count as one."""
