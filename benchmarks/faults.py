@@ -8,7 +8,7 @@ import numpy as np
 
 import tierfed
 from datasets import DATA
-from runs import ROOT, heading, options, row, run
+from runs import RATES, ROOT, heading, options, row, run
 from tierfed_broker import Status
 
 TIERS = ("large", "medium", "small")
@@ -90,7 +90,7 @@ def main() -> None:
 
     for name in given.only:
         job, folder = jobs[name]
-        heading(f"Fault in {name}", "Defaults", "Named", "No safeguards")
+        heading(f"Fault in {name}", "Screening", "Named", "No safeguards")
         for title in given.faults:
             if name == "activity" and "100 times" in title:
                 continue  # Each of those runs would take a quarter of an hour.
@@ -102,6 +102,7 @@ def main() -> None:
                 write_data(folder / "train.npz", FAULTS[title], 2 * seed % DEVICES, out / "train.npz", most=400)
                 settings = [f"data.train='{out}/train.npz'", f"data.test='{folder.resolve()}/test.npz'"]
                 settings += ["data.split=device", "round.devices=4", "round.quorum=2", FLEET, f"seed={seed}"]
+                settings += RATES["activity/job.toml"] if name == "activity" else ["train.lr=0.05"]
                 guarded.append(run(str(job.resolve()), settings, out / "guarded", may_fail=True))
                 unguarded.append(run(str(job.resolve()), [*settings, *UNGUARDED], out / "unguarded", may_fail=True))
             named = [sum(bool(device.suspect) for device in status.devices.values()) for status in guarded]
