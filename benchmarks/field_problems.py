@@ -1,9 +1,9 @@
 """The data, models and fleets of field.py. Every job states only those, and leaves the rest to the defaults."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -59,22 +59,18 @@ def narrow_classes(validate: bool) -> Parts:
     return train | {"device": np.where(train["y"] >= 6, 9 + device % 9, device)}, test
 
 
-def rare_faults(machines: list[int]) -> Callable[[bool], Parts]:
+def rare_faults(machines: Sequence[int], validate: bool) -> Parts:
     """Class 0 stands for normal running, cut into overlapping windows. One sample in fifty is of any other class."""
-
-    def parts(validate: bool) -> Parts:
-        train, test = bearings(validate)
-        is_normal = train["y"] == 0
-        normal = np.lib.stride_tricks.sliding_window_view(train["x"][is_normal].ravel(), 1024)[::100, None]
-        faults = np.random.default_rng(0).permutation(train["x"][~is_normal])[: len(normal) // 49]
-        made = {
-            "x": np.concatenate([normal, faults]),
-            "y": np.repeat([0, 1], [len(normal), len(faults)]),
-            "device": np.append(np.arange(len(normal)) * 10 // len(normal), np.resize(machines, len(faults))),
-        }
-        return made, {"x": test["x"], "y": (test["y"] != 0).astype(int)}
-
-    return parts
+    train, test = bearings(validate)
+    is_normal = train["y"] == 0
+    normal = np.lib.stride_tricks.sliding_window_view(train["x"][is_normal].ravel(), 1024)[::100, None]
+    faults = np.random.default_rng(0).permutation(train["x"][~is_normal])[: len(normal) // 49]
+    made = {
+        "x": np.concatenate([normal, faults]),
+        "y": np.repeat([0, 1], [len(normal), len(faults)]),
+        "device": np.append(np.arange(len(normal)) * 10 // len(normal), np.resize(machines, len(faults))),
+    }
+    return made, {"x": test["x"], "y": (test["y"] != 0).astype(int)}
 
 
 def spoken_digits(validate: bool) -> Parts:
@@ -160,8 +156,10 @@ _OWN = f"{ROOT}/benchmarks/field_models.py"
 ACTIVITY = Problem("activity", activity, f"{ROOT}/examples/activity/model.py:build", (1.0, 0.5, 0.125))
 BEARINGS = Problem("bearings", bearings, _BEARINGS, (1.0, 0.25))
 NARROW = Problem("narrow-classes", narrow_classes, _BEARINGS, (1.0, 0.25))
-RARE = Problem("rare", rare_faults(list(range(10))), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy")
-RARE_ON_TWO = Problem("rare-on-two", rare_faults([0, 7]), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy")
+RARE = Problem("rare", partial(rare_faults, range(10)), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy")
+RARE_ON_TWO = Problem(
+    "rare-on-two", partial(rare_faults, (0, 7)), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy"
+)
 SPEECH = Problem("spoken-digits", spoken_digits, "tierfed_export.zoo:keywords", (1.0, 0.25), is_scaled=True)
 HEART = Problem("heart", heart, "tierfed_export.zoo:mlp", (1.0, 0.25), "{ hidden = [32] }", is_scaled=True)
 MNIST = Problem("mnist", mnist, f"{_OWN}:lenet", (1.0,), is_scaled=True)
