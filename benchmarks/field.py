@@ -117,18 +117,17 @@ def baselines(workers: Workers, out: Path) -> None:
 
 def races(workers: Workers, out: Path) -> None:
     rivals = {"seconds": "Full-model FedAvg", "battery_joules": "HeteroFL"}
-    results = {
-        (figure, title, name): workers.start(race_result, title, name, figure, out)
-        for figure, rival in rivals.items()
-        for title in field_race.RACES
-        for name in ("tierfed", rival)
-    }
-    for figure, rival in rivals.items():
+    for figure, rival in rivals.items():  # One after the other, since tierfed's two searches share some runs.
+        results = {
+            (title, name): workers.start(race_result, title, name, figure, out)
+            for title in field_race.RACES
+            for name in ("tierfed", rival)
+        }
         heading("To 90%", "Method", "Reached", figure, "Times tierfed's", "Settings chosen")
         for title in field_race.RACES:
-            ours = fmean(results[figure, title, "tierfed"].result()[0])
+            ours = fmean(results[title, "tierfed"].result()[0])
             for name in ("tierfed", rival):
-                costs, reached, chosen = results[figure, title, name].result()
+                costs, reached, chosen = results[title, name].result()
                 over = "over " if reached < len(SEEDS) else ""
                 ratio = f"{over}{fmean(costs) / ours:.1f}"
                 row(title, name, f"{reached} of {len(SEEDS)}", over + spread(costs), ratio, chosen)
@@ -144,6 +143,9 @@ def main() -> None:
     given = parser.parse_args()
     if not (DATA / "bearings").is_dir():
         parser.error("set TIERFED_DATA to a folder with har, bearings, spoken_digits, heart and mnist")
+    for problem in {fleet.problem for fleet in FLEETS + NIID_BENCH}:
+        for validate in (False, True):
+            problem.job(given.out, validate, [])  # Its files are written here, before two workers can both try.
     os.environ["OMP_NUM_THREADS"] = "1"  # Each of the new processes gets one core.
     with ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn")) as pool:
         for name in given.only:

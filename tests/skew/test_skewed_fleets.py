@@ -19,6 +19,7 @@ from tierfed.protocol.events import Packet
 from tierfed.submodels import slices
 from tierfed_agent.tasks import plain
 from tierfed_broker.cli.status_table import print_status
+from tierfed_broker.orders import Switch
 from tierfed_broker.state.database import read_state
 from tierfed_emulator import emulate
 from tierfed_export import export
@@ -269,6 +270,15 @@ def test_devices_that_speak_the_released_protocol_go_on_training(normed, tmp_pat
 def test_presets_and_differential_privacy_ask_for_no_sums(toy, tmp_path, settings):
     rig = Rig(toy, tmp_path, *ONE_EACH, "rounds=2", *settings)
     assert rig.finish().phase == "done"
+    assert {task.kind for task in rig.messages("task")} <= {"train", "evaluate"}
+
+
+def test_a_job_that_is_switched_to_differential_privacy_leaves_gradient_rounds_for_good(toy, tmp_path):
+    rig = Rig(toy, tmp_path, *ONE_EACH)
+    rig.run_until(lambda: rig.record.gradient_rounds)
+    rig.sent.clear()
+    rig.order(Switch(settings=("privacy.epsilon=8",)))
+    assert rig.finish().rounds == 6
     assert {task.kind for task in rig.messages("task")} <= {"train", "evaluate"}
 
 

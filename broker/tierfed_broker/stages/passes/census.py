@@ -86,7 +86,8 @@ def allows_gradient_rounds(context: RunContext) -> bool:
     """Say whether the model suits gradient rounds, and the job asks for no method that needs local steps."""
     model = context.model
     has_features = any(tensor.role != "frozen" and tensor.name not in (model.head or ()) for tensor in model.tensors)
-    return bool(context.job.train.gradient_rounds and model.head and has_features and context.summing.may_replace_steps)
+    is_open = context.summing.is_allowed and context.summing.may_replace_steps
+    return bool(context.job.train.gradient_rounds and model.head and has_features and is_open)
 
 
 def choose_rounds(context: RunContext) -> None:
