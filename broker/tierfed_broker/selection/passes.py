@@ -88,5 +88,15 @@ def _head_bytes(work: Pass, layout: HeadLayout, report: Report, job: Job) -> int
 
 
 def _coding(tier: Tier, job: Job) -> Coding:
-    coding = coding_for(tier, job, min(1.0, DENSER * job.compress.density))
-    return coding if coding.bits == FLOAT_BITS else coding._replace(bits=min(8, coding.bits + FINER_BITS))
+    coding = coding_for(tier, job, gradient_density(job))
+    return coding._replace(bits=gradient_bits(coding.bits))
+
+
+def gradient_density(job: Job) -> float:
+    """Return the share of a gradient's values that a device sends."""
+    return min(1.0, DENSER * job.compress.density)
+
+
+def gradient_bits(update_bits: int) -> int:
+    """Return the bits of each value of a gradient, on a link where an update has `update_bits`."""
+    return FLOAT_BITS if update_bits == FLOAT_BITS else min(8, update_bits + FINER_BITS)

@@ -84,8 +84,7 @@ class TrainingStage(Stage):
 
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         round.sums.clipping.remember()
-        for name in round.sums.clipping.excess:
-            registry.clipped(name)
+        registry.clipped(round.sums.clipping.excess)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -140,9 +140,11 @@ class DeviceRegistry:
         self.devices[name].tier = tier
         self.devices[name].split = is_split
 
-    def clipped(self, name: str) -> None:
-        self._record.clipped += 1
-        self.devices[name].clipped += 1
+    def clipped(self, names: Iterable[str]) -> None:
+        """Count a clipped upload for each of these devices."""
+        for name in names:
+            self._record.clipped += 1
+            self.devices[name].clipped += 1
 
     def finished_task(self, name: str) -> None:
         """Note that a device is free again, though the report that says so may still be on its way."""

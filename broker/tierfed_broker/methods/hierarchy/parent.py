@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import fields, replace
 
-from tierfed.compression.codec import FLOAT_BITS
 from tierfed.errors import ProtocolError
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
@@ -16,7 +15,7 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.uploads import DecodedUpload, Sections, UploadReader, read_change
 from tierfed_broker.selection.candidate import Demand, Ineligible
-from tierfed_broker.selection.passes import FINER_BITS
+from tierfed_broker.selection.passes import gradient_bits
 from tierfed_broker.stages.evaluate import Evaluate
 from tierfed_broker.stages.passes.gradient import GradientRound, Probe
 from tierfed_broker.stages.training import TrainingStage
@@ -86,8 +85,7 @@ class ParentGateway(Method):
             lr = job.train.lr * stage.lr_share(round)
             task = replace(task, **_UNSET, lr=lr, density=density, bits=job.sites.bits)
         elif isinstance(stage, GradientRound):  # A gradient leaves no remainder either.
-            bits = job.sites.bits if job.sites.bits == FLOAT_BITS else min(8, job.sites.bits + FINER_BITS)
-            task = replace(task, codec=_UNSET["codec"], density=1.0, bits=bits)
+            task = replace(task, codec=_UNSET["codec"], density=1.0, bits=gradient_bits(job.sites.bits))
         elif isinstance(stage, Probe):
             task = replace(task, probe=True)
         elif isinstance(stage, Evaluate) and stage.wants_ranges:

@@ -113,8 +113,7 @@ class RelayGradient(GradientRound):
 
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         add_to_history(round, registry)
-        for name in round.sums.clipping.excess:
-            registry.clipped(name)
+        registry.clipped(round.sums.clipping.excess)
 
 
 def half_of_round(given: ParentTask, context: RunContext) -> Stage | None:

@@ -16,7 +16,7 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Stage
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
-from tierfed_broker.selection.passes import DENSER
+from tierfed_broker.selection.passes import gradient_density
 from tierfed_broker.stages.calibrate import Calibrate
 from tierfed_broker.stages.evaluate import ScoringStage
 from tierfed_broker.stages.passes.base import PassStage
@@ -93,7 +93,7 @@ class SecureAggregation(Method):
         """All devices must send the same positions, so they get the round's density in place of their own."""
         compress = self.context.job.compress
         if isinstance(round.stage, GradientRound):
-            density = rounded(min(1.0, DENSER * compress.density))
+            density = rounded(gradient_density(self.context.job))
             # Set beside the sums of the features, a device's own loss would tell its class.
             return replace(task, density=density, least=compress.min_values, quiet=True)
         if not isinstance(round.stage, TrainingStage):

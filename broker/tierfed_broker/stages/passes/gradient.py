@@ -156,8 +156,7 @@ class GradientRound(_HalfOfRound):
         state.weights = round.aggregator.merge(step)
         state.finishing = {}
         add_to_history(round, registry)
-        for name in round.sums.clipping.excess:
-            registry.clipped(name)
+        registry.clipped(round.sums.clipping.excess)
         choose_rounds(context)
 
 
