@@ -7,8 +7,6 @@ from typing import Self
 from msgspec.structs import replace
 
 from tierfed.card import Tier
-from tierfed.compression import codec
-from tierfed.digests import digest
 from tierfed.protocol.messages import Task
 from tierfed.scoring import Score
 from tierfed.scoring.classes import is_scored_by_class
@@ -18,6 +16,7 @@ from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Scoring, Stage
 from tierfed_broker.rounds.uploads import ScoreReader
 from tierfed_broker.selection.candidate import Candidate
+from tierfed_broker.stages.blobs import offered
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import TierModel
 from tierfed_broker.state.records import RunRecord
@@ -42,13 +41,8 @@ class ScoringStage(Stage):
         return weights  # A finished model is quantized already.
 
     def configure(self, round: Round, member: Candidate, task: Task) -> Task:
-        task = replace(task, classes=is_scored_by_class(round.context.card.data))
-        moments = self.model(round.context).norm
-        if moments is None:
-            return task
-        contents = codec.encode(moments.ravel())
-        round.blobs[digest(contents)] = contents
-        return replace(task, norm=digest(contents))
+        norm = offered(round, [self.model(round.context).norm])
+        return replace(task, classes=is_scored_by_class(round.context.card.data), norm=norm)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -17,8 +17,9 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Stage
 from tierfed_broker.selection.candidate import Candidate, Pass
+from tierfed_broker.stages.blobs import offered
 from tierfed_broker.stages.history import add_to_history
-from tierfed_broker.stages.passes.base import PassStage, offered
+from tierfed_broker.stages.passes.base import PassStage
 from tierfed_broker.stages.passes.census import Count, note_classes
 from tierfed_broker.stages.passes.gradient import GradientRound, Probe, note_cohort
 from tierfed_broker.state.device_registry import DeviceRegistry

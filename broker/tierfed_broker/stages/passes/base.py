@@ -1,16 +1,12 @@
 """What the stages share in which every device that can run a tier forward goes once over its samples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
-import numpy as np
 from msgspec.structs import replace
 
 from tierfed.card import Tier
-from tierfed.compression import codec
-from tierfed.digests import digest
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
 from tierfed.util.arrays import Floats
@@ -23,6 +19,7 @@ from tierfed_broker.rounds.uploads import UploadReader
 from tierfed_broker.selection.candidate import Candidate, Demand, Pass
 from tierfed_broker.selection.cohort import summing_cohort
 from tierfed_broker.selection.context import SelectionContext
+from tierfed_broker.stages.blobs import offered
 from tierfed_broker.state.gateway_state import GatewayState, TierModel
 from tierfed_broker.state.records import RunRecord
 
@@ -112,13 +109,3 @@ def held_norm(state: GatewayState, tier: Tier) -> Floats | None:
     if not tier.norm_channels:
         return None
     return state.fitted.get(f"norm/{tier.name}", plain_norms(tier)).reshape(2, -1)
-
-
-def offered(round: Round, arrays: Sequence[Floats | None]) -> str | None:
-    """Let the round's devices pull these arrays as one vector, and return its digest if there are any."""
-    flat = [array.ravel() for array in arrays if array is not None]
-    if not flat:
-        return None
-    contents = codec.encode(np.concatenate(flat))
-    round.blobs[digest(contents)] = contents
-    return digest(contents)

@@ -29,8 +29,9 @@ from tierfed_broker.selection.candidate import Candidate, Demand, Pass
 from tierfed_broker.selection.cohort import training_cohort
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.schedules import SCHEDULES
+from tierfed_broker.stages.blobs import offered
 from tierfed_broker.stages.history import add_to_history
-from tierfed_broker.stages.passes.base import QUICK_SAMPLES, held_norm, offered
+from tierfed_broker.stages.passes.base import QUICK_SAMPLES, held_norm
 from tierfed_broker.stages.passes.census import choose_rounds, class_shares, note_classes
 from tierfed_broker.stages.passes.heads import keep_solved
 from tierfed_broker.state.device_registry import DeviceRegistry

@@ -19,12 +19,12 @@ from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
 from tierfed_broker.rounds.stage import Scoring
 from tierfed_broker.selection.candidate import Candidate, Pass
+from tierfed_broker.stages.blobs import offered
 from tierfed_broker.stages.passes.base import (
     FinishedPassStage,
     PassStage,
     all_can_sum,
     has_met_target,
-    offered,
 )
 from tierfed_broker.stages.passes.census import class_priors, class_shares, rare_classes
 from tierfed_broker.state.device_registry import DeviceRegistry
