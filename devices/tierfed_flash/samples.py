@@ -23,7 +23,7 @@ def encode(schema: Schema, dataset: Dataset) -> bytes:
     """Encode a data set as the sealed record that the C client reads."""
     if not schema.needs_labels:
         raise UsageError(f"the C client trains classification and regression, and this job's task is {schema.task}")
-    x = _narrowest(dataset.x)
+    x = _narrowest(np.asarray(dataset.x))
     y = dataset.y.astype("<f4")
     size = HEADER.size + _SHAPE.size + y.nbytes + x.nbytes
     if size >= 1 << 31:

@@ -154,7 +154,7 @@ def _samples_per_device(job: Job, schema: Schema) -> int:
         data = read_data(job.locate(job.data.train), schema)
         if len(data):
             if data.owners is not None and job.data.split in (None, "device"):
-                devices = len(set(data.owners.tolist()))
+                devices = len(set(data.owners[:].tolist()))
             else:
                 devices = sum(entry.count for entry in job.fleet) or job.round.devices
             return ceil(len(data) / devices)

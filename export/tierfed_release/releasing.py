@@ -73,7 +73,7 @@ def release(
     schema = bundle.card.data
     test_data, scoring_note = read_test_data(test, record, schema)
     samples = None if calibrate is None else _calibration_samples(calibrate, schema)
-    test_samples = None if test_data is None else _as_seen(test_data.x, schema)
+    test_samples = None if test_data is None else _as_seen(test_data.x[:], schema)
 
     notes = [scoring_note, *_run_notes(record, tiers)]
     tier_formats = [format for format in wanted if format != "torch"]  # Only the widest tier gets a state dict.
@@ -171,7 +171,7 @@ def _calibration_samples(path: Path | str, schema: Schema) -> Floats:
         x = read_data(path, msgspec.structs.replace(schema, task="autoencoder", outputs=1, label=None, labels=None)).x
     if len(x) < MIN_SAMPLES:
         raise UsageError(f"{path} has {len(x)} samples; calibrate on {MIN_SAMPLES} or more, ideally hundreds")
-    return _as_seen(x, schema)
+    return _as_seen(x[:], schema)
 
 
 def _as_seen(x: Floats, schema: Schema) -> Floats:

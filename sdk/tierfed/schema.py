@@ -1,11 +1,12 @@
 """A job's task and samples, as its card states them."""
 
+from math import prod
 from typing import Literal
 
 from tierfed.screening.usual import Usual
 from tierfed.util.record import Record
 
-Problem = Literal["classification", "regression", "next-token", "masked-token", "autoencoder"]
+Problem = Literal["classification", "multi-label", "regression", "next-token", "masked-token", "autoencoder"]
 TOKEN_TASKS = ("next-token", "masked-token")
 
 
@@ -17,6 +18,8 @@ class Schema(Record, frozen=True, kw_only=True):
     """The shape of one sample."""
     outputs: int
     """Classes, the vocabulary, the values that a regression predicts, or an autoencoder's one score."""
+    horizon: int = 0
+    """The rows that a forecast predicts, each of `outputs / horizon` values. Otherwise 0."""
     label: tuple[str, ...] | None = None
     """A CSV's label columns."""
     labels: tuple[str, ...] | None = None
@@ -25,8 +28,24 @@ class Schema(Record, frozen=True, kw_only=True):
     """A CSV's input columns."""
     missing: tuple[str, ...] = ()
     """Further spellings of a missing value in a CSV."""
+    categories: dict[str, tuple[str, ...]] = {}
+    """The words of each input column that holds words. A word's code is its place, and any other's the next one."""
+    header: tuple[str, ...] | None = None
+    """The columns of a file that has no header."""
+    encoding: str | None = None
+    label_from: Literal["folder", "file"] | None = None
+    """Whose name is a sample's class, if no column holds it."""
+    window: int = 0
+    """The rows of a log that make one sample, or 0 if each row is a sample."""
+    stride: int = 0
+    time: str | None = None
+    """The column that says when a row was read."""
+    rate: float | None = None
+    """The readings a second to which logs and clips are resampled."""
+    channels_last: bool = False
+    """Whether a sample's channels lie along its last axis, as in `[window, columns]`, and not along its first."""
     mean: tuple[float, ...] = (0.0,)
-    """The input's mean: one value, or one for each entry of a sample's first axis."""
+    """The input's mean: one value, or one for each channel."""
     std: tuple[float, ...] = (1.0,)
     target_mean: tuple[float, ...] = (0.0,)
     """The mean of a regression's targets: one value, or one for each output."""
@@ -60,7 +79,29 @@ class Schema(Record, frozen=True, kw_only=True):
 
     @property
     def needs_labels(self) -> bool:
-        return self.task in ("classification", "regression")
+        return self.task == "classification" or self.has_targets
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether a sample's `y` is a row of `outputs` numbers."""
+        return self.task in ("regression", "multi-label")
+
+    @property
+    def channels(self) -> int:
+        """The number of channels or columns, each of which is scaled by itself."""
+        return self.input[-1 if self.channels_last else 0]
+
+    def category_places(self) -> dict[str, range]:
+        """Return where each column of words lies in a flattened sample."""
+        columns = self.columns or ()
+        each = prod(self.input) // max(1, len(columns))
+        return {
+            name: range(place, prod(self.input), len(columns))
+            if self.channels_last
+            else range(place * each, (place + 1) * each)
+            for place, name in enumerate(columns)
+            if name in self.categories
+        }
 
     @property
     def mask_token(self) -> int:

@@ -12,15 +12,15 @@ from tierfed.schema import TOKEN_TASKS, Schema
 if TYPE_CHECKING:  # Devices import this package, and never load a job file.
     from tierfed.job import Job
 
-_NUMBERS = ("classification", "regression", "autoencoder")
+_NUMBERS = ("classification", "multi-label", "regression", "autoencoder")
 _TASKS_OF_KEY = {
-    "model.classes": ("classification",),
-    "model.outputs": ("regression",),
+    "model.classes": ("classification", "multi-label"),
+    "model.outputs": ("regression", "multi-label"),
     "model.vocabulary": TOKEN_TASKS,
     "model.mask_rate": ("masked-token",),
     "model.positions": ("masked-token",),
     "model.quantile": ("autoencoder",),
-    "data.labels": ("classification",),
+    "data.labels": ("classification", "multi-label"),
     "data.target_mean": ("regression",),
     "data.target_std": ("regression",),
     "data.normal": ("autoencoder",),
@@ -33,8 +33,12 @@ def stated_schema(job: "Job") -> Schema:
     """Return the schema that the job's own keys give. A vocabulary that the job leaves to its data is 0 here."""
     model = job.model
     data = job.data
+    horizon = 0
     if model.task in TOKEN_TASKS:
         outputs = 0 if model.vocabulary is None else model.vocabulary
+    elif isinstance(model.outputs, tuple):
+        horizon = model.outputs[0]
+        outputs = prod(model.outputs)
     else:
         outputs = model.outputs if model.classes is None else model.classes
     shape = f"input = {list(model.input)}"
@@ -43,7 +47,7 @@ def stated_schema(job: "Job") -> Schema:
     if model.task == "regression" and data.labels is not None:
         raise UsageError("data.labels names classes, and a regression has none; did you mean data.label?")
     stated = _stated_keys(job)
-    if model.task == "regression":
+    if model.task in ("regression", "multi-label"):
         _check_length("label", data.label, {outputs}, f"outputs = {outputs}")
         _check_length("target_mean", data.target_mean, {1, outputs}, f"outputs = {outputs}")
         _check_length("target_std", data.target_std, {1, outputs}, f"outputs = {outputs}")
@@ -60,7 +64,7 @@ def stated_schema(job: "Job") -> Schema:
     _check_names("data.labels", map(tidy, data.labels or ()))
     _check_names("data.label and data.columns", map(fold, (*(data.label or ()), *(data.columns or ()))))
     _check_names("data.characters", data.characters or "")
-    return Schema(task=model.task, input=model.input, outputs=outputs, **stated)
+    return Schema(task=model.task, input=model.input, outputs=outputs, horizon=horizon, **stated)
 
 
 def _stated_keys(job: "Job") -> dict[str, Any]:

@@ -42,7 +42,7 @@ def meaning(label: str) -> float | str:
 
 def check_present(labels: Labels, schema: Schema) -> None:
     """Refuse a row whose label is missing."""
-    absent = _absent(schema) - set(map(meaning, schema.labels or ()))
+    absent = absent_meanings(schema) - set(map(meaning, schema.labels or ()))
     for index, spelling in enumerate(labels.spellings):
         if meaning(spelling) in absent:
             raise UsageError(
@@ -50,14 +50,14 @@ def check_present(labels: Labels, schema: Schema) -> None:
             )
 
 
-def _absent(schema: Schema) -> frozenset[float | str]:
+def absent_meanings(schema: Schema) -> frozenset[float | str]:
     """Return the meanings that stand for no label."""
     return _NO_LABEL | set(map(meaning, schema.missing))
 
 
 def mark_anomalies(labels: Labels, schema: Schema) -> Indices:
     """Return 1 for each row whose label is neither normal nor missing, and 0 for the others."""
-    unmarked = _absent(schema) | set(map(meaning, schema.normal))
+    unmarked = absent_meanings(schema) | set(map(meaning, schema.normal))
     marks = np.array([meaning(spelling) not in unmarked for spelling in labels.spellings], np.int64)
     return marks[labels.codes]
 
@@ -65,7 +65,7 @@ def mark_anomalies(labels: Labels, schema: Schema) -> Indices:
 def check_normal(counts: Counter[str], schema: Schema, place: str) -> None:
     """Refuse labels of which none is normal, unless the rest are left blank: they are in other words than the job's."""
     names = _sorted_names(counts)
-    if len(names) > 1 and (_absent(schema) | set(map(meaning, schema.normal))).isdisjoint(map(meaning, names)):
+    if len(names) > 1 and (absent_meanings(schema) | set(map(meaning, schema.normal))).isdisjoint(map(meaning, names)):
         raise UsageError(
             f"{place}: none of the labels ({listing(names)}) counts as normal; name those that do, as in "
             f"{toml_line('normal', [counts.most_common(1)[0][0]])} under [data]"

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tierfed.data.lazy import Rows
 from tierfed.util.arrays import Array
 
 PAIRS = 24
@@ -12,7 +13,7 @@ PAIRS = 24
 FEWEST_SHARED = 4
 
 
-def overlap_reach(x: Array) -> int:
+def overlap_reach(x: Rows) -> int:
     """Return with how many of the following samples a sample shares readings."""
     reaches = Counter(_reach(first, second) for first, second in pairwise(x[: PAIRS + 1]))
     # Some pairs lie across the end of a recording, and share nothing.

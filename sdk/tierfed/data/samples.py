@@ -57,12 +57,12 @@ def check_shapes(x: tuple[int, ...], y: tuple[int, ...] | None, schema: Schema, 
         return
     if y[:1] != x[:1]:
         raise UsageError(f"{place}: x has {x[0]} samples, but y has shape {list(y)}; give each one label")
-    if x[0] and schema.task == "regression" and _squeezed(y[1:]) != _squeezed((schema.outputs,)):
+    if x[0] and schema.has_targets and prod(y[1:]) != schema.outputs:
         raise UsageError(
             f"{place}: y has shape {list(y)}, but the job predicts [N, {schema.outputs}]; "
             "reshape it, or correct outputs under [model]"
         )
-    if x[0] and schema.task != "regression" and prod(y[1:]) != 1:
+    if x[0] and not schema.has_targets and prod(y[1:]) != 1:
         raise UsageError(
             f"{place}: y has shape {list(y)}, but a sample has one label; if y is one-hot, use y.argmax(1)"
         )
@@ -78,7 +78,7 @@ def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema,
     inputs = _floats(x.reshape(rows, *schema.input), "x", place)
     if owners is not None:
         owners = _owners(owners, rows, place)
-    if y is None or schema.task != "regression":
+    if y is None or not schema.has_targets:
         return Samples(inputs, None if y is None else _labels(y.reshape(rows), place), owners)
     targets = _floats(y.reshape(rows, schema.outputs), "y", place)
     absent = np.flatnonzero(np.isnan(targets).any(axis=1))

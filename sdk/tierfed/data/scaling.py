@@ -1,25 +1,39 @@
 """The mean and standard deviation of each column or channel, gathered file by file."""
 
+from collections.abc import Sequence
 from math import floor, log10, prod, sqrt
 
 import numpy as np
 
-from tierfed.data.limits import BLOCK
+from tierfed.data.lazy import Rows, blocks
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Floats
 
 DIGITS = 6
 
 
+def by_channel(x: Array, channels_last: bool) -> Array:
+    """Return the samples in the shape `[samples, channels, values]`."""
+    if channels_last:
+        x = np.moveaxis(x, -1, 1)
+    return x.reshape(*x.shape[:2], prod(x.shape[2:]))
+
+
+def per_channel(values: Sequence[float], schema: Schema) -> Floats:
+    """Shape one value for each channel, or one for all, so that it broadcasts over samples."""
+    further_axes = 0 if schema.channels_last else len(schema.input) - 1
+    return np.array(values, np.float32).reshape(-1, *[1] * further_axes)
+
+
 def scaled_inputs(x: Floats, schema: Schema) -> Array:
     """Return the samples as the model sees them, in the shape `[samples, channels, values]`."""
-    by_channel = x.reshape(len(x), schema.input[0], prod(schema.input[1:]))
-    scaled: Array = (by_channel - np.array(schema.mean)[:, None]) / np.array(schema.std)[:, None]
+    values = by_channel(x.reshape(len(x), *schema.input), schema.channels_last)
+    scaled: Array = (values - np.array(schema.mean)[:, None]) / np.array(schema.std)[:, None]
     return scaled
 
 
 class Moments:
-    """The running mean and variance for each entry of a sample's first axis, leaving out NaN."""
+    """The running mean and variance of each channel, leaving out NaN."""
 
     def __init__(self, channels: int) -> None:
         self._count = np.zeros(channels)
@@ -38,11 +52,9 @@ class Moments:
     def variances(self) -> Array:
         return self._squares / np.maximum(self._count, 1)
 
-    def add(self, samples: Floats) -> None:
-        rows = max(1, BLOCK // prod(samples.shape[1:]))
-        for start in range(0, len(samples), rows):
-            block = samples[start : start + rows].swapaxes(0, 1).reshape(len(self._count), -1)
-            values = block.astype(np.float64)
+    def add(self, samples: Rows, channels_last: bool = False) -> None:
+        for block in blocks(samples):
+            values = by_channel(block, channels_last).swapaxes(0, 1).reshape(len(self._count), -1).astype(np.float64)
             count = (~np.isnan(values)).sum(axis=1)
             total = np.nansum(values, axis=1)
             squares = np.nansum((values - (total / np.maximum(count, 1))[:, None]) ** 2, axis=1)

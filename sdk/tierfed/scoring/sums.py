@@ -136,7 +136,9 @@ def tally(schema: Schema, predict: Predict, data: Dataset, batch: int = BATCH) -
     rng = np.random.default_rng(0)
     for start in range(0, len(data), batch):
         part = data.take(slice(start, start + batch))
-        x = hide_tokens(schema, part.x, rng) if schema.task == "masked-token" else part.x
+        x = np.asarray(part.x)
+        if schema.task == "masked-token":
+            x = hide_tokens(schema, x, rng)
         outputs = predict(x)
         if not np.isfinite(outputs).all():
             return Tally(error=np.nan)

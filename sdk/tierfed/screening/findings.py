@@ -198,7 +198,7 @@ def _band_name(band: int, schema: Schema) -> str:
 
 
 def _channel_name(channel: int, schema: Schema) -> str:
-    if schema.columns and len(schema.columns) == schema.input[0]:
+    if schema.columns and len(schema.columns) == schema.channels:
         return f"column {schema.columns[channel]}"
     return f"channel {channel}"
 

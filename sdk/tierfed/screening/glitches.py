@@ -5,11 +5,12 @@ however heavy their tail, and a glitch comes after a leap. So no other device's 
 """
 
 import warnings
-from math import prod
 
 import numpy as np
 
 from tierfed.data.dataset import Dataset
+from tierfed.data.lazy import Rows, blocks
+from tierfed.data.scaling import by_channel
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Mask
 
@@ -23,10 +24,15 @@ FEWEST_READINGS = 16
 """With fewer ordinary readings than this, a leap means nothing."""
 
 
-def extremes(x: Array, channels: int) -> Array:
+def extremes(x: Rows, channels_last: bool = False) -> Array:
     """Return `[2, samples, channels]`: the least and the greatest value that each sample has in each channel."""
-    by_channel = x.reshape(len(x), channels, prod(x.shape[1:]) // channels)
-    return np.stack([np.fmin.reduce(by_channel, axis=2), np.fmax.reduce(by_channel, axis=2)])
+    ends = np.empty((2, len(x), x.shape[-1 if channels_last else 1]), np.float32)
+    start = 0
+    for block in blocks(x):
+        values = by_channel(block, channels_last)
+        ends[:, start : start + len(block)] = np.fmin.reduce(values, axis=2), np.fmax.reduce(values, axis=2)
+        start += len(block)
+    return ends
 
 
 def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
@@ -37,13 +43,13 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
     marked = np.zeros(len(data), bool)
     if schema.has_tokens or not len(data):
         return marked
-    classes = np.zeros(len(data), np.int64) if schema.task == "regression" else data.y
-    inputs = extremes(data.x, schema.input[0])
+    classes = np.zeros(len(data), np.int64) if schema.has_targets else data.y
+    inputs = extremes(data.x, schema.channels_last)
     if limit:
         magnitudes = np.abs((inputs - np.array(schema.mean)) / np.array(schema.std))
         marked |= _unless_typical((magnitudes > limit).any(axis=(0, 2)), classes)
     if schema.task == "regression":
-        inputs = np.concatenate([inputs, extremes(data.y, schema.outputs)], axis=2)
+        inputs = np.concatenate([inputs, extremes(data.y)], axis=2)
     for channel in np.moveaxis(inputs, 2, 0):
         for apart in _beyond_each_leap(channel.astype(np.float64)):
             marked |= _unless_typical(apart, classes)

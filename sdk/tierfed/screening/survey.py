@@ -55,7 +55,7 @@ class Survey(Record, frozen=True, kw_only=True):
             raise ProtocolError("the summary of its inputs has the wrong size")
         samples, left_out, peak, peak_channel = _HEADER.unpack_from(section)
         pairs = np.frombuffer(section, "<f4", 2 * levels, _HEADER.size).reshape(levels, 2)
-        if peak_channel >= schema.input[0] or left_out > samples or (pairs[:, 1] < 0).any():
+        if peak_channel >= schema.channels or left_out > samples or (pairs[:, 1] < 0).any():
             raise ProtocolError("the summary of its inputs is not possible")
         return Survey(
             samples=samples,
@@ -68,12 +68,12 @@ class Survey(Record, frozen=True, kw_only=True):
 
 
 def count_bands(schema: Schema) -> int:
-    return min(schema.input[0], MOST_BANDS)
+    return min(schema.channels, MOST_BANDS)
 
 
 def channels_of(band: int, schema: Schema) -> range:
     """Return a band's channels. Channel `c` belongs to band `c * bands // channels`."""
-    channels_per_band = Fraction(schema.input[0], count_bands(schema))
+    channels_per_band = Fraction(schema.channels, count_bands(schema))
     return range(ceil(band * channels_per_band), ceil((band + 1) * channels_per_band))
 
 
@@ -93,11 +93,11 @@ class Readings:
 
     @staticmethod
     def of(data: Dataset, schema: Schema, left_out: Mask) -> "Readings":
-        lows, highs = extremes(data.x, schema.input[0])
+        lows, highs = extremes(data.x, schema.channels_last)
         unused = left_out | (data.y > 0) if schema.task == "autoencoder" else left_out
         used = data.take(np.flatnonzero(~unused)) if unused.any() else data
-        inputs = Moments(schema.input[0])
-        inputs.add(used.x)
+        inputs = Moments(schema.channels)
+        inputs.add(used.x, schema.channels_last)
         targets = Moments(schema.outputs)
         if schema.task == "regression":
             targets.add(used.y)
@@ -139,7 +139,7 @@ class Readings:
 
 def is_table(schema: Schema) -> bool:
     """Say whether a channel holds one value of each sample, and not a signal or an image."""
-    return prod(schema.input[1:]) == 1
+    return prod(schema.input) == schema.channels
 
 
 def _count_classes(schema: Schema) -> int:

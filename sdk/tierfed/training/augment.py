@@ -5,12 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tierfed.data.scaling import per_channel
 from tierfed.schema import Schema
 from tierfed.util.arrays import Floats
 
 
 def crop_and_flip(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
     """Return the batch with each sample cropped and then flipped at random, as far as the schema asks for it."""
+    if not (schema.crop or schema.flip):
+        return x
+    if schema.channels_last:
+        return np.ascontiguousarray(np.moveaxis(_moved(schema, np.moveaxis(x, -1, 1), rng), 1, -1))
+    return _moved(schema, x, rng)
+
+
+def _moved(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
+    """Crop and flip a batch whose channels come first."""
     if margin := schema.crop:
         axes = tuple(range(2, x.ndim))
         padded = np.pad(x, [(0, 0), (0, 0), *[(margin, margin)] * len(axes)])
@@ -26,5 +36,5 @@ def add_noise(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
     """Return the batch with the Gaussian noise that the schema asks for."""
     if not schema.noise:
         return x
-    spread = schema.noise * np.array(schema.std, np.float32).reshape(-1, *[1] * (x.ndim - 2))
+    spread = schema.noise * per_channel(schema.std, schema)
     return x + spread * rng.standard_normal(x.shape, np.float32)

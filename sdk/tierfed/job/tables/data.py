@@ -1,11 +1,11 @@
 """The `[data]` table: where the samples are, and how they are read."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tierfed.job.fields import Many, NonNegative, Number, Positive, Table
+from tierfed.job.fields import Count, Many, NonNegative, Number, Positive, Table
 
 
 class DataTable(Table):
@@ -23,6 +23,22 @@ class DataTable(Table):
     """The classes' names, in the order of the model's outputs. By default those in the data, sorted."""
     columns: tuple[str, ...] | None = None
     """A CSV's input columns, in the order of the model's input. By default all others, as in the first file."""
+    categories: dict[str, tuple[str, ...]] = {}
+    """The words of each input column that holds words, in the order of their codes. By default those in the data."""
+    header: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The columns of a file that has no header."""
+    encoding: str | None = None
+    """The encoding of tables and text, by Python's name for it. By default UTF-8."""
+    label_from: Literal["folder", "file"] | None = None
+    """Take a sample's class from the name of its folder, or of its file."""
+    window: Count | None = None
+    """The rows of a log that make one sample."""
+    stride: Count | None = None
+    """The rows from the start of one window to the next. By default `window`."""
+    time: str | None = None
+    """A column of dates and times, or of numbers. No window spans a gap in it."""
+    rate: Positive | None = None
+    """Resample logs and clips to so many readings a second."""
     normal: Annotated[tuple[str, ...], Many] = ("0", "normal")
     """For an autoencoder, the labels that do not mark an anomaly."""
     characters: Annotated[str, Field(min_length=1)] | None = None

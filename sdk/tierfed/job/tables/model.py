@@ -17,11 +17,11 @@ class ModelTable(Table):
     input: Annotated[tuple[Count, ...], Many, Field(min_length=1)]
     """The shape of one sample."""
     classes: Annotated[int, Field(ge=2), Number] | None = None
-    """The number of classes. Classification needs it."""
+    """The number of classes. Classification and multi-label need it."""
     task: Problem = "classification"
     """What the model learns."""
-    outputs: Count = 1
-    """The number of values that a regression predicts."""
+    outputs: Count | tuple[Count, Count] = 1
+    """The number of values that a regression predicts, or `[horizon, columns]` for a forecast."""
     vocabulary: Annotated[int, Field(ge=2, le=2**24), Number] | None = None
     """The number of tokens, of which the last is the mask in masked-token prediction."""
     mask_rate: Annotated[float, Field(gt=0, lt=1), Number] = 0.15
@@ -45,6 +45,8 @@ class ModelTable(Table):
     def _task_is_clear(self) -> Self:
         if self.task == "classification" and self.classes is None:
             raise ValueError('add classes = <number>, or another task, such as task = "regression"')
+        if self.task == "multi-label" and self.classes is None and "outputs" not in self.model_fields_set:
+            raise ValueError("add classes = <the number of labels that a sample can have>")
         if self.task == "regression" and self.classes is not None:
             raise ValueError("a regression has no classes; remove that key, and use outputs if it predicts several")
         if self.task in TOKEN_TASKS and self.classes is not None:
