@@ -71,7 +71,9 @@ def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[st
 
 def _with_job_facts(build: Callable[..., object], schema: Schema) -> Callable[..., object]:
     """Bind the facts of the job that `build` asks for by keyword-only parameters."""
-    facts = {"input": schema.input, "outputs": schema.outputs, "task": schema.task}
+    facts: dict[str, object] = {"input": schema.input, "outputs": schema.outputs, "task": schema.task}
+    if schema.rate is not None:
+        facts["rate"] = schema.rate
     asked = {
         parameter.name for parameter in signature(build).parameters.values() if parameter.kind is parameter.KEYWORD_ONLY
     }

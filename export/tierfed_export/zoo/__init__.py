@@ -3,7 +3,20 @@
 from tierfed_export.zoo.alexnet import alexnet
 from tierfed_export.zoo.dense import autoencoder, mlp
 from tierfed_export.zoo.heterofl import cnn, resnet18
-from tierfed_export.zoo.signals import keywords, sensor
+from tierfed_export.zoo.signals import keywords, sensor, spectrogram
+from tierfed_export.zoo.spectra import LogMel, Spectrum
 from tierfed_export.zoo.text import transformer
 
-__all__ = ["alexnet", "autoencoder", "cnn", "keywords", "mlp", "resnet18", "sensor", "transformer"]
+__all__ = [
+    "LogMel",
+    "Spectrum",
+    "alexnet",
+    "autoencoder",
+    "cnn",
+    "keywords",
+    "mlp",
+    "resnet18",
+    "sensor",
+    "spectrogram",
+    "transformer",
+]

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 
 from torch import nn
 
+from tierfed.errors import UsageError
 from tierfed_export.zoo.sizes import check_input, scaled
+from tierfed_export.zoo.spectra import LogMel
 
 
 def sensor(
@@ -31,6 +34,31 @@ def keywords(
         depthwise = nn.Conv1d(before, before, 9, padding=4, groups=before, bias=False)
         layers += [depthwise, nn.Conv1d(before, after, 1, bias=False), *_norm_relu_pool(after, 2)]
     return nn.Sequential(*layers, *_head(sizes[-1], outputs))
+
+
+def spectrogram(
+    width: float,
+    *,
+    input: Sequence[int],
+    outputs: int,
+    rate: float | None = None,
+    mels: int = 40,
+    channels: Sequence[int] = (64, 64, 128),
+    kernel: int = 5,
+) -> nn.Module:
+    """Build a log-mel front end for audio, followed by convolutions over time that take its bands as channels."""
+    if len(input) != 1:
+        check_input("spectrogram", input, "channels", "samples")
+    if rate is None:
+        raise UsageError(
+            "the zoo's spectrogram must know the samples a second; set rate under [data], as in rate = 16000"
+        )
+    sizes = [prod(input[:-1]) * mels, *scaled(channels, width)]
+    layers: list[nn.Module] = [LogMel(rate, mels), nn.Flatten(1, -2)]
+    for before, after in pairwise(sizes):
+        convolution = nn.Conv1d(before, after, kernel, padding="same")
+        layers += [convolution, nn.GroupNorm(1, after), nn.ReLU(), nn.MaxPool1d(2, ceil_mode=True)]
+    return nn.Sequential(*layers[:-1], nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(sizes[-1], outputs))
 
 
 def _norm_relu_pool(channels: int, pool: int) -> list[nn.Module]:
