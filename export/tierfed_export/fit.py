@@ -14,7 +14,7 @@ from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.protocol.messages import Report
 from tierfed.schema import Schema
-from tierfed.workload import USEFUL_BATCH, full_plan, pace, ram_bytes, round_seconds
+from tierfed.workload import PLAIN_SGD, USEFUL_BATCH, full_plan, pace, ram_bytes, round_seconds
 from tierfed_export.graphs import costs
 from tierfed_export.graphs.trace import trace
 from tierfed_export.layer_table import NoTable, with_table
@@ -88,7 +88,9 @@ def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, sam
         job_tiers = [tier_at(width) for width in widths.values()]
 
         def cost(tier: Tier) -> Cost:
-            plan = replace(full_plan(tier, () if firmware else job_tiers, job), batch=batch, copies=0)
+            plan = replace(full_plan(tier, () if firmware else job_tiers, job), batch=batch)
+            if firmware:
+                plan = replace(plan, descent=PLAIN_SGD)  # Every lean plan takes the same memory.
             ram = ram_bytes(plan, report)
             time = round_seconds(plan, report, job)
             exceeds = []

@@ -3,8 +3,8 @@
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
-from typing import NamedTuple
+from math import inf, sqrt
+from typing import Literal, NamedTuple
 
 from tierfed.card import Model, Tier
 from tierfed.compression.codec import FLOAT_BITS, Coding
@@ -12,6 +12,7 @@ from tierfed.compression.quantization import extra_bits
 from tierfed.job import Job
 from tierfed.protocol.messages import MAX_STEPS, Report
 from tierfed.training.batches import batches_per_epoch, count_steps
+from tierfed.training.optimizers import ADAM_BETA2
 
 SHARE_OF_DEADLINE = 0.7
 """A plan aims to end within this share of the deadline, because measured speeds vary."""
@@ -20,6 +21,8 @@ USEFUL_BATCH = 8
 """A microcontroller gives up momentum for batches of this size, and then width."""
 MOST_LEAN_FACTOR = 10
 """The most by which the learning rate is raised to make up for momentum."""
+SECOND_MOMENT_BYTES = 4
+"""What Adam takes for each parameter on an agent, beyond SGD with momentum."""
 MESSAGE_BYTES = 1200
 """The bytes of a task's control messages."""
 EXCHANGE_BYTES = 300
@@ -41,6 +44,35 @@ class PassCost(NamedTuple):
     has_update: bool
 
 
+class Descent(NamedTuple):
+    """The optimizer of a plan's local steps. Each of its numbers that is not zero takes a copy of the weights."""
+
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = 0.0
+    beta2: float = 0.0
+    proximal: float = 0.0
+
+    @staticmethod
+    def of(job: Job) -> "Descent":
+        """Return all that the job asks for."""
+        train = job.train
+        return Descent(
+            train.optimizer, train.momentum, ADAM_BETA2 if train.optimizer == "adam" else 0.0, train.proximal
+        )
+
+    @property
+    def copies(self) -> int:
+        """The further copies of the weights that the C client needs."""
+        return len([setting for setting in (self.momentum, self.beta2, self.proximal) if setting])
+
+    def agent_ram(self, tier: Tier, batch: int) -> int:
+        """Return the bytes that an agent needs to train, beyond the runtime and the data."""
+        return tier.ram(batch) + (SECOND_MOMENT_BYTES * tier.parameters if self.optimizer == "adam" else 0)
+
+
+PLAIN_SGD = Descent()
+
+
 @dataclass(frozen=True)
 class Plan:
     """The work that one device is to do in a round: its tier, batches and steps, and how its update is compressed."""
@@ -56,8 +88,8 @@ class Plan:
     """The narrower tiers that ordered dropout also trains."""
     work: float = 1.0
     """Its steps, as a share of those that the job asks for."""
-    copies: int = 0
-    """The further copies of the weights that momentum and the proximal term take. A lean plan has neither."""
+    descent: Descent = PLAIN_SGD
+    """A lean plan has less of it than the job asks for."""
     one_pass: PassCost | None = None
     """If this is set, `steps` counts the batches of that pass."""
 
@@ -137,42 +169,49 @@ def make_plan(report: Report, model: Model, job: Job) -> Plan | None:
 
 
 def fitted(plan: Plan, report: Report, job: Job) -> Plan | None:
-    """Return the plan in batches that fit the memory, at a learning rate lowered in proportion, or else None."""
+    """Return the plan in batches that fit the memory, or else None."""
     if report.runs_tables:
-        return _for_the_arena(replace(plan, nested=()), report, job) if plan.tier.table else None
+        return _for_the_arena(replace(plan, nested=()), report) if plan.tier.table else None
     while not _fits(plan, report):
         if plan.batch <= SMALLEST_BATCH:
             return None
-        batch = max(SMALLEST_BATCH, plan.batch // 2)
-        plan = replace(plan, batch=batch, lr=plan.lr * batch / plan.batch)
+        plan = _in_batches_of(max(SMALLEST_BATCH, plan.batch // 2), plan)
     return plan
 
 
-def _for_the_arena(plan: Plan, report: Report, job: Job) -> Plan | None:
-    """Fit a plan into the C client's arena, and give up momentum and the proximal term if batches would be too small.
+def _in_batches_of(batch: int, plan: Plan) -> Plan:
+    """Return the plan in smaller batches. SGD's rate falls in proportion, and Adam's with the square root."""
+    if plan.descent.optimizer == "adam":
+        return replace(plan, batch=batch, lr=plan.lr * sqrt(batch / plan.batch))
+    return replace(plan, batch=batch, lr=plan.lr * batch / plan.batch)
 
-    Without momentum, the learning rate is raised to cover the same ground.
-    """
-    lean = replace(plan, copies=0, lr=plan.lr * min(1 / (1 - job.train.momentum), MOST_LEAN_FACTOR))
-    chosen = plan
-    batch = _largest_batch(plan, report)
-    lean_batch = _largest_batch(lean, report)
-    if batch < min(USEFUL_BATCH, lean_batch):
-        chosen = lean
-        batch = lean_batch
-    if batch < min(SMALLEST_BATCH, plan.batch):
+
+def _for_the_arena(plan: Plan, report: Report) -> Plan | None:
+    """Fit a plan into the C client's arena, with a leaner optimizer if its batches would otherwise be too small."""
+    plans = [plan, *_leaner(plan)]
+    least = min(USEFUL_BATCH, _largest_batch(plans[-1], report))
+    if least < min(SMALLEST_BATCH, plan.batch):
         return None
-    return replace(chosen, batch=batch, lr=chosen.lr * batch / plan.batch)
+    chosen = next(plan for plan in plans if _largest_batch(plan, report) >= least)
+    return _in_batches_of(_largest_batch(chosen, report), chosen)
+
+
+def _leaner(plan: Plan) -> list[Plan]:
+    """Return the plan with ever fewer copies of the weights, down to none.
+
+    SGD gives up momentum, at a rate that is raised to cover the same ground. Adam first keeps only its second moment,
+    as RMSprop does, and then steps by the gradient's sign. Both go about as far as Adam at the same rate, so that their
+    updates can be averaged with the others'.
+    """
+    descent = plan.descent
+    if descent.optimizer == "adam":
+        return [replace(plan, descent=Descent("adam", beta2=beta2)) for beta2 in (descent.beta2, 0.0)]
+    return [replace(plan, descent=PLAIN_SGD, lr=plan.lr * min(1 / (1 - descent.momentum), MOST_LEAN_FACTOR))]
 
 
 def _largest_batch(plan: Plan, report: Report) -> int:
     """Return the largest batch, up to the plan's own, that fits the device's memory, or 0 if none does."""
     return bisect(range(1, plan.batch + 1), False, key=lambda batch: not _fits(replace(plan, batch=batch), report))
-
-
-def extra_copies(job: Job) -> int:
-    """Count the further copies of the weights that training needs: one for momentum, and one for FedProx."""
-    return len([setting for setting in (job.train.momentum, job.train.proximal) if setting])
 
 
 def full_plan(tier: Tier, tiers: Sequence[Tier], job: Job) -> Plan:
@@ -183,7 +222,7 @@ def full_plan(tier: Tier, tiers: Sequence[Tier], job: Job) -> Plan:
     if not epochs and not train.steps:
         epochs = 1
     coding = coding_for(tier, job, job.compress.density)
-    return Plan(tier, train.batch, train.lr, epochs, train.steps or 0, coding, nested, copies=extra_copies(job))
+    return Plan(tier, train.batch, train.lr, epochs, train.steps or 0, coding, nested, descent=Descent.of(job))
 
 
 def coding_for(tier: Tier, job: Job, density: float) -> Coding:
@@ -285,7 +324,9 @@ def round_seconds(plan: Plan, report: Report, job: Job) -> float:
 def ram_bytes(plan: Plan, report: Report) -> int:
     """Return the memory that the device needs for the plan."""
     batch = min(plan.batch, report.samples)
-    return plan.tier.arena(batch, plan.copies) if report.runs_tables else plan.tier.ram(batch)
+    if report.runs_tables:
+        return plan.tier.arena(batch, plan.descent.copies)
+    return plan.descent.agent_ram(plan.tier, batch)
 
 
 def _fits(plan: Plan, report: Report) -> bool:

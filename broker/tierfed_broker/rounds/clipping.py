@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import inf
+from math import inf, sqrt
 from statistics import median
 
 from tierfed.job import Job
@@ -101,7 +101,10 @@ class Clipping:
         """
         task = assignment.task
         train = self._job.train
-        rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))
+        if train.optimizer == "adam":  # Each weight moves by up to the rate, so a wider tier has a longer update.
+            rate = max(task.lr, train.lr) * sqrt(assignment.member.plan.tier.parameters)
+        else:
+            rate = max(task.lr / (1 - task.momentum), train.lr / (1 - train.momentum))
         return float(update.change.magnitude / (rate * max(1, assignment.steps) ** STEPS_POWER))
 
 

@@ -42,6 +42,8 @@ def weighed(update: Update, assignment: Assignment, job: Job, rule: str, longest
 
 def reach(task: Task, steps: int) -> float:
     """Return how far so many steps go on a constant gradient of 1: FedNova's `a` (Wang et al., 2020), times `lr`."""
+    if task.optimizer == "adam":
+        return task.lr * steps
     rho = task.momentum
     if rho:
         return task.lr * (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)

@@ -11,7 +11,7 @@ from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Report
 from tierfed.screening.findings import WRONG_DATA, Severity
 from tierfed.util import time_of_day
-from tierfed.workload import SMALLEST_BATCH, make_plan
+from tierfed.workload import SMALLEST_BATCH, Descent, make_plan
 from tierfed_broker.selection import operator_rules
 from tierfed_broker.selection.affording import Affording
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
@@ -92,6 +92,8 @@ class EligibilityCheck:
             return Ineligible(f"it claims {report.samples:,} samples; limits.samples is {most_samples:,}", lasting=True)
         if not report.knows(self.demand.task_kind):
             return Ineligible(f"its client cannot {self.demand.task_kind}", lasting=True)
+        if self.demand.task_kind == "train" and self.job.train.optimizer == "adam" and not report.adam:
+            return Ineligible('its client has no Adam; upgrade it, or set train.optimizer = "sgd"', lasting=True)
         for rule in self.rules:
             if objection := rule.objection(name, device, self.demand):
                 return objection
@@ -154,7 +156,7 @@ class EligibilityCheck:
         if report.runs_tables and not tier.table:
             return f"the C client cannot run this model: {model.no_table}"
         batch = min(SMALLEST_BATCH, self.job.train.batch)
-        needed = tier.arena(batch) if report.runs_tables else tier.ram(batch)
+        needed = tier.arena(batch) if report.runs_tables else Descent.of(self.job).agent_ram(tier, batch)
         what = f"the front of {tier.name}" if tier.cut else tier.name
         return f"too little memory: {report.memory:,} bytes are free, and {what} needs {needed:,}"
 

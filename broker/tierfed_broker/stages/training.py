@@ -31,7 +31,7 @@ from tierfed_broker.state.records import RunRecord
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingStage(Stage):
-    """A stage in which devices run SGD and send their updates."""
+    """A stage in which devices take local steps and send their updates."""
 
     task_kind = "train"
     reader = UpdateReader
@@ -67,10 +67,12 @@ class TrainingStage(Stage):
             epochs=plan.epochs,
             steps=plan.steps,
             lr=rounded(plan.lr * lr_share * device_factor(job, member.device, plan)),
-            momentum=job.train.momentum if plan.copies else 0.0,
+            optimizer=plan.descent.optimizer,
+            momentum=plan.descent.momentum,
+            beta2=plan.descent.beta2,
             decay=job.train.weight_decay,
             clip=job.train.clip,
-            proximal=job.train.proximal if plan.copies else 0.0,
+            proximal=plan.descent.proximal,
             nested=",".join(tier.name for tier in plan.nested),
             distil=bool(plan.nested) and job.slicing.distil,
             mask_loss=job.train.masked_loss,

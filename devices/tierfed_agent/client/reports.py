@@ -97,6 +97,7 @@ class Reporter:
         report = Report(
             can=abilities(),
             protocol=self.protocol,
+            adam=True,
             tier=self._pinned_tier,
             samples=min(self._samples, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),

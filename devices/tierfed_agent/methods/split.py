@@ -12,7 +12,7 @@ from tierfed.protocol.split_learning import SQUARES, Batch, decode_activation_gr
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.norm_statistics import NormStatistics
-from tierfed.training.sgd import SGD
+from tierfed.training.optimizers import optimizer_for
 from tierfed.util.arrays import Floats, Indices
 from tierfed_agent.tasks.asking import Ask, Asking
 from tierfed_agent.tasks.context import TaskContext
@@ -51,7 +51,7 @@ def _train(context: TaskContext) -> Asking[Trained]:
     noise = np.random.default_rng([context.task.seed, 1])
     forward = context.session(tier, "forward")
     backward = context.session(tier, "train")
-    optimizer = SGD(context.task, context.weights, frozen(context.model, tier))
+    optimizer = optimizer_for(context.task, context.weights, frozen(context.model, tier))
     steps = 0
     squared_norm = 0.0
     for rows in context.batches():

@@ -1,4 +1,4 @@
-"""Local training: SGD around a training graph, with FjORD's ordered dropout (Horvath et al., 2021) if asked for."""
+"""Local steps around a training graph, with FjORD's ordered dropout (Horvath et al., 2021) if asked for."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tierfed.screening.guesses import MOST_GUESSES, pack_guesses
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
-from tierfed.training.sgd import SGD
+from tierfed.training.optimizers import optimizer_for
 from tierfed.util.arrays import Array, Floats, Indices
 from tierfed.util.onnx_session import Session
 from tierfed_agent.tasks.context import TaskContext
@@ -36,8 +36,8 @@ Trainer = Callable[[TaskContext], Trained]
 
 
 def sgd(context: TaskContext) -> Trained:
-    """Train for the task's steps, or until the meter says to stop."""
-    optimizer = SGD(context.task, context.weights, frozen(context.model, context.tier))
+    """Train with the task's optimizer for its steps, or until the meter says to stop."""
+    optimizer = optimizer_for(context.task, context.weights, frozen(context.model, context.tier))
     gradient_of = _Gradients(context)
     steps = 0
     loss_sum = 0.0

@@ -9,7 +9,7 @@ from rich.table import Table
 from tierfed.bundle import Bundle
 from tierfed.card import FRONT, MAIN, Model
 from tierfed.job import Job
-from tierfed.workload import SMALLEST_BATCH, coding_for, download_bytes, extra_copies
+from tierfed.workload import SMALLEST_BATCH, Descent, coding_for, download_bytes
 from tierfed_export.fit import Cost, Fit
 
 _MOST_NAMES = 40
@@ -22,7 +22,7 @@ def print_summary(bundle: Bundle) -> None:
     table = _table("width", "parameters", "operations", "RAM", "down", "up")
     for tier in bundle.card.models[MAIN].tiers:
         up = coding_for(tier, job, job.compress.density).expected_size(tier.parameters)
-        sizes = map(decimal, (tier.ram(job.train.batch), download_bytes(tier, job), up))
+        sizes = map(decimal, (Descent.of(job).agent_ram(tier, job.train.batch), download_bytes(tier, job), up))
         table.add_row(tier.name, f"{tier.width:g}", f"{tier.parameters:,}", _rounded(tier.train_operations), *sizes)
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
@@ -64,7 +64,7 @@ def _print_arenas(console: Console, model: Model, job: Job) -> None:
     table = _table(f"batch {batch}", f"lean, batch {least}", "each further sample")
     for tier in model.tiers:
         assert tier.table
-        sizes = tier.arena(batch, extra_copies(job)), tier.arena(least), tier.table.each
+        sizes = tier.arena(batch, Descent.of(job).copies), tier.arena(least), tier.table.each
         table.add_row(tier.name, *(f"{size:,}" for size in sizes))
     console.print("Bytes of arena for the C client:")
     console.print(table)

@@ -93,7 +93,7 @@ def _without_defaults(dump: dict[str, Any], written: Collection[str]) -> dict[st
     keys = dict(dump)
     implied = implied_by(dump)
     if not any(f"train.{key}" in written for key in RATE_KEYS):
-        unstated = implied_by(dump | {"train": {}})
+        unstated = implied_by(dump | {"train": {"optimizer": dump["train"]["optimizer"]}})
         if all(dump["train"][key] == unstated.get("train", {}).get(key, []) for key in RATE_KEYS):
             implied = unstated
         elif unstated != implied:  # The job was stored when the rate had another default, and keeps that.

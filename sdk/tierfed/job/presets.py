@@ -113,6 +113,7 @@ _DIFFERENTIAL_PRIVACY: Tables = {
     "compress": {"density": 1.0, "bits": 8, "error_feedback": False},
     "limits": {"clip": 0.0},
 }
+_ADAM: Tables = {"train": {"lr": 0.003, "momentum": 0.9}}
 RATE_KEYS = ("lr", "schedule", "milestones")
 """A job that writes none of these keys of `[train]` gets a falling learning rate that suits its task."""
 _SQUARED_ERROR = ("regression", "autoencoder")
@@ -127,6 +128,7 @@ def implied_by(keys: Mapping[str, Any]) -> Tables:
     preset = PRESETS.get(str(keys.get("method")), {})
     personal = _over_preset(keys, preset, "personal")
     privacy = _over_preset(keys, preset, "privacy")
+    train = _over_preset(keys, preset, "train")
     merge = personal.get("merge", "average")
 
     layers = [preset]
@@ -138,8 +140,10 @@ def implied_by(keys: Mapping[str, Any]) -> Tables:
         layers.append(_SECURE_AGGREGATION)
     if privacy.get("epsilon"):
         layers.append(_DIFFERENTIAL_PRIVACY)
+    if train.get("optimizer") == "adam":
+        layers.append(_ADAM)
     is_plain = not (preset or _PERSONAL in layers or _DIFFERENTIAL_PRIVACY in layers)
-    if is_plain and not any(key in _over_preset(keys, preset, "train") for key in RATE_KEYS):
+    if is_plain and not any(key in train for key in RATE_KEYS):
         layers.append({"train": {"lr": _first_rate(keys), "schedule": "cosine"}})
 
     implied: Tables = {}
@@ -157,7 +161,10 @@ def _first_rate(keys: Mapping[str, Any]) -> float:
     """
     model = _over_preset(keys, {}, "model")
     is_delicate = model.get("task") in _SQUARED_ERROR or model.get("loss") or model.get("checkpoint")
-    if _over_preset(keys, {}, "server").get("mode", "sync") != "sync":
+    is_late = _over_preset(keys, {}, "server").get("mode", "sync") != "sync"
+    if _over_preset(keys, {}, "train").get("optimizer") == "adam":
+        return 0.003 if is_delicate or is_late else 0.01
+    if is_late:
         return 0.02 if is_delicate else 0.1
     return 0.05 if is_delicate else 0.2
 

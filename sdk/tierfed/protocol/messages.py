@@ -123,11 +123,15 @@ class Report(Control, frozen=True, kw_only=True):
     """The version of the protocol that the client speaks. From 2 it can mask its scores by class, and from 3 it
     takes the tasks in `PASS_KINDS`.
     """
+    adam: bool = False
+    """Whether it follows a task's `optimizer`. A client that does not would run SGD at Adam's rate."""
     tier: TierName | None = None
     """The widest tier that the device may be given."""
     models: Digest | None = None
     """The last offer that it has dealt with."""
     samples: Samples = 0
+    unlabelled: Samples = 0
+    """The further samples that it keeps, and cannot train on until they have a label."""
     battery: Share | None = None
     charging: bool | None = None
     mains: bool | None = None
@@ -256,8 +260,12 @@ class Task(Control, frozen=True, kw_only=True):
     epochs: Steps = 0
     steps: Steps = 0
     """The steps to take. With `epochs`, it is a cap."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
     lr: NonNegative = 0.0
     momentum: Share = 0.0
+    """SGD's momentum, or Adam's beta1."""
+    beta2: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    """The decay of Adam's second moment. A moment whose decay is zero takes no memory."""
     decay: NonNegative = 0.0
     clip: NonNegative = 0.0
     proximal: NonNegative = 0.0

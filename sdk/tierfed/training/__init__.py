@@ -1,1 +1,1 @@
-"""The arithmetic of local training: batches, augmentation, SGD and batch-norm statistics."""
+"""The arithmetic of local training: batches, augmentation, optimizers and batch-norm statistics."""

@@ -22,7 +22,7 @@ from tierfed_broker.stages.training import TrainingStage
 from tierfed_broker.state.records import DeviceRecord
 
 _LEFT_TO_THE_CHILD = {
-    *("epochs", "steps", "momentum", "decay", "clip", "proximal", "nested", "distil"),
+    *("epochs", "steps", "optimizer", "momentum", "beta2", "decay", "clip", "proximal", "nested", "distil"),
     *("mask_loss", "mask_rows", "codec", "feedback", "curved"),
 }
 _UNSET = {field.name: field.default for field in fields(Task) if field.name in _LEFT_TO_THE_CHILD}

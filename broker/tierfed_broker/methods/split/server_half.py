@@ -16,7 +16,7 @@ from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.norm_statistics import NormStatistics
-from tierfed.training.sgd import SGD
+from tierfed.training.optimizers import optimizer_for
 from tierfed.util.arrays import Floats, Mask
 from tierfed.util.onnx_session import Session
 
@@ -47,7 +47,7 @@ class ServerHalf:
         self.losses: list[float] = []
         fixed = frozen(model, self._tier)
         not_trained_here = self._front if fixed is None else self._front | fixed
-        self._sgd = SGD(task, weights, not_trained_here)
+        self._optimizer = optimizer_for(task, weights, not_trained_here)
         self._session = session
         self._batches_left = steps
         self._dropout_rng = np.random.default_rng([task.seed, 5])
@@ -63,7 +63,7 @@ class ServerHalf:
             raise ProtocolError("more batches than its task has")
         self._batches_left -= 1
         self._step(batch.squares)
-        inputs = {"weights": self._sgd.weights, "activations": batch.activations}
+        inputs = {"weights": self._optimizer.weights, "activations": batch.activations}
         if self._task.kind == "measure":
             return self._calibrate(batch, inputs)
         return self._train(batch, inputs)
@@ -73,7 +73,7 @@ class ServerHalf:
         if not self.losses:
             raise ProtocolError("an update from no batches")
         self._step(squares)
-        change = self._sgd.weights - self._start
+        change = self._optimizer.weights - self._start
         change[self._front] = front.dense()
         return Sparse(len(change), slice(None), change)
 
@@ -97,7 +97,7 @@ class ServerHalf:
             in_loss = batch.labels if task.mask_loss else np.ones_like(batch.labels)
             inputs["label_mask"] = in_loss.astype(np.float32)
         loss, self._gradient, activation_gradient = self._run("back", inputs)
-        self._squares = self._sgd.weigh(self._gradient)
+        self._squares = self._optimizer.weigh(self._gradient)
         if not self._squares < 1e38:
             raise ProtocolError("its activations give a gradient that is not finite")
         self.losses.append(float(loss))
@@ -106,7 +106,7 @@ class ServerHalf:
     def _step(self, squares: float) -> None:
         """Apply the waiting gradient, clipped by the greater of the device's squared L2 norm and this half's."""
         if self._gradient is not None:
-            self._sgd.step(self._gradient, max(squares, self._squares))
+            self._optimizer.step(self._gradient, max(squares, self._squares))
         self._gradient = None
 
     def _run(self, graph: str, inputs: dict[str, Floats]) -> list[Floats]:

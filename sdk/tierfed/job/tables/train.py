@@ -9,7 +9,7 @@ from tierfed.protocol.messages import MAX_STEPS
 
 
 class TrainTable(Table):
-    """The `[train]` table sets a device's local steps, its SGD settings and the learning-rate schedule."""
+    """The `[train]` table sets a device's local steps, its optimizer and the learning-rate schedule."""
 
     epochs: Annotated[Count, Field(le=1000)] | None = None
     """Passes over a device's data in a round. One, unless `steps` is set."""
@@ -17,8 +17,10 @@ class TrainTable(Table):
     """Batches in a round, in place of `epochs`."""
     batch: Annotated[Count, Field(le=65536)] = 32
     """Samples in a batch."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """How devices take their local steps. Adam needs one more copy of the weights."""
     lr: Positive = 0.05
-    """The learning rate of SGD on the devices. With none of `lr`, `schedule` and `milestones`, it follows the task."""
+    """The devices' learning rate. With none of `lr`, `schedule` and `milestones`, it follows the task and optimizer."""
     schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
     """How `lr` falls over the rounds: not at all, along a cosine or a line toward zero, or to a tenth at half time."""
     lr_floor: Share = 0.0
@@ -38,9 +40,9 @@ class TrainTable(Table):
     milestones: Annotated[tuple[Count, ...], Many] = ()
     """After each of these rounds, `lr` falls to a tenth."""
     momentum: Annotated[float, Field(ge=0, lt=1), Number] = 0.9
-    """SGD's momentum, which starts from zero in each round."""
+    """SGD's momentum, or Adam's beta1. It starts from zero in each round."""
     weight_decay: NonNegative = 5e-4
-    """SGD's weight decay."""
+    """The weight decay. Adam's is decoupled, as in AdamW."""
     clip: NonNegative = 1.0
     """The largest L2 norm of a gradient; 0 switches clipping off."""
     masked_loss: bool = True
