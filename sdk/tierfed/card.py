@@ -105,6 +105,8 @@ class Table(Record, frozen=True, kw_only=True):
     """The bytes by which a download or an upload may outgrow the weights."""
     forward: int = 0
     """The whole work area for one sample that only runs forward, or 0 in a bundle that does not say."""
+    needs: tuple[str, ...] = ()
+    """The words that a client's `can` must have for it to read this table."""
 
 
 class Tier(Record, frozen=True, kw_only=True):
