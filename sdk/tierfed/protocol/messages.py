@@ -253,6 +253,8 @@ class Task(Control, frozen=True, kw_only=True):
     reserve: Share
     holdout: Share = 0.0
     """The share of its samples that the device keeps for scores."""
+    overlap: Size = 0
+    """For a client that runs tables, how many later samples share a log's rows with one. The holdout parts them."""
     measure: Names = ""
     """The tiers whose batch-norm statistics are wanted, at the weights as they were sent."""
     samples: Samples = 0

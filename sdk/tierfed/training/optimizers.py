@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from math import sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierfed.protocol.messages import Task
 from tierfed.util.arrays import Floats, Mask
+
+if TYPE_CHECKING:
+    from tierfed.protocol.messages import Task
 
 ADAM_BETA2 = 0.999
 ADAM_EPSILON = 1e-8
@@ -18,7 +21,7 @@ class Optimizer(ABC):
     A step has two halves, `weigh` and `step`, so that in split learning both sides can clip by their joint L2 norm.
     """
 
-    def __init__(self, task: Task, start: Floats, fixed: Mask | None) -> None:
+    def __init__(self, task: "Task", start: Floats, fixed: Mask | None) -> None:
         """Start from a copy of `start`. Weight decay spares the weights that `fixed` marks."""
         self.weights = start.copy()
         self._task = task
@@ -53,7 +56,7 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     """Stochastic gradient descent with momentum and weight decay, as `torch.optim.SGD` does it."""
 
-    def __init__(self, task: Task, start: Floats, fixed: Mask | None) -> None:
+    def __init__(self, task: "Task", start: Floats, fixed: Mask | None) -> None:
         super().__init__(task, start, fixed)
         self._velocity = np.zeros_like(start)
 
@@ -74,7 +77,7 @@ class Adam(Optimizer):
     device lacks, toward zero at the full rate.
     """
 
-    def __init__(self, task: Task, start: Floats, fixed: Mask | None) -> None:
+    def __init__(self, task: "Task", start: Floats, fixed: Mask | None) -> None:
         super().__init__(task, start, fixed)
         self._mean = np.zeros_like(start)
         self._mean_square = np.zeros_like(start)
@@ -102,6 +105,6 @@ class Adam(Optimizer):
 OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam}
 
 
-def optimizer_for(task: Task, start: Floats, fixed: Mask | None) -> Optimizer:
+def optimizer_for(task: "Task", start: Floats, fixed: Mask | None) -> Optimizer:
     """Return the optimizer that the task names."""
     return OPTIMIZERS[task.optimizer](task, start, fixed)
