@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from tierfed.errors import UsageError
 from tierfed_export.graphs.builder import BATCH
 from tierfed_export.graphs.operators import RULES
+from tierfed_export.model.fourier.mode import RealArithmetic
 from tierfed_export.model.functional import Network
 from tierfed_export.model.layer_hooks import running
 from tierfed_export.model.modes import Pass
@@ -74,7 +75,7 @@ def _record(network: Network, run: Callable[[Tensors], Tensors], inputs: Tensors
     outputs: list[str] = []
 
     def function(*tensors: Tensor) -> list[Tensor]:
-        with _NameGradients(stack), _CopyViews(), Rewrites(), masks_as_given(network.module):
+        with _NameGradients(stack), _CopyViews(), Rewrites(), RealArithmetic(), masks_as_given(network.module):
             results = run({name: tensor.contiguous() for name, tensor in zip(inputs, tensors, strict=True)})
         outputs.extend(results)
         return list(results.values())

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and activations."""
 
 from functools import partial
+from math import log
 
 import numpy as np
 
@@ -143,6 +144,13 @@ def _inverse_root(g: Builder, out: Value, x: Value) -> Value:
 @rule("log1p")
 def _log1p(g: Builder, out: Value, x: Value) -> Value:
     return g.op("Log", g.op("Add", x, 1.0))
+
+
+def _logarithm(base: float, g: Builder, out: Value, x: Value) -> Value:
+    return g.op("Mul", g.op("Log", x), 1 / log(base))
+
+
+RULES.update(log2=partial(_logarithm, 2), log10=partial(_logarithm, 10))
 
 
 @rule("clamp", "clamp_min")

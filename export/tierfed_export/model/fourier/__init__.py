@@ -1,0 +1,1 @@
+"""Fourier transforms and their complex results, written in real arithmetic that every runtime has."""
