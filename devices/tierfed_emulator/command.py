@@ -1,4 +1,4 @@
-"""The `tierfed emulate` and `tierfed compare` commands."""
+"""The `tierfed data`, `tierfed emulate` and `tierfed compare` commands."""
 
 import json
 import logging
@@ -15,6 +15,23 @@ def _add_workers(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--workers", type=whole_number(1, 1024), metavar="N", help="processes that train; by default one for each core")
     add("--dask", metavar="ADDRESS", help="train on this Dask cluster, such as tcp://127.0.0.1:8786")
+
+
+def data(parser: ArgumentParser) -> Command:
+    """Show what a job will read, and plot a few samples."""
+    add = parser.add_argument
+    add("job", type=Path, metavar="JOB", help="the job file")
+    add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; by default job-samples.png, beside job.toml")
+    add_settings(parser)
+    return _data
+
+
+def _data(given: Namespace) -> None:
+    from tierfed.job.loader import load_job
+    from tierfed_emulator.preview.showing import show_data
+
+    plot = given.plot or given.job.with_name(f"{given.job.stem}-samples.png")
+    show_data(load_job(given.job, given.settings), plot)
 
 
 def emulate(parser: ArgumentParser) -> Command:

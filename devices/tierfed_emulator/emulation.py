@@ -41,13 +41,14 @@ from tierfed_emulator.baselines.measuring import measure_baselines
 from tierfed_emulator.baselines.results import StatusWithBaselines
 from tierfed_emulator.baselines.samples import divide_samples
 from tierfed_emulator.clients.agent import EmulatedDevice
-from tierfed_emulator.fleet import build_fleet, data_path
+from tierfed_emulator.fleet import build_fleet
 from tierfed_emulator.holdings import holdings_of
 from tierfed_emulator.runs.checkpoint import Checkpoints
 from tierfed_emulator.runs.exports import Exported, Exports, bundle_digest, export_once
 from tierfed_emulator.runs.origin import ORIGIN, Origin, inputs_of, origin_of
 from tierfed_emulator.runs.policy_files import load_current_policy
 from tierfed_emulator.runs.resuming import check_interrupted, check_unchanged
+from tierfed_emulator.shares import data_path
 from tierfed_emulator.transports.fault_injector import can_recover, struck
 from tierfed_emulator.transports.sockets import check_fleet, run_clients
 from tierfed_emulator.transports.virtual import VirtualNetwork

@@ -19,7 +19,7 @@ Command = Callable[[Namespace], None]
 
 _USERS_PATH_ERRORS = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _ORDER = (
-    *("init", "emulate", "compare", "export", "flash"),
+    *("init", "data", "emulate", "compare", "export", "flash"),
     *("broker", "enroll", "revoke", "bridge", "agent", "doctor", "profile", "status", "control", "release", "publish"),
 )
 _INTERRUPTED = 130
