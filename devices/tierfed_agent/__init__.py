@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tierfed_agent.hardware.linux import LinuxHardware
     from tierfed_agent.inference.prediction import Prediction
     from tierfed_agent.inference.predictor import Predictor
+    from tierfed_agent.inference.uncertainty import Unsure
 
 __all__ = [
     "Device",
@@ -22,6 +23,7 @@ __all__ = [
     "Predictor",
     "Readings",
     "SampleStore",
+    "Unsure",
     "doctor",
     "profile",
 ]
@@ -35,6 +37,7 @@ __getattr__ = exports(
         "Prediction": "inference.prediction",
         "Predictor": "inference.predictor",
         "SampleStore": "data.sample_store",
+        "Unsure": "inference.uncertainty",
         "doctor": "cli.doctor",
         "profile": "cli.profile",
     },

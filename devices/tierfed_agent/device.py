@@ -15,11 +15,14 @@ from tierfed.util.onnx_session import CPU, Session, check_providers
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.machine import Agent
 from tierfed_agent.data.local import LocalData
+from tierfed_agent.data.recorded import Time
 from tierfed_agent.data.sample_store import CAPACITY, SampleStore
 from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.hardware.linux import LinuxHardware
 from tierfed_agent.identity import identify
 from tierfed_agent.inference.available import runnable_formats
+from tierfed_agent.inference.predictor import Predictor
+from tierfed_agent.inference.uncertainty import Unsure
 from tierfed_agent.mqtt_driver import AgentDriver
 from tierfed_agent.storage.database import AgentStore
 from tierfed_agent.task_table import assemble
@@ -60,7 +63,7 @@ class Device:
         """
         self.id, server = identify(mqtt, id, credentials)
         if data is not None and not Path(data).exists():
-            raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
+            raise UsageError(f"the data {data} does not exist; name a data file, or a folder of them")
         check_providers(providers)
         self._consent = Consent.stated(require, allow)
         self._driver = AgentDriver(self.id, server, server.topics(site), keepalive)
@@ -76,9 +79,25 @@ class Device:
         # Gradient rounds would pass over a trainer of the user's own, and a solved head would replace its work.
         self._protocol = PROTOCOL if trainer is sgd else WITHOUT_PASSES
 
-    def record(self, x: ArrayLike, y: ArrayLike | None = None) -> None:
-        """Add one sample, from any thread. It counts from the next task on."""
-        self._samples.record(x, y)
+    def record(self, x: ArrayLike, y: ArrayLike | None = None, *, time: Time | None = None) -> int:
+        """Add one sample, from any thread, and return its id. It counts from the first task after it has a label."""
+        return self._samples.record(x, y, time=time)
+
+    def label(self, id: int, y: ArrayLike | None) -> None:
+        """Give a sample its label, or another one. With None, it has none again."""
+        self._samples.label(id, y)
+
+    def label_span(self, start: Time, end: Time, y: ArrayLike | None) -> int:
+        """Give that label to every sample whose time is from `start` to `end`, both included. Return their number."""
+        return self._samples.label_span(start, end, y)
+
+    def allow_class(self, label: str | int) -> None:
+        """Take samples of a class that the job does not have yet. They wait, unlabelled, for a switch that adds it."""
+        self._samples.allow_class(label)
+
+    def least_sure(self, count: int = 10) -> list[Unsure]:
+        """Return the unlabelled samples that the device's model is least sure of, the least sure first."""
+        return Predictor(self._folder).least_sure(self._samples, count)
 
     def sleep(self, seconds: float) -> None:
         """Tell the gateway to leave this device alone for so long, as before a suspend. Any task is given up."""

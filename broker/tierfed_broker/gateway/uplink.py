@@ -206,10 +206,12 @@ class _FleetAgent(Agent):
         """
         with self._gateway.lock:
             protocol = PROTOCOL if all_can_sum(self._gateway.record) else WITHOUT_PASSES
+            unlabelled = sum(device.unlabelled for device in self._gateway.record.devices.values() if device.online)
         tier = None
         problem = None
         if self._card:
             tier = self._card.models[MAIN].tiers[0].name
             if not self.same_bundle:
                 problem = "it runs another bundle than its parent"
-        return structs.replace(report, can=CAN, protocol=protocol, tier=tier, problem=problem)
+        unlabelled = min(unlabelled, MAX_SAMPLES)
+        return structs.replace(report, can=CAN, protocol=protocol, unlabelled=unlabelled, tier=tier, problem=problem)

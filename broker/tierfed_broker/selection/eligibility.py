@@ -94,11 +94,16 @@ class EligibilityCheck:
             return Ineligible(f"its client cannot {self.demand.task_kind}", lasting=True)
         if self.demand.task_kind == "train" and self.job.train.optimizer == "adam" and not report.adam:
             return Ineligible('its client has no Adam; upgrade it, or set train.optimizer = "sgd"', lasting=True)
+        table = self.card.models[model_for(name, self.rules)].tiers[-1].table
+        if report.runs_tables and table and (lacking := [word for word in table.needs if not report.knows(word)]):
+            return Ineligible(f"its firmware was built without {lacking[0]}, which this model needs", lasting=True)
         for rule in self.rules:
             if objection := rule.objection(name, device, self.demand):
                 return objection
         if report.busy:
             return Ineligible("still busy with an earlier task")
+        if report.unlabelled and not report.samples:
+            return Ineligible("none of its samples has a label yet", lasting=True)
         if not report.samples:
             return Ineligible("it has no samples", lasting=True)
         if self.demand.task_kind == "gradient" and report.samples <= device.too_few:

@@ -93,6 +93,10 @@ class DeviceRecord(Struct, kw_only=True):
     exposure: float = 0.0
 
     @property
+    def unlabelled(self) -> int:
+        return self.report.unlabelled
+
+    @property
     def suspicion_effect(self) -> SuspicionEffect | None:
         if not self.doubt or self.doubt.severity == Severity.GLITCH:
             return None

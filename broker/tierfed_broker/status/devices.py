@@ -21,6 +21,8 @@ class DeviceStatus(Struct, kw_only=True):
 
     online: bool = True
     tier: str | None = None
+    unlabelled: int = 0
+    """The samples that it keeps and does not train on, since they have no label."""
     updates: int = 0
     """The number of its updates that are in the model."""
     model: str | None = None

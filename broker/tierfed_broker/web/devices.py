@@ -28,6 +28,7 @@ class Row(Struct, gc=False):
     link: float | None
     """Its link's bytes a second, measured or from its profile."""
     samples: int
+    unlabelled: int
     updates: int
     reason: str | None
     reason_round: int | None
@@ -78,6 +79,7 @@ def rows_of(status: Status) -> list[Row]:
             device.report.mains,
             device.estimate.link,
             device.report.samples,
+            device.unlabelled,
             device.updates,
             device.reason,
             device.reason_round,

@@ -262,5 +262,9 @@ def _check_fit(card: Card, data: Path | str | None, tier: str | None) -> Finding
     if data is None:
         return Finding("job", True, "its card arrived; give --data to see whether that fits")
     if not Path(data).exists():
-        raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
-    return Finding("job", True, f"the {len(read_data(Path(data), card.data)):,} samples in {data} fit it")
+        raise UsageError(f"the data {data} does not exist; name a data file, or a folder of them")
+    samples = read_data(Path(data), card.data)
+    detail = f"the {len(samples):,} samples in {data} fit it"
+    if unlabelled := samples.count_unlabelled():
+        detail += f"; {unlabelled:,} more have no label, and are not trained on"
+    return Finding("job", True, detail)

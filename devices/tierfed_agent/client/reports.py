@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tierfed.boards import Board
 from tierfed.card import Card
+from tierfed.data import Dataset
 from tierfed.errors import UsageError
 from tierfed.protocol import messages
 from tierfed.protocol.messages import Hello, Report, rounded
@@ -38,6 +39,7 @@ class Reporter:
         self.misfit: str | None = None
         """Why the device's data or pinned tier does not fit the job."""
         self._samples = 0
+        self._unlabelled = 0
         self._logged_problem: str | None = None
         self._device = device
         self._hardware = hardware
@@ -73,6 +75,7 @@ class Reporter:
     def check_data(self, card: Card | None) -> None:
         """Count the samples that fit the job, or note why none do."""
         self._samples = 0
+        self._unlabelled = 0
         self.misfit = None
         if not card:
             self._logged_problem = None
@@ -80,7 +83,10 @@ class Reporter:
         try:
             if self._pinned_tier:
                 next(iter(card.models.values())).tier(self._pinned_tier)
-            self._samples = len(self._data(card.data))
+            data = self._data(card.data)
+            self._samples = len(data)
+            if isinstance(data, Dataset):
+                self._unlabelled = data.count_unlabelled()
         except UsageError as error:
             self.misfit = str(error)
 
@@ -100,6 +106,7 @@ class Reporter:
             adam=True,
             tier=self._pinned_tier,
             samples=min(self._samples, messages.MAX_SAMPLES),
+            unlabelled=min(self._unlabelled, messages.MAX_SAMPLES),
             battery=rounded(readings.battery),
             charging=readings.charging,
             mains=readings.mains,
@@ -157,7 +164,7 @@ class Reporter:
 
 def _has_news(new: Report, old: Report) -> bool:
     """Say whether a report differs enough from the last one that was sent."""
-    exact = ("run", "task", "busy", "models", "samples", "charging", "mains", "problem", "wakes")
+    exact = ("run", "task", "busy", "models", "samples", "unlabelled", "charging", "mains", "problem", "wakes")
     return (
         any(getattr(new, name) != getattr(old, name) for name in exact)
         or _moved(new.battery, old.battery, 0.005)

@@ -5,12 +5,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tierfed.catalog import CATALOG, SUFFIXES, Catalog, ModelFile, Runnable
+from tierfed.data.scaling import per_channel
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.scoring import Predict
@@ -18,6 +19,10 @@ from tierfed.util.names import suggest
 from tierfed_agent.inference.available import runnable_formats
 from tierfed_agent.inference.prediction import Prediction, as_samples, interpret
 from tierfed_agent.inference.runtimes import load_model, missing_runtime
+from tierfed_agent.inference.uncertainty import Unsure, least_sure
+
+if TYPE_CHECKING:
+    from tierfed_agent.data.sample_store import SampleStore
 
 RETRY_SECONDS = 5.0
 """A catalog that failed is tried again, since its files may still have been on their way."""
@@ -75,15 +80,24 @@ class Predictor:
 
     def predict(self, x: ArrayLike | str) -> Prediction | list[Prediction]:
         """Return a prediction for one unscaled sample, or a list for a batch, all of which come from one model."""
-        model = self._newest()
-        if model is None:
-            raise UsageError(self._problem)
+        model = self._ready()
         samples = as_samples(x, model.schema)
         if samples.shape == model.schema.input:
             return interpret(model.run(samples[None])[0], model.schema, model.file)
         if not len(samples):
             return []
         return [interpret(output, model.schema, model.file) for output in model.run(samples)]
+
+    def least_sure(self, store: "SampleStore", count: int = 10) -> list[Unsure]:
+        """Return the unlabelled samples that the model is least sure of, from the store and the agent's data file."""
+        model = self._ready()
+        return least_sure(store, count, model.run, model.schema, model.file)
+
+    def _ready(self) -> _Model:
+        model = self._newest()
+        if model is None:
+            raise UsageError(self._problem)
+        return model
 
     def _stamp(self) -> _Stamp | None:
         """Find the catalog, in a release or in an agent's state folder."""
@@ -138,7 +152,7 @@ class Predictor:
         try:
             run = load_model(contents, file.format, self._threads)
             # A trial on a plausible sample shows a bad file before it takes the place of a good one.
-            mean = np.reshape(schema.mean, (-1, *[1] * (len(schema.input) - 1)))
+            mean = per_channel(schema.mean, schema)
             (output,) = run((np.ones((1, *schema.input)) + mean).astype(np.float32))
             interpret(output, schema, file)
         except Exception as error:  # The runtimes' errors have no common base.

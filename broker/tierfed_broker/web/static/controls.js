@@ -66,6 +66,7 @@ export async function showDevice(id) {
     ["Tier", device.tier],
     ["Holds the model", device.model],
     ["Samples", number(report.samples ?? 0)],
+    ["Samples with no label", ifKnown(report.unlabelled, number)],
     ["Updates", `${number(device.updates)} used, ${number(device.clipped)} clipped`],
     ["Last trained", device.trained ? `round ${number(device.trained)}, loss ${short(device.loss)}` : "never"],
     ["Messages refused", number(device.refused)],

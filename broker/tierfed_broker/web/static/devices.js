@@ -78,7 +78,7 @@ function row(view, device) {
     h("td", tierName(view, device.tier)),
     h("td", power(device)),
     h("td.number", rate(device.link)),
-    h("td.number.minor", number(device.samples)),
+    h("td.number.minor", number(device.samples), device.unlabelled > 0 && h("div.note", `+${number(device.unlabelled)} unlabelled`)),
     h("td.number.minor", number(device.updates)),
     h("td.why", why(device)),
     h("td.action", button(".small", capital(order), () => act({ order, device: id }), { "aria-label": `${capital(order)} ${id}` })));
