@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from pathlib import Path, PureWindowsPath
 
-import numpy as np
-
 from tierfed.data import Dataset, infer_schema, read_data
 from tierfed.errors import UsageError
 from tierfed.job import Job
 from tierfed.job.tables.emulation import FleetTable
 from tierfed.util.names import check_id
-from tierfed_emulator.splits import split
+from tierfed_emulator.splits import owners_in, split
 
 DEFAULT_BOARD = "pi4"
 
@@ -33,10 +31,8 @@ def fleet_entries(job: Job, data: Dataset) -> tuple[FleetTable, ...]:
     """
     if job.fleet:
         return job.fleet
-    if data.owners is not None and job.data.split in (None, "device"):
-        size = len(np.unique(data.owners))
-    else:
-        size = job.round.devices
+    is_by_owner = data.owners is not None and job.data.split in (None, "device")
+    size = len(owners_in(data)) if is_by_owner else job.round.devices
     tiers = sorted(job.tiers, key=lambda name: -job.tiers[name])
     return tuple(FleetTable(board=DEFAULT_BOARD, tier=tiers[index % len(tiers)]) for index in range(size))
 

@@ -4,13 +4,15 @@ import heapq
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from math import ceil, nan
 
 import numpy as np
 from numpy.random import Generator
 
 from tierfed.data import Dataset
-from tierfed.data.overlap import overlap_reach
+from tierfed.data.lazy import blocks
+from tierfed.data.overlap import reach_of
 from tierfed.errors import UsageError
 from tierfed.util.arrays import Array, Indices
 from tierfed.util.names import suggest
@@ -28,6 +30,7 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
 
     With `keep_runs`, windows that overlap are dealt out in long runs. Dealt one by one, the neighbours of a window
     that one device holds out would be trained on by the others.
+    Unlabelled samples go to their owners, or under any other rule evenly to all.
     """
     if devices < 1:
         raise UsageError("there are no devices to give the data to; add a [[fleet]] entry")
@@ -35,7 +38,7 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
         rule = "iid" if data.owners is None else "device"
     name, colon, number = (part.strip() for part in rule.lower().partition(":"))
     random = np.random.default_rng(seed)
-    run_length = RUN_OVER_REACH * overlap_reach(data.x) if keep_runs else 0
+    run_length = RUN_OVER_REACH * reach_of(data) if keep_runs else 0
     run_length = max(1, min(run_length, len(data) // devices))
     if name in _BY_LABEL:
         holders = _by_label(data, name, number, devices, random, run_length)
@@ -45,11 +48,26 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
     elif colon:
         raise UsageError(f'data.split is {rule!r}, but that rule takes no number; write "{name}"')
     elif name == "device":
-        holders = _by_owner(data, devices)
+        holders = _by_owner(data, owners_in(data), devices)
     else:
         runs = ceil(len(data) / run_length)
         holders = (random.permutation(runs) % devices).repeat(run_length)[: len(data)]
-    return [data.take(rows) for rows in _groups(holders, devices)]
+    parts = [data.take(rows) for rows in _groups(holders, devices)]
+    if (unlabelled := data.unlabelled) is None:
+        return parts
+    holders = np.arange(len(unlabelled)) % devices
+    if name == "device" and unlabelled.owners is not None:
+        holders = _by_owner(unlabelled, owners_in(data), devices)
+    groups = _groups(holders, devices)
+    return [replace(part, unlabelled=unlabelled.take(rows)) for part, rows in zip(parts, groups, strict=True)]
+
+
+def owners_in(data: Dataset) -> Array:
+    """Return the sorted owners of the samples, with those who have only unlabelled ones. There may be none."""
+    if data.owners is None:
+        return np.empty(0)
+    parts = [part.owners for part in (data, data.unlabelled) if part is not None and part.owners is not None]
+    return np.unique(np.concatenate([np.unique(block) for owners in parts for block in (owners[:0], *blocks(owners))]))
 
 
 def _groups(keys: Array, count: int) -> list[Indices]:
@@ -58,13 +76,13 @@ def _groups(keys: Array, count: int) -> list[Indices]:
     return np.split(np.argsort(keys, kind="stable"), ends[:-1])
 
 
-def _by_owner(data: Dataset, devices: int) -> Array:
+def _by_owner(data: Dataset, owners: Array, devices: int) -> Array:
     """Give each row the index of its owner's device. Owners whose names are all numbers go in numerical order."""
     if data.owners is None:
         raise UsageError(
             'data.split is "device", but the data names no owners; add a device column or array, or use split = "iid"'
         )
-    owners, holders = np.unique(data.owners, return_inverse=True)
+    holders = np.searchsorted(owners, data.owners[:])
     if len(owners) != devices:
         raise UsageError(
             f"the data has {len(owners)} owners, but the fleet has {devices} devices; make the [[fleet]] "
@@ -148,7 +166,7 @@ def _dominant(sizes: Array, share: float, devices: int, random: Generator) -> Ar
     if np.abs(reached - share).max() > 0.02:
         log.warning(
             f"With {devices} devices and these class sizes, dominant:{share:g} cannot be met; "
-            f"the shares run_length from {reached.min():.2f} to {reached.max():.2f}."
+            f"the shares run from {reached.min():.2f} to {reached.max():.2f}."
         )
     return rows
 

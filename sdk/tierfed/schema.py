@@ -44,12 +44,20 @@ class Schema(Record, frozen=True, kw_only=True):
     """The readings a second to which logs and clips are resampled."""
     channels_last: bool = False
     """Whether a sample's channels lie along its last axis, as in `[window, columns]`, and not along its first."""
+    has_channel_axis: bool = True
+    """False for a clip, an image or a window whose shape leaves out its single channel."""
     mean: tuple[float, ...] = (0.0,)
     """The input's mean: one value, or one for each channel."""
     std: tuple[float, ...] = (1.0,)
     target_mean: tuple[float, ...] = (0.0,)
     """The mean of a regression's targets: one value, or one for each output."""
     target_std: tuple[float, ...] = (1.0,)
+    codes: tuple[int, ...] = ()
+    """The channels that the model looks up in a table, as an `Embedding` does. They are neither scaled nor screened."""
+    positive_shares: tuple[float, ...] = ()
+    """For targets from 0 to 1, the mean of each in the data that export had, if it had any."""
+    learns_logits: bool = False
+    """Whether a regression's module gives the logits of its targets, so that a prediction is their sigmoid."""
     crop: int = 0
     """Training shifts a sample by up to this much along each axis but the first, and fills the gap with zeros."""
     flip: bool = False
@@ -89,7 +97,12 @@ class Schema(Record, frozen=True, kw_only=True):
     @property
     def channels(self) -> int:
         """The number of channels or columns, each of which is scaled by itself."""
-        return self.input[-1 if self.channels_last else 0]
+        return self.input[-1 if self.channels_last else 0] if self.has_channel_axis else 1
+
+    @property
+    def targets(self) -> int:
+        """The number of columns that are predicted."""
+        return self.outputs // (self.horizon or 1)
 
     def category_places(self) -> dict[str, range]:
         """Return where each column of words lies in a flattened sample."""

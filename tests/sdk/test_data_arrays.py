@@ -60,8 +60,8 @@ def test_no_rows(path, schema):
         (X, np.eye(2), SCHEMA, "one-hot"),
         (X, [0, 2], SCHEMA, "y[1]: unknown label '2'"),
         (X, [0, 0.5], replace(SCHEMA, labels=None), 'task = "regression"'),
-        (X, [0, np.nan], SCHEMA, "y[1]: the label is missing"),
-        (X, [0, np.nan], REGRESSION, "y[1]: the label is missing"),
+        (X, [[0, 2], [1, 0]], replace(SCHEMA, task="multi-label"), "y[0, 1] is 2; give 1 for each label"),
+        (X, np.ones((2, 2, 3)), replace(REGRESSION, outputs=6, horizon=3), "the job predicts [N, 3, 2]"),
         (X, np.eye(2), REGRESSION, "the job predicts [N, 1]"),
         (X, ["a", "b"], REGRESSION, "y holds 'a'"),
         (np.where(X == 7, 1e39, X), [0, 1], SCHEMA, "x[1, 0, 1] is infinite or too large"),
@@ -74,6 +74,20 @@ def test_files_and_arrays_get_the_same_checks(path, x, y, schema, message):
         read_data(path, schema)
     with pytest.raises(UsageError, match="^here.*" + re.escape(message)):
         as_dataset(x, y, schema, "here")
+
+
+@pytest.mark.parametrize(("y", "schema"), [([1, np.nan], SCHEMA), (["walk", ""], SCHEMA), ([1, np.nan], REGRESSION)])
+def test_a_sample_with_no_label_is_kept_aside(path, y, schema):
+    np.savez(path, x=X, y=y, device=["p", "q"])
+    data = read_data(path, schema)
+    assert (data.x.tolist(), data.y.ravel().tolist(), data.owners.tolist()) == (X[:1].tolist(), [1], ["p"])
+    assert (data.unlabelled.x.tolist(), data.unlabelled.owners.tolist()) == (X[1:].tolist(), ["q"])
+
+
+def test_samples_alone_are_all_unlabelled(path):
+    np.savez(path, x=X)
+    for data in (read_data(path, SCHEMA), as_dataset(X, None, REGRESSION, "here")):
+        assert (len(data), data.count_unlabelled()) == (0, 2)
 
 
 def test_arrays_from_an_application():

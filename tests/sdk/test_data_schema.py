@@ -74,6 +74,33 @@ def test_a_csv_of_channels_is_scaled_by_channel(infer):
     assert infer({"a.csv": "a0,a1,b0,b1,y\n1,3,10,30,0\n"}, {"input": [2, 2]}).mean == (2, 20)
 
 
+def test_columns_of_words_become_categories_from_all_training_files(infer):
+    files = {"s/p.csv": "a,b,y\nYes,,0\nno,?,1\n", "s/q.csv": "a,b,y\nyes,M,0\nYes,L,0\nYes,None,\n"}
+    schema = infer(files | {"t.csv": "a,b,y\nmaybe,H,0\n"}, train="s", test="t.csv")
+    assert schema.categories == {"a": ("no", "Yes"), "b": ("L", "M", "None")}
+
+
+def test_numbers_are_categories_if_the_job_says_so(infer):
+    assert infer({"a.csv": "a,b,y\n10,1,0\n9,2,1\n"}, categories={"A": []}).categories == {"a": ("9", "10")}
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [("Timestamp", "1 2 3"), ("time_ms", "0 20 40"), ("t", "0.1 0.2 0.3"), ("when", "8:00:01 8:00:02 8:00:03")],
+)
+def test_a_column_of_times_is_no_input(infer, name, cells):
+    assert infer({"a.csv": f"{name},a,b,y\n" + "".join(f"{at},1,2,0\n" for at in cells.split())}).columns == ("a", "b")
+
+
+def test_a_duration_is_an_input(infer):
+    assert infer({"a.csv": "reaction time,b,y\n3,1,0\n1,1,0\n4,1,0\n2,1,0\n"}).columns == ("reaction time", "b")
+
+
+def test_export_says_how_many_samples_have_no_label(infer, caplog):
+    assert infer({"a.csv": "a,b,y\n1,2,up\n1,2,\n1,2,no\n"}).labels == ("no", "up")
+    assert caplog.messages == ["Of 3 samples, 1 has no label, and will not be trained on."]
+
+
 def test_an_axis_called_y_is_not_the_label(infer):
     assert infer({"a.csv": "x,y,z,label\n1,2,3,0\n"}, {"input": 3}).columns == ("x", "y", "z")
     with pytest.raises(UsageError, match="There are x, y, z, heat"):
@@ -98,7 +125,13 @@ def test_test_data_stands_in_for_absent_training_data(infer):
         ("a,b,y\n1,2,up\n", {}, "list every class"),
         ("a,b,y\n1,2,up\n1,2,up\n1,2,no\n1,2,no\n1,2,op\n", {}, "the rarest is 'op'"),
         ("a,b,y\n1,2,.1\n1,2,.2\n1,2,.3\n", {}, 'task = "regression"'),
-        ("a,b,y\n1,2,up\n1,2,\n", {}, "line 3: the label is missing"),
+        ("a,b,y\n1,2,up\n1,high,up\n1,2,no\n", {}, "line 3, column 'b': 'high' is not a number"),
+        ("a,b,y\n1,20%,up\n1,30%,no\n", {}, "'20%' is not a number; write a plain number"),
+        ("time,a,y\n1,2,up\n2,3,no\n", {}, "'time' holds times, so it is an input only if columns names it"),
+        ("a,y\n1,up\n", {}, "if each row is one reading, add window = 2"),
+        ("a,b,y\n1,2,up\n", {"categories": {"c": ["x"]}}, "names 'c', which is no input column"),
+        ("", {"window": 3}, "needs input = [<columns>, 3] or [3, <columns>]"),
+        ("", {"stride": 3}, "add window"),
         ("a,b,y\n1,2,left\n", {"labels": ["up", "down"]}, "unknown label 'left'"),
         ("id,a,b,y\n", {}, "3 input columns (id, a, b), but input = [2] takes 2"),
         ("a,A,y\n", {}, "both called"),

@@ -78,7 +78,7 @@ def test_stated_characters_keep_their_order_and_leave_room_for_the_mask(job_of):
         (TEXT | {"vocabulary": 4}, {"flip": True}, b"", "data.flip is for classification"),
         (TEXT | {"vocabulary": 4, "mask_rate": 0.2}, {}, b"", "model.mask_rate is for masked-token"),
         (AUTOENCODER | {"classes": 2}, {}, b"", "model.classes is for classification"),
-        (AUTOENCODER, {"train": "a.txt"}, b"text", "give an .npz, a .csv"),
+        (AUTOENCODER, {"train": "a.txt"}, b"text", "1 input columns"),
         (AUTOENCODER, {"crop": 1}, b"", "need a second axis"),
         (AUTOENCODER | {"input": [1, 4]}, {"crop": 4}, b"", "out of view"),
         (AUTOENCODER, {"test": "a.csv"}, b"a,b,label\n1,2,ok\n1,2,ok\n3,4,bad", r'normal = \["ok"\]'),
@@ -116,7 +116,3 @@ def test_recording_without_a_label(tmp_path):
         store.record([1, 2, 3, 4])
         assert store.read(SENSOR).y.tolist() == [0, 1]
         assert store.read(NEXT).y.tolist() == [[2, 3, 4]]
-        for task in ("classification", "regression"):
-            store.expect(Schema(task=task, input=(2,), outputs=1))
-            with pytest.raises(UsageError, match="label is missing"):
-                store.record([1, 2])

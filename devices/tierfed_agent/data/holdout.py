@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from tierfed.data import Dataset
-from tierfed.data.overlap import overlap_reach
+from tierfed.data.overlap import reach_of
 from tierfed.util.arrays import Indices, Mask
 
 LEAST_MARGIN = 2
@@ -29,7 +29,7 @@ def split_rows(data: Dataset, share: float, device: str) -> tuple[Indices, Indic
     everything = np.arange(len(data))
     if not share:
         return everything, everything[:0]
-    margin = max(LEAST_MARGIN, overlap_reach(data.x))
+    margin = max(LEAST_MARGIN, reach_of(data))
     stretch = max(LEAST_STRETCH, 2 * margin)
     salt = crc32(device.encode())
     checksums = np.fromiter((crc32(row.tobytes(), salt) for row in data.x), np.uint32, len(data))
@@ -50,6 +50,6 @@ def split_rows(data: Dataset, share: float, device: str) -> tuple[Indices, Indic
 
 def _following(starts: Mask, delay: int, length: int) -> Mask:
     """Mark `length` rows for each start, from `delay` rows after it."""
-    window = np.concatenate([np.zeros(delay), np.ones(length)])
-    marked: Mask = np.convolve(starts, window)[: len(starts)] > 0
+    running = np.cumsum(np.concatenate([np.zeros(delay + length, bool), starts]))
+    marked: Mask = running[length : length + len(starts)] > running[: len(starts)]
     return marked

@@ -1,57 +1,62 @@
-"""A device's own samples: its data file and those that its application has recorded."""
+"""A device's own samples: its data files and those that its application has recorded."""
 
 import threading
 from pathlib import Path
 
-from tierfed.data import Dataset, read_data
+from tierfed.data import Dataset
+from tierfed.data.following import Follower
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed_agent.data.sample_store import SampleStore
 
 
 class LocalData:
-    """A device's samples, which are read whenever they are asked for, unless nothing has changed meanwhile."""
+    """A device's samples. Whenever they are asked for, what has changed meanwhile is read."""
 
     def __init__(self, path: Path | None, store: SampleStore) -> None:
         self._path = path
         self._store = store
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._revision: object = None
+        self._follower: Follower | None = None
+        self._files_revision: object = None
+        self._from_files: Dataset | None = None
+        self._store_revision: object = None
         self._data: Dataset | None = None
 
     def __call__(self, schema: Schema) -> Dataset:
         with self._lock:
             if schema != self._schema:
-                self._store.expect(schema)
+                self._store.expect(schema, self._path)
                 self._schema = schema
+                self._follower = Follower(self._path, schema) if self._path else None
+                self._from_files = None
                 self._data = None
-            revision = (self._file_revision(), self._store.revision())
-            if self._data is None or self._revision != revision:
-                self._data = None  # Free the old copy before the new one is read.
-                self._data = self._read(schema)
-                self._revision = revision
+            if self._follower:
+                self._follow(self._follower)
+            revision = self._store.revision()
+            if self._data is None or self._store_revision != revision:
+                self._data = None
+                self._data = self._with_recorded(schema)
+                self._store_revision = revision
             return self._data
 
-    def _read(self, schema: Schema) -> Dataset:
-        """Join the data file and the recorded samples that fit the job."""
-        files = [read_data(self._path, schema)] if self._path else []
+    def _follow(self, follower: Follower) -> None:
+        revision = follower.revision()
+        if self._from_files is None or self._files_revision != revision:
+            self._data = None  # Free the old copy before the new one is read.
+            self._from_files = None
+            self._from_files = follower.read()
+            self._files_revision = revision
+
+    def _with_recorded(self, schema: Schema) -> Dataset:
+        """Join the files' samples and the recorded ones that fit the job."""
+        files = [] if self._from_files is None else [self._store.without_copied_rows(self._from_files)]
         stored = len(self._store)
         recorded = self._store.read(schema)
         data = Dataset.join([*files, recorded])
-        if stored and not len(data):
+        if stored and not (len(data) or data.count_unlabelled()):
             raise UsageError(f"none of its {stored:,} recorded samples fits the job's input shape and labels")
-        if len(data) and len(recorded) >= stored:
+        if len(data) and len(recorded) + recorded.count_unlabelled() >= stored:
             self._store.forget_earlier_jobs()
         return data
-
-    def _file_revision(self) -> list[tuple[int, ...]]:
-        """Return a value that changes whenever a data file does."""
-        if self._path is None:
-            return []
-        try:
-            paths = sorted(self._path.iterdir()) if self._path.is_dir() else [self._path]
-            stats = [path.stat() for path in paths]
-        except OSError as error:
-            raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
-        return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]

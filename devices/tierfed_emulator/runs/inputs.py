@@ -10,8 +10,9 @@ from tierfed.data.declared_schema import stated_schema
 from tierfed.data.sources import data_files, reading
 from tierfed.digests import digest
 from tierfed.job import Job
-from tierfed_emulator.fleet import DEFAULT_BOARD, board_of
+from tierfed_emulator.fleet import board_of
 from tierfed_emulator.runs.policy_files import policy_files
+from tierfed_emulator.shares import DEFAULT_BOARD
 
 POLICY = "the policy"
 
@@ -46,12 +47,12 @@ def fleet_inputs(job: Job, boards: Mapping[str, Board]) -> dict[str, str]:
 def _data_digest(path: Path, job: Job) -> str:
     """Digest a file of data, or a folder of them.
 
-    In a folder the files' names count too, since they say whose samples each file holds.
+    In a folder the files' names count too, since they say whose samples each file holds, or of which class.
     """
     if not path.is_dir():
         return _file_digest(path)
-    files = data_files(path, stated_schema(job))
-    return digest(repr([(file.name, _file_digest(file)) for file in files]).encode())
+    files = [file.path for file in data_files(path, stated_schema(job))]
+    return digest(repr([(file.relative_to(path).as_posix(), _file_digest(file)) for file in files]).encode())
 
 
 def _file_digest(path: Path) -> str:

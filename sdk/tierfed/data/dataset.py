@@ -42,6 +42,8 @@ class Dataset:
     unlabelled: "Dataset | None" = None
     """The further samples that have no label, if there are any. Their `y` means nothing."""
     remarks: tuple[Remark, ...] = ()
+    reach: int = 0
+    """For a log's windows, with how many of the following samples each shares readings."""
 
     def __len__(self) -> int:
         return len(self.x)
@@ -53,7 +55,12 @@ class Dataset:
     def take(self, indices: Array | Sequence[int] | slice) -> "Dataset":
         """Return the given rows alone. A slice shares its memory with this dataset."""
         rows = indices if isinstance(indices, np.ndarray | slice) else np.asarray(indices, np.int64)
-        return Dataset(select(self.x, rows), self.y[rows], None if self.owners is None else select(self.owners, rows))
+        owners = None if self.owners is None else select(self.owners, rows)
+        return Dataset(select(self.x, rows), self.y[rows], owners, reach=self.reach)
+
+    def without_overlap(self) -> "Dataset":
+        """Return just enough of a log's windows to have each reading about once."""
+        return self.take(slice(None, None, self.reach + 1)) if self.reach else self
 
     @staticmethod
     def empty(schema: Schema) -> "Dataset":
@@ -76,6 +83,7 @@ class Dataset:
                 concatenate([part.x for part in filled]),
                 np.concatenate([part.y for part in filled]),
                 concatenate(owners) if len(owners) == len(filled) else None,
+                reach=max(part.reach for part in filled),
             )
         remarks = tuple(remark for part in parts for remark in part.remarks)
         if not (unlabelled or remarks):

@@ -2,17 +2,21 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tierfed.data.csv.columns import find_header, label_columns, other_columns
-from tierfed.data.declared_schema import stated_schema
-from tierfed.data.labels import Labels, check_normal, check_present, infer_labels, number_labels
-from tierfed.data.reading import read_file
-from tierfed.data.sources import data_files, is_csv, is_text, reading
+from tierfed.data import media
+from tierfed.data.csv.settling import with_columns, with_file_windows
+from tierfed.data.dataset import Dataset
+from tierfed.data.declared_schema import check_channels, stated_schema
+from tierfed.data.labels import Labels, check_normal, infer_labels, label_numbers, present, sorted_names
+from tierfed.data.reading import Part, in_parts, read_part
+from tierfed.data.samples import Samples
+from tierfed.data.sources import data_files, is_media, is_table, is_text, reading
 from tierfed.data.tokens import characters_in, read_text
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
@@ -21,6 +25,8 @@ from tierfed.screening.sound_scaling import with_sound_scaling
 if TYPE_CHECKING:  # Devices import this package, and never load a job file.
     from tierfed.job import Job
 
+MOST_CHANNELS = 4
+"""An axis of clips or images that is longer than this is not that of their channels."""
 log = logging.getLogger(__name__)
 
 
@@ -28,15 +34,22 @@ def infer_schema(job: "Job") -> Schema:
     """Return the schema that the job states, completed from its data where this machine has any."""
     schema = stated_schema(job)
     named = dict.fromkeys(job.locate(path) for path in (job.data.train, job.data.test) if path is not None)
-    present = {path: data_files(path, schema) for path in named if _exists(path)}
-    source = next(iter(present.values()), [])
+    found = {path: data_files(path, schema) for path in named if _exists(path)}
+    source = next(iter(found.values()), [])
+    paths = [file.path for files in found.values() for file in files]
     if schema.has_tokens:
-        schema = _with_vocabulary(schema, source)
-    if present:
-        files = list(dict.fromkeys(file for files in present.values() for file in files))
-        schema = _with_columns(schema, files)
-        schema = _with_contents(schema, job, files, set(source), " and ".join(map(str, present)))
-    _warn(schema, [path for path in named if path not in present], list(present))
+        schema = _with_vocabulary(schema, [file.path for file in source])
+    tables = [path for path in paths if is_table(path, schema)]
+    schema = _with_media(schema, list(filter(is_media, paths)))
+    if schema.label_from and not schema.window:
+        schema = with_file_windows(schema, tables)
+    check_channels(schema)
+    schema = with_columns(schema, tables)
+    if found:
+        parts = list(dict.fromkeys(part for files in found.values() for part in in_parts(files)))
+        schema = _with_categories(schema, in_parts(source))
+        schema = _with_contents(schema, job, parts, set(in_parts(source)), " and ".join(map(str, found)))
+    _warn(schema, [path for path in named if path not in found], list(found))
     return schema
 
 
@@ -50,13 +63,13 @@ def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
     characters = schema.characters
     if characters is None:
         found: set[str] = set()
-        for file in filter(is_text, source):
+        texts = [file for file in source if is_text(file, schema)]
+        for file in texts:
             with reading(file):
-                found |= characters_in(read_text(file))
+                found |= characters_in(read_text(file, schema.encoding))
         characters = "".join(sorted(found)) or None
-        text = next(filter(is_text, source), None)
-        if text and not found:
-            raise UsageError(f'{text} has no text; fill it, or add characters = "..." under [data]')
+        if texts and not found:
+            raise UsageError(f'{texts[0]} has no text; fill it, or add characters = "..." under [data]')
     if characters is None:
         if not schema.outputs:
             raise UsageError(
@@ -75,53 +88,99 @@ def _with_vocabulary(schema: Schema, source: list[Path]) -> Schema:
     return replace(schema, characters=characters, outputs=schema.outputs or needed)
 
 
-def _with_columns(schema: Schema, files: list[Path]) -> Schema:
-    """Complete the schema with the label and input columns of the first CSV."""
-    first = next(filter(is_csv, files), None)
-    if first is None:
+def _with_media(schema: Schema, files: list[Path]) -> Schema:
+    """Complete the schema with the sample rate of clips, and with where the channels of clips or images lie."""
+    if not files:
         return schema
-    with reading(first):
-        sheet = find_header(first, schema)
-    label = label_columns(sheet, schema)
-    columns = schema.columns or other_columns(sheet, label, schema)
-    return replace(schema, label=schema.label or label or None, columns=columns)
+    rate = media.usual_rate(files)
+    first = schema.input[0]
+    last = schema.input[-1]
+    has_channel_axis = len(schema.input) > (1 if rate else 2)
+    return replace(
+        schema,
+        label_from=schema.label_from or "folder",
+        rate=(schema.rate or rate) if rate else None,
+        has_channel_axis=has_channel_axis,
+        channels_last=has_channel_axis and last <= MOST_CHANNELS < first,
+    )
 
 
-def _with_contents(schema: Schema, job: "Job", files: list[Path], source: set[Path], place: str) -> Schema:
+def _with_categories(schema: Schema, source: list[Part]) -> Schema:
+    """Complete the schema with the words of each column of categories whose words the job does not list."""
+    found = {column: Counter[str]() for column, words in schema.categories.items() if not words}
+    if not found:
+        return schema
+    for part in source:
+        for column, counts in read_part(part, schema).words.items():
+            if column in found:
+                found[column] += present(counts, schema)
+    return replace(schema, categories=schema.categories | {name: sorted_names(words) for name, words in found.items()})
+
+
+def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Part], place: str) -> Schema:
     """Complete the schema with labels and scaling.
 
     Labels come from all files, and scaling only from the source, to keep the test data out of it.
     """
-    read = lru_cache(2)(partial(read_file, schema=schema))
-    spellings: Counter[str] = Counter()
-    for file in files:
-        samples = read(file)
-        if not isinstance(samples.y, Labels):
-            continue
-        if schema.labels:
-            number_labels(samples.y, schema)
-            continue
-        if schema.needs_labels:
-            check_present(samples.y, schema)
-        spellings += samples.y.counts()
-    if not schema.needs_labels:
-        check_normal(spellings, schema, place)
-    elif spellings:
-        schema = replace(schema, labels=infer_labels(spellings, schema.outputs, place))
+    read = lru_cache(2)(partial(read_part, schema=schema))
+    schema = _with_labels(schema, map(read, parts), place)
     if schema.has_tokens:
         return schema
-    return with_sound_scaling(
+    counts = Counter[str]()
+    remarks: list[str] = []
+
+    def scaled_parts() -> Iterator[tuple[str, Dataset]]:
+        for part in filter(source.__contains__, parts):
+            data = read(part).numbered(schema)
+            counts.update(labelled=len(data), unlabelled=data.count_unlabelled())
+            remarks.extend(remark.text for remark in data.remarks)
+            yield _name(part, job), data.without_overlap()
+
+    is_raw = any(part[0].path.suffix.lower() != ".npz" for part in source)
+    scaled = with_sound_scaling(
         schema,
-        ((file.name, read(file).numbered(schema)) for file in files if file in source),
-        scale_inputs=job.data.mean is None and (any(map(is_csv, source)) or schema.task == "autoencoder"),
+        scaled_parts(),
+        scale_inputs=job.data.mean is None and (is_raw or schema.task == "autoencoder"),
         scale_targets=schema.task == "regression" and job.data.target_mean is None,
     )
+    if schema.window and remarks and not counts.total():
+        raise UsageError(f"{remarks[-1]} Lower window under [data], or check the times")
+    if counts["unlabelled"]:
+        what = "target" if schema.task == "regression" else "label"
+        have = "has" if counts["unlabelled"] == 1 else "have"
+        log.warning(
+            f"Of {counts.total():,} samples, {counts['unlabelled']:,} {have} no {what}, and will not be trained on."
+        )
+    return scaled
 
 
-def _warn(schema: Schema, absent: list[Path], present: list[Path]) -> None:
+def _name(part: Part, job: "Job") -> str:
+    """Name a part for a message, and apart from every other."""
+    first = part[0]
+    if len(part) > 1:
+        return str(job.data.train or job.data.test)
+    return first.path.name if first.owner in (None, first.path.stem) else f"{first.owner}/{first.path.name}"
+
+
+def _with_labels(schema: Schema, parts: Iterable[Samples], place: str) -> Schema:
+    """Complete the schema with the classes' names, or check the labels against those that the job gives."""
+    spellings: Counter[str] = Counter()
+    for samples in parts:
+        if isinstance(samples.y, Labels) and schema.labels:
+            label_numbers(samples.y, schema)
+        elif isinstance(samples.y, Labels):
+            spellings += samples.y.counts()
+    if not schema.needs_labels:
+        check_normal(spellings, schema, place)
+    elif spellings := present(spellings, schema):
+        return replace(schema, labels=infer_labels(spellings, schema.outputs, place))
+    return schema
+
+
+def _warn(schema: Schema, absent: list[Path], found: list[Path]) -> None:
     notes = []
     if absent:
-        source = present[0] if present else "the job file"
+        source = found[0] if found else "the job file"
         notes.append(
             f"Cannot find {' or '.join(map(str, absent))}, so columns, labels and scaling come from {source} alone."
         )

@@ -1,4 +1,4 @@
-"""How much data a reader takes on. All of it is held in memory."""
+"""How much data a reader takes on."""
 
 from pathlib import Path
 
@@ -7,10 +7,13 @@ from tierfed.errors import UsageError
 MAX_SAMPLES = 20_000_000
 MAX_BYTES = 2 << 30
 MAX_CSV_BYTES = 512 << 20
+MAX_LOG_BYTES = 2 << 30
 MAX_LINE = 4 << 20
 MAX_FILES = 100_000
 MAX_NAMES = 100_000
 """The most different labels, or different owners, in one CSV."""
+MAX_CATEGORIES = 1000
+"""The most different words that export takes from one input column."""
 
 BLOCK = 1 << 16
 """Values worked on at a time, which keeps temporary arrays small."""

@@ -2,6 +2,8 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -49,22 +51,35 @@ class _Member:
 
 
 def read_npz(path: Path, schema: Schema) -> Samples:
+    with _opened(path) as archive:
+        members = _members(archive, path, schema)
+        shape = members["x"].shape
+        check_shapes(shape, members["y"].shape if "y" in members else None, schema, str(path))
+        if schema.has_tokens:
+            check_size(path, prod(shape) // schema.input[0], BYTES_PER_TOKEN * prod(shape))
+        rows = 0 if schema.has_tokens else shape[0]
+        check_size(path, rows, sum(member.memory for member in members.values()))
+        x = members["x"].read(as_float32=True)
+        y, owners = (members[name].read() if name in members else None for name in ("y", "device"))
+    return from_arrays(x, y, owners, schema, str(path))
+
+
+def array_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Return the shape of `x`, and those of `y` and `device` if the file has them, without reading any values."""
+    with _opened(path) as archive:
+        members = _members(archive, path, Schema(task="autoencoder", input=(1,), outputs=1))
+        return {name: member.shape for name, member in members.items()}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = _members(archive, path, schema)
-            shape = members["x"].shape
-            check_shapes(shape, members["y"].shape if "y" in members else None, schema, str(path))
-            if schema.has_tokens:
-                check_size(path, prod(shape) // schema.input[0], BYTES_PER_TOKEN * prod(shape))
-            rows = 0 if schema.has_tokens else shape[0]
-            check_size(path, rows, sum(member.memory for member in members.values()))
-            x = members["x"].read(as_float32=True)
-            y, owners = (members[name].read() if name in members else None for name in ("y", "device"))
+            yield archive
     except _DAMAGE as error:
         raise UsageError(
             f"{path} is damaged, cut short or not an .npz; copy it again, or write it with {_SAVE}"
         ) from error
-    return from_arrays(x, y, owners, schema, str(path))
 
 
 def _members(archive: zipfile.ZipFile, path: Path, schema: Schema) -> dict[str, _Member]:
@@ -72,10 +87,12 @@ def _members(archive: zipfile.ZipFile, path: Path, schema: Schema) -> dict[str, 
     stored = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
     members = {}
     wanted = ("x", "device") if schema.has_tokens else ("x", "y", "device")
+    # With nothing but samples in it, a file is unlabelled. Any further array may be the labels under another name.
+    needs_y = schema.needs_labels and not schema.label_from and not {"x", "device"}.issuperset(map(str.lower, stored))
     for name in wanted:
         if entry := stored.get(name) or stored.get(name.title()):
             members[name] = _open(archive, entry, f"{path}: {name}")
-        elif name == "x" or (name == "y" and schema.needs_labels):
+        elif name == "x" or (name == "y" and needs_y):
             raise UsageError(
                 f"{path} has no array {name!r} (it has {listing(list(stored)) or 'none'}); write it with {_SAVE}"
             )
@@ -84,7 +101,12 @@ def _members(archive: zipfile.ZipFile, path: Path, schema: Schema) -> dict[str, 
 
 def _open(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, place: str) -> _Member:
     # Other methods unpack without bound in a single read, and numpy never writes them.
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.header_offset < 0:
+    # Nor does it write comments: one comes from damage that has swallowed the next entry.
+    if (
+        entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        or entry.header_offset < 0
+        or entry.comment
+    ):
         raise ValueError("not an entry that numpy wrote")
     stream = archive.open(entry)
     if np.lib.format.read_magic(stream) != (1, 0):

@@ -5,12 +5,18 @@ from itertools import pairwise
 
 import numpy as np
 
+from tierfed.data.dataset import Dataset
 from tierfed.data.lazy import Rows
 from tierfed.util.arrays import Array
 
 PAIRS = 24
 """Only the first samples are looked at, so that the answer stays the same as more are recorded."""
 FEWEST_SHARED = 4
+
+
+def reach_of(data: Dataset) -> int:
+    """Return the reach of windows that were cut here, or else the one that shows in the samples' values."""
+    return data.reach or overlap_reach(data.x)
 
 
 def overlap_reach(x: Rows) -> int:

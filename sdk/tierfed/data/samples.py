@@ -1,12 +1,15 @@
 """Samples between reading and numbering, and the checks on arrays from any source."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
 
-from tierfed.data.dataset import Dataset
-from tierfed.data.labels import Labels, mark_anomalies, number_labels
+from tierfed.data.dataset import Dataset, Remark
+from tierfed.data.labels import UNLABELLED, Labels, label_numbers
+from tierfed.data.lazy import Rows
 from tierfed.data.limits import BLOCK
 from tierfed.data.tokens import check_token_shape, windows
 from tierfed.data.wording import quote
@@ -24,16 +27,37 @@ class Samples:
     Labels stay as written here, because export must see every file before it can number them.
     """
 
-    x: Floats
+    x: Rows
     y: Labels | Array | None
-    owners: Array | None = None
+    owners: Rows | None = None
+    words: Mapping[str, Counter[str]] = field(default_factory=dict)
+    """The words in each input column whose categories are not settled yet."""
+    remarks: tuple[Remark, ...] = ()
+    reach: int = 0
+    memory: int | None = None
+    """The bytes that it holds, if `x` is lazy."""
+    number: Callable[[Labels, Schema], Array] | None = None
+    """Gives each window's number, if `y` has the labels of a log's rows."""
 
     def numbered(self, schema: Schema) -> Dataset:
-        """Return the samples as a dataset, with each label turned into its number."""
-        y = self.y
-        if isinstance(y, Labels):
-            y = number_labels(y, schema) if schema.needs_labels else mark_anomalies(y, schema)
-        return Dataset(self.x, np.zeros(len(self.x), np.int64) if y is None else y, self.owners)
+        """Return the samples as a dataset, with each label turned into its number and the unlabelled ones aside."""
+        data = Dataset(self.x, self._numbers(schema), self.owners, remarks=self.remarks, reach=self.reach)
+        if not schema.needs_labels:
+            return data
+        is_unlabelled = np.isnan(data.y).any(axis=1) if schema.has_targets else data.y == UNLABELLED
+        if not is_unlabelled.any():
+            return data
+        labelled = data.take(np.flatnonzero(~is_unlabelled))
+        return replace(labelled, unlabelled=data.take(np.flatnonzero(is_unlabelled)), remarks=self.remarks)
+
+    def _numbers(self, schema: Schema) -> Array:
+        if isinstance(self.y, Labels):
+            return self.number(self.y, schema) if self.number else label_numbers(self.y, schema)[self.y.codes]
+        if self.y is not None:
+            return self.y
+        if schema.has_targets:
+            return np.full((len(self.x), schema.outputs), np.nan, np.float32)
+        return np.full(len(self.x), UNLABELLED if schema.needs_labels else 0, np.int64)
 
 
 def check_shapes(x: tuple[int, ...], y: tuple[int, ...] | None, schema: Schema, place: str) -> None:
@@ -52,19 +76,20 @@ def check_shapes(x: tuple[int, ...], y: tuple[int, ...] | None, schema: Schema, 
             fix = "reshape it, or correct input under [model]"
         raise UsageError(f"{place}: x has shape {list(x)}, but the job takes [N, {str(list(schema.input))[1:]}; {fix}")
     if y is None:
-        if schema.needs_labels:
-            raise UsageError(f"{place}: y is missing, and {schema.task} needs a label for each sample")
         return
     if y[:1] != x[:1]:
         raise UsageError(f"{place}: x has {x[0]} samples, but y has shape {list(y)}; give each one label")
-    if x[0] and schema.has_targets and prod(y[1:]) != schema.outputs:
+    wanted = (schema.horizon, schema.targets) if schema.horizon else (schema.outputs,)
+    if x[0] and schema.has_targets and _squeezed(y[1:]) not in (_squeezed(wanted), _squeezed((schema.outputs,))):
+        key = "outputs" if schema.task == "regression" else "classes"
         raise UsageError(
-            f"{place}: y has shape {list(y)}, but the job predicts [N, {schema.outputs}]; "
-            "reshape it, or correct outputs under [model]"
+            f"{place}: y has shape {list(y)}, but the job predicts [N, {str(list(wanted))[1:]}; "
+            f"reshape it, or correct {key} under [model]"
         )
     if x[0] and not schema.has_targets and prod(y[1:]) != 1:
         raise UsageError(
-            f"{place}: y has shape {list(y)}, but a sample has one label; if y is one-hot, use y.argmax(1)"
+            f"{place}: y has shape {list(y)}, but a sample has one label; if y is one-hot, use y.argmax(1). "
+            'If a sample may have several, set task = "multi-label"'
         )
 
 
@@ -81,9 +106,13 @@ def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema,
     if y is None or not schema.has_targets:
         return Samples(inputs, None if y is None else _labels(y.reshape(rows), place), owners)
     targets = _floats(y.reshape(rows, schema.outputs), "y", place)
-    absent = np.flatnonzero(np.isnan(targets).any(axis=1))
-    if len(absent):
-        raise UsageError(f"{place}, y[{absent[0]}]: the label is missing; fill it in, or remove the row")
+    if schema.task == "multi-label":
+        wrong = np.argwhere((targets != 0) & (targets != 1) & ~np.isnan(targets))
+        if len(wrong):
+            raise UsageError(
+                f"{place}, y{wrong[0].tolist()} is {targets[tuple(wrong[0])]:g}; "
+                "give 1 for each label that a sample has, and 0 for the others"
+            )
     return Samples(inputs, targets, owners)
 
 

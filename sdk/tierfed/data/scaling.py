@@ -12,11 +12,10 @@ from tierfed.util.arrays import Array, Floats
 DIGITS = 6
 
 
-def by_channel(x: Array, channels_last: bool) -> Array:
+def by_channel(x: Array, channels: int, channels_last: bool) -> Array:
     """Return the samples in the shape `[samples, channels, values]`."""
-    if channels_last:
-        x = np.moveaxis(x, -1, 1)
-    return x.reshape(*x.shape[:2], prod(x.shape[2:]))
+    values = prod(x.shape[1:]) // channels
+    return x.reshape(len(x), values, channels).swapaxes(1, 2) if channels_last else x.reshape(len(x), channels, values)
 
 
 def per_channel(values: Sequence[float], schema: Schema) -> Floats:
@@ -27,7 +26,7 @@ def per_channel(values: Sequence[float], schema: Schema) -> Floats:
 
 def scaled_inputs(x: Floats, schema: Schema) -> Array:
     """Return the samples as the model sees them, in the shape `[samples, channels, values]`."""
-    values = by_channel(x.reshape(len(x), *schema.input), schema.channels_last)
+    values = by_channel(x, schema.channels, schema.channels_last)
     scaled: Array = (values - np.array(schema.mean)[:, None]) / np.array(schema.std)[:, None]
     return scaled
 
@@ -53,8 +52,9 @@ class Moments:
         return self._squares / np.maximum(self._count, 1)
 
     def add(self, samples: Rows, channels_last: bool = False) -> None:
+        channels = len(self._count)
         for block in blocks(samples):
-            values = by_channel(block, channels_last).swapaxes(0, 1).reshape(len(self._count), -1).astype(np.float64)
+            values = by_channel(block, channels, channels_last).swapaxes(0, 1).reshape(channels, -1).astype(np.float64)
             count = (~np.isnan(values)).sum(axis=1)
             total = np.nansum(values, axis=1)
             squares = np.nansum((values - (total / np.maximum(count, 1))[:, None]) ** 2, axis=1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tierfed.data.csv.lines import not_text, open_text
 from tierfed.data.limits import check_size
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
@@ -14,14 +15,12 @@ BYTES_PER_TOKEN = 12
 """The memory for a token: once as a float32 input, and once as an int64 target."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
     check_size(path, 0, BYTES_PER_TOKEN * path.stat().st_size)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    with open_text(path, encoding) as file:
+        text = file.read().removeprefix("\ufeff")
     if "\0" in text:
-        raise UsageError(f"{path} has zero bytes: it is damaged or is not UTF-8 text; save it again as UTF-8")
+        raise UsageError(not_text(path, "has zero bytes: it is damaged, or", encoding))
     return text
 
 

@@ -33,10 +33,10 @@ def listing(names: Sequence[str], most: int = 16) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
-def nearest(word: str, known: Sequence[str]) -> str | None:
+def nearest(word: str, known: Sequence[str], cutoff: float = 0.6) -> str | None:
     """Return the known name that a word is most likely meant for, or None."""
     spellings = {fold(name): name for name in known}
-    close = get_close_matches(fold(word)[:100], spellings, n=1)
+    close = get_close_matches(fold(word)[:100], spellings, n=1, cutoff=cutoff)
     return spellings[close[0]] if close else None
 
 

@@ -24,12 +24,12 @@ FEWEST_READINGS = 16
 """With fewer ordinary readings than this, a leap means nothing."""
 
 
-def extremes(x: Rows, channels_last: bool = False) -> Array:
+def extremes(x: Rows, channels: int, channels_last: bool = False) -> Array:
     """Return `[2, samples, channels]`: the least and the greatest value that each sample has in each channel."""
-    ends = np.empty((2, len(x), x.shape[-1 if channels_last else 1]), np.float32)
+    ends = np.empty((2, len(x), channels), np.float32)
     start = 0
     for block in blocks(x):
-        values = by_channel(block, channels_last)
+        values = by_channel(block, channels, channels_last)
         ends[:, start : start + len(block)] = np.fmin.reduce(values, axis=2), np.fmax.reduce(values, axis=2)
         start += len(block)
     return ends
@@ -44,18 +44,24 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
     if schema.has_tokens or not len(data):
         return marked
     classes = np.zeros(len(data), np.int64) if schema.has_targets else data.y
-    inputs = extremes(data.x, schema.channels_last)
+    inputs = extremes(data.x, schema.channels, schema.channels_last)
+    inputs[:, :, _channels_of_codes(schema)] = np.nan  # A rare code is no glitch.
     if limit:
         magnitudes = np.abs((inputs - np.array(schema.mean)) / np.array(schema.std))
         marked |= _unless_typical((magnitudes > limit).any(axis=(0, 2)), classes)
     if schema.task == "regression":
-        inputs = np.concatenate([inputs, extremes(data.y)], axis=2)
+        inputs = np.concatenate([inputs, extremes(data.y, schema.outputs)], axis=2)
     for channel in np.moveaxis(inputs, 2, 0):
         for apart in _beyond_each_leap(channel.astype(np.float64)):
             marked |= _unless_typical(apart, classes)
     if schema.task == "autoencoder":
         marked &= data.y == 0
     return marked if 2 * marked.sum() <= len(data) else np.zeros_like(marked)
+
+
+def _channels_of_codes(schema: Schema) -> list[int]:
+    columns = schema.columns if schema.columns and len(schema.columns) == schema.channels else ()
+    return [*schema.codes, *(channel for channel, name in enumerate(columns) if name in schema.categories)]
 
 
 def _beyond_each_leap(ends: Array) -> list[Mask]:

@@ -35,6 +35,9 @@ def with_sound_scaling(
     if scale_targets:
         mean, std = _pooled([readings.targets for readings in sound.values()]).scaling()
         schema = replace(schema, target_mean=mean, target_std=std)
+    if schema.task == "multi-label":
+        shares, _ = _pooled([readings.targets for readings in sound.values()]).scaling()
+        schema = replace(schema, positive_shares=shares)
     if causes and (scale_inputs or scale_targets):
         log.warning("The scaling ignores data that looks wrong. %s", ". ".join(causes[:MOST_WARNINGS]))
     surveys = _surveys({name: readings.without_glitches() for name, readings in sound.items()}, schema)

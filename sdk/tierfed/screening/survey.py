@@ -93,13 +93,13 @@ class Readings:
 
     @staticmethod
     def of(data: Dataset, schema: Schema, left_out: Mask) -> "Readings":
-        lows, highs = extremes(data.x, schema.channels_last)
+        lows, highs = extremes(data.x, schema.channels, schema.channels_last)
         unused = left_out | (data.y > 0) if schema.task == "autoencoder" else left_out
         used = data.take(np.flatnonzero(~unused)) if unused.any() else data
         inputs = Moments(schema.channels)
-        inputs.add(used.x, schema.channels_last)
+        inputs.add(used.without_overlap().x, schema.channels_last)
         targets = Moments(schema.outputs)
-        if schema.task == "regression":
+        if schema.has_targets:
             targets.add(used.y)
         classes = _count_classes(schema)
         return Readings(
@@ -122,8 +122,10 @@ class Readings:
         if self.samples < FEWEST_SAMPLES:
             return None
         ends = np.nan_to_num((self.ends - np.array(schema.mean)) / np.array(schema.std))
-        peak_at = np.unravel_index(np.abs(ends).argmax(), ends.shape)
         inputs = _scaled(self.inputs, schema.mean, schema.std)
+        for figures in (ends, inputs):
+            figures[:, list(schema.codes)] = 0  # The size of a code means nothing.
+        peak_at = np.unravel_index(np.abs(ends).argmax(), ends.shape)
         levels = [_level(inputs[:, channels_of(band, schema)]) for band in range(count_bands(schema))]
         if schema.task == "regression":
             levels.append(_level(_scaled(self.targets, schema.target_mean, schema.target_std)))

@@ -1,11 +1,13 @@
-"""Which of a CSV's columns are the input, the label and the owner."""
+"""Which of a table's columns are the input, the label, the time and the owner."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
-from tierfed.data.csv.dialect import Sheet, open_sheet
+from tierfed.data.csv.dialect import Sheet
+from tierfed.data.csv.kinds import describe_columns
+from tierfed.data.csv.opening import open_table
 from tierfed.data.wording import fold, listing, nearest, quote, toml_line
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
@@ -15,8 +17,9 @@ USUAL_LABELS = ("label", "y", "class", "target")
 
 
 def find_header(path: Path, schema: Schema) -> Sheet:
-    """Open a CSV at the header that has the job's columns."""
-    return open_sheet(path, (*(schema.label or USUAL_LABELS), *(schema.columns or ())))
+    """Open a table at the header that has the job's columns."""
+    expected = (*(schema.label or USUAL_LABELS), *(schema.columns or ()))
+    return open_table(path, expected, schema.header, schema.encoding)
 
 
 def positions(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
@@ -40,43 +43,95 @@ def positions(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
 
 
 def label_columns(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
-    """Return the names of the label columns. There are none if the task can do without and the sheet has none."""
-    if schema.label:
-        is_present = fold(schema.label[0]) in map(fold, sheet.names)
-        return schema.label if schema.needs_labels or is_present else ()
-    if schema.task == "regression" and schema.outputs > 1:
+    """Return the names of the label columns. There are none if the sheet has none, and nothing that could be one."""
+    if schema.label_from:
+        return ()
+    is_optional = not schema.needs_labels or _has_only_inputs(sheet, schema)
+    if label := schema.label or (schema.labels if schema.task == "multi-label" else None):
+        is_present = not set(map(fold, label)).isdisjoint(map(fold, sheet.names))
+        return label if is_present or not is_optional else ()
+    if schema.has_targets and schema.targets > 1 and not is_optional:
         raise UsageError(
-            f"{sheet.path}: name the {schema.outputs} columns to predict with label = [...] under [data]. "
+            f"{sheet.path}: name the {schema.targets} columns to predict with label = [...] under [data]. "
             f"There are {_named(sheet)}"
         )
-    names = {fold(name): name for name in sheet.names}
-    inputs = set(map(fold, schema.columns or ()))
-    usual = [name for name in USUAL_LABELS if name in names and name not in inputs]
-    if "y" in usual and "x" in names and ("z" in names or len(usual) > 1 or not schema.needs_labels):
-        usual.remove("y")  # a sensor's axis
-    if not (usual or schema.needs_labels):
+    usual = usual_labels(sheet, schema)
+    if not usual and is_optional:
         return ()
     if len(usual) != 1:
         raise UsageError(
             f'{sheet.path}: cannot tell which column is the label; add label = "<column>" under [data]. '
-            f"There are {_named(sheet)}"
+            f'There are {_named(sheet)}. If the file\'s name is the class, add label_from = "file"'
         )
-    return (names[usual[0]],)
+    return usual
+
+
+def usual_labels(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
+    """Return the columns that are called as a label usually is."""
+    names = {fold(name): name for name in sheet.names}
+    inputs = set(map(fold, schema.columns or ()))
+    usual = [name for name in USUAL_LABELS if name in names and name not in inputs]
+    needs_column = schema.needs_labels and not schema.label_from
+    if "y" in usual and "x" in names and ("z" in names or len(usual) > 1 or not needs_column):
+        usual.remove("y")  # a sensor's axis
+    return tuple(names[name] for name in usual)
+
+
+def _has_only_inputs(sheet: Sheet, schema: Schema) -> bool:
+    known = {"", OWNER, *map(fold, (*(schema.columns or ()), schema.time or ""))}
+    return bool(schema.columns) and known.issuperset(map(fold, sheet.names))
 
 
 def other_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[str, ...]:
-    """Return all columns but the label and the owner, which must be just what the model takes."""
-    positions(sheet, label)
-    skipped = {"", OWNER, *map(fold, label)}
-    columns = tuple(name for name in sheet.names if fold(name) not in skipped)
+    """Return all columns but the label, the times and the owner, which must be just what the model takes.
+
+    A forecast also reads the past of what it predicts, unless the model has no room for that.
+    """
+    positions(sheet, (*label, *filter(None, [schema.time])))
+    if schema.label_from:
+        label = schema.label or usual_labels(sheet, schema)
+    labels = set(map(fold, label))
+    described = describe_columns(sheet, schema.missing)
+    times = [column.name for column in described if column.kind == "time" and fold(column.name) not in labels]
+    skipped = {"", OWNER, *map(fold, (*times, schema.time or ""))}
+    with_label = tuple(name for name in sheet.names if fold(name) not in skipped)
+    columns = tuple(name for name in with_label if fold(name) not in labels)
     positions(sheet, columns)
-    if len(columns) != prod(schema.input):
-        raise UsageError(
-            f"{sheet.path} has {len(columns)} input columns ({listing(columns)}), but input = "
-            f"{list(schema.input)} takes {prod(schema.input)}; correct input under [model], or choose "
-            "columns = [...] under [data]"
-        )
+    if schema.horizon and schema.window and fit_input(len(with_label), schema):
+        return with_label
+    if not fit_input(len(columns), schema):
+        raise UsageError(_misfit(sheet, with_label if schema.horizon else columns, times, schema))
     return columns
+
+
+def fit_input(columns: int, schema: Schema) -> bool:
+    """Say whether so many columns make up the model's input."""
+    if schema.window:
+        return columns * schema.window == prod(schema.input)
+    return columns == prod(schema.input) or bool(schema.label_from and rows_in_a_sample(columns, schema))
+
+
+def rows_in_a_sample(columns: int, schema: Schema) -> int:
+    """Return the window that would make the model's input from so many columns, or 0 if there is none."""
+    axes = [length for length in schema.input if length > 1]
+    is_window = len(axes) == 1 if columns == 1 else len(axes) == 2 and columns in axes
+    return prod(axes) // columns if is_window else 0
+
+
+def _misfit(sheet: Sheet, columns: Sequence[str], times: Sequence[str], schema: Schema) -> str:
+    """Explain why a sheet's columns are not what the model takes."""
+    taken = prod(schema.input) // (schema.window or 1)
+    problem = (
+        f"{_header(sheet)}: there are {len(columns)} input columns ({listing(columns)}), "
+        f"but input = {list(schema.input)} takes {taken}"
+    )
+    shape = [len(columns), schema.window] if schema.window else [len(columns)]
+    fix = f"set input = {shape} under [model], or name the inputs with columns = [...] under [data]"
+    if not schema.window and (window := rows_in_a_sample(len(columns), schema)):
+        fix = f"if each row is one reading, add window = {window} under [data]"
+    if times := [name for name in times if name]:
+        fix += f". {quote(times[0])} holds times, so it is an input only if columns names it"
+    return f"{problem}; {fix}"
 
 
 def input_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[str, ...]:

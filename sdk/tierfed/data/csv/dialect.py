@@ -1,48 +1,77 @@
-"""A CSV file as a header and rows of text, whatever a spreadsheet put around them."""
+"""A table's file as a header and rows of text, whatever a spreadsheet put around them."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from io import StringIO
 from pathlib import Path
 
-from tierfed.data.limits import MAX_LINE
+from tierfed.data.csv.lines import Block, Lines
 from tierfed.data.wording import fold, quote, tidy
 from tierfed.errors import UsageError
 
 HEADER_WITHIN = 50
 """The header is among this many first lines."""
+DELIMITERS = ",;\t|"
+SPACES = " "
+"""The delimiter of a file whose columns are set apart by any number of spaces."""
+COMMENT_MARKS = ("#", "%", "//")
 
-_DELIMITERS = ",;\t|"
 _NUMERIC = re.compile(r"\s*[+-]?[.,]?\d[\d.,eE+-]*\s*")
 _PANDAS_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
 
 Row = tuple[int, list[str]]
 """A line number and the cells that start on it."""
+OnBroken = Callable[[int, str], None]
+"""What to do with a line that is no row, given its number and the message that would refuse it."""
+
+
+def refuse(line: int, message: str) -> None:
+    raise UsageError(message)
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A CSV file whose delimiter and header have been found."""
+    """A table's file whose delimiter and header have been found."""
 
-    path: Path
+    lines: Lines
     delimiter: str
     header_line: int
     names: tuple[str, ...]
     """The header, up to the last column that has a name. A column without one, such as pandas' index, is `""`."""
+    first_line: int
+    """The line at which the rows begin."""
+    unit_rows: int = 0
+    """The rows of units between the header and those."""
 
-    def rows(self) -> Iterator[Row]:
+    @property
+    def path(self) -> Path:
+        return self.lines.path
+
+    def rows(self, on_broken: OnBroken = refuse) -> Iterator[Row]:
         """Stream the rows under the header, each at least as long as it."""
+        for block in self.lines.blocks(self.first_line):
+            yield from self.rows_of(block, on_broken)
+
+    def rows_of(self, block: Block, on_broken: OnBroken) -> Iterator[Row]:
+        """Yield the rows in a block, without comments and repeats of the header."""
         width = len(self.names)
         last = fold(self.names[-1])
-        lines = islice(_lines(self.path), self.header_line - 1, None)
-        for line, cells in islice(_split(lines, self.delimiter, self.path, self.header_line), 1, None):
-            if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
-                raise UsageError(f"{self.path}, line {line}: {self._ragged(cells)}")
+        named = tuple(filter(None, self.names))
+        is_damaged = "\0" in block.text
+        for line, cells in _split(StringIO(block.text), self.delimiter, self.path, block.line):
+            is_ragged = len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip())
+            is_odd = is_ragged or cells[width - 1].strip().casefold() == last
             # Files that were joined end to end repeat their header.
-            if cells[width - 1].strip().casefold() != last or _names(cells) != self.names:
+            if is_odd and (tuple(filter(None, names_in(cells))) == named or cells[0].startswith(COMMENT_MARKS)):
+                continue
+            if is_damaged and "\0" in "".join(cells):
+                on_broken(line, f"{self.path}, line {line} has zero bytes, so it is damaged; remove that line")
+            elif is_ragged:
+                on_broken(line, f"{self.path}, line {line}: {self._ragged(cells)}")
+            else:
                 yield line, cells
 
     def _ragged(self, cells: list[str]) -> str:
@@ -51,79 +80,93 @@ class Sheet:
             count = len(cells)
             fix = "complete the row or remove it (was the file cut short?)"
         else:
-            count = len(_names(cells))
+            count = len(names_in(cells))
             fix = f"name every column, and quote values with {self.delimiter!r}"
         return f"the header has {len(self.names)} columns, but {quote(self.delimiter.join(cells))} has {count}; {fix}"
 
 
 def open_sheet(path: Path, expected: Iterable[str]) -> Sheet:
-    """Find the delimiter and the header, and make sure that no data lies above it."""
-    wanted = set(map(fold, expected))
-    sheet = _likeliest_header(path, wanted)
+    """Open a spreadsheet's file that has a header, with some of the expected names, and several columns."""
+    sheet = sheet_under_header(Lines(path), DELIMITERS, expected, "start the file with a line that names the columns")
     if len(sheet.names) == 1:
         raise UsageError(f"{path} has only one column; separate columns with commas, semicolons or tabs")
+    return sheet
+
+
+def sheet_under_header(lines: Lines, delimiters: str, expected: Iterable[str], fix: str) -> Sheet:
+    """Find the delimiter and the header. If data lies above that, the file has no header, and `fix` says what to do."""
+    wanted = set(map(fold, expected))
+    first = lines.first(HEADER_WITHIN)
+    sheet = _likeliest_header(lines, first, delimiters, wanted)
     recognised = not wanted.isdisjoint(map(fold, sheet.names))
-    for line, cells in _first_rows(path, sheet.delimiter):
+    for line, cells in separate_rows(first, sheet.delimiter):
         if line > sheet.header_line or (line == sheet.header_line and recognised):
             break
-        if len(cells) >= len(sheet.names) and _is_data(cells):
-            raise UsageError(
-                f"{path}, line {line}: {quote(sheet.delimiter.join(cells))} is data with no header above "
-                "it; start the file with a line that names the columns"
+        if len(cells) >= len(sheet.names) and is_data(cells):
+            text = quote(sheet.delimiter.join(cells))
+            raise NoHeader(
+                f"{lines.path}, line {line}: {text} is data with no header above it; {fix}",
+                len(names_in(cells)),
             )
     return sheet
 
 
-def _likeliest_header(path: Path, wanted: set[str]) -> Sheet:
-    """Pick the row that shows the most of the wanted names, and among those the first of the widest."""
+class NoHeader(UsageError):
+    """A table's first row is data, and nothing says what its columns are called."""
+
+    def __init__(self, message: str, width: int = 0) -> None:
+        super().__init__(message)
+        self.width = width
+
+
+def _likeliest_header(lines: Lines, first: Sequence[str], delimiters: str, wanted: set[str]) -> Sheet:
+    """Pick the row that shows the most of the wanted names, and among those the first of the widest.
+
+    Any title can be split at its spaces, so there the header is the last row above the data.
+    """
     best = None
     best_rank = (0, 0)
-    for delimiter in _DELIMITERS:
-        for line, cells in _first_rows(path, delimiter):
-            names = _names(cells)
+    for delimiter in delimiters:
+        rows = list(separate_rows(first, delimiter))
+        above_data = max((line for line, _ in rows if line < _first_data_line(rows)), default=0)
+        for line, cells in rows:
+            names = names_in(cells[1:] if delimiter == SPACES and cells[0] in COMMENT_MARKS else cells)
             matches = len(wanted.intersection(map(fold, names))) if len(names) > 1 else 0
-            if matches == len(wanted) > 1:
-                return Sheet(path, delimiter, line, names)
-            if (matches, len(names)) > best_rank:
-                best = Sheet(path, delimiter, line, names)
-                best_rank = (matches, len(names))
+            rank = (matches, len(names))
+            if delimiter == SPACES:
+                rank = (matches, 2 if line == above_data else 1)
+            if names and rank > best_rank:
+                best = Sheet(lines, delimiter, line, names, line + 1 + "".join(cells).count("\n"))
+                best_rank = rank
+                if matches == len(wanted) > 1:
+                    return best
     if best is None:
-        raise UsageError(f"{path} is empty; start it with a line that names the columns")
+        raise UsageError(f"{lines.path} is empty; start it with a line that names the columns")
     return best
 
 
-def _first_rows(path: Path, delimiter: str) -> Iterator[Row]:
-    """Yield the first rows, each parsed by itself, so that a stray quote in a title cannot swallow the header."""
-    lines = list(islice(_lines(path), HEADER_WITHIN))
+def _first_data_line(rows: Iterable[Row]) -> int:
+    return next((line for line, cells in rows if is_data(cells)), 0)
+
+
+def separate_rows(lines: Sequence[str], delimiter: str) -> Iterator[Row]:
+    """Yield a file's first rows, each parsed by itself, so that a stray quote in a title cannot swallow the header."""
     for start in range(len(lines)):
         if lines[start].strip() and not lines[start].lower().startswith(("sep=", '"sep=')):
             with suppress(UsageError):
-                line, cells = next(_split(lines[start:], delimiter, path, start + 1), (0, []))
+                line, cells = next(_split(lines[start:], delimiter, Path(), start + 1), (0, []))
                 if line == start + 1:
                     yield line, cells
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if "\0" in line:
-                    raise UsageError(
-                        f"{path}, line {number} has zero bytes: the file is damaged or is not UTF-8 text; "
-                        "save it again as CSV UTF-8"
-                    )
-                if len(line) > MAX_LINE:
-                    raise UsageError(f"{path}, line {number} is over {MAX_LINE:,} characters; use an .npz")
-                yield line
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
-
-
 def _split(lines: Iterable[str], delimiter: str, path: Path, first: int) -> Iterator[Row]:
     """Parse lines into rows, and skip empty ones. `first` is the number of the first line."""
-    # Strict quoting stops one stray quote from swallowing rows, but would also refuse padding.
-    padding = re.compile(f'" +(?=[{delimiter}]|$)')
-    unpadded = (padding.sub('"', text) if '" ' in text else text for text in lines)
+    if delimiter == SPACES:
+        unpadded = (text.strip().replace("\t", " ") for text in lines)
+    else:
+        # Strict quoting stops one stray quote from swallowing rows, but would also refuse padding.
+        padding = re.compile(f'" +(?=[{delimiter}]|$)')
+        unpadded = (padding.sub('"', text) if '" ' in text else text for text in lines)
     reader = csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first
     try:
@@ -137,14 +180,20 @@ def _split(lines: Iterable[str], delimiter: str, path: Path, first: int) -> Iter
         ) from error
 
 
-def _names(cells: Sequence[str]) -> tuple[str, ...]:
+def names_in(cells: Sequence[str]) -> tuple[str, ...]:
+    """Read a row as a header."""
     names = ["" if _PANDAS_UNNAMED.fullmatch(name) else name for name in map(tidy, cells)]
-    names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
+    if names:
+        names[0] = names[0].removeprefix("# ").removeprefix("% ")  # as numpy.savetxt and MATLAB write a header
     while names and not names[-1]:
         names.pop()
     return tuple(names)
 
 
-def _is_data(cells: Sequence[str]) -> bool:
+def is_numeric(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell))
+
+
+def is_data(cells: Sequence[str]) -> bool:
     """Say whether most of a row's cells are numbers."""
-    return 2 * sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) > len(_names(cells))
+    return 2 * sum(map(is_numeric, cells)) > len(names_in(cells))

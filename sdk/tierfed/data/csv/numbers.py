@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from math import nan
 
+import numpy as np
+
 from tierfed.data.wording import fold
+from tierfed.util.arrays import Array, Floats
 
 MISSING: frozenset[float | str] = frozenset(
     {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "\\n"}
@@ -50,37 +53,53 @@ def decimal_mark(rows: Iterable[tuple[int, Sequence[str]]], delimiter: str) -> s
     return "."
 
 
+def is_number(cell: str) -> bool:
+    """Say whether a cell is a number with either decimal mark, and not a word or a missing value."""
+    word = fold(cell)
+    return word not in MISSING and (word in _WORDS or any(_parse(word, mark) is not None for mark in ".,"))
+
+
+class NotANumber(ValueError):
+    """A cell holds a word where a number belongs."""
+
+
 class Numbers:
     """A parser that turns one file's cells into floats, with NaN for the missing ones."""
 
     def __init__(self, mark: str, missing: Sequence[str]) -> None:
-        self._mark = mark
+        self.mark = mark
         self._missing = MISSING | set(map(fold, missing))
-        self._sentinels = {_parse(fold(word), ".") for word in missing} - {None}
+        self._sentinels = [value for word in missing if (value := _parse(fold(word), ".")) is not None]
 
-    def plain_row(self, cells: Sequence[str]) -> list[float] | None:
-        """Parse the usual row quickly. Return None if its cells need a closer look."""
-        text = "".join(cells)
-        if "_" in text or _OTHER[self._mark] in text:
+    def plain_column(self, cells: Sequence[str]) -> Floats | None:
+        """Parse the usual column quickly. Return None if its cells need a closer look."""
+        text = "\n".join(cell or "nan" for cell in cells)
+        if "_" in text or _OTHER[self.mark] in text:
             return None
-        if self._mark != ".":
-            cells = [cell.replace(",", ".") for cell in cells]
         try:
-            values = list(map(float, cells))
+            values = np.array(text.replace(self.mark, ".").split("\n"), np.float64)
         except ValueError:
             return None
-        return values if sum(map(abs, values)) < _LARGEST and self._sentinels.isdisjoint(values) else None
+        return self.checked(values) if len(values) == len(cells) else None
+
+    def checked(self, values: Array) -> Floats | None:
+        """Return parsed values as float32, with NaN for the job's missing ones. Return None if one is too large."""
+        if (np.abs(values) > _LARGEST).any():
+            return None
+        if self._sentinels:
+            values = np.where(np.isin(values, self._sentinels), nan, values)
+        return values.astype(np.float32)
 
     def cell(self, cell: str) -> float:
         """Parse one cell, or raise a ValueError that completes a sentence about it."""
         word = cell.strip().lower() if cell.isascii() else fold(cell)
         if word in self._missing:
             return nan
-        value = _WORDS.get(word, _parse(word, self._mark))
-        if value is None and _parse(word, _OTHER[self._mark]) is not None:
-            raise ValueError(f"does not fit the decimal mark {self._mark!r} used earlier; use one mark throughout")
+        value = _WORDS.get(word, _parse(word, self.mark))
+        if value is None and _parse(word, _OTHER[self.mark]) is not None:
+            raise ValueError(f"does not fit the decimal mark {self.mark!r} used earlier; use one mark throughout")
         if value is None:
-            raise ValueError("is not a number; write a plain number, or add it to missing = [...] under [data]")
+            raise NotANumber("is not a number")
         if value in self._sentinels:
             return nan
         if abs(value) > _LARGEST:

@@ -1,135 +1,163 @@
-"""Reading a CSV row by row into packed arrays, so that its text is never in memory as a whole."""
+"""Reading a table's rows into packed arrays, and reading on when its file has grown."""
 
-from array import array
-from collections.abc import Sequence
-from math import isnan
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from tierfed.data.csv.cells import TIME, CellParser, Cells
 from tierfed.data.csv.columns import input_columns, label_columns, owner_position, positions
-from tierfed.data.csv.dialect import Sheet
-from tierfed.data.csv.numbers import Numbers, decimal_mark
-from tierfed.data.labels import Labels
-from tierfed.data.limits import MAX_NAMES, MAX_SAMPLES, check_size
-from tierfed.data.samples import Samples
-from tierfed.data.wording import fold, quote, tidy
+from tierfed.data.csv.dialect import Sheet, refuse
+from tierfed.data.csv.gathering import CategoryColumn, Packed, WordColumn
+from tierfed.data.csv.lines import Block, Bookmark
+from tierfed.data.dataset import Remark
+from tierfed.data.labels import Labels, truth_values
+from tierfed.data.limits import check_size
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array
+from tierfed.util.arrays import Array, Floats, Indices
 
-_TOTALS = frozenset({"total", "totals", "subtotal", "grand total"})
+SPARE_BROKEN_LINES = 20
+"""A log may have this many lines that are no rows, and one more for every ten rows. A board's restart writes some."""
 
 
-class _NumberColumns:
-    """Columns of numbers, gathered row by row. If they are `required`, no value may be missing."""
+@dataclass(frozen=True)
+class Table:
+    """The columns of one file that a job uses, with a row for each of the file's."""
 
-    def __init__(self, sheet: Sheet, columns: Sequence[int], numbers: Numbers, required: bool) -> None:
+    path: Path
+    inputs: Floats
+    """`[rows, columns]`."""
+    y: Labels | Floats | None
+    owners: Labels | None
+    times: Array | None
+    has_dates: bool
+    """Whether `times` are seconds from dates and times, and not numbers in a unit of the file's own."""
+    breaks: Indices
+    """The rows before which a broken line was skipped."""
+    words: dict[str, Counter[str]]
+    """The words in each column whose categories are not settled yet."""
+    remarks: tuple[Remark, ...]
+
+
+class TableReader:
+    """A reader of one sheet. Each call of `read` parses only the lines that the file has gained since the last."""
+
+    def __init__(self, sheet: Sheet, schema: Schema) -> None:
         self._sheet = sheet
-        self._columns = columns
-        self._numbers = numbers
-        self._required = required
-        self._values = array("f")
+        self._schema = schema
+        label = label_columns(sheet, schema)
+        columns = input_columns(sheet, label, schema)
+        self._label_places = positions(sheet, label)
+        self._input_places = positions(sheet, columns)
+        self._categories = {
+            place: CategoryColumn(sheet, name, schema)
+            for place, name in zip(self._input_places, columns, strict=True)
+            if name in schema.categories
+        }
+        self._inputs = Packed("f", len(columns))
+        self._targets = Packed("f", len(label)) if label and schema.has_targets else None
+        self._labels = WordColumn(sheet, *self._label_places) if label and not schema.has_targets else None
+        owner = owner_position(sheet, (*label, *columns))
+        self._owners = None if owner is None else WordColumn(sheet, owner)
+        self._word_columns = [column for column in (self._labels, self._owners) if column]
+        time = positions(sheet, [schema.time])[0] if schema.window and schema.time else None
+        self._times = None if time is None else Packed("d")
 
-    def add(self, line: int, cells: Sequence[str]) -> None:
-        values = self._numbers.plain_row([cells[column] for column in self._columns])
-        self._values.fromlist(values or [self._cell(line, column, cells[column]) for column in self._columns])
+        numbers = [place for place in self._input_places if place not in self._categories]
+        words = [*self._categories, *(column.place for column in self._word_columns)]
+        if schema.task == "regression":
+            numbers += self._label_places
+        elif schema.task == "multi-label":
+            words += self._label_places
+        self._parser = CellParser(sheet, numbers, words, time, schema.missing)
+        self._bookmark = Bookmark()
+        self._rows = 0
+        """The rows of the lines that have ended. One more may follow them, from a line that is still being written."""
+        self._breaks: list[int] = []
+        self._first_broken = ""
 
-    def values(self, *shape: int) -> Array:
-        return np.frombuffer(self._values, np.float32).reshape(-1, *shape)
+    def read(self) -> Table:
+        """Return all the file's rows so far."""
+        for gathered in (self._inputs, self._targets, self._times, *self._word_columns):
+            if gathered:
+                gathered.keep(self._rows)
+        unfinished = None
+        for block in self._sheet.lines.blocks(self._sheet.first_line, self._bookmark):
+            if block.is_ended or not self._schema.window:
+                self._add_block(block)
+            elif not self._add_last_line(block):
+                unfinished = block.line
+        if self._breaks and not self._rows:
+            raise UsageError(self._first_broken)
+        return Table(
+            path=self._sheet.path,
+            inputs=self._inputs.values(),
+            y=self._labels.labels() if self._labels else self._targets.values() if self._targets else None,
+            owners=self._owners.owners() if self._owners else None,
+            times=self._times.values() if self._times else None,
+            has_dates=bool(self._parser.has_dates),
+            breaks=np.array(self._breaks, np.int64),
+            words={column.name: column.seen for column in self._categories.values()},
+            remarks=self._remarks(unfinished),
+        )
 
-    def _cell(self, line: int, column: int, cell: str) -> float:
-        try:
-            value = self._numbers.cell(cell)
-            if self._required and isnan(value):
-                raise ValueError("means that the label is missing; fill it in, or remove the row")
-        except ValueError as error:
-            raise UsageError(
-                f"{self._sheet.path}, line {line}, column {quote(self._sheet.names[column])}: {quote(cell)} {error}"
-            ) from error
-        return value
+    def _add_block(self, block: Block) -> None:
+        """Add a block's rows. In a log, a line that is no row is skipped, and no window spans it."""
+        is_log = bool(self._schema.window)
+        broken: dict[int, str] = {}
+        cells = self._parser.parse(block, broken.__setitem__ if is_log else refuse, is_log)
+        if broken:
+            self._breaks += (self._rows + np.searchsorted(cells.lines, list(broken))).tolist()
+            self._first_broken = self._first_broken or broken[min(broken)]
+        self._add(cells)
+        self._rows += len(cells.lines)
+        if len(self._breaks) > SPARE_BROKEN_LINES + self._rows // 10:
+            raise UsageError(f"{self._first_broken}. Over a tenth of the lines are like that one")
+        check_size(self._sheet.path, self._rows, 4 * self._rows * len(self._input_places))
 
+    def _add_last_line(self, block: Block) -> bool:
+        """Add a log's last line for now, unless it shows that it was cut short. Return whether it is whole."""
+        with suppress(UsageError):
+            cells = self._parser.parse(block, refuse, is_log=True)
+            if all(column.knows(word) for column in self._word_columns for word in cells.columns[column.place]):
+                self._add(cells)
+                return True
+        return False
 
-class _WordColumn:
-    """A column of labels or owners, gathered row by row as a code for each distinct word."""
+    def _add(self, cells: Cells) -> None:
+        if not cells.lines:
+            return
+        columns = cells.columns
+        if self._targets:
+            self._targets.add(np.column_stack([self._target(cells, place) for place in self._label_places]))
+        codes = {place: column.codes(cells.lines, columns[place]) for place, column in self._categories.items()}
+        self._inputs.add(np.column_stack([codes.get(place, columns[place]) for place in self._input_places]))
+        if self._times:
+            self._times.add(columns[TIME])
+        for column in self._word_columns:
+            column.add(cells.lines, columns[column.place])
 
-    def __init__(self, sheet: Sheet, column: int) -> None:
-        self._sheet = sheet
-        self._column = column
-        self._known: dict[str, int] = {}
-        self._first_lines: list[int] = []
-        self._codes = array("i")
+    def _target(self, cells: Cells, place: int) -> Array:
+        values: Array = cells.columns[place]
+        if self._schema.task == "regression":
+            return values
+        name = self._sheet.names[place]
+        return truth_values(values, self._schema, lambda row: f"{self._sheet.path}, line {cells.lines[row]}, {name!r}")
 
-    def add(self, line: int, cells: Sequence[str]) -> None:
-        code = self._known.setdefault(cells[self._column], len(self._known))
-        self._codes.append(code)
-        if code == len(self._first_lines):
-            self._first_lines.append(line)
-            if code == MAX_NAMES:
-                raise UsageError(
-                    f"{self._where(code)}: column {quote(self._sheet.names[self._column])} has over "
-                    f"{MAX_NAMES:,} different values, which is the limit; is it the right column?"
-                )
-
-    def labels(self) -> Labels:
-        return Labels(list(self._known), np.frombuffer(self._codes, np.intc), self._where)
-
-    def owners(self) -> Array:
-        names = list(map(tidy, self._known))
-        if "" in names:
-            raise UsageError(f"{self._where(names.index(''))}: the device is missing; fill it in, or remove the row")
-        first: dict[str, str] = {}
-        for code, name in enumerate(names):
-            earlier = first.setdefault(fold(name).rstrip("."), name)
-            if earlier != name:
-                raise UsageError(
-                    f"{self._where(code)}: is the device {quote(name)} the same as {quote(earlier)}? "
-                    "Spell them alike, or rename one"
-                )
-        rows = len(self._codes)
-        check_size(self._sheet.path, rows, rows * 4 * max(map(len, names), default=0))
-        return np.array(names, np.str_)[np.frombuffer(self._codes, np.intc)]
-
-    def _where(self, code: int) -> str:
-        return f"{self._sheet.path}, line {self._first_lines[code]}"
-
-
-def read_csv(sheet: Sheet, schema: Schema) -> Samples:
-    """Read a sheet's inputs, labels and owners."""
-    label = label_columns(sheet, schema)
-    names = (*label, *input_columns(sheet, label, schema))
-    columns = positions(sheet, names)
-    targets = columns[: len(label)]
-    inputs = columns[len(label) :]
-    regression = schema.task == "regression"
-    numbers = Numbers(_decimal_mark(sheet, columns if regression else inputs), schema.missing)
-
-    x = _NumberColumns(sheet, inputs, numbers, required=False)
-    y: _NumberColumns | _WordColumn | None = None
-    if targets:
-        y = _NumberColumns(sheet, targets, numbers, required=True) if regression else _WordColumn(sheet, *targets)
-    owner = owner_position(sheet, names)
-    owners = None if owner is None else _WordColumn(sheet, owner)
-    for count, (line, cells) in enumerate(sheet.rows(), 1):
-        if count > MAX_SAMPLES:
-            check_size(sheet.path, count, 0)
-        if cells[0].strip().lower() in _TOTALS and 0 not in columns:
-            raise UsageError(f"{sheet.path}, line {line}: {quote(cells[0])} is not a sample; remove the row")
-        x.add(line, cells)
-        if y:
-            y.add(line, cells)
-        if owners:
-            owners.add(line, cells)
-    labels: Labels | Array | None = None
-    if isinstance(y, _WordColumn):
-        labels = y.labels()
-    elif y:
-        labels = y.values(schema.outputs)
-    return Samples(x.values(*schema.input), labels, owners.owners() if owners else None)
-
-
-def _decimal_mark(sheet: Sheet, columns: Sequence[int]) -> str:
-    rows = ((line, [cells[column] for column in columns]) for line, cells in sheet.rows())
-    try:
-        return decimal_mark(rows, sheet.delimiter)
-    except ValueError as error:
-        raise UsageError(f"{sheet.path}, {error}") from error
+    def _remarks(self, unfinished: int | None) -> tuple[Remark, ...]:
+        sheet = self._sheet
+        found = []
+        if self._breaks:
+            count = len(self._breaks)
+            first = self._first_broken.rpartition("; ")[0]
+            found.append(
+                (count, f"Skipped {count:,} broken {'line' if count == 1 else 'lines'}. The first is {first}.")
+            )
+        if unfinished:
+            found.append((1, f"Skipped {sheet.path}, line {unfinished}, which is cut short."))
+        if sheet.unit_rows:
+            found.append((sheet.unit_rows, f"Skipped the units under the header of {sheet.path}."))
+        return tuple(Remark(sheet.path, "skipped rows", number, text) for number, text in found)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tierfed.job.fields import Count, Many, NonNegative, Number, Positive, Table
 
@@ -61,6 +61,15 @@ class DataTable(Table):
     """In training, reverse the last axis of half the samples."""
     noise: NonNegative = 0.0
     """In training, add Gaussian noise of this many times `std`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_is_known(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError as error:
+            raise ValueError(f'Python knows no encoding {name!r}; try "cp1252", "latin-1" or "utf-16"') from error
+        return name
 
     @model_validator(mode="after")
     def _scaling_comes_in_pairs(self) -> Self:

@@ -1,0 +1,186 @@
+"""Turning a block of a table's text into columns: by numpy if it is plain, and otherwise cell by cell."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tierfed.data.csv.dialect import SPACES, OnBroken, Row, Sheet
+from tierfed.data.csv.lines import Block
+from tierfed.data.csv.numbers import NotANumber, Numbers, decimal_mark, is_number
+from tierfed.data.csv.times import DateParser
+from tierfed.data.wording import quote
+from tierfed.errors import UsageError
+from tierfed.util.arrays import Array
+
+_TOTALS = frozenset({"total", "totals", "subtotal", "grand total"})
+
+
+@dataclass
+class Cells:
+    """The rows of one block, by column."""
+
+    lines: Sequence[int]
+    """Each row's line in the file."""
+    columns: dict[int, Any]
+    """For each place in use, an array of numbers or a sequence of words."""
+
+
+class CellParser:
+    """A parser for the columns that a job uses, at their places in one sheet."""
+
+    def __init__(
+        self, sheet: Sheet, numbers: Sequence[int], words: Sequence[int], time: int | None, missing: Sequence[str]
+    ) -> None:
+        self._sheet = sheet
+        self._number_places = list(dict.fromkeys(numbers))
+        self._word_places = words
+        self._time = time
+        self._missing = missing
+        self._numbers = Numbers(".", missing)
+        self._is_mark_known = False
+        self._dates = DateParser(lambda: (cells[time or 0] for _, cells in self._all_rows()))
+        self.has_dates: bool | None = None
+        """Whether the time column holds dates and times, and not numbers. None until a row has shown it."""
+
+    def parse(self, block: Block, on_broken: OnBroken, is_log: bool) -> Cells:
+        return self._plainly(block) or self._carefully(block, on_broken, is_log)
+
+    def _plainly(self, block: Block) -> Cells | None:
+        """Parse a block in which each line is a row, and each number plain. Return None for any other."""
+        if not self._is_plain(block.text):
+            return None
+        lines = block.text.removesuffix("\n").split("\n")
+        numbers: Sequence[int] = range(block.line, block.line + len(lines))
+        if "" in lines:
+            numbers = [number for number, line in zip(numbers, lines, strict=True) if line]
+        delimiter = self._sheet.delimiter
+        width = len(self._sheet.names)
+        # Some loggers end every row with a delimiter.
+        spare = 1 if lines[0].endswith(delimiter) and lines[0].count(delimiter) == width and delimiter != SPACES else 0
+        types = dict.fromkeys(range(width + spare), "U1") | dict.fromkeys(self._number_places, "f8")
+        types |= dict.fromkeys(self._word_places, "O")
+        if self._time is not None and self._time not in self._number_places:
+            types[self._time] = "O" if self.has_dates else "f8"
+        try:
+            rows = np.loadtxt(
+                lines,
+                [(str(place), kind) for place, kind in types.items()],
+                comments=None,
+                delimiter=None if delimiter == SPACES else delimiter,
+                quotechar='"',
+                ndmin=1,
+            )
+        except ValueError:
+            return None
+        if len(rows) != len(numbers) or (spare and (rows[str(width)] != "").any()):
+            return None
+        columns = {place: self._numbers.checked(rows[str(place)]) for place in self._number_places}
+        if any(values is None for values in columns.values()):
+            return None
+        cells = Cells(numbers, columns | {place: rows[str(place)] for place in self._word_places})
+        if self._time is not None:
+            times = rows[str(self._time)]
+            cells.columns[TIME] = self._times(numbers, times.tolist()) if self.has_dates else times
+        return cells
+
+    def _is_plain(self, text: str) -> bool:
+        delimiter = self._sheet.delimiter
+        if not self._number_places or not text.strip() or (self._time is not None and self.has_dates is None):
+            return False
+        if self._numbers.mark == "," or (delimiter == ";" and not self._is_mark_known and "." in text):
+            return False
+        if '"' in text and (text.count('"') % 2 or (delimiter != SPACES and (' "' in text or '" ' in text))):
+            return False
+        return "\0" not in text and "otal" not in text and "OTAL" not in text
+
+    def _carefully(self, block: Block, on_broken: OnBroken, is_log: bool) -> Cells:
+        rows = [row for row in self._sheet.rows_of(block, on_broken) if self._is_sample(*row, on_broken, is_log)]
+        lines = [line for line, _ in rows]
+        cells = Cells(lines, {place: [cells[place] for _, cells in rows] for place in self._word_places})
+        if not rows:
+            return cells
+        for place in self._number_places:
+            cells.columns[place] = self._number_column(lines, place, [cells[place] for _, cells in rows])
+        if self._time is not None:
+            cells.columns[TIME] = self._times(lines, [cells[self._time] for _, cells in rows])
+        return cells
+
+    def _is_sample(self, line: int, cells: Sequence[str], on_broken: OnBroken, is_log: bool) -> bool:
+        """Refuse a row of totals, and pass over a logger's message that happens to have a cell for each column."""
+        is_first_used = 0 in self._number_places or 0 in self._word_places
+        if cells[0].strip().lower() in _TOTALS and not is_first_used:
+            raise UsageError(f"{self._sheet.path}, line {line}: {quote(cells[0])} is not a sample; remove the row")
+        if is_log and self._number_places and all(self._is_word(cells[place]) for place in self._number_places):
+            text = quote(self._sheet.delimiter.join(cells))
+            on_broken(line, f"{self._sheet.path}, line {line}: {text} has no reading; correct the row or remove it")
+            return False
+        return True
+
+    def _is_word(self, cell: str) -> bool:
+        if not cell[:1].isalpha():
+            return False
+        try:
+            self._numbers.cell(cell)
+        except ValueError:
+            return not is_number(cell)
+        return False
+
+    def _number_column(self, lines: Sequence[int], place: int, cells: Sequence[str]) -> Array:
+        self._settle_mark(cells)
+        values = self._numbers.plain_column(cells)
+        return self._each(lines, place, cells, self._numbers.cell) if values is None else values
+
+    def _times(self, lines: Sequence[int], cells: Sequence[str]) -> Array:
+        assert self._time is not None
+        if self.has_dates is None and any(map(str.strip, cells)):
+            self.has_dates = 2 * sum(map(is_number, cells)) < sum(bool(cell.strip()) for cell in cells)
+        if not self.has_dates:
+            self._settle_mark(cells)
+            return self._each(lines, self._time, cells, self._numbers.cell)
+        values = self._dates.plain_column(cells)
+        return self._each(lines, self._time, cells, self._dates.cell) if values is None else values
+
+    def _each(self, lines: Sequence[int], place: int, cells: Sequence[str], parse: Callable[[str], float]) -> Array:
+        """Parse a column cell by cell, and say where the first bad one is."""
+        values = np.empty(len(cells))
+        name = self._sheet.names[place]
+        for row, cell in enumerate(cells):
+            try:
+                values[row] = parse(cell)
+            except ValueError as error:
+                fix = _fix_for_a_word(name, cell) if isinstance(error, NotANumber) else ""
+                raise UsageError(
+                    f"{self._sheet.path}, line {lines[row]}, column {quote(name)}: {quote(cell)} {error}{fix}"
+                ) from error
+        return values
+
+    def _settle_mark(self, cells: Sequence[str]) -> None:
+        """Find the file's decimal mark, once a column shows that it has one."""
+        text = "" if self._is_mark_known else "".join(cells)
+        if "." not in text and "," not in text and text.isascii():
+            return
+        places = [*self._number_places, *([] if self._time is None or self.has_dates else [self._time])]
+        rows = ((line, [cells[place] for place in places]) for line, cells in self._all_rows())
+        try:
+            self._numbers = Numbers(decimal_mark(rows, self._sheet.delimiter), self._missing)
+        except ValueError as error:
+            raise UsageError(f"{self._sheet.path}, {error}") from error
+        self._is_mark_known = True
+
+    def _all_rows(self) -> Iterator[Row]:
+        return self._sheet.rows(lambda line, message: None)
+
+
+TIME = -1
+"""The key of the times among a block's columns. They keep float64, and their column may be an input too."""
+
+
+def _fix_for_a_word(column: str, cell: str) -> str:
+    if any(map(str.isdigit, cell)):
+        fix = "; write a plain number, with no unit"
+    else:
+        fix = "; correct it, or if that word stands for no reading, list it in missing = [...] under [data]"
+    return f"{fix}. For a column of categories, add categories = {{ {json.dumps(column[:40])} = [] }} under [data]"
