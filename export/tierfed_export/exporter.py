@@ -20,6 +20,7 @@ from tierfed.submodels.slices import prefix, shared_tensors
 from tierfed_export.graphs import costs
 from tierfed_export.graphs.activation_ranges import with_ranges
 from tierfed_export.graphs.emit import emit
+from tierfed_export.graphs.front_end import FoundFrontEnd, find_front_end
 from tierfed_export.graphs.trace import trace
 from tierfed_export.layer_table import NoTable, with_table
 from tierfed_export.methods.device_groups import join_groups
@@ -82,9 +83,10 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
 
         tiers = []
         blobs = {}
+        front_ends = {}
         for name, network in networks.items():
             report(f"Writing and checking the graphs of tier {name}")
-            tier, graphs = _write_tier(network, name, job.tiers[name], groups.units[name])
+            tier, graphs, front_ends[name] = _write_tier(network, name, job.tiers[name], groups.units[name])
             weights = probe[prefix(model, tier)]
             for graph, contents in graphs.items():
                 check_graph(network, name, graph, contents, weights)
@@ -108,7 +110,24 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
             weights = probe[prefix(model, tier)]
             models[MAIN], models[FRONT], halves = with_split(job, model, networks[tier.name], tier, weights, report)
             blobs |= halves
+        for name, whole in models.items():
+            models[name], parts = _with_front_ends(whole, front_ends, blobs)
+            blobs |= parts
     return Bundle(job, Card(data=schema, models=models), {MAIN: first_weights.numpy()}, blobs | tables, code.files)
+
+
+def _with_front_ends(
+    model: Model, front_ends: Mapping[str, FoundFrontEnd | None], blobs: Mapping[str, bytes]
+) -> tuple[Model, dict[str, bytes]]:
+    """Cut the graphs of each tier that has a fixed front end, and return the model and the new graphs by digest."""
+    tiers = []
+    parts: dict[str, bytes] = {}
+    for tier in model.tiers:
+        if front_end := front_ends[tier.name]:
+            tier, graphs = front_end.added_to(tier, blobs)
+            parts |= graphs
+        tiers.append(tier)
+    return msgspec.structs.replace(model, tiers=tuple(tiers)), parts
 
 
 def with_tables(model: Model, networks: Mapping[str, Network]) -> tuple[Model, dict[str, bytes]]:
@@ -155,14 +174,19 @@ def _with_passes(tier: Tier, network: Passes, weights: Tensor) -> tuple[Tier, di
     return tier, {blobs[name].digest: contents for name, contents in graphs.items()}
 
 
-def _write_tier(network: Network, name: str, width: float, units: dict[str, int]) -> tuple[Tier, dict[str, bytes]]:
-    """Trace a tier's network, and return its entry for the card and its ONNX graphs by name."""
+def _write_tier(
+    network: Network, name: str, width: float, units: dict[str, int]
+) -> tuple[Tier, dict[str, bytes], FoundFrontEnd | None]:
+    """Trace a tier's network, and return its entry for the card, its ONNX graphs by name, and any fixed front end."""
     traces = {}
     graphs = {}
     for graph in network.graphs:
         traces[graph] = trace(network, graph)
         graphs[graph] = emit(traces[graph], graph)
-    graphs["evaluate"], activations = with_ranges(graphs["infer"])
+    front_end = find_front_end(graphs["infer"], graphs["train"], network.objective)
+    graphs["evaluate"], activations = with_ranges(graphs["infer"], front_end.inner if front_end else ())
     tier = costs.tier(network, name, width, traces)
+    if front_end:
+        tier = msgspec.structs.replace(tier, front_end=front_end.costs)
     blobs = {graph: describe(contents) for graph, contents in graphs.items()}
-    return msgspec.structs.replace(tier, groups=units, activations=activations, graphs=blobs), graphs
+    return msgspec.structs.replace(tier, groups=units, activations=activations, graphs=blobs), graphs, front_end

@@ -18,11 +18,27 @@ MAIN = "main"
 """The name of `[model]`. A group's model has the group's name."""
 FRONT = "front"
 """The name of the first layers of one of its tiers, which a device runs in split learning."""
+FRONT_END = "front-end"
+"""The name of the graph of a tier's fixed front end."""
 Shared = Literal["all", "extractor", "head", "none"]
 """Which layers leave a device in a personal job."""
 
 # Weights, the round's starting copy, gradient, momentum, residual and one working copy, all float32.
 TRAINING_BYTES_PER_PARAMETER = 24
+MOST_KEPT_BYTES = 256 << 20
+"""The most memory in which an agent keeps the features of a front end."""
+SHARE_FOR_FEATURES = 0.25
+"""They take at most this share of the memory that training leaves free."""
+
+
+def after_front_end(graph: str) -> str:
+    """Name the part of a graph that follows the fixed front end."""
+    return f"{graph}-rest"
+
+
+def fixed_input(place: int) -> str:
+    """Name the input by which that part takes one of the front end's outputs."""
+    return f"fixed{place}"
 
 
 class Axis(Record, frozen=True, kw_only=True):
@@ -109,6 +125,22 @@ class Table(Record, frozen=True, kw_only=True):
     """The words that a client's `can` must have for it to read this table."""
 
 
+class FrontEnd(Record, frozen=True, kw_only=True):
+    """What a tier computes from each sample alone before its first weight, such as a spectrogram."""
+
+    operations: int
+    """Its part of the tier's operations for one sample, in training and in prediction alike."""
+    size: int
+    """The bytes of one sample's features."""
+    is_kept: bool
+    """Whether an agent keeps the features, which is of no use if training augments the samples."""
+
+    @property
+    def kept_size(self) -> int:
+        """The bytes that an agent needs to keep one sample's features, and to find them again."""
+        return self.size + 512
+
+
 class Tier(Record, frozen=True, kw_only=True):
     """One width of a model. Its graphs take any batch size `N`:
 
@@ -131,6 +163,9 @@ class Tier(Record, frozen=True, kw_only=True):
 
     A front has `forward`: `weights`, `x` and dropout -> `activations`; `train`, which also takes `slope` ->
     `gradient`; and `norm`: `weights`, `x` -> `activations`, and `norm` if it has batch norm.
+
+    With a `front_end`, the graph `front-end` takes `x` -> features, and `train-rest` and the like take those too, as
+    `fixed0` and so on. An agent runs these two in place of the whole graph.
 
     `x` and `y` are unscaled, and NaN in `x` stands for the mean.
     """
@@ -155,6 +190,28 @@ class Tier(Record, frozen=True, kw_only=True):
     table: Table | None = None
     cut: int = 0
     """For the device's half of a split tier, the activations of one sample at the cut layer. Otherwise 0."""
+    front_end: FrontEnd | None = None
+
+    def agent_graphs(self, name: str) -> tuple[Blob, ...]:
+        """Return what an agent runs for a graph: that graph, or else the front end and the rest."""
+        if self.front_end and {FRONT_END, after_front_end(name)} <= self.graphs.keys():
+            return self.graphs[FRONT_END], self.graphs[after_front_end(name)]
+        return (self.graphs[name],)
+
+    def room_for_features(self, batch: int, memory: int | None) -> int:
+        """Return the bytes in which an agent with this much free memory keeps the front end's features."""
+        if not (self.front_end and self.front_end.is_kept):
+            return 0
+        if memory is None:
+            return MOST_KEPT_BYTES
+        return min(MOST_KEPT_BYTES, int(SHARE_FOR_FEATURES * max(0, memory - self.ram(batch))))
+
+    def spared_operations(self, samples: int, batch: int, memory: int | None) -> int:
+        """Return the operations that kept features spare an agent, on average, each time that it runs a sample."""
+        if not self.front_end:
+            return 0
+        kept = self.room_for_features(batch, memory) // self.front_end.kept_size
+        return self.front_end.operations * min(kept, samples) // max(1, samples)
 
     def ram(self, batch: int) -> int:
         """Return the bytes that training needs, beyond the runtime and the data."""

@@ -35,10 +35,11 @@ def pass_plan(work: Pass, tier: Tier, model: Model, report: Report, job: Job) ->
     operations = 0
     size = 0
     for each in (tier, *nested):
-        operations += each.infer_operations
+        spared = 0 if report.runs_tables else each.spared_operations(report.samples, batch, report.memory)
+        operations += each.infer_operations - spared
         size += 16 * each.norm_channels
         if work.gradient:
-            operations += each.train_operations
+            operations += each.train_operations - spared
         if work.by_class:
             layout = HeadLayout.of(model, each)
             samples = most_rows(work.samples, layout.classes)

@@ -138,12 +138,12 @@ def _graphs_for(task: Task, card: Card) -> list[Blob]:
     wanted += [(model.tier(name), nested_graph) for name in task.nested_tiers]
     wanted += [(tier, name) for name in assemble(task).graphs]
     for owner, name in wanted:
-        if name not in owner.graphs or owner.graphs[name].size > MAX_GRAPH_BYTES:
+        if name not in owner.graphs or any(part.size > MAX_GRAPH_BYTES for part in owner.agent_graphs(name)):
             raise ProtocolError(f"the {name} graph of {owner.name} is missing, or over {MAX_GRAPH_BYTES:,} bytes")
     if task.head and not model.head:
         raise ProtocolError("the task has a solved head, and the model has no layer for one")
     _check_weight_sizes(task, model)
-    return [owner.graphs[name] for owner, name in wanted]
+    return [part for owner, name in wanted for part in owner.agent_graphs(name)]
 
 
 def _check_weight_sizes(task: Task, model: Model) -> None:

@@ -14,7 +14,7 @@ from tierfed.screening.survey import Survey
 from tierfed.training.batches import count_steps, epoch
 from tierfed.training.feeds import batch_inputs
 from tierfed.util.arrays import Array, Floats, Indices, Mask
-from tierfed.util.onnx_session import Session
+from tierfed.util.onnx_session import Graph
 from tierfed_agent.storage.state import AgentState
 from tierfed_agent.tasks.meter import Meter
 
@@ -43,7 +43,7 @@ class TaskContext:
     """The rows of `data` that are not held out."""
     labels: Mask | None
     """Which classes those rows have."""
-    session: Callable[[Tier, str], Session]
+    session: Callable[[Tier, str], Graph]
     """Loads a tier's graph by name."""
     meter: Meter
     """Watches time and battery. It is replaced after each exchange with the gateway."""

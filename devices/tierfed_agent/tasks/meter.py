@@ -44,6 +44,7 @@ class Meter:
         """The least fall that the gauge has shown in one batch, or 0 before it has shown any."""
         self._batch_started = hardware.clock()
         self._batch_seconds = 0.0
+        self._spared = 0
 
     def may_continue(self) -> bool:
         """Say whether one more batch, costing what the last did, stays above the reserve and within the deadline."""
@@ -75,8 +76,14 @@ class Meter:
         """Say whether a batch that the task can do without would still end well before the deadline."""
         return not self.stopped and self.hardware.clock() + self._batch_seconds < self._spare_until
 
+    def spare(self, operations: int) -> None:
+        """Note that the present batch does without some of the operations that its graphs are said to take."""
+        self._spared += operations
+
     def count(self, operations: int) -> None:
-        """Record the batch that has just ended, which took so many operations."""
+        """Record the batch that has just ended, whose graphs take so many operations."""
+        operations = max(0, operations - self._spared)
+        self._spared = 0
         self.hardware.worked(operations)
         self._batch_seconds = self.hardware.clock() - self._batch_started
         self.usage.operations += operations

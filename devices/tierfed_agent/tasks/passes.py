@@ -12,7 +12,7 @@ from tierfed.heads.sampling import rows_by_class
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
 from tierfed.util.arrays import Floats, Indices
-from tierfed.util.onnx_session import Session
+from tierfed.util.onnx_session import Graph
 from tierfed_agent.tasks.context import TaskContext
 
 
@@ -21,7 +21,7 @@ class TierPass:
     """One of the tiers that a task runs."""
 
     tier: Tier
-    session: Session
+    session: Graph
     inputs: dict[str, Floats]
     """Its weights, with any solved head in place, and the fleet's batch-norm statistics."""
     positions: Indices | slice

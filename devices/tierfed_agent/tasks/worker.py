@@ -17,6 +17,7 @@ from tierfed_agent.data.screening import screen
 from tierfed_agent.storage.state import AgentState, Keep, Pending
 from tierfed_agent.tasks.asking import Ask, Asking, as_asking
 from tierfed_agent.tasks.context import TaskContext
+from tierfed_agent.tasks.graphs import TaskGraphs
 from tierfed_agent.tasks.meter import Meter, Usage
 from tierfed_agent.tasks.outcome import Outcome
 from tierfed_agent.tasks.procedure import Procedure
@@ -33,6 +34,7 @@ class Paused:
     ask: Ask
     steps: Asking[Outcome]
     context: TaskContext
+    graphs: TaskGraphs
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Worker:
-    """Carries out tasks on the device's samples. It keeps no state between them."""
+    """Carries out tasks on the device's samples. No result depends on an earlier task."""
 
     data: DataSource
     sessions: Callable[[bytes], Session]
@@ -94,16 +96,20 @@ class Worker:
         if work.paused:
             context = work.paused.context
             context.meter = work.meter
+            graphs = work.paused.graphs
+            graphs.meter = work.meter
             steps = work.paused.steps
         else:
-            context = self._context(work)
+            data = self.data(work.card.data)
+            graphs = TaskGraphs(self.sessions, work.blobs, work.meter, len(data), work.task.batch)
+            context = self._context(work, data, graphs)
             steps = self._start(context)
         try:
             ask = steps.send(work.answer) if work.paused else next(steps)
         except StopIteration as end:
             outcome: Outcome = end.value
             return Finished(outcome.as_pending(context), work.meter.usage, outcome.keep)
-        return Finished(Paused(ask, steps, context), work.meter.usage)
+        return Finished(Paused(ask, steps, context, graphs), work.meter.usage)
 
     def _start(self, context: TaskContext) -> Asking[Outcome]:
         procedure = self.assemble(context.task, self.trainer)
@@ -111,11 +117,10 @@ class Worker:
             prepare(context)
         return as_asking(procedure.kind.run(context, procedure))
 
-    def _context(self, work: Work) -> TaskContext:
-        """Read and screen the device's samples, and gather all else that the task works on."""
+    def _context(self, work: Work, data: Dataset, graphs: TaskGraphs) -> TaskContext:
+        """Screen the device's samples, and gather all else that the task works on."""
         task = work.task
         schema = work.card.data
-        data = self.data(schema)
         if not len(data):
             raise RunError("it has no samples")
         screened = screen(data, schema, task, work.device)
@@ -128,7 +133,7 @@ class Worker:
             data=data,
             rows=screened.rows,
             labels=labels_held(schema, used),
-            session=lambda tier, graph: self.sessions(work.blobs[tier.graphs[graph].digest]),
+            session=graphs.load,
             meter=work.meter,
             held_out=screened.held_out,
             survey=screened.survey,

@@ -6,6 +6,7 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import ExitStack
 from functools import cache, partial
 
+from tierfed.card import Tier
 from tierfed.errors import RunError, UsageError
 from tierfed.heads.sampling import FEWEST_SUMMED
 from tierfed.training.batches import count_steps
@@ -32,11 +33,18 @@ def least_operations(worker: Worker, work: Work) -> float:
     samples = int(len(worker.data(work.card.data)) * (1 - task.holdout))
     if task.kind == "gradient" or task.features or task.fit:  # A rare class may take most of the places.
         samples = min(samples, FEWEST_SUMMED)
+    tier = model.tier(task.tier)
     if task.kind != "train":
-        return min(samples, task.samples) * model.tier(task.tier).infer_operations
+        return min(samples, task.samples) * (tier.infer_operations - _front_end_operations(tier))
     steps = count_steps(samples, task.batch, task.epochs, task.steps)
-    narrowest = min(model.tier(name).train_operations for name in (task.tier, *task.nested_tiers))
+    narrowest = min(
+        each.train_operations - _front_end_operations(each) for each in (tier, *map(model.tier, task.nested_tiers))
+    )
     return steps * min(task.batch, samples) * narrowest / 2
+
+
+def _front_end_operations(tier: Tier) -> int:
+    return tier.front_end.operations if tier.front_end else 0
 
 
 class WorkerPool:

@@ -1,5 +1,7 @@
 """An inference graph that also gives the range of each activation, from which int8 can be calibrated."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -7,12 +9,15 @@ from onnx import TensorProto, helper, numpy_helper
 _SAME_RANGE = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand"}
 
 
-def with_ranges(infer: bytes) -> tuple[bytes, int]:
-    """Add `ranges [2, activations]` to a graph as its second output; return it and the number of activations."""
+def with_ranges(infer: bytes, in_float: Collection[str] = ()) -> tuple[bytes, int]:
+    """Add `ranges [2, activations]` to a graph as its second output; return it and the number of activations.
+
+    The tensors `in_float` are never quantized, and get no range.
+    """
     model = onnx.load_from_string(infer)
     graph = model.graph
     nodes = []
-    watched = _activations(model)
+    watched = _activations(model, in_float)
     extremes: dict[str, list[str]] = {"Min": [], "Max": []}
 
     def watch(name: str) -> None:
@@ -36,7 +41,7 @@ def with_ranges(infer: bytes) -> tuple[bytes, int]:
     return bytes(model.SerializeToString(deterministic=True)), count
 
 
-def _activations(model: onnx.ModelProto) -> set[str]:
+def _activations(model: onnx.ModelProto, in_float: Collection[str]) -> set[str]:
     """Name the float tensors that depend on the values of `x`."""
     typed = onnx.shape_inference.infer_shapes(model).graph
     floats = {
@@ -49,6 +54,6 @@ def _activations(model: onnx.ModelProto) -> set[str]:
     for node in model.graph.node:
         if node.op_type != "Shape" and from_input.intersection(node.input):
             from_input.update(node.output)
-            if node.op_type not in _SAME_RANGE:
+            if node.op_type not in _SAME_RANGE or node.input[0] in in_float:
                 found.update(floats.intersection(node.output))
-    return found
+    return found.difference(in_float)

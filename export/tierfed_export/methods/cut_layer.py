@@ -17,6 +17,7 @@ from tierfed.job import Job
 from tierfed.util.names import suggest
 from tierfed.workload import SMALLEST_BATCH, USEFUL_BATCH
 from tierfed_export.layer_table import NoTable, with_table
+from tierfed_export.model.fourier.mode import RealArithmetic
 from tierfed_export.model.functional import Network
 from tierfed_export.model.layer_hooks import WEIGHTED, watching
 from tierfed_export.model.modes import Measure, Survey
@@ -105,12 +106,13 @@ def _candidates(model: Model, network: Network, tier: Tier) -> Iterator[Candidat
 def _candidate(network: Network, tier: Tier, cut: CutPoint, operations: int, values: int) -> Candidate:
     """Estimate a client half's costs from the operations and the float32 values of one sample's forward pass."""
     client_half = ClientHalf.of(network, cut)
+    fixed_operations = tier.front_end.operations if tier.front_end else 0
     client_tier = replace(
         tier,
         parameters=client_half.parameters,
         norm_channels=cut.norm_channels,
         dropouts=client_half.dropouts,
-        train_operations=3 * operations,
+        train_operations=operations + 2 * (operations - fixed_operations),
         infer_operations=operations,
         activation_bytes=4 * values,
         activations=0,
@@ -159,7 +161,7 @@ def _survey(network: Network, layer: str, before: set[str]) -> tuple[CutPoint, i
             sizes.append(output.numel())
 
     with at_input(network.module, layer, note), watching(network.module, count):
-        with counter:
+        with counter, RealArithmetic():
             output = network.forward(tensors, {"x": x}, survey)
         with torch.no_grad():
             network.forward(tensors, {"x": x}, measure)

@@ -72,6 +72,7 @@ def _find(job: Job, key: str, arguments: str, imports: ExitStack, files: dict[st
 def _with_job_facts(build: Callable[..., object], schema: Schema) -> Callable[..., object]:
     """Bind the facts of the job that `build` asks for by keyword-only parameters."""
     facts: dict[str, object] = {"input": schema.input, "outputs": schema.outputs, "task": schema.task}
+    facts["channels_last"] = schema.channels_last
     if schema.rate is not None:
         facts["rate"] = schema.rate
     asked = {

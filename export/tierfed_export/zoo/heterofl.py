@@ -5,16 +5,23 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from tierfed_export.zoo.sizes import check_input, scaled
+from tierfed_export.zoo.sizes import channels_first, check_input, scaled
 
 _CHANNELS = (64, 128, 256, 512)
 
 
-def cnn(width: float, *, input: Sequence[int] = (1, 28, 28), outputs: int = 10, norm: bool = True) -> nn.Module:
+def cnn(
+    width: float,
+    *,
+    input: Sequence[int] = (1, 28, 28),
+    outputs: int = 10,
+    norm: bool = True,
+    channels_last: bool = False,
+) -> nn.Module:
     """Build the paper's network of four convolutions, each with a batch norm unless `norm` is false."""
     check_input("cnn", input, "channels", "height", "width")
+    input, layers = channels_first(input, channels_last)
     sizes = [input[0], *scaled(_CHANNELS, width)]
-    layers: list[nn.Module] = []
     for before, after in pairwise(sizes):
         normalize = nn.BatchNorm2d(after) if norm else nn.Identity()
         layers += [nn.Conv2d(before, after, 3, padding=1), normalize, nn.ReLU(), nn.MaxPool2d(2)]

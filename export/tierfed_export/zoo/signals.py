@@ -7,17 +7,23 @@ from math import prod
 from torch import nn
 
 from tierfed.errors import UsageError
-from tierfed_export.zoo.sizes import check_input, scaled
+from tierfed_export.zoo.sizes import channels_first, check_input, scaled
 from tierfed_export.zoo.spectra import LogMel
 
 
 def sensor(
-    width: float, *, input: Sequence[int], outputs: int, channels: Sequence[int] = (32, 64, 128), kernel: int = 5
+    width: float,
+    *,
+    input: Sequence[int],
+    outputs: int,
+    channels: Sequence[int] = (32, 64, 128),
+    kernel: int = 5,
+    channels_last: bool = False,
 ) -> nn.Module:
     """Build a stack of 1-D convolutions, each of which halves the window's length by pooling."""
     check_input("sensor", input, "channels", "length")
+    input, layers = channels_first(input, channels_last)
     sizes = [input[0], *scaled(channels, width)]
-    layers: list[nn.Module] = []
     for before, after in pairwise(sizes):
         layers += [nn.Conv1d(before, after, kernel, padding="same"), *_norm_relu_pool(after, 2)]
     return nn.Sequential(*layers, *_head(sizes[-1], outputs))
@@ -56,8 +62,7 @@ def spectrogram(
     sizes = [prod(input[:-1]) * mels, *scaled(channels, width)]
     layers: list[nn.Module] = [LogMel(rate, mels), nn.Flatten(1, -2)]
     for before, after in pairwise(sizes):
-        convolution = nn.Conv1d(before, after, kernel, padding="same")
-        layers += [convolution, nn.GroupNorm(1, after), nn.ReLU(), nn.MaxPool1d(2, ceil_mode=True)]
+        layers += [nn.Conv1d(before, after, kernel, padding="same"), *_norm_relu_pool(after, 2)]
     return nn.Sequential(*layers[:-1], nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(sizes[-1], outputs))
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from tierfed.errors import UsageError
 from tierfed.util.arrays import Array
@@ -39,6 +40,13 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
+
+
+class Graph(Protocol):
+    """Something that runs as a loaded graph does."""
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        """Return the outputs for these inputs."""
 
 
 class Session:
