@@ -184,7 +184,7 @@ def _ends(graph: _Graph, candidates: Collection[str]) -> list[str]:
         if node.op_type in _PRODUCTS or costly.intersection(node.input):
             costly.update(graph.from_x.intersection(node.output))
     costly.intersection_update(candidates)
-    ends = {}
+    ends: dict[str, None] = {}
     for name in [name for node in graph.needed(graph.outputs, costly) for name in node.input if name in costly]:
         # Each graph reshapes and pads for its own purposes.
         while graph.producers[name].op_type in _SAME_VALUES and graph.producers[name].input[0] in costly:
