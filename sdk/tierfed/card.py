@@ -241,6 +241,16 @@ class Tier(Record, frozen=True, kw_only=True):
         return table.blob.size + 4 * (vectors * self.parameters + 2 * self.norm_channels + sums) + table.slack + work
 
 
+class Ancestor(Record, frozen=True, kw_only=True):
+    """A model with fewer classes, from which a switch carried the weights over."""
+
+    run: str
+    shapes: tuple[tuple[int, ...], ...]
+    """The shape that each tensor had."""
+    rows: tuple[int, ...]
+    """The number that each of its classes has now."""
+
+
 class Model(Record, frozen=True, kw_only=True):
     """One network as the card describes it: its tensors, its layers, and the tiers that are cut from it."""
 
@@ -257,6 +267,8 @@ class Model(Record, frozen=True, kw_only=True):
     """The names of each frozen batch norm's mean and variance, which are frozen tensors of the whole model."""
     head: tuple[str, str] | None = None
     """The names of the weight and bias of the last layer, if that is a dense one whose outputs are the logits."""
+    ancestors: tuple[Ancestor, ...] = ()
+    """In a personal job, the latest models that it grew from, by which devices carry their own layers over."""
 
     @property
     def parameters(self) -> int:
