@@ -13,6 +13,7 @@ import numpy as np
 from tierfed.errors import TierfedError
 from tierfed.schema import Schema
 from tierfed.scoring import Predict
+from tierfed.scoring.labels import are_on
 from tierfed.util.arrays import Array, Floats
 
 MIN_SAMPLES = 8
@@ -66,6 +67,8 @@ class Reference:
         """Return the share of predicted classes, or of anomaly flags, that differ from the reference's."""
         if self.threshold:
             return float(np.mean((outputs > self.threshold) != (self.outputs > self.threshold)))
+        if self.schema.task == "multi-label":
+            return float(np.mean(are_on(outputs) != are_on(self.outputs)))
         if self.schema.has_classes:
             return float(np.mean(outputs.argmax(-1) != self.outputs.argmax(-1)))
         return 0.0

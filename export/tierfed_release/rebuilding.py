@@ -109,8 +109,9 @@ class _Plain:
     def __call__(self, x: Floats) -> Array:
         objective = self._objective
         inputs = {"x": torch.tensor(x)}
-        output = objective.fit(self._module(objective.model_input(inputs)), len(x))
-        return objective.prediction(output, inputs).numpy()
+        with objective.adapting():
+            output = self._module(objective.model_input(inputs))
+        return objective.prediction(objective.fit(output, len(x)), inputs).numpy()
 
 
 class _LastNorm(TorchFunctionMode):

@@ -109,7 +109,7 @@ def release(
         files=tuple(files),
         skipped=tuple(skipped),
         notes=tuple(dict.fromkeys(notes)),
-        classes=class_names(schema) if files[0].score.confusion else (),
+        classes=class_names(schema) if files[0].score.recall else (),
     )
 
 

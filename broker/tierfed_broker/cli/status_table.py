@@ -235,10 +235,10 @@ def _print_classes(console: Console, status: Status) -> None:
     if score.baseline is not None:
         console.print(f"Always giving the commonest answer would have an accuracy of {score.baseline:.1%}")
     if status.classes and (rows := class_rows(score, status.classes)):
-        console.print(f"By class, for {name}:")
+        console.print(f"By {next(iter(rows[0])).lower()}, for {name}:")
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for heading in rows[0]:
-            table.add_column(heading, justify="left" if heading == "Class" else "right", overflow="fold")
+            table.add_column(heading, justify="left" if heading in ("Class", "Label") else "right", overflow="fold")
         for row in rows:
             table.add_row(*row.values())
         console.print(table)
@@ -258,7 +258,7 @@ def _devices(status: Status) -> Table:
             name + _absence(device, status),
             _tier_and_group(device),
             _power(device),
-            f"{device.report.samples:,}",
+            f"{device.report.samples:,}" + (f" +{device.unlabelled:,} unlabelled" if device.unlabelled else ""),
             str(device.updates),
             _model(device),
             f"round {device.reason_round}: {device.reason}" if device.reason else "",

@@ -80,25 +80,21 @@ def _are_on_the_same_samples(first: Score, second: Score) -> bool:
     better, and no number of samples mends that. Test data can change between two scores too.
     """
     return (
-        _class_sizes(first) == _class_sizes(second)
+        first.class_sizes() == second.class_sizes()
         and isclose(first.baseline or 0, second.baseline or 0)
         and isclose(first.baseline_rmse or 0, second.baseline_rmse or 0)
     )
 
 
-def _class_sizes(score: Score) -> list[int]:
-    return [sum(row) for row in score.confusion or ()]
-
-
 def _samples_behind(score: Score, metric: Metric) -> float:
     """Count the samples that a metric rests on. A score with no counts by class does not say, and gives 0."""
-    sizes = _class_sizes(score)
+    sizes = score.class_sizes()
     if not any(sizes) or metric.name == "rmse":
         return 0
     if metric.label is not None:
         return sizes[metric.label]
     if metric.name == "accuracy":
-        return sum(sizes)
+        return score.count_samples()
     # A mean over the classes is as uncertain as a plain share of this many samples. The rare classes dominate it.
     present = [size for size in sizes if size]
     return len(present) ** 2 / sum(1 / size for size in present)

@@ -74,12 +74,12 @@ class TierModels:
         known = record.tiers[tier.name]
         version = known.version or record.rounds
         metric = Metric.of(self.job.metric, self.card.data, score)
-        names = class_names(self.card.data) if score.confusion else ()
+        names = class_names(self.card.data) if score.recall else ()
         known.score = score
         known.scored = known.version
         record.scored_by = "gateway" if self.evaluate else "devices"
         record.metric = metric.name
-        record.classes = names if len(names) == len(score.confusion or ()) else ()  # A group may have other classes.
+        record.classes = names if len(names) == len(score.recall or ()) else ()  # A group may have other classes.
         record.accuracy[tier.name] = score.accuracy
         record.rmse[tier.name] = score.rmse
         if not version:

@@ -119,6 +119,9 @@ def _classes(status: Status) -> list[Section]:
     if not status.classes:
         return []
     tables = {name: class_rows(tier.score, status.classes) for name, tier in status.tiers.items()}
+    if any(tier.score.label_confusion for tier in status.tiers.values()):
+        text = "A row for each label, with the samples that have it, and the mistakes of either kind."
+        return [Section(f"By label: {name}", text, rows=rows) for name, rows in tables.items() if rows]
     text = "A row for each true class, with what its samples were taken for."
     return [Section(f"By class: {name}", text, rows=rows) for name, rows in tables.items() if rows]
 
@@ -138,10 +141,12 @@ def _devices(status: Status) -> Section:
     rows = []
     for name in names[:MOST_DEVICES]:
         device = status.devices[name]
+        unlabelled = f" +{device.unlabelled:,} unlabelled" if device.unlabelled else ""
         rows.append(
             {
                 "Device": name,
                 "Tier": device.tier or "-",
+                "Samples": f"{device.report.samples:,}" + unlabelled,
                 "Updates": str(device.updates),
                 "Energy": energy(device.joules),
                 "Lowest charge": percent(device.battery_min),

@@ -1,21 +1,29 @@
 """What a task asks of a model: its input, its targets, its loss and its prediction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.overrides import TorchFunctionMode
 
 from tierfed.errors import UsageError
 from tierfed.schema import Problem, Schema
+from tierfed.scoring.metric import UNEVEN
+from tierfed.scoring.sums import output_shape
+from tierfed_export.model.codes import Codes, GuardedLookups
+from tierfed_export.model.final_sigmoid import SkipSigmoid
 
 Tensors = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
 IGNORED = -100
 """The target of a position that the loss leaves out, as torch's own losses expect it."""
+LARGEST_POSITIVE_WEIGHT = 50.0
+"""A few samples of a label count for no more than this each, since their steps would otherwise unsettle the model."""
 
 
 class _MeanApart(TorchFunctionMode):
@@ -42,6 +50,12 @@ class Objective(ABC):
     schema: Schema
     own_loss: Loss | None = None
     """The user's loss, if any. It learns from the data; learning from a teacher keeps the task's loss."""
+    codes: Codes | None = None
+    """The inputs that the model looks up in a table, if there are any."""
+    gives_probabilities: bool = False
+    """Whether the user's module ends in a sigmoid while it trains."""
+    skipped_sigmoid: int | None = None
+    """Which of the module's calls of a sigmoid is left out, so that it gives logits."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,7 +74,8 @@ class Objective(ABC):
             x = x.abs()
         else:
             x.view(-1)[0] = torch.nan
-        return _restore(x, self.schema.mean, self.schema.std)
+        x = _restore(x, self.schema.mean, self.schema.std, self.schema.channels_last)
+        return self.codes.drawn(x) if self.codes else x
 
     def targets(self, graph: str, batch: int) -> Tensors:
         """Draw random values for what `train` or `distil` takes beside weights, `x` and dropout masks."""
@@ -70,9 +85,19 @@ class Objective(ABC):
         return inputs
 
     def model_input(self, inputs: Tensors) -> Tensor:
-        """Standardize `x`, and put zero for each missing value."""
-        x = _standardize(inputs["x"], self.schema.mean, self.schema.std)
-        return torch.where(x.isnan(), 0.0, x)
+        """Standardize `x`, and put zero for each missing value, or for a code what stands for none."""
+        x = self._standardized(inputs["x"])
+        return self.codes.cleaned(x) if self.codes else torch.where(x.isnan(), 0.0, x)
+
+    @contextmanager
+    def adapting(self) -> Iterator[None]:
+        """Inside this context, one forward pass of the user's module looks codes up safely, and gives logits."""
+        with ExitStack() as modes:
+            if self.codes:
+                modes.enter_context(GuardedLookups())
+            if self.skipped_sigmoid is not None:
+                modes.enter_context(SkipSigmoid(self.skipped_sigmoid))
+            yield
 
     def fit(self, output: object, batch: int) -> Tensor:
         """Return the model's output as `[N, *shape]`, or raise an error that continues a sentence about it."""
@@ -106,6 +131,13 @@ class Objective(ABC):
         """Turn the model's own output into what an application gets."""
         return output
 
+    def _standardized(self, x: Tensor) -> Tensor:
+        return _standardize(x, self.schema.mean, self.schema.std, self.schema.channels_last)
+
+    def _as_given(self, logits: Tensor) -> Tensor:
+        """Return what the user's module itself makes of these logits, which is what the user's loss expects."""
+        return logits.sigmoid() if self.gives_probabilities else logits
+
     def _loss(self, output: Tensor, inputs: Tensors) -> Tensor:
         wanted = inputs["teacher"] if "teacher" in inputs else self.compared(output, inputs)[1]
         return (output - wanted).square().mean()
@@ -115,20 +147,64 @@ class Objective(ABC):
 
 
 class Regression(Objective):
-    """Predicting numbers, by the mean squared error of standardized targets."""
+    """Predicting numbers, by the mean squared error of standardized targets. A forecast has rows of them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return output_shape(self.schema)
 
     @property
     def shape_key(self) -> tuple[str, object]:
-        return "outputs", self.schema.outputs
+        return "outputs", list(self.shape) if self.schema.horizon else self.schema.outputs
+
+    def fit(self, output: object, batch: int) -> Tensor:
+        if self.schema.horizon and isinstance(output, Tensor) and output.shape == (batch, self.schema.outputs):
+            return output.reshape(batch, *self.shape)
+        return super().fit(output, batch)
 
     def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        return output, _standardize(inputs["y"], self.schema.target_mean, self.schema.target_std)
+        targets = _standardize(inputs["y"], self.schema.target_mean, self.schema.target_std)
+        return output, targets.reshape(output.shape)
 
     def prediction(self, output: Tensor, inputs: Tensors) -> Tensor:
-        return _restore(output, self.schema.target_mean, self.schema.target_std)
+        if self.schema.learns_logits:
+            return output.sigmoid()
+        return _restore(output.flatten(1), self.schema.target_mean, self.schema.target_std).reshape(output.shape)
 
     def _random_y(self, batch: int) -> Tensor:
-        return self.prediction(torch.randn(batch, *self.shape), {})
+        if self.schema.learns_logits or self.gives_probabilities:
+            return torch.rand(batch, self.schema.outputs)
+        return self.prediction(torch.randn(batch, *self.shape), {}).flatten(1)
+
+
+class MultiLabel(Objective):
+    """Saying of each label whether it applies, by binary cross-entropy."""
+
+    @property
+    def shape_key(self) -> tuple[str, object]:
+        return "classes", self.schema.outputs
+
+    @property
+    def positive_weights(self) -> tuple[float, ...]:
+        """How much a sample that has each label counts, against one that lacks it.
+
+        A rare label would hardly ever be the answer, so its samples together count at least `1 / UNEVEN` as the others.
+        """
+        shares = self.schema.positive_shares or (0.5,) * self.schema.outputs
+        weights = ((1 - share) / (UNEVEN * share) if share else 1.0 for share in shares)
+        return tuple(min(max(weight, 1.0), LARGEST_POSITIVE_WEIGHT) for weight in weights)
+
+    def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        return self._as_given(output), inputs["y"]
+
+    def _loss(self, output: Tensor, inputs: Tensors) -> Tensor:
+        if "teacher" in inputs:
+            return _binary_cross_entropies(output, inputs["teacher"].sigmoid()).mean()
+        weights = 1 + inputs["y"] * (torch.tensor(self.positive_weights) - 1)
+        return (weights * _binary_cross_entropies(output, inputs["y"])).mean()
+
+    def _random_y(self, batch: int) -> Tensor:
+        return torch.randint(2, (batch, *self.shape)).float()
 
 
 class Reconstruction(Objective):
@@ -143,7 +219,7 @@ class Reconstruction(Objective):
         return "input", list(self.shape)
 
     def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        wanted = _standardize(inputs["y"], self.schema.mean, self.schema.std)
+        wanted = self._standardized(inputs["y"])
         return output, torch.where(wanted.isnan(), output.detach(), wanted)
 
     def prediction(self, output: Tensor, inputs: Tensors) -> Tensor:
@@ -166,6 +242,10 @@ class Classification(Objective):
     def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
         return output * inputs["label_mask"], inputs["y"]
 
+    def one_hot_estimates(self, output: Tensor) -> Tensor:
+        """Return what a least-squares head makes of each class, given the output of the model with that head."""
+        return output
+
     def _loss(self, output: Tensor, inputs: Tensors) -> Tensor:
         return self._cross_entropies(output, inputs).mean()
 
@@ -182,6 +262,37 @@ class Classification(Objective):
 
     def _random_y(self, batch: int) -> Tensor:
         return torch.randint(self.schema.outputs, (batch, *self.shape[:-1]))
+
+
+@dataclass(frozen=True)
+class OneLogit(Classification):
+    """Telling two classes apart by one logit `z`. All else takes it for the two logits `[0, z]`.
+
+    That logit belongs to both classes, so `label_mask` leaves it alone.
+    """
+
+    loss_shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """The shapes of one sample's output and target as the user's loss takes them, or None if it takes two logits."""
+
+    def fit(self, output: object, batch: int) -> Tensor:
+        if isinstance(output, Tensor) and output.shape in ((batch,), (batch, 1)):
+            logit = output.reshape(batch, 1)
+            output = torch.cat([torch.zeros_like(logit), logit], 1)
+        return super().fit(output, batch)
+
+    def compared(self, output: Tensor, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        if self.loss_shapes is None:
+            return output, inputs["y"]
+        logit_shape, target_shape = self.loss_shapes
+        return self._as_given(output[:, 1].reshape(-1, *logit_shape)), inputs["y"].float().reshape(-1, *target_shape)
+
+    def _loss(self, output: Tensor, inputs: Tensors) -> Tensor:
+        wanted = inputs["teacher"].softmax(1)[:, 1] if "teacher" in inputs else inputs["y"].float()
+        return _binary_cross_entropies(output[:, 1], wanted).mean()
+
+    def one_hot_estimates(self, output: Tensor) -> Tensor:
+        """The two rows of a least-squares head give estimates that add up to one, and the logit is their difference."""
+        return (1 + output[:, 1:] * torch.tensor([-1.0, 1.0])) / 2
 
 
 class Tokens(Classification):
@@ -221,6 +332,7 @@ class Tokens(Classification):
 
 _OBJECTIVES: dict[Problem, Callable[[Schema, Loss | None], Objective]] = {
     "classification": Classification,
+    "multi-label": MultiLabel,
     "regression": Regression,
     "next-token": Tokens,
     "masked-token": Tokens,
@@ -229,21 +341,26 @@ _OBJECTIVES: dict[Problem, Callable[[Schema, Loss | None], Objective]] = {
 
 
 def choose_objective(schema: Schema, own_loss: Loss | None = None) -> Objective:
-    """Return the objective of the schema's task."""
+    """Return the objective of the schema's task, for a module that needs no adapting. See `settling` for any other."""
     return _OBJECTIVES[schema.task](schema, own_loss)
 
 
-def _along_first_axis(values: Sequence[float], rank: int) -> Tensor:
-    """Shape one value for each entry of a sample's first axis to broadcast over a batch of this rank."""
-    return torch.tensor(values, dtype=torch.float32).view(-1, *[1] * (rank - 2))
+def _binary_cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
 
-def _standardize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def _by_channel(values: Sequence[float], rank: int, channels_last: bool) -> Tensor:
+    """Shape one value for each channel to broadcast over a batch of this rank."""
+    further_axes = 0 if channels_last else rank - 2
+    return torch.tensor(values, dtype=torch.float32).view(-1, *[1] * further_axes)
+
+
+def _standardize(x: Tensor, mean: Sequence[float], std: Sequence[float], channels_last: bool = False) -> Tensor:
     if any(mean):
-        x = x - _along_first_axis(mean, x.ndim)
-    return x if set(std) == {1.0} else x / _along_first_axis(std, x.ndim)
+        x = x - _by_channel(mean, x.ndim, channels_last)
+    return x if set(std) == {1.0} else x / _by_channel(std, x.ndim, channels_last)
 
 
-def _restore(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def _restore(x: Tensor, mean: Sequence[float], std: Sequence[float], channels_last: bool = False) -> Tensor:
     """Undo `_standardize`."""
-    return x * _along_first_axis(std, x.ndim) + _along_first_axis(mean, x.ndim)
+    return x * _by_channel(std, x.ndim, channels_last) + _by_channel(mean, x.ndim, channels_last)

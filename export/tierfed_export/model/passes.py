@@ -12,7 +12,7 @@ from tierfed.card import BatchNorm, Layer
 from tierfed_export.model.functional import Network
 from tierfed_export.model.layer_hooks import uses
 from tierfed_export.model.modes import InferAndMeasure, InferForGradient, Pass
-from tierfed_export.model.objectives import Tensors
+from tierfed_export.model.objectives import Classification, OneLogit, Tensors
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Passes(Network):
         def loss_of(tensors: Tensors) -> tuple[Tensor, Tensors]:
             output = self.forward(tensors, inputs, InferForGradient(inputs.get("norm")))
             is_true_class = inputs["y"][:, None] == torch.tensor(range(self.schema.outputs))
-            return (output - is_true_class.float()).square().sum(), {}
+            assert isinstance(self.objective, Classification)
+            return (self.objective.one_hot_estimates(output) - is_true_class.float()).square().sum(), {}
 
         return self._with_gradient(self.unpack(inputs["weights"]), loss_of)
 
@@ -81,6 +82,8 @@ def find_head(network: Network, layers: tuple[Layer, ...], weights: Tensor) -> s
     if len(features) != 1 or features[0].ndim != 2:
         return None
     logits = nn.functional.linear(features[0], *(tensors[name] for name in names))
+    if isinstance(network.objective, OneLogit):
+        output = output[:, 1:]
     return layer.name if logits.shape == output.shape and torch.allclose(logits, output) else None
 
 

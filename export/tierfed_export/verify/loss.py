@@ -18,18 +18,21 @@ _BATCH = 4
 class _StandIn(nn.Module):
     """The least model that has an output of the right shape."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], ends_in_sigmoid: bool = False) -> None:
         super().__init__()
+        self.last = nn.Sigmoid() if ends_in_sigmoid else nn.Identity()
         self.output = nn.Parameter(torch.randn(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output.expand(len(x), *self.output.shape) * 1.5
+        output: Tensor = self.last(self.output.expand(len(x), *self.output.shape) * 1.5)
+        return output
 
 
 def check_loss(objective: Objective, name: str) -> None:
     """Refuse a user's loss that gives no usable number, cannot be traced, or changes when exported."""
     what = f"model.loss ({name})"
-    network = Network(_StandIn(objective.shape), objective)
+    keeps_sigmoid = objective.gives_probabilities and objective.skipped_sigmoid is None
+    network = Network(_StandIn(objective.shape, keeps_sigmoid), objective)
     _check_value(network, what)
     try:
         graph = emit(trace(network, "train"), "train")

@@ -4,14 +4,52 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.overrides import wrap_torch_function
 
 from tierfed_export.zoo.sizes import scaled
 
 
-def mlp(width: float, *, input: Sequence[int], outputs: int, hidden: Sequence[int] = (128, 64)) -> nn.Module:
-    """Build a multilayer perceptron with ReLUs, whose hidden layers follow the width."""
-    return nn.Sequential(nn.Flatten(), *_stack(prod(input), *scaled(hidden, width), outputs))
+def mlp(
+    width: float,
+    *,
+    input: Sequence[int],
+    outputs: int,
+    categories: Sequence[int] = (),
+    hidden: Sequence[int] = (128, 64),
+) -> nn.Module:
+    """Build a multilayer perceptron with ReLUs, whose hidden layers follow the width.
+
+    `categories` has the number of codes for each value of a sample, or 0 for a number. Codes are made one-hot.
+    """
+    if not any(categories):
+        return nn.Sequential(nn.Flatten(), *_stack(prod(input), *scaled(hidden, width), outputs))
+    features = sum(max(size, 1) for size in categories)
+    return nn.Sequential(OneHot(categories), *_stack(features, *scaled(hidden, width), outputs))
+
+
+class OneHot(nn.Module):
+    """A first layer that flattens each sample, and puts a 1 among 0s in the place of each code."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        """`sizes` has the number of codes for each value of a sample, or 0 for a number."""
+        super().__init__()
+        self.sizes = tuple(sizes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        expanded: Tensor = one_hot_places(x.flatten(1), self.sizes)
+        return expanded
+
+
+@wrap_torch_function(lambda x, sizes: (x,))
+def one_hot_places(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Do the work of `OneHot` on flat samples. Export sees this as one call, which the C client can run."""
+    sources = [place for place, size in enumerate(sizes) for _ in range(max(size, 1))]
+    codes = [code for size in sizes for code in range(max(size, 1))]
+    is_code = [sizes[place] > 0 for place in sources]
+    values = x.index_select(1, torch.tensor(sources))
+    return torch.where(torch.tensor(is_code), (values == torch.tensor(codes, dtype=x.dtype)).float(), values)
 
 
 def autoencoder(width: float, *, input: Sequence[int], hidden: Sequence[int] = (64,), code: int = 4) -> nn.Module:

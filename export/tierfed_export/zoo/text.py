@@ -1,4 +1,4 @@
-"""The Transformer of HeteroFL (Diao, Ding and Tarokh, ICLR 2021). Export adds the Scaler."""
+"""Models of tokens: the Transformer of HeteroFL (Diao, Ding and Tarokh, ICLR 2021), and a small classifier."""
 
 from collections.abc import Sequence
 
@@ -40,6 +40,34 @@ def transformer(
         nn.LayerNorm(size),
         nn.Linear(size, outputs),
     )
+
+
+def words(
+    width: float, *, input: Sequence[int], outputs: int, vocabulary: int = 1000, size: int = 32, filters: int = 64
+) -> nn.Module:
+    """Build a classifier of rows of tokens, which looks for telling runs of three (Kim, EMNLP 2014)."""
+    check_input("words", input, "length")
+    size, filters = scaled((size, filters), width)
+    return nn.Sequential(
+        _Channels(vocabulary, size),
+        nn.Conv1d(size, filters, 3, padding=1),
+        nn.ReLU(),
+        nn.AdaptiveMaxPool1d(1),
+        nn.Flatten(),
+        nn.Linear(filters, outputs),
+    )
+
+
+class _Channels(nn.Module):
+    """Each token's embedding, as the channels of a signal."""
+
+    def __init__(self, vocabulary: int, size: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        embedded: Tensor = self.tokens(x.long())
+        return embedded.transpose(1, 2)
 
 
 class _Embedding(nn.Module):

@@ -1,6 +1,7 @@
 """Where a tier's head lies in its weights, and the folded form in which a solved head travels.
 
-A head is a matrix with a row for each class: a weight for each feature, and then a bias.
+A head is a matrix with a row for each class: a weight for each feature, and then a bias. A model with one logit for
+two classes holds only the second row less the first.
 """
 
 from dataclasses import dataclass
@@ -30,8 +31,13 @@ class HeadLayout:
         assert model.head
         places = slices.tensor_places(model, tier)
         weight, bias = (places[name] for name in model.head)
-        classes = bias.stop - bias.start
-        return cls(weight, bias, classes, (weight.stop - weight.start) // classes)
+        rows = bias.stop - bias.start
+        return cls(weight, bias, max(rows, 2), (weight.stop - weight.start) // rows)
+
+    @property
+    def rows(self) -> int:
+        """The number of logits that the layer gives."""
+        return int(self.bias.stop - self.bias.start)
 
     @property
     def folded(self) -> int:
@@ -49,9 +55,13 @@ class HeadLayout:
         folded: Array = padded.reshape(len(features), -1, self.folded).sum(axis=1)
         return folded
 
+    def by_row(self, by_class: Array) -> Array:
+        """Turn what each class's logit has into what each of the layer's rows has."""
+        return by_class[1:] - by_class[:1] if self.rows == 1 else by_class
+
     def with_head(self, weights: Floats, head: Array) -> Floats:
         """Return the tier's weights with a solved head in place of its own."""
-        rows = head.reshape(self.classes, self.folded + 1)
+        rows = self.by_row(head.reshape(self.classes, self.folded + 1))
         weights = weights.copy()
         weights[self.weight] = rows[:, np.arange(self.features) % self.folded].ravel()
         weights[self.bias] = rows[:, -1]

@@ -188,5 +188,5 @@ def _check_sharing(job: JobKeys) -> None:
     tasks = {job.model.task, *(group.model.task for group in job.groups.values())}
     if job.personal.merge == "fedgh" and tasks != {"classification"}:
         raise ValueError("FedGH sends a mean for each class, so every task must be classification")
-    if job.split.wanted and job.model.task not in ("classification", "regression"):
+    if job.split.wanted and job.model.task not in ("classification", "multi-label", "regression"):
         raise ValueError(f"split learning sends the targets, and for {job.model.task} those are the data itself")

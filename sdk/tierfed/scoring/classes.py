@@ -12,14 +12,16 @@ from msgspec.structs import replace
 
 from tierfed.schema import Schema
 from tierfed.scoring.score import Score
-from tierfed.util.arrays import Array
+from tierfed.util.arrays import Array, Mask
 
 MOST_CLASSES = 100
 MOST_BINS_SENT = 256
 
 
 def is_scored_by_class(schema: Schema) -> bool:
-    """Say whether the task is a classification with few enough classes for a confusion matrix."""
+    """Say whether the task has classes or labels, and few enough of them to count the results of each."""
+    if schema.task == "multi-label":
+        return schema.outputs <= MOST_CLASSES
     return schema.task == "classification" and 2 <= schema.outputs <= MOST_CLASSES
 
 
@@ -49,13 +51,8 @@ class ClassCounts:
         pairs = labels * classes + logits.argmax(axis=1)
         confusion = np.bincount(pairs, minlength=classes**2).reshape(classes, classes)
 
-        log_odds = _log_odds(logits.astype(np.float64))
-        squashed = log_odds / (1 + np.abs(log_odds))
-        places = np.minimum(((squashed + 1) * bins / 2).astype(np.int64), bins - 1)
-        sides = (labels[:, None] != np.arange(classes)).astype(np.int64)
-        cells = (np.arange(classes) * 2 + sides) * bins + places
-        odds = np.bincount(cells.ravel(), minlength=classes * 2 * bins).reshape(classes, 2, bins)
-        return ClassCounts(confusion, odds)
+        is_own = labels[:, None] == np.arange(classes)
+        return ClassCounts(confusion, histograms(_log_odds(logits.astype(np.float64)), is_own, bins))
 
     @staticmethod
     def from_rows(rows: Array) -> "ClassCounts":
@@ -88,8 +85,21 @@ class ClassCounts:
 
     def added_to(self, score: Score) -> Score:
         """Return the score with every figure that these counts give."""
+        return replace(with_confusion(score, self.confusion), auc=self.mean_area())
+
+    def mean_area(self) -> float | None:
+        """Return the mean AUC of the classes that some samples have, and some lack."""
         areas = [area_under_curve(own, others) for own, others in self.odds if own.any() and others.any()]
-        return replace(with_confusion(score, self.confusion), auc=fmean(areas) if areas else None)
+        return fmean(areas) if areas else None
+
+
+def histograms(log_odds: Array, is_own: Mask, bins: int) -> Array:
+    """Count each class's log odds among its own samples, and among the others. Half the bins lie below zero."""
+    classes = log_odds.shape[1]
+    squashed = log_odds / (1 + np.abs(log_odds))
+    places = np.minimum(((squashed + 1) * bins / 2).astype(np.int64), bins - 1)
+    cells = (np.arange(classes) * 2 + np.where(is_own, 0, 1)) * bins + places
+    return np.bincount(cells.ravel(), minlength=classes * 2 * bins).reshape(classes, 2, bins)
 
 
 def with_confusion(score: Score, confusion: Array) -> Score:

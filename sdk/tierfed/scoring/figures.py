@@ -24,11 +24,24 @@ def figures(score: Score) -> dict[str, str]:
 
 
 def class_rows(score: Score, names: tuple[str, ...]) -> list[dict[str, str]]:
-    """Return a row for each true class: its recall and precision, and what its samples were taken for."""
-    if not (score.confusion and score.recall and score.precision) or len(names) != len(score.confusion):
+    """Return a row for each true class or label: its recall and precision, and the mistakes that were made."""
+    if not (score.recall and score.precision) or len(names) != len(score.recall):
         return []
+    if score.label_confusion:
+        labels = zip(names, score.recall, score.precision, score.label_confusion, strict=True)
+        return [
+            {
+                "Label": name,
+                "Samples": f"{missed + caught:,}",
+                "Recall": _percent(recall),
+                "Precision": _percent(precision),
+                "Missed": f"{missed:,}",
+                "False alarms": f"{false_alarms:,}",
+            }
+            for name, recall, precision, ((_, false_alarms), (missed, caught)) in labels
+        ]
     rows = []
-    for label, (name, answers) in enumerate(zip(names, score.confusion, strict=True)):
+    for label, (name, answers) in enumerate(zip(names, score.confusion or (), strict=True)):
         row = {
             "Class": name,
             "Samples": f"{sum(answers):,}",

@@ -37,6 +37,8 @@ class Metric:
         if key is not None:
             check_metric(key, schema)
             return Metric(key, _class_number(key, schema) if key.startswith(RECALL) else None)
+        if schema.task == "multi-label":
+            return Metric("f1" if is_scored_by_class(schema) else "accuracy")
         if score.accuracy is None and not schema.has_classes:
             return Metric("rmse")
         sizes = [sum(row) for row in score.confusion or () if any(row)]
@@ -75,21 +77,27 @@ def check_metric(key: str | None, schema: Schema) -> None:
     if schema.task == "regression":
         raise UsageError(f"metric is {key!r}, but a regression goes by its RMSE; remove that key")
     if key != "accuracy" and not has_figures_by_class:
-        raise UsageError(f"metric is {key!r}, which needs a classification of up to {MOST_CLASSES} classes")
+        raise UsageError(f"metric is {key!r}, which needs a classification of up to {MOST_CLASSES} classes or labels")
     if key.startswith(RECALL):
         _class_number(key, schema)
 
 
 def class_names(schema: Schema) -> tuple[str, ...]:
-    """Return the name of each row of a confusion matrix."""
+    """Return the name of each class or label."""
     if schema.task == "autoencoder":
         return ("normal", "anomaly")
-    return schema.labels or tuple(map(str, range(schema.outputs)))
+    return label_names(schema) or tuple(map(str, range(schema.outputs)))
+
+
+def label_names(schema: Schema) -> tuple[str, ...] | None:
+    """Return the names that the classes or labels have, if any. A table's column of 0s and 1s names its label."""
+    has_columns = schema.task == "multi-label" and len(schema.label or ()) == schema.outputs
+    return schema.labels or (schema.label if has_columns else None)
 
 
 def is_telling(score: Score) -> bool:
     """Say whether a classifier's samples are enough, and of enough classes, to tell it from a trivial answer."""
-    return not score.confusion or (score.baseline != 1 and sum(map(sum, score.confusion)) >= FEWEST_SAMPLES)
+    return not score.class_sizes() or (score.baseline != 1 and score.count_samples() >= FEWEST_SAMPLES)
 
 
 def triviality(score: Score, metric: Metric, schema: Schema) -> str | None:
@@ -100,6 +108,8 @@ def triviality(score: Score, metric: Metric, schema: Schema) -> str | None:
         return None
     if score.confusion:
         return _trivial_classifier(score, metric)
+    if score.label_confusion:
+        return _trivial_labeller(score)
     baseline = score.baseline or 1 / schema.outputs
     if score.accuracy is not None and score.accuracy <= baseline:
         return f"its accuracy is {score.accuracy:.1%}, and always giving the same answer gives {baseline:.1%}"
@@ -131,6 +141,25 @@ def _trivial_classifier(score: Score, metric: Metric) -> str | None:
                 "of always answering the commonest class"
             )
     return None
+
+
+def _trivial_labeller(score: Score) -> str | None:
+    """Say how a multi-label model fails to beat answers that ignore the input, or return None.
+
+    Those have a balanced accuracy of a half in every label, whether they are always on, always off or random.
+    """
+    if score.balanced_accuracy is None or not is_telling(score):
+        return None
+    matrices = np.array([matrix for matrix in score.label_confusion or () if all(map(sum, matrix))])
+    sizes = matrices.sum(axis=2)
+    on = matrices[:, :, 1].sum(axis=1) / sizes.sum(axis=1)
+    standard_error = sqrt((on * (1 - on) * (1 / sizes).sum(axis=1)).sum()) / (2 * len(matrices))
+    if score.balanced_accuracy > 0.5 + min(STANDARD_ERRORS * standard_error, 0.25) + 1e-9:
+        return None
+    return (
+        f"its balanced accuracy of {score.balanced_accuracy:.1%} does not clearly beat the 50.0% "
+        "of always giving the same answer"
+    )
 
 
 def _class_number(key: str, schema: Schema) -> int:

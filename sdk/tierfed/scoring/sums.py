@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tierfed.data import Dataset
 from tierfed.data.scaling import scaled_inputs
 from tierfed.schema import Schema
+from tierfed.scoring import labels
 from tierfed.scoring.classes import ClassCounts, area_under_curve, fine_bins, is_scored_by_class, with_confusion
 from tierfed.scoring.histogram import Histogram
 from tierfed.scoring.score import Score
@@ -33,6 +34,7 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A model's results on some samples, as sums. Devices send it as JSON, so decoding refuses what cannot be true."""
 
     count: _Count = 0
+    """The answers that were scored: one for each sample, or for each of its targets, labels or tokens."""
     correct: _Count = 0
     error: _Sum = 0.0
     """Summed squared errors, or for tokens summed cross-entropies."""
@@ -50,6 +52,14 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
             raise ValueError("more right answers than questions")
         if self.scores and self.scores.count != self.count:
             raise ValueError("not one score for each sample")
+
+    @staticmethod
+    def of_counts(counts: ClassCounts, schema: Schema) -> "Tally":
+        """Return the tally that follows from the counts by class alone."""
+        if schema.task == "multi-label":
+            answers = labels.answers(counts).sum(axis=0)
+            return Tally(count=int(answers.sum()), correct=int(answers.trace()), classes=counts)
+        return Tally(count=int(counts.confusion.sum()), correct=int(counts.confusion.trace()), classes=counts)
 
     def encode(self) -> bytes:
         return Record.encode(replace(self, classes=None))
@@ -95,6 +105,8 @@ class Tally(Record, frozen=True, kw_only=True, omit_defaults=True):
         if schema.task == "autoencoder":
             return self._anomaly_score(schema.quantile)
         score = Score(accuracy=self.correct / self.count)
+        if schema.task == "multi-label":
+            return labels.added_to(score, self.classes) if self.classes else score
         if schema.has_tokens:
             perplexity = exp(min(self.error / self.count, _MOST_NATS))
             return replace(score, perplexity=perplexity, baseline=self.commonest / self.count or None)
@@ -125,6 +137,15 @@ def _added(first: _Counts | None, second: _Counts | None) -> _Counts | None:
     return first + second
 
 
+def output_shape(schema: Schema) -> tuple[int, ...]:
+    """Return the shape of what a released model gives for one sample."""
+    if schema.has_tokens:
+        return (*schema.input, schema.outputs)
+    if schema.horizon:
+        return (schema.horizon, schema.outputs // schema.horizon)
+    return (schema.outputs,)
+
+
 def tally(schema: Schema, predict: Predict, data: Dataset, batch: int = BATCH) -> Tally:
     """Run a model over the samples. The same data always gives the same tally.
 
@@ -151,9 +172,12 @@ def tally(schema: Schema, predict: Predict, data: Dataset, batch: int = BATCH) -
 
 def _tally_batch(schema: Schema, x: Floats, outputs: Array, y: Array) -> Tally:
     if schema.task == "regression":
-        error = np.square(outputs - y, dtype=np.float64).sum()
-        variation = np.square(y - np.array(schema.target_mean)).sum()
+        error = np.square(outputs.reshape(y.shape) - y, dtype=np.float64).sum()
+        variation = np.square(y - np.array(schema.positive_shares or schema.target_mean)).sum()
         return Tally(count=outputs.size, error=float(error), variation=float(variation))
+    if schema.task == "multi-label":
+        counts = labels.count(outputs, y > 0, fine_bins(schema.outputs)) if is_scored_by_class(schema) else None
+        return Tally(count=y.size, correct=int((labels.are_on(outputs) == (y > 0)).sum()), classes=counts)
     if schema.task == "autoencoder":
         return _tally_anomalies(schema, x, outputs.reshape(-1).clip(min=0), y > 0)
     if schema.masked_only:

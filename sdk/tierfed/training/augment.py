@@ -33,8 +33,12 @@ def _moved(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
 
 
 def add_noise(schema: Schema, x: Floats, rng: np.random.Generator) -> Floats:
-    """Return the batch with the Gaussian noise that the schema asks for."""
+    """Return the batch with the Gaussian noise that the schema asks for. Codes and categories get none."""
     if not schema.noise:
         return x
-    spread = schema.noise * per_channel(schema.std, schema)
+    stds = np.array(np.broadcast_to(schema.std, schema.channels))
+    stds[list(schema.codes)] = 0
+    spread = np.full(schema.input, schema.noise * per_channel(stds.tolist(), schema), np.float32)
+    for places in schema.category_places().values():
+        spread.flat[places] = 0
     return x + spread * rng.standard_normal(x.shape, np.float32)

@@ -182,8 +182,7 @@ class SecureRound(Round):
             self.sums.norms |= {(self.version, tier): (norm, self.sent) for tier, norm in sums[band].norms.items()}
             self._add_passes(sums[band].passes)
             if classes := sums[band].classes:
-                count = int(classes.confusion.sum())
-                self.sums.masked_tally = Tally(count=count, correct=int(classes.confusion.trace()), classes=classes)
+                self.sums.masked_tally = Tally.of_counts(classes, self.context.card.data)
         widest = Submodel(list(self._layouts.values())[-1].tier.name)
         held = widest.coordinates(self.context.model)
         mean = codec.Sparse(len(held), slice(None), total[held] / divisors[held])

@@ -131,7 +131,7 @@ class Pooling:
 
     def _plausible(self, tallies: Mapping[str, Tally], schema: Schema) -> list[str]:
         """Return the devices whose errors, or whose thresholds, are of the same order as the others'."""
-        if schema.has_classes:
+        if schema.has_classes or schema.task == "multi-label":
             return list(tallies)
         sizes = {}
         for name, tally in tallies.items():

@@ -97,9 +97,11 @@ class SolveHead(FeaturePass, FinishedPassStage):
         weights = super().weights(context)
         shares = class_shares(context)
         present = shares > 0
-        biases = slices.prefix(context.model, self.tier)[HeadLayout.of(context.model, self.tier).bias]
-        shifts = np.log(class_priors(context)[present] / shares[present])
-        weights[biases[present]] += shifts - shifts.min()
+        layout = HeadLayout.of(context.model, self.tier)
+        logs = np.log(class_priors(context)[present] / shares[present])
+        shifts = np.zeros(len(shares))
+        shifts[present] = logs - logs.min()
+        weights[slices.prefix(context.model, self.tier)[layout.bias]] += layout.by_row(shifts)
         return weights
 
     def configure(self, round: Round, member: Candidate, task: Task) -> Task:

@@ -17,7 +17,7 @@ class ModelTable(Table):
     input: Annotated[tuple[Count, ...], Many, Field(min_length=1)]
     """The shape of one sample."""
     classes: Annotated[int, Field(ge=2), Number] | None = None
-    """The number of classes. Classification and multi-label need it."""
+    """The number of classes, or of labels in a multi-label task."""
     task: Problem = "classification"
     """What the model learns."""
     outputs: Count | tuple[Count, Count] = 1
@@ -47,6 +47,10 @@ class ModelTable(Table):
             raise ValueError('add classes = <number>, or another task, such as task = "regression"')
         if self.task == "multi-label" and self.classes is None and "outputs" not in self.model_fields_set:
             raise ValueError("add classes = <the number of labels that a sample can have>")
+        if self.task == "multi-label" and isinstance(self.outputs, tuple):
+            raise ValueError('outputs = [horizon, columns] is for a forecast, whose task is "regression"')
+        if self.task == "multi-label" and self.outputs != 1 and self.classes not in (None, self.outputs):
+            raise ValueError("classes and outputs both give the number of labels; remove one of them")
         if self.task == "regression" and self.classes is not None:
             raise ValueError("a regression has no classes; remove that key, and use outputs if it predicts several")
         if self.task in TOKEN_TASKS and self.classes is not None:
