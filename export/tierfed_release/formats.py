@@ -10,7 +10,7 @@ import numpy as np
 
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN
-from tierfed.catalog import CATALOG, SUFFIXES, Runnable
+from tierfed.catalog import SUFFIXES, Runnable
 from tierfed.scoring import Predict
 from tierfed.util.arrays import Floats
 from tierfed.util.onnx_session import Session
@@ -20,6 +20,7 @@ from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_release.checks import MIN_SAMPLES, Reference, Unmade, converting, spread_out
 from tierfed_release.tflite.carray import c_files
 from tierfed_release.tflite.micro import run_in_micro
+from tierfed_release.usage import state_dict_notes
 
 if TYPE_CHECKING:
     from tierfed_release.rebuilding import Rebuilt
@@ -87,7 +88,8 @@ class TierFormats:
         from tierfed_release.rebuilding import state_dict
 
         contents, predict = state_dict(model, self.tier, self.state.usable[self.tier], self._reference)
-        return Made({f"{self.tier}.pt": contents}, predict, notes=self._scaling_notes())
+        file = f"{self.tier}.pt"
+        return Made({file: contents}, predict, notes=state_dict_notes(self.bundle.card.data, file))
 
     def _tflite(self) -> Made:
         made = self._runnable("tflite", self._converted.contents)
@@ -174,17 +176,6 @@ class TierFormats:
         if x is not None:
             return from_samples(contents, x), "the test data's inputs", x
         raise Unmade("the devices gathered no activation ranges; pass --calibrate with some samples")
-
-    def _scaling_notes(self) -> tuple[str, ...]:
-        """Tell the user of a state dict what scaling to do around their module, if any."""
-        schema = self.bundle.card.data
-        steps = []
-        if any(schema.mean) or set(schema.std) != {1.0}:
-            steps.append("give it (x - mean) / std, with 0 for a missing value")
-        if any(schema.target_mean) or set(schema.target_std) != {1.0}:
-            steps.append("take output * target_std + target_mean")
-        note = f"Your module lacks the job's scaling, so with {self.tier}.pt {', and '.join(steps)}."
-        return (f'{note} The figures are under "data" in {CATALOG}.',) if steps else ()
 
     def _evaluate(self, x: Floats) -> Floats:
         """Return the range of each activation of the ONNX graph on this batch."""

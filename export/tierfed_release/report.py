@@ -42,7 +42,7 @@ def print_release(release: Release) -> None:
     console.print(table)
     rows = class_rows(release.files[0].score, release.classes) if release.classes else []
     if rows:
-        console.print(f"By class, for {release.files[0].file}:")
+        console.print(f"By {next(iter(rows[0])).lower()}, for {release.files[0].file}:")
         table = Table(*rows[0], box=None, pad_edge=False)
         for row in rows:
             table.add_row(*row.values())

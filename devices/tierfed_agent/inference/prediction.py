@@ -12,7 +12,6 @@ from tierfed.data.tokens import encode_text
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.scoring.labels import are_on
-from tierfed.scoring.metric import label_names
 from tierfed.scoring.sums import output_shape
 from tierfed.util.arrays import Floats
 
@@ -89,7 +88,7 @@ def interpret(output: Floats, schema: Schema, model: ModelFile) -> Prediction:
 
 def _with_labels(logits: Floats, schema: Schema, model: ModelFile) -> Prediction:
     """Name the labels that are on, and give the probability of each."""
-    names: Sequence[str | int] = label_names(schema) or range(schema.outputs)
+    names: Sequence[str | int] = schema.labels or range(schema.outputs)
     labels = tuple(name for name, is_on in zip(names, are_on(logits), strict=True) if is_on)
     probabilities = np.exp(-np.logaddexp(0, -logits)).tolist()
     return Prediction(logits, model, labels=labels, probabilities=dict(zip(names, probabilities, strict=True)))

@@ -35,7 +35,8 @@ class Codes:
     def cleaned(self, x: Tensor) -> Tensor:
         """Put the blank for each code that is out of its range or missing, and zero for any other missing value."""
         low, high, blank = self._columns()
-        return torch.where((x >= low) & (x < high), x, blank)
+        # TFLite Micro can choose only between a tensor and a number.
+        return torch.where((x >= low) & (x < high), x - blank, 0.0) + blank
 
     def drawn(self, x: Tensor) -> Tensor:
         """Return the samples with random codes. A missing value stays missing."""

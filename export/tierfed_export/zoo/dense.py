@@ -47,9 +47,10 @@ def one_hot_places(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """Do the work of `OneHot` on flat samples. Export sees this as one call, which the C client can run."""
     sources = [place for place, size in enumerate(sizes) for _ in range(max(size, 1))]
     codes = [code for size in sizes for code in range(max(size, 1))]
-    is_code = [sizes[place] > 0 for place in sources]
+    of_codes = torch.tensor([1.0 if sizes[place] else 0.0 for place in sources])
     values = x.index_select(1, torch.tensor(sources))
-    return torch.where(torch.tensor(is_code), (values == torch.tensor(codes, dtype=x.dtype)).float(), values)
+    matches = (values == torch.tensor(codes, dtype=x.dtype)).float()
+    return matches * of_codes + values * (1 - of_codes)
 
 
 def autoencoder(width: float, *, input: Sequence[int], hidden: Sequence[int] = (64,), code: int = 4) -> nn.Module:

@@ -48,26 +48,22 @@ def words(
     """Build a classifier of rows of tokens, which looks for telling runs of three (Kim, EMNLP 2014)."""
     check_input("words", input, "length")
     size, filters = scaled((size, filters), width)
-    return nn.Sequential(
-        _Channels(vocabulary, size),
-        nn.Conv1d(size, filters, 3, padding=1),
-        nn.ReLU(),
-        nn.AdaptiveMaxPool1d(1),
-        nn.Flatten(),
-        nn.Linear(filters, outputs),
-    )
+    return _Words(vocabulary, size, filters, outputs)
 
 
-class _Channels(nn.Module):
-    """Each token's embedding, as the channels of a signal."""
+class _Words(nn.Module):
+    """An embedding, a convolution along the row, and a dense layer on each filter's strongest response."""
 
-    def __init__(self, vocabulary: int, size: int) -> None:
+    def __init__(self, vocabulary: int, size: int, filters: int, outputs: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, size)
+        self.runs = nn.Conv1d(size, filters, 3, padding=1)
+        self.head = nn.Linear(filters, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        embedded: Tensor = self.tokens(x.long())
-        return embedded.transpose(1, 2)
+        responses = self.runs(self.tokens(x.long()).transpose(1, 2)).relu()
+        output: Tensor = self.head(responses.amax(2))
+        return output
 
 
 class _Embedding(nn.Module):

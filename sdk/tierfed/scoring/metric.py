@@ -86,13 +86,7 @@ def class_names(schema: Schema) -> tuple[str, ...]:
     """Return the name of each class or label."""
     if schema.task == "autoencoder":
         return ("normal", "anomaly")
-    return label_names(schema) or tuple(map(str, range(schema.outputs)))
-
-
-def label_names(schema: Schema) -> tuple[str, ...] | None:
-    """Return the names that the classes or labels have, if any. A table's column of 0s and 1s names its label."""
-    has_columns = schema.task == "multi-label" and len(schema.label or ()) == schema.outputs
-    return schema.labels or (schema.label if has_columns else None)
+    return schema.labels or tuple(map(str, range(schema.outputs)))
 
 
 def is_telling(score: Score) -> bool:
