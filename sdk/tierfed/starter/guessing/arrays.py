@@ -1,0 +1,100 @@
+"""A job for `.npz` files of ready samples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from tierfed.data.labels import Labels
+from tierfed.data.npzfile import array_shapes, read_npz
+from tierfed.data.scaling import Moments
+from tierfed.data.sources import data_files, reading
+from tierfed.errors import UsageError
+from tierfed.schema import Schema
+from tierfed.starter.guessing import tasks
+from tierfed.starter.guessing.draft import Draft
+from tierfed.starter.guessing.media import SHORTEST_SIDE, use_images
+from tierfed.starter.guessing.parts import Parts
+from tierfed.starter.guessing.text import CONTEXT, predict_tokens
+
+MOST_CHANNELS = 32
+MOST_SCALED_APART = 1000
+SHORTEST_CLIP = 4000
+"""A single channel of so many readings is taken for sound."""
+LARGEST_VOCABULARY = 1 << 24
+
+
+def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
+    with reading(first):
+        shapes = array_shapes(first)
+    draft.say("Found ready samples: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()) + ".")
+    if not prod(shapes["x"][1:]):
+        raise UsageError(f"{first}: x has shape {list(shapes['x'])}, so its samples hold no values; save it again")
+    if len(shapes["x"]) == 1 and "y" not in shapes:
+        return _draft_tokens(draft, parts)
+    shape = shapes["x"][1:] or (1,)
+    targets = shapes.get("y", ())[1:]
+    task = "regression" if prod(targets) > 1 else "autoencoder"  # An autoencoder takes labels or none.
+    schema = Schema(task=task, input=shape, outputs=prod(targets))
+
+    moments = Moments(shape[0] if len(shape) > 1 or shape[0] <= MOST_SCALED_APART else 1)
+    labels = Counter[str]()
+    are_marks = True
+    trained_on: list[str] = []
+    for path in parts.paths():
+        for file in _files(path):
+            samples = read_npz(file, schema)
+            if path == parts.train:
+                moments.add(samples.x.reshape(len(samples.x), len(moments.counts), prod(shape) // len(moments.counts)))
+            if isinstance(samples.y, Labels):
+                labels += samples.y.counts()
+            elif samples.y is not None:
+                are_marks &= bool(np.isin(samples.y, (0, 1)).all())
+        if path == parts.train:
+            trained_on = tasks.class_names(labels)
+
+    if task == "autoencoder" and len(trained_on) < 2:
+        return tasks.find_anomalies(draft, shape, "one sample", labels)
+    _use_model(draft, shape)
+    if task == "regression" and are_marks and len(targets) == 1:
+        tasks.mark_labels(draft, schema.outputs)
+    elif task == "regression":
+        tasks.regress(draft, list(targets) if len(targets) == 2 else schema.outputs)
+    elif tasks.are_quantities(trained_on):
+        tasks.regress(draft, 1)
+    else:
+        tasks.classify(draft, tasks.class_names(labels))
+    mean, std = moments.scaling()
+    draft.set("data.mean", mean, "of the training data; the model scales its input by these two")
+    draft.set("data.std", std)
+
+
+def _files(path: Path) -> list[Path]:
+    return [file.path for file in data_files(path, tasks.ANY_SCHEMA) if file.path.suffix.lower() == ".npz"]
+
+
+def _use_model(draft: Draft, shape: Sequence[int]) -> None:
+    if len(shape) == 3 and shape[0] <= MOST_CHANNELS and min(shape[1:]) >= SHORTEST_SIDE:
+        use_images(draft, shape)
+    elif len(shape) <= 2 and prod(shape) == shape[-1] >= SHORTEST_CLIP:
+        tasks.use_model(draft, "spectrogram", shape, "one clip")
+        draft.guess("data.rate", 8000 if shape[-1] <= 8000 else 16_000, "samples a second, if this is sound")
+    elif len(shape) == 2 and shape[0] <= shape[1] and shape[1] >= tasks.SHORTEST_SIGNAL:
+        tasks.use_model(draft, "sensor", shape, "channels and readings")
+    else:
+        tasks.use_model(draft, "mlp", shape, "one sample")
+
+
+def _draft_tokens(draft: Draft, parts: Parts) -> None:
+    """Predict the next token of one stream of whole numbers."""
+    schema = replace(tasks.ANY_SCHEMA, task="next-token", input=(CONTEXT,), outputs=LARGEST_VOCABULARY)
+    greatest = 1
+    for file in (file for path in parts.paths() for file in _files(path)):
+        samples = read_npz(file, schema)
+        greatest = max(greatest, int(np.max(samples.x, initial=0)), int(np.max(np.asarray(samples.y), initial=0)))
+    predict_tokens(draft, CONTEXT)
+    draft.guess("model.vocabulary", greatest + 1, "x is one stream of tokens")
+    draft.say("With one axis and no y, x is taken for a stream of tokens.")

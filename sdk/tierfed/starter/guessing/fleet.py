@@ -1,0 +1,41 @@
+"""A fleet and an amount of training that suit the data."""
+
+from math import ceil
+
+import numpy as np
+
+from tierfed.data import Dataset
+from tierfed.starter.guessing.draft import Draft
+
+MOST_OWNERS = 1000
+MOST_MADE_UP_DEVICES = 4
+SAMPLES_PER_MADE_UP_DEVICE = 50
+LARGEST_COHORT = 10
+BATCH = 32
+FEWEST_STEPS = 8
+MOST_STEPS = 50
+MOST_EPOCHS = 4
+
+
+def draft_fleet(draft: Draft, data: Dataset) -> None:
+    """Give the job a device for each owner, or else a few that share the samples."""
+    owners = 0 if data.owners is None else len(np.unique(data.owners[:]))
+    if 0 < owners <= MOST_OWNERS:
+        devices = owners
+        draft.set("fleet.board", "pi4", "or server, pi5, pi-zero2, esp32, pico-w, stm32f4")
+        draft.set("fleet.count", devices, "one for each owner in the data")
+        draft.say(f"The fleet has a device for each owner in the data: {owners:,}.")
+    else:
+        devices = max(1, min(MOST_MADE_UP_DEVICES, len(data) // SAMPLES_PER_MADE_UP_DEVICE))
+        draft.set("data.split", "iid", 'at random; or "dirichlet:0.5" for devices that differ')
+        draft.set("fleet.board", "pi4", "or server, pi5, pi-zero2, esp32, pico-w, stm32f4")
+        draft.guess("fleet.count", devices, "how many devices share the data")
+        cause = f"The data has {owners:,} owners" if owners else "The data names no owners"
+        draft.say(f"{cause}, so it is dealt out at random to a fleet of {devices}.")
+    draft.set("round.devices", min(devices, LARGEST_COHORT), "how many train in a round; a gateway waits for them")
+
+    batches = ceil(len(data) / devices / BATCH)
+    if batches > MOST_STEPS:
+        draft.set("train.steps", MOST_STEPS, "batches in a round, in place of a whole epoch")
+    else:
+        draft.set("train.epochs", min(MOST_EPOCHS, ceil(FEWEST_STEPS / batches)))

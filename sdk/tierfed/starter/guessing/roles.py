@@ -1,0 +1,141 @@
+"""Guessing what a table's columns are for: which is the label, and which are no inputs."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tierfed.data.csv.columns import OWNER
+from tierfed.data.csv.kinds import words_of
+from tierfed.data.wording import fold
+from tierfed.starter.guessing.excerpt import Column, Excerpt
+from tierfed.starter.guessing.tasks import FEW_CLASSES
+from tierfed.util.arrays import Array
+
+MOST_CATEGORIES = 100
+FEWEST_ROWS = 20
+"""Fewer rows than this show no pattern."""
+MOST_FITTED = 64
+"""A wider table is not searched for a column that the others predict."""
+
+_LABEL = re.compile(r"(.* )?(labels?|class|target)( .*|\d+)?|y ?\d*")
+_LIKELY_LABEL = re.compile(
+    r"(.* )?(activity|gesture|state|status|condition|fault|failure|anomaly|outcome|diagnosis|result|species|action"
+    r"|posture|occupancy|category)( id| name| type)?"
+)
+_LIKELY_QUANTITY = re.compile(r"(.* )?(price|output|yield|demand|consumption|rul|response)( .*)?")
+_WHOSE = re.compile(r"(subject|user|person|participant|patient|session|device|machine|node|unit)( ?id| no| name)?")
+_NUMBERING = re.compile(r"(.* )?(id|uid|udi|uuid)|index|idx|row|no|n|seq|sample|counter")
+
+
+def why_no_input(column: Column, excerpt: Excerpt) -> str | None:
+    """Say why a model should not read a column, if it should not."""
+    name = words_of(column.name)
+    rows = len(column.codes)
+    if column.kind == "time":
+        return "a time"
+    if fold(column.name) == OWNER:
+        return "the owner"
+    if not column.variety:
+        return "empty"
+    is_whole = column.kind == "words" or bool((column.numbers % 1 == 0).all())
+    if _WHOSE.fullmatch(name) and is_whole:
+        return f"an owner? Call it {OWNER} to share the data out by it"
+    steps = np.diff(column.values)[np.diff(excerpt.runs) == 0]
+    is_counting = len(steps) >= FEWEST_ROWS and np.mean(steps == 1) > 0.9
+    is_distinct = column.variety == rows and _NUMBERING.fullmatch(name)
+    if is_whole and (is_counting or is_distinct or name.endswith(" id")):
+        return "a row's number or id"
+    if column.kind == "words" and column.variety > min(MOST_CATEGORIES, max(FEWEST_ROWS, rows // 2)):
+        return "free text"
+    return None
+
+
+def named_labels(excerpt: Excerpt) -> list[Column]:
+    """Return the columns whose names say that they are labels. There are several only if all are numbers."""
+    columns = [column for column in excerpt.columns if column.kind != "time" and column.variety]
+    names = {words_of(column.name) for column in columns}
+    has_axes = bool(names & {"x", "x1", "x 1"} and names & {"z", "z1", "z 1"})
+    found = [column for column in columns if _LABEL.fullmatch(words_of(column.name))]
+    surest = [column for column in found if not words_of(column.name).startswith("y")]
+    if not surest and not has_axes and ("x" not in names or all(map(is_discrete, found))):
+        surest = found
+    if len(surest) > 1 and all(map(_is_mark, surest)):
+        return surest
+    if len(surest) > 1 and not any(map(is_discrete, surest)):
+        return surest
+    return sorted(surest, key=lambda column: len(column.name))[:1]
+
+
+def likely_labels(excerpt: Excerpt) -> tuple[list[Column], str]:
+    """Return the columns that look like classes, and the reason."""
+    columns = [column for column in excerpt.columns if not why_no_input(column, excerpt)]
+    marks: list[Column] = []
+    for column in reversed(columns[1:]):
+        if not _is_mark(column):
+            break
+        marks.insert(0, column)
+    have_prefix = len(marks) > 1 and len({column.name[:3] for column in marks}) == 1
+    are_the_only_marks = sum(map(_is_mark, columns)) == len(marks) >= 3
+    for column in reversed(excerpt.columns):
+        is_one_of_many = have_prefix and column in marks
+        if _LIKELY_LABEL.fullmatch(words_of(column.name)) and is_discrete(column) and not is_one_of_many:
+            return [column], "by its name"
+    if excerpt.has_header and (have_prefix or are_the_only_marks):
+        return marks, "the last columns, which are all 0 or 1"
+    if len(columns) < 2:
+        return [], ""
+    is_sibling = excerpt.has_header and columns[-1].kind != "words" and _are_siblings(*columns[-2:])
+    if is_discrete(columns[-1]) and columns[-1].variety > 1 and not is_sibling:
+        return columns[-1:], "the last column, which has few different values"
+    discrete = [column for column in columns if is_discrete(column) and column.variety > 1]
+    if len(discrete) == 1 and not excerpt.has_header and len(excerpt.runs) >= FEWEST_ROWS:
+        return discrete, "the only column with few different values"
+    return [], ""
+
+
+def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
+    """Return the column that looks like a quantity to predict, and the reason.
+
+    In a table for a regression, the inputs say more about the last column than they say about each other.
+    """
+    columns = [column for column in excerpt.columns if column.kind == "numbers" and not why_no_input(column, excerpt)]
+    if len(columns) < 2 or (excerpt.has_header and _are_siblings(*columns[-2:])):
+        return [], ""
+    if _LIKELY_QUANTITY.fullmatch(words_of(columns[-1].name)):
+        return columns[-1:], "by its name"
+    if len(columns) > MOST_FITTED or len(excerpt.runs) < FEWEST_ROWS + 5 * len(columns):
+        return [], ""
+    values = np.column_stack([np.nan_to_num(column.values - np.nanmean(column.values)) for column in columns])
+    of_last = _explained(values)[-1]
+    if of_last > max(0.3, np.median(_explained(values[:, :-1])) + 0.1):
+        return columns[-1:], "the last column, which the others predict"
+    return [], ""
+
+
+def is_discrete(column: Column) -> bool:
+    """Say whether a column's values are few enough to be classes."""
+    if column.kind == "words":
+        return column.variety <= MOST_CATEGORIES
+    are_whole = column.kind == "numbers" and bool((column.numbers % 1 == 0).all())
+    are_repeated = 2 * column.variety <= len(column.codes) or _is_mark(column)
+    return are_whole and 0 < column.variety <= FEW_CLASSES and are_repeated
+
+
+def _is_mark(column: Column) -> bool:
+    return column.kind == "numbers" and column.variety > 0 and bool(np.isin(column.numbers, (0, 1)).all())
+
+
+def _are_siblings(first: Column, second: Column) -> bool:
+    """Say whether two names differ only by a number or an axis, as `ch1` and `ch2` do, or `acc_y` and `acc_z`."""
+    stems = {re.sub(r"\d+|^[xyz]|[xyz]\b", "", words_of(column.name)) for column in (first, second)}
+    return len(stems) == 1
+
+
+def _explained(values: Array) -> Sequence[float]:
+    """Return the share of each centred column's variance that a straight line through the others explains."""
+    spreads = values.std(axis=0)
+    scaled = values / np.where(spreads > 0, spreads, 1)
+    correlations = scaled.T @ scaled / len(scaled)
+    np.fill_diagonal(correlations, 1 + 1e-6)
+    return [float(1 - 1 / inflation) for inflation in np.diag(np.linalg.inv(correlations))]
