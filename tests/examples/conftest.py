@@ -19,9 +19,10 @@ class Example:
         self.out = tmp_path / "run"
 
     def prepare(self, *arguments):
+        (script,) = (path for path in self.folder.glob("*.py") if path.stem in ("prepare", "convert"))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("sys.argv", ["prepare.py", *map(str, arguments)])
-            runpy.run_path(str(self.folder / "prepare.py"), run_name="__main__")
+            patch.setattr("sys.argv", [script.name, *map(str, arguments)])
+            runpy.run_path(str(script), run_name="__main__")
         return self
 
     def run(self, *settings, job="job.toml"):

@@ -1,4 +1,4 @@
-"""The examples' files, and the `prepare.py` of the published protocols on made-up downloads."""
+"""The examples' files, and their scripts on made-up downloads."""
 
 import gzip
 import re
@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from tierfed import load_job
 from tierfed.data import infer_schema, read_data
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NAMES = sorted(path.parent.name for path in EXAMPLES.glob("*/prepare.py"))
+NAMES = sorted(path.parent.name for path in EXAMPLES.glob("*/README.md"))
 
 
 def read(example, part):
@@ -37,6 +38,28 @@ def test_a_wrong_download_gets_a_short_message(example, tmp_path, capsys, name):
     with pytest.raises(SystemExit, match=r"^2$"):
         example(name).prepare(tmp_path / "nowhere")
     assert "nowhere" in capsys.readouterr().err
+
+
+def test_the_activity_recordings_become_logs_whose_windows_span_no_transition(example, tmp_path):
+    (tmp_path / "labels.txt").write_text("1 1 5 11 266\n1 1 7 267 300\n1 1 4 301 400\n3 2 1 1 128\n")
+    for name in ("acc_exp01_user01", "gyro_exp01_user01", "acc_exp03_user02", "gyro_exp03_user02"):
+        np.savetxt(tmp_path / f"{name}.txt", np.arange(400)[:, None] * np.ones(3))
+    activity = example("activity").prepare(tmp_path)
+    train = read(activity, "train")
+    test = read(activity, "test")
+    assert (train.x[:, 5, 0].tolist(), train.y.tolist()) == ([10, 74, 138], [4, 4, 4])
+    assert (test.x.shape, test.owners[:].tolist()) == ((1, 6, 128), ["person-02"])
+
+
+def test_the_bearings_recordings_become_logs_with_the_last_quarter_for_testing(example, tmp_path):
+    for first in (105, 118, 130, 169, 185, 197, 209, 222, 234):
+        for number in range(first, first + 4):
+            savemat(tmp_path / f"{number}.mat", {f"X{number}_DE_time": np.arange(4400)[:, None] / 1100})
+    bearings = example("bearings").prepare(tmp_path)
+    train = read(bearings, "train")
+    test = read(bearings, "test")
+    assert train.x.shape == (108, 1, 1024) and train.x[:].max() < 3 == test.x[:].min()
+    assert np.bincount(test.y).tolist() == [4] * 9
 
 
 def test_mnist(example, tmp_path):

@@ -82,13 +82,3 @@ def test_the_activity_example_runs_as_22_processes(real_data, tmp_path):
     assert (len(status.devices), sum(device.updates for device in status.devices.values())) == (21, 70)
     assert status.accuracy["large"] > 0.5  # Chance is a sixth.
     assert status.traffic.updates_float32 > 100 * status.traffic.updates
-
-
-def test_the_activity_recordings_are_cut_into_windows(tmp_path):
-    (tmp_path / "labels.txt").write_text("1 1 5 11 266\n1 1 7 267 400\n3 2 1 1 128\n")
-    for name in ("acc_exp01_user01", "gyro_exp01_user01", "acc_exp03_user02", "gyro_exp03_user02"):
-        np.savetxt(tmp_path / f"{name}.txt", np.arange(400)[:, None] * np.ones(3))
-    subprocess.run([sys.executable, ACTIVITY / "prepare.py", tmp_path, "--out", tmp_path], check=True)
-    with np.load(tmp_path / "train.npz") as train, np.load(tmp_path / "test.npz") as test:
-        assert (train["x"][:, 5, 0].tolist(), train["y"].tolist()) == ([10, 74, 138], [4, 4, 4])
-        assert (test["x"].shape, test["device"].tolist()) == ((1, 6, 128), [2])

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from support.sockets import free_port
 from tierfed_agent import Predictor
 from tierfed_broker import read_status
@@ -36,9 +38,9 @@ def test_the_quick_start_runs_as_it_is_written(tmp_path):
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
     assert (shell.returncode, log.read_text().split()[-1]) == (0, "worn"), log.read_text()
-    assert (tmp_path / "run/report.html").exists()
+    assert (tmp_path / "run/report.html").exists() and (tmp_path / "job-samples.png").exists()
     status = read_status(tmp_path / "saved")
     assert (status.phase, status.rounds) == ("done", 10)
     assert {name for name, device in status.devices.items() if device.updates >= 5} == {"north", "south", "east"}
     assert min(status.accuracy.values()) > 0.9
-    assert Predictor(tmp_path / "north").predict([2, 55, 10]).label == "healthy"
+    assert Predictor(tmp_path / "north").predict([np.sin(0.5 * np.arange(16)), [10] * 16]).label == "healthy"

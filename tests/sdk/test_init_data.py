@@ -1,0 +1,189 @@
+"""`tierfed init --data` writes a job that fits a user's files."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from tierfed import UsageError, load_job
+from tierfed.data import infer_schema, read_data
+from tierfed.starter.project import init_for
+from tierfed_emulator import emulate
+
+ROWS = 600
+
+
+def noise(seed, rows=ROWS):
+    return np.random.default_rng(seed).normal(size=rows).round(3)
+
+
+def wave(pace, rows=ROWS):
+    return (np.sin(np.cumsum(np.broadcast_to(pace, rows))) + noise(9, rows) / 10).round(3)
+
+
+def write(path, columns, delimiter=",", header=True):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [list(columns)] if header else []
+    rows += zip(*columns.values(), strict=True)
+    path.write_text("".join(delimiter.join(map(str, row)) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def job_for(tmp_path):
+    def run(data, **options):
+        init_for(tmp_path / "project", data, **options)
+        return load_job(tmp_path / "project/job.toml")
+
+    return run
+
+
+def summary(job):
+    return job.model.build.partition(":")[2], job.model.task, job.model.input
+
+
+def test_logs_become_a_job_that_learns(tmp_path, job_for):
+    is_fast = np.arange(ROWS) // 50 % 2
+    log = {"millis": 20 * np.arange(ROWS), "a": wave(0.3 + is_fast), "mode": np.where(is_fast, "run", "walk")}
+    for name in ("train/ann", "train/bob", "test/cat"):
+        write(tmp_path / f"logs/{name}.csv", log)
+    job = job_for(tmp_path / "logs")
+    assert summary(job) == ("sensor", "classification", (1, 16))
+    assert (job.data.time, job.data.label, job.fleet[0].count, job.round.devices) == ("millis", ("mode",), 2, 2)
+    lines = (tmp_path / "project/job.toml").read_text().splitlines()
+    assert all("# a guess" in line for line in lines if line.startswith(("window", "label")))
+    short = load_job(tmp_path / "project/job.toml", ["rounds=4", "tiers={small=0.25}"])
+    assert emulate(short, tmp_path / "run", workers=1, report=False).accuracy["small"] > 0.9
+
+
+BITS = {name: (noise(seed) > 0).astype(int) for seed, name in enumerate(("hot", "wet", "dark"), 5)}
+SORTED = np.repeat(["p", "q", "r"], ROWS // 3)
+TABLES = {
+    "sorted by class": ({"a": noise(0), "b": np.sort(noise(1)), "c": noise(2), "kind": SORTED}, "classification", 3),
+    "timed": ({"time": np.arange(ROWS), "a": noise(0), "ill": BITS["hot"]}, "classification", 1),
+    "ids": (
+        {"n": range(ROWS), "who": [f"w{n}x" for n in range(ROWS)], "a": noise(0), "y": SORTED},
+        "classification",
+        1,
+    ),
+    "label twice": ({"a": noise(0), "code": np.repeat([3, 1, 2], ROWS // 3), "label": SORTED}, "classification", 1),
+    "two marks": ({"a": noise(0), "smokes": BITS["hot"], "ill": BITS["wet"]}, "classification", 2),
+    "several marks": ({"a": noise(0), "b": noise(1), **BITS}, "multi-label", 2),
+    "named quantity": ({"target": noise(0), "a": noise(1)}, "regression", 1),
+    "predictable": ({"a": noise(0), "b": noise(1), "load": noise(0) - noise(1) + noise(2)}, "regression", 2),
+    "no label": ({"a": noise(0), "b": noise(1), "c": noise(2)}, "autoencoder", 3),
+    "one class": ({"a": noise(0), "b": noise(1), "state": ["fine"] * ROWS}, "autoencoder", 2),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_tables_task_and_inputs(tmp_path, job_for, name):
+    columns, task, inputs = TABLES[name]
+    job = job_for(write(tmp_path / "a.csv", columns))
+    assert (job.model.task, job.model.input, job.data.window) == (task, (inputs,), None)
+
+
+def test_a_log_with_axes_and_no_label_gets_an_autoencoder(tmp_path, job_for):
+    job = job_for(write(tmp_path / "a.csv", {"x": wave(0.1), "y": wave(0.2), "z": wave(0.1)}))
+    assert summary(job) == ("autoencoder", "autoencoder", (3, 8))
+
+
+def test_a_headerless_log_in_columns_gets_names(tmp_path, job_for):
+    job = job_for(write(tmp_path / "a.dat", {"a": wave(0.1), "b": wave(0.2), "c": SORTED}, "   ", header=False))
+    assert (job.data.header, job.data.label) == (("column1", "column2", "column3"), ("column3",))
+    assert job.data.window and job.model.classes == 3
+
+
+@pytest.mark.parametrize(
+    ("names", "label_from"),
+    [(("shake", "wave"), "file"), (("shake/1", "shake/2", "train/1"), "folder"), (("pump1", "pump2"), None)],
+)
+def test_names_of_files_and_folders_are_classes_unless_they_only_count(tmp_path, job_for, names, label_from):
+    for name in names:
+        write(tmp_path / f"set/{name}.csv", {"ax": wave(0.1), "ay": wave(0.3)})
+    job = job_for(tmp_path / "set")
+    assert (job.data.label_from, job.model.classes) == (label_from, 2 if label_from else None)
+
+
+def test_a_given_label_and_stand_ins_for_no_reading(tmp_path, job_for):
+    columns = {"co": [-200, *noise(0)[1:]], "a": ["ERR", *noise(1)[1:]], "kind": SORTED}
+    job = job_for(write(tmp_path / "a.csv", columns), label=["CO"])
+    assert (job.model.task, job.data.columns, job.data.missing) == ("regression", ("a", "kind"), ("ERR", "-200"))
+
+
+def test_test_data_without_the_label_is_left_out(tmp_path, job_for):
+    write(tmp_path / "set/test.csv", {"id": range(ROWS), "a": noise(0)})
+    job = job_for(write(tmp_path / "set/train.csv", {"id": range(ROWS), "a": noise(0), "label": SORTED}))
+    assert (job.data.test, job.model.classes) == (None, 3)
+
+
+def test_users_text_stays_text(tmp_path, job_for):
+    name = "a\\\" ] # \x7f\U000e0001 = '"
+    file = tmp_path / 'it\'s "x"\n[y].csv'
+    file.write_text('"{}",label\n1,"u\nrounds = 1"\n2,v\n'.format(name.replace('"', '""')))
+    job = job_for(file)
+    assert (job.data.columns, job.locate(job.data.train).resolve(), job.rounds) == ((name,), file, 30)
+
+
+def test_clips_of_several_devices(tmp_path, job_for):
+    for folder in ("kitchen/yes", "kitchen/no", "hall/yes"):
+        (tmp_path / "set" / folder).mkdir(parents=True)
+        soundfile.write(tmp_path / "set" / folder / "1.wav", wave(0.1, 20_000) / 2, 44_100)
+    (tmp_path / "set/hall/yes/0.wav").write_text("damaged")
+    job = job_for(tmp_path / "set")
+    assert summary(job) == ("spectrogram", "classification", (1, 8000))
+    assert (job.data.rate, job.model.classes, job.fleet[0].count) == (16_000, 2, 2)
+
+
+def test_images_keep_their_proportions(tmp_path, job_for):
+    for name in ("bus", "train"):
+        (tmp_path / "set" / name).mkdir(parents=True)
+        Image.new("RGB", (320, 240)).save(tmp_path / "set" / name / "1.jpg")
+    job = job_for(tmp_path / "set")
+    assert (*summary(job), job.model.classes) == ("cnn", "classification", (3, 48, 64), 2)
+
+
+def test_plain_text(tmp_path, job_for):
+    (tmp_path / "a.txt").write_text("First Citizen:\nSpeak, speak.\n\nAll of you, in 1607, are resolved to die?\n" * 50)
+    assert summary(job_for(tmp_path / "a.txt")) == ("transformer", "next-token", (32,))
+
+
+@pytest.mark.parametrize(
+    ("shape", "y", "model", "task"),
+    [
+        ((5,), np.arange(40) % 3, "mlp", "classification"),
+        ((3, 32), noise(0, 40), "sensor", "regression"),
+        ((1, 8, 8), np.eye(40, 3), "cnn", "multi-label"),
+        ((2, 8), np.full((40, 3, 2), 0.5), "mlp", "regression"),
+        ((5,), None, "autoencoder", "autoencoder"),
+    ],
+)
+def test_ready_samples(tmp_path, job_for, shape, y, model, task):
+    x = np.random.default_rng(0).normal(100, 10, (40, *shape))
+    np.savez(tmp_path / "a.npz", x=x, **({} if y is None else {"y": y}))
+    job = job_for(tmp_path / "a.npz")
+    schema = infer_schema(job)
+    assert summary(job) == (model, task, shape)
+    assert np.allclose(schema.mean, 100, atol=5) and len(read_data(tmp_path / "a.npz", schema)) == 40
+
+
+def test_a_bad_row_is_named_and_the_job_stays_to_be_mended(tmp_path, job_for):
+    with pytest.raises(UsageError, match=r"cannot run yet.*a\.csv, line 601"):
+        job_for(write(tmp_path / "a.csv", {"a": [*noise(0)[1:], "3 kg"], "label": SORTED}))
+    assert load_job(tmp_path / "project/job.toml").model.classes == 3
+
+
+def test_the_command_asks_for_the_encoding_and_overwrites_nothing(tmp_path):
+    (tmp_path / "a.csv").write_text("Temp (°C),label\n21.5,dry\n19,wet\n", encoding="cp1252")
+
+    def init(*options):
+        command = [sys.executable, "-m", "tierfed", "init", "project", "--data", "a.csv", *options]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "--encoding" in init().stderr and not (tmp_path / "project").exists()
+    assert "2 classes: dry, wet" in init("--encoding", "cp1252").stdout
+    assert infer_schema(load_job(tmp_path / "project/job.toml")).columns == ("Temp (°C)",)
+    assert "already exists" in init("--encoding", "cp1252").stderr
