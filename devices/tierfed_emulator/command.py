@@ -30,6 +30,7 @@ def _data(given: Namespace) -> None:
     from tierfed.job.loader import load_job
     from tierfed_emulator.preview.showing import show_data
 
+    logging.getLogger("tierfed.data.reading").setLevel(logging.ERROR)  # Its remarks are listed in full.
     plot = given.plot or given.job.with_name(f"{given.job.stem}-samples.png")
     show_data(load_job(given.job, given.settings), plot)
 

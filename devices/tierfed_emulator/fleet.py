@@ -14,7 +14,6 @@ from tierfed_emulator.clients.native import NativeDevice
 from tierfed_emulator.physics.hardware import Condition, EmulatedHardware
 from tierfed_emulator.physics.links import connected
 from tierfed_emulator.physics.sunshine import sunshine_of
-from tierfed_emulator.shares import DEFAULT_BOARD as DEFAULT_BOARD
 from tierfed_emulator.shares import device_ids, fleet_entries, share_out
 
 

@@ -99,13 +99,32 @@ def test_a_headerless_log_in_columns_gets_names(tmp_path, job_for):
 
 @pytest.mark.parametrize(
     ("names", "label_from"),
-    [(("shake", "wave"), "file"), (("shake/1", "shake/2", "train/1"), "folder"), (("pump1", "pump2"), None)],
+    [
+        (("shake", "wave"), "file"),
+        (("shake_1", "shake_2", "wave_1"), "file"),
+        (("ann/shake", "bob/shake", "ann/wave"), "file"),
+        (("shake/1", "shake/2", "train/1"), "folder"),
+        (("shake1", "shake2"), None),
+        (("north", "south"), None),
+    ],
 )
-def test_names_of_files_and_folders_are_classes_unless_they_only_count(tmp_path, job_for, names, label_from):
+def test_names_of_files_and_folders_are_classes_if_their_words_and_readings_differ(
+    tmp_path, job_for, names, label_from
+):
     for name in names:
-        write(tmp_path / f"set/{name}.csv", {"ax": wave(0.1), "ay": wave(0.3)})
+        write(tmp_path / f"set/{name}.csv", {"ax": wave(0.9 if "shake" in name else 0.1), "ay": wave(0.3)})
     job = job_for(tmp_path / "set")
     assert (job.data.label_from, job.model.classes) == (label_from, 2 if label_from else None)
+
+
+@pytest.mark.parametrize("pattern", ["{word}.{take}", "{word}_{take}", "{digit}_ann_{take}"])
+def test_clips_that_are_named_for_their_class(tmp_path, job_for, pattern):
+    (tmp_path / "set").mkdir()
+    for digit, word in enumerate(("no", "yes")):
+        for take in range(3):
+            soundfile.write(tmp_path / f"set/{pattern.format(word=word, digit=digit, take=take)}.wav", wave(1), 8000)
+    job = job_for(tmp_path / "set")
+    assert read_data(tmp_path / "set", infer_schema(job)).y.tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def test_a_given_label_and_stand_ins_for_no_reading(tmp_path, job_for):

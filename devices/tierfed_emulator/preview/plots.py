@@ -55,14 +55,13 @@ def save_plot(data: Dataset, schema: Schema, file: Path, is_labelled: bool) -> N
 
 
 def _is_table(schema: Schema) -> bool:
-    return len(schema.input) == 1 and len(channel_names(schema)) == schema.channels
+    return len(schema.input) == 1 and len(channel_names(schema)) == schema.input[0]
 
 
 def _is_image(schema: Schema) -> bool:
-    if len(schema.input) != 2:
-        return len(schema.input) > 2
-    is_signal = schema.columns or schema.rate
-    return not is_signal and bool(schema.label_from or min(schema.input) > MOST_CHANNELS)
+    if schema.window or schema.rate or len(schema.input) == 1:
+        return False
+    return len(schema.input) > 2 or not schema.has_channel_axis or min(schema.input) > MOST_CHANNELS
 
 
 def _groups(data: Dataset, schema: Schema) -> Groups:
@@ -110,8 +109,10 @@ def _signals(data: Dataset, schema: Schema, groups: Groups) -> Figure:
     is_scaled = len(schema.std) > 1
     for axes, row in _grid(figure, groups, across=4, share=True):
         sample = data.x[row : row + 1]
-        channels = (scaled_inputs(sample, schema) if is_scaled else by_channel(sample, schema.channels_last))[0]
-        channels = channels.reshape(1, -1) if len(schema.input) == 1 else channels[:MOST_CLASSES]
+        values = (
+            scaled_inputs(sample, schema) if is_scaled else by_channel(sample, schema.channels, schema.channels_last)
+        )
+        channels = values.reshape(1, -1) if len(schema.input) == 1 else values[0, :MOST_CLASSES]
         lines = axes.plot(np.arange(channels.shape[1]) / (schema.rate or 1), channels.T, linewidth=0.8)
     if len(names) > 1:
         figure.legend(lines, list(map(shortened, names)), loc="outside upper center", ncols=min(len(names), 6))

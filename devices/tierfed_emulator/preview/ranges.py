@@ -38,7 +38,7 @@ def range_table(data: Dataset, schema: Schema) -> list[str]:
     inputs = [row for row in inputs if row[0] not in schema.categories]
     targets = []
     if schema.task == "regression" and shown is data:
-        count = schema.outputs // (schema.horizon or 1)
+        count = schema.targets
         names = [f"{name} (target)" for name in schema.label or (f"y[{place}]" for place in range(count))]
         targets = _rows(data.y.reshape(len(data), -1, count), names, channels_last=True)
     rows = [[shortened(name), *cells] for name, *cells in (*inputs[:MOST_ROWS], *targets[:MOST_ROWS])]
@@ -55,7 +55,7 @@ def _rows(values: Rows, names: Sequence[str], channels_last: bool) -> list[list[
     least = np.full(len(names), np.nan)
     greatest = np.full(len(names), np.nan)
     for block in blocks(values):
-        channels = by_channel(block, channels_last).reshape(len(block), len(names), -1)
+        channels = by_channel(block, len(names), channels_last)
         moments.add(channels)
         least = np.fmin(least, np.fmin.reduce(channels, axis=(0, 2)))
         greatest = np.fmax(greatest, np.fmax.reduce(channels, axis=(0, 2)))

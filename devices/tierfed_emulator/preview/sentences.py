@@ -7,8 +7,7 @@ from tierfed.data.wording import listing
 from tierfed.schema import Schema
 from tierfed.scoring.metric import class_names
 
-MOST_REMARKS = 8
-"""Of each kind."""
+MOST_REMARKS = {"gaps": 5, "skipped rows": 100, "skipped file": 100}
 
 
 def describe_samples(schema: Schema) -> list[str]:
@@ -57,11 +56,12 @@ def list_remarks(remarks: Sequence[Remark], schema: Schema) -> list[str]:
     lines = []
     for kind, heading in headings.items():
         found = [remark for remark in remarks if remark.kind == kind]
+        most = MOST_REMARKS[kind]
         if found:
             lines.append(f"{heading}: {sum(remark.number for remark in found):,}")
-            lines += [f"  {remark.text}" for remark in found[:MOST_REMARKS]]
-        if len(found) > MOST_REMARKS:
-            lines.append(f"  and {len(found) - MOST_REMARKS:,} more like these")
+            lines += [f"  {remark.text}" for remark in found[:most]]
+        if len(found) > most:
+            lines.append(f"  and {len(found) - most:,} more like these")
     if lines:
         return lines
     return ["There are no gaps, and nothing was skipped." if schema.time and schema.window else "Nothing was skipped."]

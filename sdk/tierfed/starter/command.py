@@ -13,7 +13,13 @@ def init(parser: ArgumentParser) -> Command:
     add = parser.add_argument
     add("folder", type=Path, nargs="?", default=Path(), help="where to write it; by default, here")
     add("--data", type=Path, metavar="PATH", help="your tables, logs, clips, images, text or .npz: a file or a folder")
-    add("--label", action="append", default=[], metavar="COLUMN", help="the column to predict, in place of a guess")
+    add(
+        "--label",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="the column to predict, or none; by default a guess",
+    )
     add("--encoding", help="that of your tables or text, such as cp1252; by default UTF-8")
     return _init
 

@@ -6,14 +6,13 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from tierfed.data.labels import Labels
 from tierfed.data.npzfile import array_shapes, read_npz
 from tierfed.data.scaling import Moments
 from tierfed.data.sources import data_files, reading
 from tierfed.errors import UsageError
-from tierfed.schema import Schema
+from tierfed.schema import Problem, Schema
 from tierfed.starter.guessing import tasks
 from tierfed.starter.guessing.draft import Draft
 from tierfed.starter.guessing.media import SHORTEST_SIDE, use_images
@@ -37,7 +36,7 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
         return _draft_tokens(draft, parts)
     shape = shapes["x"][1:] or (1,)
     targets = shapes.get("y", ())[1:]
-    task = "regression" if prod(targets) > 1 else "autoencoder"  # An autoencoder takes labels or none.
+    task: Problem = "regression" if prod(targets) > 1 else "autoencoder"  # An autoencoder takes labels or none.
     schema = Schema(task=task, input=shape, outputs=prod(targets))
 
     moments = Moments(shape[0] if len(shape) > 1 or shape[0] <= MOST_SCALED_APART else 1)
@@ -48,7 +47,7 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
         for file in _files(path):
             samples = read_npz(file, schema)
             if path == parts.train:
-                moments.add(samples.x.reshape(len(samples.x), len(moments.counts), prod(shape) // len(moments.counts)))
+                moments.add(samples.x)
             if isinstance(samples.y, Labels):
                 labels += samples.y.counts()
             elif samples.y is not None:
@@ -90,7 +89,7 @@ def _use_model(draft: Draft, shape: Sequence[int]) -> None:
 
 def _draft_tokens(draft: Draft, parts: Parts) -> None:
     """Predict the next token of one stream of whole numbers."""
-    schema = replace(tasks.ANY_SCHEMA, task="next-token", input=(CONTEXT,), outputs=LARGEST_VOCABULARY)
+    schema = Schema(task="next-token", input=(CONTEXT,), outputs=LARGEST_VOCABULARY)
     greatest = 1
     for file in (file for path in parts.paths() for file in _files(path)):
         samples = read_npz(file, schema)

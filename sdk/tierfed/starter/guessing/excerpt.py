@@ -76,8 +76,9 @@ class Excerpt:
     time: Column | None
     runs: Indices
     """Each row's run. Rows of different files, or with others left out between them, are in different runs."""
+    paths: Sequence[Path]
     files: Indices
-    """Each row's place among the files."""
+    """Each row's place in `paths`."""
     has_header: bool
     is_partial: bool
     """Whether the files have further rows."""
@@ -119,7 +120,7 @@ def read_excerpt(files: Sequence[Path], encoding: str | None) -> Excerpt:
         columns.append(Column(column.name, column.kind, list(known), codes, mark))
     time = next((column for column in columns if column.name == time_column(described)), None)
     is_partial = len(sheets) < len(files) or sum(file.stat().st_size for file in files) > MOST_CHARACTERS
-    return Excerpt(columns, time, np.array(runs), np.array(owners), header is None, is_partial)
+    return Excerpt(columns, time, np.array(runs), files, np.array(owners), header is None, is_partial)
 
 
 def _made_up_header(file: Path, encoding: str | None) -> list[str] | None:

@@ -11,11 +11,13 @@ import numpy as np
 from tierfed.data.media.cache import cause
 from tierfed.data.media.formats import UnreadableError, is_audio, mostly_audio
 from tierfed.data.media.opening import needs_audio
-from tierfed.data.sources import DataFile, data_files
+from tierfed.data.sources import DataFile
 from tierfed.errors import UsageError
+from tierfed.schema import Schema
+from tierfed.starter.guessing import names
 from tierfed.starter.guessing.draft import Draft
 from tierfed.starter.guessing.parts import Parts
-from tierfed.starter.guessing.tasks import ANY_SCHEMA, class_names, classify, find_anomalies, use_model
+from tierfed.starter.guessing.tasks import class_names, classify, find_anomalies, use_model
 from tierfed.util.lazy import needs_extra
 from tierfed.util.names import printable
 
@@ -35,9 +37,13 @@ def draft_media(draft: Draft, parts: Parts, files: Sequence[DataFile]) -> None:
     are_clips = mostly_audio(paths)
     paths = [path for path in paths if is_audio(path) == are_clips]
     shape = _clip_shape(draft, paths) if are_clips else _image_shape(draft, paths)
-    draft.set("data.label_from", "folder")
-    in_train = Counter(file.label or "" for file in files)
-    in_test = Counter(file.label or "" for file in data_files(parts.test, ANY_SCHEMA)) if parts.test else Counter()
+    naming = _find_naming(parts, files)
+    if naming.label_from == "file":
+        names.write_naming(draft, naming)
+    else:
+        draft.set("data.label_from", "folder")
+    in_train = names.count_classes(parts.train, naming)
+    in_test = names.count_classes(parts.test, naming)
     if len(class_names(in_train)) < 2:
         find_anomalies(draft, shape, "", in_train if class_names(in_train) else in_test)
         draft.say("To tell classes apart instead, put the files in a folder for each class.")
@@ -48,10 +54,18 @@ def draft_media(draft: Draft, parts: Parts, files: Sequence[DataFile]) -> None:
             use_images(draft, shape)
         classify(draft, class_names(in_train + in_test))
     if are_clips:
-        seconds = f"{shape[1] / float(str(draft.values['data.rate'])):.3g} s"
-        draft.guess("model.input", shape, f"channels and samples. Each clip is cut or padded to {seconds}")
+        draft.guess("model.input", shape, "the channels and samples to which each clip is cut or padded")
     else:
         draft.guess("model.input", shape, "the channels, height and width to which each image is resized")
+
+
+def _find_naming(parts: Parts, files: Sequence[DataFile]) -> Schema:
+    """Take the classes from the folders, or if there are none, from names that many files share."""
+    if not any(file.label for file in files) and (naming := names.by_file(parts)):
+        counts = names.count_classes(parts.train, naming)
+        if counts.total() >= 2 * len(counts):
+            return naming
+    return names.BY_FOLDER
 
 
 def use_images(draft: Draft, shape: Sequence[int]) -> None:

@@ -15,6 +15,9 @@ from tierfed.util.arrays import Array
 MOST_CATEGORIES = 100
 FEWEST_ROWS = 20
 """Fewer rows than this show no pattern."""
+CLEAR_SHIFT = 0.5
+"""In standard deviations."""
+CLEAR_RATIO = 1.3
 MOST_FITTED = 64
 """A wider table is not searched for a column that the others predict."""
 
@@ -111,6 +114,24 @@ def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
     if of_last > max(0.3, np.median(_explained(values[:, :-1])) + 0.1):
         return columns[-1:], "the last column, which the others predict"
     return [], ""
+
+
+def tell_apart(excerpt: Excerpt, classes: Array) -> bool:
+    """Say whether some column's level, spread or pace differs between classes, or there are too few rows to see."""
+    members = [classes == number for number in np.unique(classes)]
+    if min(map(np.count_nonzero, members)) < FEWEST_ROWS:
+        return True
+    for column in excerpt.columns:
+        if column.kind != "numbers" or why_no_input(column, excerpt):
+            continue
+        values = np.nan_to_num(column.values - np.nanmean(column.values))
+        readings = [values[rows] for rows in members]
+        if np.ptp([part.mean() for part in readings]) > CLEAR_SHIFT * values.std():
+            return True
+        for spreads in ([part.std() for part in readings], [np.diff(part).std() for part in readings]):
+            if max(spreads) > CLEAR_RATIO * min(spreads):
+                return True
+    return False
 
 
 def is_discrete(column: Column) -> bool:

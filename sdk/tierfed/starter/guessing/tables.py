@@ -1,10 +1,8 @@
 """A job for tables and logs."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,7 +12,7 @@ from tierfed.data.sources import DataFile, data_files, is_table
 from tierfed.data.wording import fold, listing, quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.starter.guessing import roles, tasks
+from tierfed.starter.guessing import names, roles, tasks
 from tierfed.starter.guessing.draft import Draft
 from tierfed.starter.guessing.excerpt import Column, Excerpt, read_excerpt
 from tierfed.starter.guessing.parts import Parts
@@ -28,14 +26,16 @@ ENOUGH_WINDOWS = 2000
 SENTINELS = (-9999, -999, -200, -99)
 """Numbers that loggers write for a missing reading."""
 MOST_MISSING_WORDS = 3
+NO_LABEL = "none"
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """Where a table's labels are. With neither columns nor a name, it has none."""
+    """Where a table's labels are. With neither columns nor a naming, it has none."""
 
     columns: Sequence[Column] = ()
-    label_from: Literal["folder", "file"] | None = None
+    naming: Schema | None = None
+    """The schema that takes them from the names of files or folders."""
     reason: str = ""
     """Why that is guessed, unless it is sure."""
 
@@ -45,27 +45,26 @@ def draft_tables(
 ) -> None:
     """Draft a job for tables. `label` names the label's columns, if the user has."""
     excerpt = read_excerpt([file.path for file in files], encoding)
-    names = [column.name for column in excerpt.columns]
-    draft.say(f"Found {len(files):,} {'table' if len(files) == 1 else 'tables'}, with the columns {listing(names)}.")
+    header = [column.name for column in excerpt.columns]
+    draft.say(f"Found {len(files):,} {'table' if len(files) == 1 else 'tables'}, with the columns {listing(header)}.")
     if not excerpt.has_header:
-        draft.guess("data.header", names, "the files have no header. Rename the columns here and below")
+        draft.guess("data.header", header, "the files have no header. Rename the columns here and below")
     labelling = _given(label, excerpt, files[0]) if label else _find_labelling(parts, excerpt)
     inputs = _choose_inputs(draft, excerpt, labelling, files[0])
     missing = _guess_missing(draft, [*inputs, *labelling.columns])
     schema = replace(
-        tasks.ANY_SCHEMA,
-        header=None if excerpt.has_header else tuple(names),
+        labelling.naming or tasks.ANY_SCHEMA,
+        header=None if excerpt.has_header else tuple(header),
         encoding=encoding,
         missing=missing,
-        label_from=labelling.label_from,
     )
     _write_labelling(draft, labelling)
 
     columns = labelling.columns
     are_marks = len(columns) > 1 and all(np.isin(column.numbers, (0, 1)).all() for column in columns)
     is_quantity = bool(columns) and not are_marks and (len(columns) > 1 or _is_quantity(columns[0], missing))
-    classes = None if is_quantity else _classes_of_rows(parts, excerpt, labelling, schema)
-    window = guess_window(excerpt, inputs, classes)
+    has_classes = bool(labelling.naming or columns) and not is_quantity
+    window = guess_window(excerpt, inputs, _classes_of_rows(parts, excerpt, labelling) if has_classes else None)
     trained_on = Counter[str]()
     if not (is_quantity or are_marks):
         trained_on = _count_labels(data_files(parts.train, schema), columns, schema)
@@ -90,11 +89,13 @@ def draft_tables(
 
 
 def _given(label: Sequence[str], excerpt: Excerpt, first: DataFile) -> Labelling:
+    if list(label) == [NO_LABEL] and not excerpt.named(NO_LABEL):
+        return Labelling()
     columns = []
     for name in label:
         if not (column := excerpt.named(name)):
-            names = listing([column.name for column in excerpt.columns], 30)
-            raise UsageError(f"{first.path} has no column {quote(name)}; give --label one of {names}")
+            known = listing([column.name for column in excerpt.columns], 30)
+            raise UsageError(f"{first.path} has no column {quote(name)}; give --label one of {known}")
         columns.append(column)
     return Labelling(columns)
 
@@ -106,35 +107,33 @@ def _find_labelling(parts: Parts, excerpt: Excerpt) -> Labelling:
     columns, reason = roles.likely_labels(excerpt)
     if columns:
         return Labelling(columns, reason=reason)
-    if parts.train.is_dir():
-        for label_from in ("file", "folder"):
-            schema = replace(tasks.ANY_SCHEMA, label_from=label_from)
-            if _are_classes([file.label or "" for file in data_files(parts.train, schema)]):
-                return Labelling(label_from=label_from, reason=f"each {label_from} is named for its class")
+    if naming := names.by_folder_or_file(parts):
+        labelling = Labelling(naming=naming)
+        # Files that lie side by side are as often those of devices.
+        is_flat = all(file.path.parent == parts.train for file in data_files(parts.train, naming))
+        if not is_flat or roles.tell_apart(excerpt, _classes_of_rows(parts, excerpt, labelling)):
+            return labelling
     columns, reason = roles.likely_quantity(excerpt)
     return Labelling(columns, reason=reason)
 
 
-def _are_classes(names: Sequence[str]) -> bool:
-    """Say whether files or folders are named for classes. Those of devices and days differ only in their numbers."""
-    different = set(filter(None, names))
-    are_digits = all(len(name) == 1 for name in different) and len(different) < len(names)
-    return len({re.sub(r"[\d\W_]+", "", fold(name)) for name in different}) > 1 or (are_digits and len(different) > 1)
-
-
 def _write_labelling(draft: Draft, labelling: Labelling) -> None:
-    names = [column.name for column in labelling.columns]
-    if labelling.label_from:
-        draft.guess("data.label_from", labelling.label_from, labelling.reason)
-        draft.say(f"No column looks like a label, so each {labelling.label_from}'s name is taken for its class.")
+    columns = [column.name for column in labelling.columns]
+    label = columns[0] if len(columns) == 1 else columns
+    if labelling.naming:
+        names.write_naming(draft, labelling.naming)
+        draft.say(
+            f"No column looks like a label, so each {labelling.naming.label_from}'s name is taken for its class. "
+            f"If that is wrong, use --label COLUMN, or --label {NO_LABEL}."
+        )
     elif labelling.reason:
-        draft.guess("data.label", names[0] if len(names) == 1 else names, labelling.reason)
-        draft.say(f"The label is taken to be {listing(names)} ({labelling.reason}). To name another, use --label.")
-    elif names:
-        draft.set("data.label", names[0] if len(names) == 1 else names)
-        draft.say(f"The label is {listing(names)}.")
+        draft.guess("data.label", label, labelling.reason)
+        draft.say(f"The label is taken to be {listing(columns)} ({labelling.reason}). To name another, use --label.")
+    elif columns:
+        draft.set("data.label", label)
+        draft.say(f"The label is {listing(columns)}.")
     else:
-        draft.say("No column looks like a label. To name one, use --label.")
+        draft.say("No column is taken for a label. To name one, use --label.")
 
 
 def _choose_inputs(draft: Draft, excerpt: Excerpt, labelling: Labelling, first: DataFile) -> list[Column]:
@@ -182,13 +181,11 @@ def _is_quantity(column: Column, missing: Sequence[str]) -> bool:
     return column.kind == "numbers" and tasks.are_quantities([number for number in numbers if number not in missing])
 
 
-def _classes_of_rows(parts: Parts, excerpt: Excerpt, labelling: Labelling, schema: Schema) -> Array | None:
-    """Number the classes of the excerpt's rows, if they have any."""
-    if labelling.label_from:
-        labels = [file.label or "" for file in data_files(parts.train, schema)]
-        return np.unique(labels, return_inverse=True)[1][excerpt.files]
-    if not labelling.columns:
-        return None
+def _classes_of_rows(parts: Parts, excerpt: Excerpt, labelling: Labelling) -> Array:
+    """Number the classes of the excerpt's rows."""
+    if labelling.naming:
+        labels = {file.path: file.label or "" for file in data_files(parts.train, labelling.naming)}
+        return np.unique([labels.get(path, "") for path in excerpt.paths], return_inverse=True)[1][excerpt.files]
     codes = np.column_stack([column.codes for column in labelling.columns])
     return np.unique(codes, axis=0, return_inverse=True)[1].ravel()
 
@@ -219,10 +216,10 @@ def _count_labels(files: Sequence[DataFile], columns: Sequence[Column], schema: 
 
 def _labels_in(file: DataFile, label: str, schema: Schema) -> Counter[str]:
     sheet = open_table(file.path, [label], schema.header, schema.encoding)
-    names = [*map(fold, sheet.names)]
-    if fold(label) not in names:
+    header = [*map(fold, sheet.names)]
+    if fold(label) not in header:
         return Counter()
-    place = names.index(fold(label))
+    place = header.index(fold(label))
     return Counter(cells[place] for _, cells in sheet.rows(lambda line, message: None))
 
 

@@ -15,8 +15,8 @@ FEW_CLASSES = 20
 """Whole numbers with more different values than this are classes only if they count from 0 or 1."""
 SHORTEST_SIGNAL = 16
 """A shorter window leaves too little for the zoo's convolutions to pool."""
-ANY_SCHEMA = Schema(task="classification", input=(1,), outputs=2)
-"""A schema with which to look at files, before their own is known."""
+ANY_SCHEMA = Schema(task="classification", input=(1,), outputs=2, window=1, stride=1)
+"""A schema with which to look at files, before their own is known. Its window allows a log's size."""
 
 
 def use_model(draft: Draft, name: str, shape: Sequence[int], axes: str, width: float = 1.0, **args: Value) -> None:
