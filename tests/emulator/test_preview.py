@@ -9,6 +9,7 @@ import soundfile
 from PIL import Image
 
 from tierfed import UsageError, load_job
+from tierfed.boards import BOARDS
 from tierfed.data import infer_schema, read_data
 from tierfed_emulator.fleet import build_fleet
 from tierfed_emulator.preview.showing import show_data
@@ -60,7 +61,7 @@ def test_the_shares_are_the_emulators(tmp_path, show):
     file = write_job(tmp_path, "input = [2]\nclasses = 3", 'train = "train.npz"\nsplit = "dirichlet:0.5"')
     lines = show(file)
     job = load_job(file)
-    for device in build_fleet(job, read_data(tmp_path / "train.npz", infer_schema(job)), {}):
+    for device in build_fleet(job, read_data(tmp_path / "train.npz", infer_schema(job)), BOARDS):
         assert [device.id, *map(str, (len(device.data), *np.bincount(device.data.y, minlength=3)))] in lines
 
 

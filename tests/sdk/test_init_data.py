@@ -55,7 +55,7 @@ def test_logs_become_a_job_that_learns(tmp_path, job_for):
     assert (job.data.time, job.data.label, job.fleet[0].count, job.round.devices) == ("millis", ("mode",), 2, 2)
     lines = (tmp_path / "project/job.toml").read_text().splitlines()
     assert all("# a guess" in line for line in lines if line.startswith(("window", "label")))
-    short = load_job(tmp_path / "project/job.toml", ["rounds=4", "tiers={small=0.25}"])
+    short = load_job(tmp_path / "project/job.toml", ["rounds=4", "tiers={small=0.25}", "train.epochs=2"])
     assert emulate(short, tmp_path / "run", workers=1, report=False).accuracy["small"] > 0.9
 
 
@@ -141,7 +141,7 @@ def test_test_data_without_the_label_is_left_out(tmp_path, job_for):
 
 def test_users_text_stays_text(tmp_path, job_for):
     name = "a\\\" ] # \x7f\U000e0001 = '"
-    file = tmp_path / 'it\'s "x"\n[y].csv'
+    file = tmp_path / 'it\'s "x" # [y].csv'
     file.write_text('"{}",label\n1,"u\nrounds = 1"\n2,v\n'.format(name.replace('"', '""')))
     job = job_for(file)
     assert (job.data.columns, job.locate(job.data.train).resolve(), job.rounds) == ((name,), file, 30)
@@ -177,6 +177,8 @@ def test_plain_text(tmp_path, job_for):
         ((3, 32), noise(0, 40), "sensor", "regression"),
         ((1, 8, 8), np.eye(40, 3), "cnn", "multi-label"),
         ((2, 8), np.full((40, 3, 2), 0.5), "mlp", "regression"),
+        ((32, 3), np.arange(40) % 2, "sensor", "classification"),
+        ((8, 8, 3), np.arange(40) % 2, "cnn", "classification"),
         ((5,), None, "autoencoder", "autoencoder"),
     ],
 )

@@ -36,10 +36,12 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
         return _draft_tokens(draft, parts)
     shape = shapes["x"][1:] or (1,)
     targets = shapes.get("y", ())[1:]
+    is_forecast = len(targets) == 2 and prod(targets) > 1
     task: Problem = "regression" if prod(targets) > 1 else "autoencoder"  # An autoencoder takes labels or none.
-    schema = Schema(task=task, input=shape, outputs=prod(targets))
+    schema = Schema(task=task, input=shape, outputs=prod(targets), horizon=targets[0] if is_forecast else 0)
 
-    moments = Moments(shape[0] if len(shape) > 1 or shape[0] <= MOST_SCALED_APART else 1)
+    channels_last = _has_channels_last(shape)
+    moments = Moments(_scaled_apart(shape, channels_last))
     labels = Counter[str]()
     are_marks = True
     trained_on: list[str] = []
@@ -47,7 +49,7 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
         for file in _files(path):
             samples = read_npz(file, schema)
             if path == parts.train:
-                moments.add(samples.x)
+                moments.add(samples.x, channels_last)
             if isinstance(samples.y, Labels):
                 labels += samples.y.counts()
             elif samples.y is not None:
@@ -57,11 +59,11 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
 
     if task == "autoencoder" and len(trained_on) < 2:
         return tasks.find_anomalies(draft, shape, "one sample", labels)
-    _use_model(draft, shape)
+    _use_model(draft, shape, channels_last)
     if task == "regression" and are_marks and len(targets) == 1:
         tasks.mark_labels(draft, schema.outputs)
     elif task == "regression":
-        tasks.regress(draft, list(targets) if len(targets) == 2 else schema.outputs)
+        tasks.regress(draft, list(targets) if is_forecast else schema.outputs)
     elif tasks.are_quantities(trained_on):
         tasks.regress(draft, 1)
     else:
@@ -75,8 +77,27 @@ def _files(path: Path) -> list[Path]:
     return [file.path for file in data_files(path, tasks.ANY_SCHEMA) if file.path.suffix.lower() == ".npz"]
 
 
-def _use_model(draft: Draft, shape: Sequence[int]) -> None:
-    if len(shape) == 3 and shape[0] <= MOST_CHANNELS and min(shape[1:]) >= SHORTEST_SIDE:
+def _has_channels_last(shape: Sequence[int]) -> bool:
+    """Say whether samples look like `[readings, channels]` or `[height, width, channels]`."""
+    if len(shape) == 2:
+        return shape[0] >= tasks.SHORTEST_SIGNAL and shape[1] < shape[0]
+    return len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= SHORTEST_SIDE
+
+
+def _scaled_apart(shape: Sequence[int], channels_last: bool) -> int:
+    """Count the channels that get a mean of their own."""
+    if channels_last:
+        return shape[1] if len(shape) == 2 else 1
+    return shape[0] if shape[0] <= MOST_SCALED_APART else 1
+
+
+def _use_model(draft: Draft, shape: Sequence[int], channels_last: bool) -> None:
+    if channels_last and len(shape) == 2:
+        tasks.use_model(draft, "sensor", shape, "readings and channels", channels_last=True)
+        draft.set("data.window", shape[0], "which tells the readings from the channels")
+    elif channels_last:
+        use_images(draft, shape, channels_last=True)
+    elif len(shape) == 3 and shape[0] <= MOST_CHANNELS and min(shape[1:]) >= SHORTEST_SIDE:
         use_images(draft, shape)
     elif len(shape) <= 2 and prod(shape) == shape[-1] >= SHORTEST_CLIP:
         tasks.use_model(draft, "spectrogram", shape, "one clip")

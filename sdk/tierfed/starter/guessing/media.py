@@ -15,7 +15,7 @@ from tierfed.data.sources import DataFile
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.starter.guessing import names
-from tierfed.starter.guessing.draft import Draft
+from tierfed.starter.guessing.draft import Draft, Value
 from tierfed.starter.guessing.parts import Parts
 from tierfed.starter.guessing.tasks import class_names, classify, find_anomalies, use_model
 from tierfed.util.lazy import needs_extra
@@ -68,9 +68,9 @@ def _find_naming(parts: Parts, files: Sequence[DataFile]) -> Schema:
     return names.BY_FOLDER
 
 
-def use_images(draft: Draft, shape: Sequence[int]) -> None:
+def use_images(draft: Draft, shape: Sequence[int], **args: Value) -> None:
     """Use the zoo's cnn, at widths that a CPU trains in minutes."""
-    use_model(draft, "cnn", shape, "channels, height and width", width=0.5 if max(shape[1:]) <= 32 else 0.25)
+    use_model(draft, "cnn", shape, "one image", 0.5 if max(shape) <= 32 else 0.25, **args)
 
 
 def _clip_shape(draft: Draft, files: Sequence[Path]) -> list[int]:
