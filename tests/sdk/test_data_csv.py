@@ -55,6 +55,7 @@ FORMS = {
     "serial monitor": "".join(f"08:00:0{at}.120 -> {line}\r\r\n" for at, line in enumerate(CLEAN.split())),
     "serial plotter": "a:1.5,b:2000,label:yes\na:-3,b:nan,label:no\n",
     "named with spaces": "a = 1.5 b = 2000 label = yes\na = -3 b = nan label = no\n",
+    "colours": CLEAN.replace("yes", "\x1b[0;32myes\x1b[0m"),
     "units": "a,b,label\nm/s,1/min,\n1.5,2000,yes\n-3,,no\n",
     "comments": "a,b,label\n1.5,2000,yes\n# paused\n-3,,no\n",
     "joined files": "a,b,label\n1.5,2000,yes\na,b,label\n-3,null,no\n",

@@ -131,6 +131,8 @@ def test_test_data_stands_in_for_absent_training_data(infer):
         ("a,y\n1,up\n", {}, "if each row is one reading, add window = 2"),
         ("a,b,y\n1,2,up\n", {"categories": {"c": ["x"]}}, "names 'c', which is no input column"),
         ("", {"window": 3}, "needs input = [<columns>, 3] or [3, <columns>]"),
+        ("a,b,y\n1,2,\n3,4,\n", {}, "none of the 2 samples to train on has a label"),
+        ("#DIV/0!,2,up\n3,4,no\n", {"header": ["a", "b", "y"]}, "line 1, column 'a': '#DIV/0!' is not a number"),
         ("", {"stride": 3}, "add window"),
         ("a,b,y\n1,2,left\n", {"labels": ["up", "down"]}, "unknown label 'left'"),
         ("id,a,b,y\n", {}, "3 input columns (id, a, b), but input = [2] takes 2"),

@@ -1,7 +1,7 @@
-"""All that a Pi needs to set itself up, as source tar file.
+"""All that a Pi needs to set itself up, as one tar file.
 
 install.sh        builds the client, as root
-switch.sh         starts it, and can go back to the source before
+switch.sh         starts it, and can go back to the one before
 release           names the program, by a digest of all that goes into it
 program/          the agent's wheel, or the C client's sources. Left out if the Pi has that release
 wheels/           the agent's dependencies, from a wheel cache
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from tierfed.bundle import Bundle
 from tierfed.data import read_data
+from tierfed.data.sources import possible_data
 from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed_flash import building, samples, settings
@@ -30,11 +31,10 @@ from tierfed_flash.pi.wheel_cache import WheelCache
 from tierfed_flash.provisioning.request import Request
 
 SCRIPTS = Path(__file__).parent / "scripts"
-_DATA_SUFFIXES = (".npz", ".csv", ".tsv", ".txt")
 
 
 class Kit:
-    """The files for source Pi, by their names in the tar file."""
+    """The files for one Pi, by their names in the tar file."""
 
     def __init__(self, order: Order, request: Request, system: System, installed: str | None = None) -> None:
         """Gather the files. `installed` is the release that the Pi has."""
@@ -95,21 +95,20 @@ def _for_agent(order: Order) -> dict[str, bytes | Path]:
     if order.ca:
         files["etc/ca.pem"] = settings.certificates(order.ca)
     if order.data:
-        files |= {f"data/{path.name}": path for path in _data_files(order.data)}
+        files |= {f"data/{name}": path for name, path in _data_files(order.data).items()}
         if order.bundle:
             read_data(order.data, Bundle.load(order.bundle).card.data)
     return files
 
 
-def _data_files(data: Path) -> list[Path]:
+def _data_files(data: Path) -> dict[str, Path]:
+    """Return the files by their places in the Pi's data folder. The names of folders may say what class each is of."""
     if not data.exists():
-        raise UsageError(f"the data {data} does not exist; name a .npz or .csv file, or a folder of them")
-    paths = sorted(data.iterdir()) if data.is_dir() else [data]
-    visible = [path for path in paths if path.is_file() and not path.name.startswith((".", "~$"))]
-    found = [path for path in visible if path.suffix.lower() in _DATA_SUFFIXES]
+        raise UsageError(f"the data {data} does not exist; name a data file, or a folder of them")
+    found = possible_data(data)
     if not found:
-        raise UsageError(f"{data} is not data; name a .npz, .csv or .txt file, or a folder of them")
-    return found
+        raise UsageError(f"{data} is not data; name an .npz, a table, a text, or a folder of those, clips or images")
+    return {path.relative_to(data).as_posix() if data.is_dir() else path.name: path for path in found}
 
 
 def _for_c_client(order: Order) -> dict[str, bytes | Path]:

@@ -1,4 +1,4 @@
-"""A wheel of the agent, packed from the copy of tierfed that is running. No index has entry."""
+"""A wheel of the agent, packed from the copy of tierfed that is running. No index has one."""
 
 import base64
 import hashlib
@@ -10,11 +10,11 @@ from importlib.resources import files
 from pathlib import Path
 
 _PACKAGES = ("tierfed", "tierfed_agent")
-_FOR_AGENT = re.compile(r"""([^;]+)(?:; *extra == ['"]agent['"])?""")
+_FOR_AGENT = re.compile(r"""([^;]+)(?:; *extra == ['"](?:agent|media)['"])?""")
 
 
 def requirements() -> list[str]:
-    """List the requirements of tierfed itself and of its `agent` extra."""
+    """List the requirements of tierfed itself and of its `agent` and `media` extras."""
     return sorted(found[1] for found in map(_FOR_AGENT.fullmatch, distribution("tierfed").requires or ()) if found)
 
 

@@ -145,6 +145,11 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
     )
     if schema.window and remarks and not counts.total():
         raise UsageError(f"{remarks[-1]} Lower window under [data], or check the times")
+    if counts["unlabelled"] and not (counts["labelled"] or schema.labels or job.data.target_mean):
+        raise UsageError(
+            f"{place}: none of the {counts.total():,} samples to train on has a label; label some of them, or to find "
+            'anomalies without labels, set task = "autoencoder" under [model]'
+        )
     if counts["unlabelled"]:
         what = "target" if schema.task == "regression" else "label"
         have = "has" if counts["unlabelled"] == 1 else "have"

@@ -21,6 +21,7 @@ _PLAIN = (".txt", ".dat", ".data", ".log")
 """A file with one of these suffixes may be a table, or notes beside the data."""
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _NOTES = re.compile(r"readme|licen[cs]e|copying|notice|notes?|changelog|citation")
+_END_OF_CLASS = re.compile(r"[._ -]|(?<=[^\W\d])(?=\d)")
 _NO_CLASS = ("unlabelled", "unlabeled")
 
 
@@ -134,7 +135,7 @@ def _in_class_folder(file: Path, folders: Sequence[str], loose: str) -> DataFile
 def _class_of_file(file: Path, schema: Schema) -> str:
     """Return the class in a file's name. `walk.2` is of the class `walk`, and so is `walk_2` if the job lists that."""
     known = set(map(fold, schema.labels or ()))
-    ends = [len(file.stem), *(mark.start() for mark in reversed(list(re.finditer("[._ -]", file.stem))))]
+    ends = [len(file.stem), *(mark.start() for mark in reversed(list(_END_OF_CLASS.finditer(file.stem))))]
     listed = next((file.stem[:end] for end in ends if fold(file.stem[:end]) in known), None)
     first = file.stem.partition(".")[0]
     return listed or (file.stem if first[-1:].isdigit() else first)
@@ -172,6 +173,8 @@ def _chosen(files: Sequence[Path], schema: Schema, with_media: bool) -> list[Pat
     if not schema.has_tokens:
         is_mixed = any(file.suffix.lower() not in _PLAIN for file in readable)
         others = [file for file in others if not _is_notes(file, is_mixed)]
+    if schema.window:  # A logger may have only just made today's file.
+        others = [file for file in others if file.stat().st_size] or others
     if with_media and len(clips_and_images) >= max(1, len(others)) and not schema.columns:
         return clips_and_images
     # A workbook with no CSV beside it is likely a device's data, which must not go unnoticed.

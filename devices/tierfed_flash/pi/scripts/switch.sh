@@ -46,7 +46,7 @@ run_from() {
     rm -rf "$etc"
     mv "$etc.new" "$etc"
     if [ -d "$home/data" ]; then
-        find "$home/data" -mindepth 1 -maxdepth 1 -exec chown -h "$user" {} +
+        find "$home/data" -mindepth 1 -maxdepth 1 -exec chown -hR "$user" {} +
     fi
     mkdir -p "$state"
     chmod 700 "$state"

@@ -17,8 +17,9 @@ HEADER_WITHIN = 50
 DELIMITERS = ",;\t|"
 SPACES = " "
 """The delimiter of a file whose columns are set apart by any number of spaces."""
-COMMENT_MARKS = ("#", "%", "//")
 
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")
+"""The start of a comment. A spreadsheet's errors, such as `#DIV/0!`, are values."""
 _NUMERIC = re.compile(r"\s*[+-]?[.,]?\d[\d.,eE+-]*\s*")
 _PANDAS_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
 
@@ -65,7 +66,7 @@ class Sheet:
             is_ragged = len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip())
             is_odd = is_ragged or cells[width - 1].strip().casefold() == last
             # Files that were joined end to end repeat their header.
-            if is_odd and (tuple(filter(None, names_in(cells))) == named or cells[0].startswith(COMMENT_MARKS)):
+            if is_odd and (tuple(filter(None, names_in(cells))) == named or is_comment(cells[0])):
                 continue
             if is_damaged and "\0" in "".join(cells):
                 on_broken(line, f"{self.path}, line {line} has zero bytes, so it is damaged; remove that line")
@@ -130,7 +131,7 @@ def _likeliest_header(lines: Lines, first: Sequence[str], delimiters: str, wante
         rows = list(separate_rows(first, delimiter))
         above_data = max((line for line, _ in rows if line < _first_data_line(rows)), default=0)
         for line, cells in rows:
-            names = names_in(cells[1:] if delimiter == SPACES and cells[0] in COMMENT_MARKS else cells)
+            names = names_in(cells[1:] if delimiter == SPACES and _COMMENT.fullmatch(cells[0]) else cells)
             matches = len(wanted.intersection(map(fold, names))) if len(names) > 1 else 0
             rank = (matches, len(names))
             if delimiter == SPACES:
@@ -188,6 +189,10 @@ def names_in(cells: Sequence[str]) -> tuple[str, ...]:
     while names and not names[-1]:
         names.pop()
     return tuple(names)
+
+
+def is_comment(text: str) -> bool:
+    return bool(_COMMENT.match(text))
 
 
 def is_numeric(cell: str) -> bool:

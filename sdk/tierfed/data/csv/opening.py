@@ -8,12 +8,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from tierfed.data.csv.dialect import (
-    COMMENT_MARKS,
     DELIMITERS,
     HEADER_WITHIN,
     SPACES,
     Row,
     Sheet,
+    is_comment,
     is_data,
     is_numeric,
     names_in,
@@ -30,6 +30,7 @@ MOST_UNIT_ROWS = 2
 
 _MONITOR_STAMP = re.compile(r"^\d\d:\d\d:\d\d\.\d{3} ?-> ", re.MULTILINE)
 """The time at which Arduino's serial monitor received a line, which is too coarse to say when it was read."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CLOSING_SEMICOLON = re.compile(r";[ \t]*$", re.MULTILINE)
 _NAME_OF_VALUE = re.compile(r"(?<![^\s,;|])([A-Za-z_]\w{0,63}) ?[:=] *")
 """The name before each value, as in `ax:0.1,ay:0.2`."""
@@ -72,7 +73,7 @@ def first_rows(sheet: Sheet) -> list[Row]:
 
 def _typical(first: Sequence[str]) -> list[str]:
     """Return the later half of a file's first lines, which are past any title."""
-    filled = [line for line in first if line.strip() and not line.startswith(COMMENT_MARKS)]
+    filled = [line for line in first if line.strip() and not is_comment(line)]
     return filled[len(filled) // 2 :]
 
 
@@ -82,8 +83,8 @@ def _are_most(count: int, lines: Sequence[object]) -> bool:
 
 def _logger_habits(first: Sequence[str]) -> tuple[tuple[Cleaning, ...], tuple[str, ...]]:
     """Find what a serial logger adds to its rows. Return how to clean that off, and any names that it gives values."""
-    typical = _typical(first)
-    cleanings: list[Cleaning] = []
+    cleanings: list[Cleaning] = [(_COLOUR, "")] if any(map(_COLOUR.search, first)) else []
+    typical = [_COLOUR.sub("", line) for line in _typical(first)]
     if _are_most(sum(bool(_MONITOR_STAMP.match(line)) for line in typical), typical):
         cleanings.append((_MONITOR_STAMP, ""))
         typical = [_MONITOR_STAMP.sub("", line) for line in typical]
@@ -123,17 +124,25 @@ def _without_header(lines: Lines, first: Sequence[str], delimiters: str, names: 
                     f"but header under [data] names {len(names)}; give each column a name"
                 )
         return Sheet(lines, delimiter, 1, names, 1)
-    with_numbers = [line for line, cells in fitting[delimiter] if any(map(is_number, cells))]
-    first_line = with_numbers[0] if _are_most(len(with_numbers) + 1, fitting[delimiter]) and with_numbers else 0
-    first_line = first_line or fitting[delimiter][0][0]
+    first_line = _first_sample(fitting[delimiter])
     # Only the very first line may be the end of a row that began before the logger listened.
     ragged = [line for line, cells in rows[delimiter] if 1 < line < first_line and is_data(cells)]
     first_line = min([first_line, *ragged])
     return Sheet(lines, delimiter, first_line, names, first_line)
 
 
+def _first_sample(rows: Sequence[Row]) -> int:
+    """Return the line of the first row that is no title or header: those are words alone, above rows with numbers."""
+    with_numbers = sum(any(map(is_number, cells)) for _, cells in rows)
+    for line, cells in rows:
+        is_title = not any(is_number(cell) or fold(cell) in MISSING - {""} for cell in cells)
+        if not is_title or 2 * with_numbers < len(rows):
+            return line
+    return rows[0][0]
+
+
 def _fits(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return len(names_in(cells)) <= len(names) <= len(cells) and not cells[0].startswith(COMMENT_MARKS)
+    return len(names_in(cells)) <= len(names) <= len(cells) and not is_comment(cells[0])
 
 
 def _joining_dates(lines: Lines, first: Sequence[str]) -> Lines | None:
