@@ -1,7 +1,7 @@
 """From a trained network to a float TFLite file that takes one unscaled sample."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,14 +12,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tierfed_broker.state.gateway_state import TierModel
+from tierfed_export.model.fourier.mode import RealArithmetic, name_of
 from tierfed_export.model.functional import Network
-from tierfed_release.rebuilding import infer
 from tierfed_release.tflite import flatbuffer
+from tierfed_release.tflite.float_parts import FloatParts
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("LITERT_TORCH_SHOW_PROGRESS", "no")
 
 import litert_torch
+
+_VALUES_AT_ONCE = 2048
+"""An `stft` takes its frames in runs of about so many values, which keeps TFLite Micro's arena small."""
 
 
 @dataclass(frozen=True)
@@ -28,39 +32,86 @@ class Converted:
 
     contents: bytes
     inner: set[int]
-    """The tensors that the user's module computes. The rest scale data and fill in missing values."""
+    """Tensors that the user's module computes. The rest scale data, fill in missing values, or make a spectrum."""
+    has_spectrum: bool
 
 
 def convert(network: Network, trained: TierModel) -> Converted:
     """Convert a trained network to TFLite, with one input `x` and one output `output`."""
     sample = torch.zeros(1, *network.schema.input)
-    made = litert_torch.convert(_Bounded(network, trained).eval(), (sample,))
+    counts_of_starts: list[int] = []
+    made = litert_torch.convert(_Bounded(network, trained, counts_of_starts.append).eval(), (sample,))
     model = flatbuffer.parse(made.model_content())
     graph = model.subgraphs[0]
     signature = model.signatureDefs[0]
-    signature.outputs.sort(key=lambda output: output.name)
-    prediction, module_input, module_output = (output.tensorIndex for output in signature.outputs)
+    signature.outputs.sort(key=lambda output: int(output.name.rpartition(b"_")[2]))
+    prediction, module_input, module_output, *edges = (output.tensorIndex for output in signature.outputs)
     graph.outputs = [prediction]
     del signature.outputs[1:]
     signature.inputs[0].name = b"x"
     signature.outputs[0].name = b"output"
     steps = flatbuffer.operators(model)
     inner = flatbuffer.sources(steps, [module_output]) - flatbuffer.sources(steps, [module_input])
-    return Converted(flatbuffer.serialize(model), inner)
+    starts, ends = edges[: counts_of_starts[-1]], edges[counts_of_starts[-1] :]
+    for end in ends:
+        before = flatbuffer.sources(steps, [end])
+        inner -= before - flatbuffer.sources(steps, before.intersection(starts))
+    return Converted(flatbuffer.serialize(model), inner, has_spectrum=bool(ends))
 
 
 class _Bounded(nn.Module):
-    """A network that gives its module's own input and output too, so that the converter fuses nothing across them."""
+    """A network that has further outputs, across which the converter fuses nothing.
 
-    def __init__(self, network: Network, trained: TierModel) -> None:
+    They are its module's own input and output, and then the starts and the ends of the parts that stay in float.
+    """
+
+    def __init__(self, network: Network, trained: TierModel, note_starts: Callable[[int], None]) -> None:
         super().__init__()
-        self._infer = partial(infer, network, trained)
+        self._infer = partial(network.run, "infer")
+        self._trained = trained.inputs
         self._watch = network.module.register_forward_hook
+        self._note_starts = note_starts
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         bounds: list[Tensor] = []
-        with self._watch(lambda _, inputs, output: bounds.extend((inputs[0], output))), _FoldNorms():
-            return self._infer(x), *bounds
+        constants = {name: torch.tensor(array) for name, array in self._trained().items()}
+        parts = FloatParts(x, constants.values())
+        watching = self._watch(lambda _, inputs, output: bounds.extend((inputs[0], output)))
+        with watching, _Plainer(), RealArithmetic(_VALUES_AT_ONCE), _FoldNorms(), parts:
+            output = self._infer(constants | {"x": x})["output"]
+        self._note_starts(len(parts.starts))
+        return output, *bounds, *parts.starts, *parts.ends
+
+
+class _Plainer(TorchFunctionMode):
+    """Write in other terms what the converter or TFLite Micro lacks: a fractional power, and a Conv1d's named padding."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if name_of(func) == "pow" and len(args) == 2 and isinstance(args[1], float) and args[1] % 1:
+            x, exponent = args
+            return x.sqrt() if exponent == 0.5 else (x.log() * exponent).exp()
+        return (_conv1d if func is torch.conv1d else func)(*args, **kwargs or {})
+
+
+def _conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    if padding == "valid":
+        padding = 0
+    elif padding == "same":
+        spacing = dilation if isinstance(dilation, int) else dilation[0]
+        padding, odd = divmod(spacing * (weight.shape[2] - 1), 2)
+        if odd:
+            input = functional.pad(input, (0, 1))
+    return torch.conv1d(input, weight, bias, stride, padding, dilation, groups)
 
 
 class _FoldNorms(TorchFunctionMode):
