@@ -31,11 +31,12 @@ from tierfed_export.model.checkpoint import load_checkpoint
 from tierfed_export.model.dry_run import layers_in_order
 from tierfed_export.model.functional import Network
 from tierfed_export.model.instantiate import build_modules, seeded, settle_tiers
-from tierfed_export.model.objectives import choose_objective
 from tierfed_export.model.passes import Passes, find_head, find_norms, head_tensors
 from tierfed_export.model.preparing import prepare
+from tierfed_export.model.settling import settle_objective
 from tierfed_export.slicing.index_groups import Groups, find_groups
 from tierfed_export.slicing.tensor_roles import describe_tensors, scaled_tensors
+from tierfed_export.verify.codes import check_codes
 from tierfed_export.verify.graphs import check_graph, check_slicing, probe_weights
 from tierfed_export.verify.loss import check_loss
 
@@ -62,6 +63,8 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None]) -> Bu
         job = settle_tiers(code, job)
         networks, groups = build_networks(code, job, schema)
         top, widest = next(iter(networks.items()))
+        schema = widest.schema
+        check_codes(widest.objective, job)
         if job.privacy.epsilon and widest.norm_channels and not job.is_personal:
             raise UsageError(NO_STATISTICS)
         if job.model.loss:
@@ -148,10 +151,12 @@ def build_networks(
 ) -> tuple[dict[str, Network], Groups]:
     """Build each tier's network with its Scaler, widest first, and find their index groups.
 
+    A trained model's card gives `stored_statistics`. For any other, the networks' schema may have another scaling.
     Use the networks inside the `user_code.load` that gave `code`.
     """
-    objective = choose_objective(schema, code.loss)
     modules = build_modules(code, job)
+    is_trained = stored_statistics is not None
+    objective = settle_objective(next(iter(modules.values())), job, schema, code.loss, is_trained)
     networks = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint), stored_statistics)
     groups = find_groups(networks)
     top, *narrower = networks

@@ -20,7 +20,7 @@ from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_release.checks import MIN_SAMPLES, Reference, Unmade, converting, spread_out
 from tierfed_release.tflite.carray import c_files
 from tierfed_release.tflite.micro import run_in_micro
-from tierfed_release.usage import state_dict_notes
+from tierfed_release.usage import legend, state_dict_notes
 
 if TYPE_CHECKING:
     from tierfed_release.rebuilding import Rebuilt
@@ -151,7 +151,7 @@ class TierFormats:
         else:
             notes += ("The C arrays were not tried in TFLite Micro, whose wheel is for x86-64 Linux only.",)
         shapes = (x.shape[1:], wanted.outputs.shape[1:])
-        files = c_files(self.tier, contents, shapes, flatbuffer.kinds(model), arena)
+        files = c_files(self.tier, contents, shapes, flatbuffer.kinds(model), arena, legend(self.bundle.card.data))
         return Made(files, made.predict, made.exact, (*made.notes, *notes))
 
     def _runnable(self, format: Runnable, contents: bytes, *notes: str) -> Made:

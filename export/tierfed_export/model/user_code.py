@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
+from math import prod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -75,10 +76,21 @@ def _with_job_facts(build: Callable[..., object], schema: Schema) -> Callable[..
     facts["channels_last"] = schema.channels_last
     if schema.rate is not None:
         facts["rate"] = schema.rate
+    if schema.categories:
+        facts["categories"] = _count_codes(schema)
     asked = {
         parameter.name for parameter in signature(build).parameters.values() if parameter.kind is parameter.KEYWORD_ONLY
     }
     return partial(build, **{name: facts[name] for name in asked & facts.keys()})
+
+
+def _count_codes(schema: Schema) -> tuple[int, ...]:
+    """Count the codes of each value of a flattened sample, with that of unseen words. A number has none."""
+    counts = [0] * prod(schema.input)
+    for column, places in schema.category_places().items():
+        for place in places:
+            counts[place] = len(schema.categories[column]) + 1
+    return tuple(counts)
 
 
 def _in_library(path: Path) -> bool:

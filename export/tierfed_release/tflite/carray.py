@@ -9,9 +9,17 @@ _ROW = 24
 
 
 def c_files(
-    tier: str, contents: bytes, shapes: tuple[Sequence[int], Sequence[int]], operators: Sequence[str], arena: int | None
+    tier: str,
+    contents: bytes,
+    shapes: tuple[Sequence[int], Sequence[int]],
+    operators: Sequence[str],
+    arena: int | None,
+    legend: str = "",
 ) -> dict[str, bytes]:
-    """Write a model's `.c` and `.h` files, by name. `shapes` are those of one sample and of its output."""
+    """Write a model's `.c` and `.h` files, by name.
+
+    `shapes` are those of one sample and of its output, and `legend` has comments on what their values mean.
+    """
     name = "tierfed_" + re.sub(r"\W", "_", tier)
     macro = name.upper()
     input_shape, output_shape = shapes
@@ -26,7 +34,7 @@ def c_files(
     header = f"""/* The tier "{tier}" for TFLite Micro, written by tierfed release. */
 #ifndef {macro}_H
 #define {macro}_H
-
+{legend}
 /* Floats in and out: {layout}. */
 #define {macro}_INPUTS {prod(input_shape)}
 #define {macro}_OUTPUTS {prod(output_shape)}
