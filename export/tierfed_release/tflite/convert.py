@@ -12,10 +12,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tierfed_broker.state.gateway_state import TierModel
-from tierfed_export.model.fourier.mode import RealArithmetic, name_of
+from tierfed_export.model.fourier.mode import RealArithmetic
 from tierfed_export.model.functional import Network
 from tierfed_release.tflite import flatbuffer
 from tierfed_release.tflite.float_parts import FloatParts
+from tierfed_release.tflite.substitutes import Substitutes
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("LITERT_TORCH_SHOW_PROGRESS", "no")
@@ -56,7 +57,7 @@ def convert(network: Network, trained: TierModel) -> Converted:
     for end in ends:
         before = flatbuffer.sources(steps, [end])
         inner -= before - flatbuffer.sources(steps, before.intersection(starts))
-    return Converted(flatbuffer.serialize(model), inner, has_spectrum=bool(ends))
+    return Converted(flatbuffer.serialize(model), inner, has_spectrum=bool(ends) and not network.schema.codes)
 
 
 class _Bounded(nn.Module):
@@ -71,47 +72,17 @@ class _Bounded(nn.Module):
         self._trained = trained.inputs
         self._watch = network.module.register_forward_hook
         self._note_starts = note_starts
+        self._has_codes = bool(network.schema.codes)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         bounds: list[Tensor] = []
         constants = {name: torch.tensor(array) for name, array in self._trained().items()}
-        parts = FloatParts(x, constants.values())
+        parts = FloatParts(x, constants.values(), self._has_codes)
         watching = self._watch(lambda _, inputs, output: bounds.extend((inputs[0], output)))
-        with watching, _Plainer(), RealArithmetic(_VALUES_AT_ONCE), _FoldNorms(), parts:
+        with watching, Substitutes(), RealArithmetic(_VALUES_AT_ONCE), _FoldNorms(), parts:
             output = self._infer(constants | {"x": x})["output"]
         self._note_starts(len(parts.starts))
         return output, *bounds, *parts.starts, *parts.ends
-
-
-class _Plainer(TorchFunctionMode):
-    """Write in other terms what the converter or TFLite Micro lacks: a fractional power, and a Conv1d's named padding."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if name_of(func) == "pow" and len(args) == 2 and isinstance(args[1], float) and args[1] % 1:
-            x, exponent = args
-            return x.sqrt() if exponent == 0.5 else (x.log() * exponent).exp()
-        return (_conv1d if func is torch.conv1d else func)(*args, **kwargs or {})
-
-
-def _conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    if padding == "valid":
-        padding = 0
-    elif padding == "same":
-        spacing = dilation if isinstance(dilation, int) else dilation[0]
-        padding, odd = divmod(spacing * (weight.shape[2] - 1), 2)
-        if odd:
-            input = functional.pad(input, (0, 1))
-    return torch.conv1d(input, weight, bias, stride, padding, dilation, groups)
 
 
 class _FoldNorms(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """Finding the parts of a model that int8 must leave in float: a fixed front end, and any later Fourier transform.
 
 A spectrum's values span many orders of magnitude, which 8 bits cannot hold until their logarithm has been taken.
+Nor can they hold the codes of categories, before a layer has looked those up.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,19 +23,19 @@ class _Signal(NamedTuple):
 
     layers: int = 0
     """The steps with weights that it has passed since the input, or since the last transform."""
-    is_spectral: bool = False
-    """Whether it comes of a transform, or of a product with fixed values that may stand for one."""
+    is_delicate: bool = False
+    """Whether it comes of codes, of a transform, or of a product with fixed values that may stand for one."""
 
 
 class FloatParts(TorchFunctionMode):
     """A watcher of one forward pass, which notes where each such part starts and ends."""
 
-    def __init__(self, x: Tensor, weights: Iterable[Tensor]) -> None:
+    def __init__(self, x: Tensor, weights: Iterable[Tensor], has_codes: bool) -> None:
         super().__init__()
         self.starts: list[Tensor] = []
         """The input of each transform that follows a layer. A front end starts with the model."""
         self.ends: list[Tensor] = []
-        self._signals = WeakIdKeyDictionary({x: _Signal()})
+        self._signals = WeakIdKeyDictionary({x: _Signal(0, has_codes)})
         self._weights = WeakIdKeyDictionary(dict.fromkeys(weights))
 
     def __torch_function__(
@@ -56,21 +57,21 @@ class FloatParts(TorchFunctionMode):
         """Describe a function's result, and note whether a part starts or ends at its operands."""
         known = [self._signals[operand] for operand in operands]
         layers = max(signal.layers for signal in known)
-        is_spectral = any(signal.is_spectral for signal in known)
+        is_delicate = any(signal.is_delicate for signal in known)
         if function in TRANSFORMS:
             if layers:
                 self.starts += operands
             return _Signal(0, True)
-        if function in _LOGARITHMS and is_spectral and layers == 1:  # That one layer was a filter bank.
+        if function in _LOGARITHMS and is_delicate and layers == 1:  # That one layer was a filter bank.
             return _Signal(0, True)
         if has_weights and not any(operand.is_complex() for operand in operands):
             layers += 1
         if not layers:
-            return _Signal(0, is_spectral or function in _PRODUCTS)
+            return _Signal(0, is_delicate or function in _PRODUCTS)
         for operand, signal in zip(operands, known, strict=True):
             if signal == _Signal(0, True) and not operand.is_complex():
                 self.ends.append(operand)
-        return _Signal(layers, is_spectral)
+        return _Signal(layers, is_delicate)
 
 
 def _tensors(values: object) -> list[Tensor]:
