@@ -249,6 +249,8 @@ class Ancestor(Record, frozen=True, kw_only=True):
     """The shape that each tensor had."""
     rows: tuple[int, ...]
     """The number that each of its classes has now."""
+    words: dict[str, int] = {}
+    """The number of words that each of its columns of categories had."""
 
 
 class Model(Record, frozen=True, kw_only=True):
