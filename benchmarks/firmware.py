@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tierfed
 from datasets import DATA
-from firmware_sizes import core_size, flash_size
+from firmware_sizes import PARTS, core_size, flash_size
 from runs import ROOT, files, heading, options, row
 from tierfed.bundle import Bundle
 from tierfed.card import MAIN, Tier
@@ -47,9 +47,11 @@ def main() -> None:
     parser = options(__doc__, "firmware")
     parser.add_argument("--only", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
     given = parser.parse_args()
-    heading("Chip", "Core, bytes of flash", "With `TF_PASSES=0`", "Whole image")
+    heading("Chip", "Least core, bytes of flash", *(f"`{part}` adds" for part in PARTS), "Whole core", "Whole image")
     for chip in TARGETS:
-        sizes = (core_size(chip), core_size(chip, passes=False), flash_size(building.image(chip)))
+        least = core_size(chip, parts=())
+        added = [core_size(chip, [part]) - least for part in PARTS]
+        sizes = (least, *added, core_size(chip), flash_size(building.image(chip)))
         row(chip, *(f"{size:,}" for size in sizes))
     heading(
         *("Tier", "Parameters", "Model in flash", f"Lean arena, batch {SMALLEST_BATCH}", "Of which not activations"),

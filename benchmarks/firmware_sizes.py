@@ -2,19 +2,23 @@
 
 import re
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 
 from tierfed_flash import building
 
+PARTS = ("TF_PASSES", "TF_FRONT_END", "TF_ADAM", "TF_MULTI_LABEL")
+"""The switches of the optional parts. Split learning has one too, and is counted with the core."""
 
-def core_size(chip: str, passes: bool = True) -> int:
+
+def core_size(chip: str, parts: Collection[str] = PARTS) -> int:
     """Count the bytes of flash for every function in tierfed.h, with all that they take from libc, libm and libgcc.
 
-    Without `passes`, the core has no `count`, `sum` or `gradient` task.
+    Of the optional parts, it has only those named.
     """
     functions = re.findall(r"\b(tf_\w+)\(", (building.CORE / "tierfed.h").read_text())
     kept = [f"-Wl,--entry={functions[0]}", *(f"-Wl,--undefined={name}" for name in functions)]
-    switches = ["-DTF_SPLIT=1", "-DTF_PASSES=1" if passes else "-DTF_PASSES=0"]
+    switches = ["-DTF_SPLIT=1", *(f"-D{part}={int(part in parts)}" for part in PARTS)]
     return flash_size(building.for_chip(chip, sorted(building.CORE.glob("*.[ch]")), [*kept, *switches]))
 
 

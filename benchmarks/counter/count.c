@@ -21,7 +21,7 @@ static void run(tf_pass *pass, uint8_t mode, uint32_t rows) {
     pass->mode = mode;
     pass->capacity = rows;
     for (pass->rows = 0; pass->rows < rows; ticks += before - REGISTER(TIMER + 4)) {
-        float *x = tf_input(pass, pass->rows);
+        float *x = tf_sample(pass);
         for (uint32_t i = 0; i < pass->shape.values; i++) x[i] = tf_share(tf_mix(i + 77777 * pass->rows)) - 0.5f;
         memset(tf_target(pass, pass->rows), 0, 4 * pass->shape.targets);
         before = REGISTER(TIMER + 4);

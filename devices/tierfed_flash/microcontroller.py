@@ -43,7 +43,7 @@ def steps(order: Order, board: str, via: str | None, port: str | None, image: Pa
         _check_network(order, board)
     parts = [_part(chip, "settings", f"{order.id}'s settings", settings.encode(order))]
     if order.data:
-        parts.append(_part(chip, "samples", "the samples", samples.from_order(order)))
+        parts.append(_part(chip, "samples", "the samples", samples.from_order(order, chip)))
     via, load = _loader(chip, via, port)
     if image is None and board in TARGETS:
         image = building.image(board)

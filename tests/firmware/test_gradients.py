@@ -10,32 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 from support.probe import probe
-from tierfed.card import Tier
-from tierfed.schema import Schema
+from support.tables import BATCH, CLASSES, NOISE, Written, compare, head, tabulated
 from tierfed.submodels import layer_table
-from tierfed.submodels.extraction import mix
-from tierfed_export.layer_table import NoTable, stages_of
-from tierfed_export.model.objectives import choose_objective
-from tierfed_export.model.preparing import prepare
+from tierfed_export.layer_table import NoTable
 from tierfed_export.zoo import keywords
-
-NOISE = 12345
-BATCH = 5
-CLASSES = 4
-
-
-class Written(nn.Module):
-    def __init__(self, forward, *layers):
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-        self.function = forward
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
-def head(features):
-    return nn.Flatten(), nn.Linear(features, CLASSES)
 
 
 def frozen(layer):
@@ -87,49 +65,6 @@ MODELS = {
     "by hand": ((1, 8, 8), lambda: [Written(by_hand, nn.Conv2d(1, 5, 3), nn.Linear(5, CLASSES))]),
 }
 # fmt: on
-
-
-def tabulated(layers, rate=1.0, **keys):
-    """The Scaler divides the first layer that has weights."""
-    schema = Schema(**{"task": "classification", "outputs": CLASSES} | keys)
-    module = nn.Sequential(*layers)
-    network = prepare({"any": module}, choose_objective(schema))["any"]
-    first = next(name for name, shape in network.shapes.items() if len(shape) > 1).removesuffix("weight")
-    network = replace(network, scaler={name: rate for name in network.shapes if name.startswith(first)})
-    sizes = dict.fromkeys(("activations", "train_operations", "infer_operations", "activation_bytes"), 1)
-    counts = {"parameters": network.parameters, "norm_channels": network.norm_channels}
-    tier = Tier(name="any", width=1, groups={}, graphs={}, **sizes, **counts)
-    stages = stages_of(network, ())
-    contents = layer_table.encode(stages, tier, schema)
-    return network, stages, contents, layer_table.measure(contents, stages, tier, schema)
-
-
-def dropout_masks(network, stages):
-    dropping = [index for index, stage in enumerate(stages) if stage.dropout]
-    for index, mask in zip(dropping, network.dropouts, strict=True):
-        key = mix(NOISE ^ mix(np.array([index], np.uint32)))
-        draws = mix(key + np.arange(BATCH * np.prod(mask.shape), dtype=np.uint32)) / 2**32
-        yield mask.input, torch.tensor((draws >= mask.p) / (1 - mask.p)).float().view(BATCH, *mask.shape)
-
-
-def compare(network, stages, contents, measured, x, y, labels=None):
-    weights = (network.first_weights() + 0.1 * torch.randn(network.parameters)) * torch.randn(network.parameters).sign()
-    for _, variance in network.stored_statistics:
-        network.unpack(weights)[variance].abs_()
-    mask = b"" if labels is None else np.packbits(labels).tobytes()
-    *arrays, sizes, _ = probe("learn", (contents, weights, x, y, mask, NOISE))
-    loss, gradient, moments, outputs = (np.frombuffer(array, "<f4") for array in arrays)
-    inputs = {"weights": weights, "x": x, "y": y, "label_mask": torch.tensor(labels or [1] * CLASSES).float()}
-    wanted = network.run("train", inputs | dict(dropout_masks(network, stages)))
-    assert wanted["gradient"].abs().max() > 0.01
-    np.testing.assert_allclose(gradient, wanted["gradient"], rtol=0, atol=1e-5)
-    np.testing.assert_allclose(loss, wanted["loss"], rtol=1e-5)
-    with torch.no_grad():
-        if network.norm_channels:
-            inputs |= network.run("norm", inputs)
-            np.testing.assert_allclose(moments, inputs["norm"].ravel(), rtol=1e-5, atol=1e-5)
-        np.testing.assert_allclose(outputs, network.run("infer", inputs)["output"].ravel(), rtol=1e-5, atol=1e-5)
-    assert tuple(np.frombuffer(sizes, "<u4")) == (measured.fixed, measured.each)
 
 
 @pytest.fixture(autouse=True)

@@ -117,3 +117,18 @@ def test_a_model_that_has_memorised_overlapping_noise_scores_by_chance():
         right += tally["correct"]
         scored += tally["count"]
     assert right / scored == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("count", "scores"), [(5, False), (39, False), (40, True), (100, True)])
+def test_a_stated_overlap_is_kept_apart_although_the_values_do_not_show_it(count, scores):
+    """Each sample has an input and a class of its own."""
+    model = Dense((count,), count)
+    board = ScriptedBoard(np.eye(count), np.arange(count), arena=500_000)
+    update = board.work(model, "train", holdout=0.4, overlap=10, lr=0.1, batch=100)[1]["update"]
+    trained = np.flatnonzero(codec.decode(update, count**2).dense().reshape(count, count).any(axis=0))
+    counts = board.work(model, "evaluate", holdout=0.4, overlap=10, classes=True)[1]["classes"]
+    scored = np.flatnonzero(np.frombuffer(counts, "<u2", offset=2).reshape(count, -1)[:, :count].any(axis=1))
+    if scores:
+        assert np.abs(trained[:, None] - scored).min() == 11
+    else:
+        assert (len(trained), len(scored)) == (count, 0)

@@ -1,7 +1,6 @@
 """The C client's `count`, `sum` and `gradient` tasks, against torch."""
 
 import copy
-from functools import cache
 from itertools import chain, repeat
 
 import numpy as np
@@ -22,11 +21,9 @@ from tierfed.protocol import upload
 from tierfed.schema import Schema
 from tierfed.submodels import layer_table
 from tierfed_agent.hardware.interface import Readings
-from tierfed_emulator.clients import hosted
-from tierfed_export.layer_table import stages_of
+from tierfed_export.layer_table import layers_of
 from tierfed_export.model.objectives import choose_objective
 from tierfed_export.model.preparing import prepare
-from tierfed_flash.building import compiled
 
 CLASSES = 4
 LABELS = np.random.default_rng(0).permutation([0] * 9 + [1] * 4 + [3] * 12)
@@ -62,13 +59,15 @@ class Net:
         sizes = dict.fromkeys(("activations", "train_operations", "infer_operations", "activation_bytes"), 1)
         sizes |= {"parameters": network.parameters, "norm_channels": network.norm_channels}
         described = {"name": "whole", "width": 1, "groups": {}, "graphs": {}, **sizes}
-        stages = stages_of(network, ())
-        self.table = layer_table.encode(stages, Tier(**described), schema)
-        self.tier = Tier(**described, table=layer_table.measure(self.table, stages, Tier(**described), schema))
+        recorded = layers_of(network, ())
+        self.table = layer_table.encode(recorded, Tier(**described), schema)
+        self.tier = Tier(**described, table=layer_table.measure(self.table, recorded, Tier(**described), schema))
         self.weights = network.first_weights().numpy()
-        features = stages[-1].fan_in
+        features = recorded.stages[-1].fan_in
         bias = len(self.weights) - CLASSES
-        self.layout = HeadLayout(slice(bias - CLASSES * features, bias), slice(bias, None), CLASSES, features)
+        self.layout = HeadLayout(
+            slice(bias - CLASSES * features, bias), slice(bias, len(self.weights)), CLASSES, features
+        )
         self.solved = np.random.default_rng(2).normal(0, 0.3, self.layout.size).astype(np.float32)
         self.x = torch.randn(len(LABELS), *shape).numpy() + 2
 
@@ -120,19 +119,6 @@ def update_of(sections, net):
 def test_it_reports_protocol_3():
     (report,) = only(ScriptedBoard(np.zeros((5, 6)), np.zeros(5)).greet("run"), "report")
     assert report.protocol == 3
-
-
-def test_a_build_without_passes_reports_protocol_2_and_still_trains(monkeypatch):
-    def without_passes(compiler, sources, flags, name):
-        return compiled(compiler, sources, [*flags, "-O0", "-DTF_PASSES=0"], name)
-
-    monkeypatch.setattr(hosted, "compiled", without_passes)
-    monkeypatch.setattr(hosted, "library", cache(hosted.library.__wrapped__))
-    net = built("dense")
-    board = ScriptedBoard(net.x, LABELS)
-    assert only(board.greet("run"), "report")[0].protocol == 2
-    assert declined(board, net, "count") == "the C client cannot do such a task"
-    assert update_of(board.work(net, "train", lr=0.1)[1], net).any()
 
 
 def test_it_counts_the_rows_that_it_trains_on_and_pulls_no_weights():

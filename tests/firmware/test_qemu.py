@@ -3,15 +3,12 @@
 import json
 import runpy
 import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 from msgspec import structs
-from scipy.io import savemat
 
 from support.projects import fleet
 from support.sockets import Mosquitto, Site, tierfed
@@ -27,9 +24,9 @@ BEARINGS = Path(__file__).parents[2] / "examples/bearings"
 
 def test_the_core_takes_at_most_32_kb_of_flash_and_its_passes_4_more():
     core_size = runpy.run_path(Path(__file__).parents[2] / "benchmarks/firmware_sizes.py")["core_size"]
-    without_passes = core_size("stm32f4", passes=False)
-    assert 20_000 < without_passes <= 32 * 1024
-    assert without_passes < core_size("stm32f4") <= without_passes + 4 * 1024
+    bare = core_size("stm32f4", parts=())
+    assert 20_000 < bare <= 32 * 1024
+    assert bare < core_size("stm32f4", parts=["TF_PASSES"]) <= bare + 4 * 1024
 
 
 def test_the_manuals_application_compiles(tmp_path):
@@ -71,17 +68,6 @@ def test_firmware_helps_to_train_a_model_ten_times_its_ram(real_data, tmp_path):
     board = status["devices"]["stm32f4-0"]
     assert (board["split"], board["updates"], status["refused"]) == (True, 1, 0)
     assert 4 * status["tiers"]["whole"]["parameters"] > 10 * 128 * 1024
-
-
-def test_the_bearings_recordings_are_cut_into_windows_with_the_last_quarter_for_testing(tmp_path):
-    for first in (105, 118, 130, 169, 185, 197, 209, 222, 234):
-        for number in range(first, first + 4):
-            savemat(tmp_path / f"{number}.mat", {f"X{number}_DE_time": np.arange(4500)[:, None] // 1024 + 0.0})
-    subprocess.run([sys.executable, BEARINGS / "prepare.py", tmp_path, "--out", tmp_path], check=True)
-    train = np.load(tmp_path / "train.npz")
-    test = np.load(tmp_path / "test.npz")
-    assert (train["x"].shape, train["x"].max(), test["x"].min()) == ((108, 1, 1024), 2, 3)
-    assert np.bincount(test["y"]).tolist() == [4] * 9
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import pytest
 
 from support.certificates import self_signed
 from tierfed.data import Dataset
+from tierfed.data.lazy import LazyArray
+from tierfed.data.limits import BLOCK
 from tierfed.errors import UsageError
 from tierfed.link.client import Server
 from tierfed.schema import Schema
@@ -92,9 +94,11 @@ def test_too_many_certificates_are_refused(tmp_path):
     [
         (np.arange(1 << 16, dtype=np.uint16).view(np.float16), 2),
         (np.arange(-(1 << 15), 1 << 15), 2),
+        (np.arange(-(1 << 15), 1 << 15) / 32768, 2),
+        ([1, 12345 / 32768], 4),
         ([0.1, np.nan, 1e6, -1e-30, 2049, 0], 4),
     ],
-    ids=["every float16", "every int16", "float32"],
+    ids=["every float16", "every int16", "all 16-bit audio", "audio that reaches 1", "float32"],
 )
 def test_samples_lose_nothing_in_the_narrowest_form(read, x, width):
     with np.errstate(invalid="ignore"):
@@ -107,6 +111,36 @@ def test_samples_lose_nothing_in_the_narrowest_form(read, x, width):
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal([np.frombuffer(field, np.float32) for field in fields[0::2]], x)
     np.testing.assert_array_equal([np.frombuffer(field, np.float32) for field in fields[1::2]], y)
+
+
+@pytest.mark.parametrize(("version", "steps"), [(1, 1), (2, 32768)])
+def test_stored_samples_of_each_version_are_read(read, version, steps):
+    record = (Path(__file__).parent / "stored" / f"samples-{version}").read_bytes()
+    assert HEADER.unpack_from(record)[1] == version
+    [(_, fields)] = read("samples", record)
+    x = np.divide([[-32768, 2049, 5], [32767, 0, -1]], steps).tolist()
+    assert [np.frombuffer(field, np.float32).tolist() for field in fields] == [x[0], [2], x[1], [0]]
+
+
+def test_windows_that_cannot_fit_are_refused_before_any_is_gathered():
+    class Log:
+        shape = (5_000_000, 3, 128)
+        dtype = np.dtype(np.float32)
+
+    schema = Schema(task="classification", input=(3, 128), outputs=2, window=128, stride=1)
+    data = Dataset(LazyArray([Log()]), np.zeros(Log.shape[0], np.int64))
+    with pytest.raises(UsageError, match=r"at most 1,018 of these 5,000,000; .* raise data\.stride"):
+        samples.encode(schema, data, CHIPS["stm32f4"])
+    with pytest.raises(UsageError, match="less than 2 GiB"):
+        samples.encode(schema, data)
+
+
+def test_the_form_suits_every_block_of_lazy_samples():
+    x = np.ones((3, BLOCK), np.float32)
+    x[-1, -1] = 0.1
+    schema = Schema(task="multi-label", input=(BLOCK,), outputs=2)
+    y = np.float32([[0, 1], [1, 1], [0, 0]])
+    assert samples.encode(schema, Dataset(LazyArray([x]), y))[32:] == y.tobytes() + x.tobytes()
 
 
 def test_a_class_is_one_float(read):

@@ -32,7 +32,7 @@ class Dense:
             layer_table.Dims(values), layer_table.Dims(outputs), layer_table.Dims(outputs), {"weight": 0}
         )
         tier = SimpleNamespace(parameters=self.weights.size, train_operations=3, infer_operations=1, cut=0)
-        self.table = layer_table.encode([stage], tier, self.schema)
+        self.table = layer_table.encode(layer_table.Layers([stage]), tier, self.schema)
 
     def scaled(self, x):
         by_channel = (-1, *[1] * (x.ndim - 2))

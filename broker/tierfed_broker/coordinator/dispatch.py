@@ -10,6 +10,7 @@ from tierfed.compression.codec import FLOAT_BITS
 from tierfed.protocol.exchange import Conversation
 from tierfed.protocol.messages import Task
 from tierfed.protocol.transfer import chunk_for
+from tierfed.schema import Schema
 from tierfed.submodels.extraction import Submodel
 from tierfed.util.arrays import Floats
 from tierfed.workload import download_bytes
@@ -137,6 +138,7 @@ class Dispatcher:
             batch=member.plan.batch,
             reserve=_rounded_up(member.power.stop_at(upload_bytes)),
             holdout=self._plan.holdout,
+            overlap=_overlap(self._context.card.data) if table else 0,
             used=member.known.last_used,
         )
 
@@ -169,3 +171,8 @@ class Dispatcher:
 
 def _rounded_up(share: float) -> float:
     return ceil(round(1e4 * share, 6)) / 1e4
+
+
+def _overlap(schema: Schema) -> int:
+    """Return how many later windows of a log share rows with one, or with the rows that it forecasts."""
+    return ceil((schema.window + schema.horizon) / schema.stride) - 1 if schema.window else 0

@@ -1,15 +1,17 @@
 /* Where a task's arrays lie in the arena:
  *
- *     table | residual | held weights | norm statistics | momentum | gradient | sums | weights | work ... | a model
+ *     table | residual | held weights | norm statistics | moments | gradient | sums | weights | work ... | a model
  *
  * During training the error-feedback residual's place holds the start weights minus the residual, so the update is one
  * subtraction. Downloads end a little past the weights and are decoded in place, and the upload is written over the
  * weights. The sums, such as the counts by class, are sent from where they lie, as the upload's first sections.
  *
  * A `count` or `sum` task does without the residual's place if room is short, and a `count` task has no weights.
+ * Whatever is left between the work area and a model keeps a front end's features.
  */
 #include "tf_arena.h"
 
+#include "tf_adam.h"
 #include "tf_pass.h"
 #include "tf_score.h"
 #include "tf_sums.h"
@@ -79,8 +81,9 @@ static uint32_t fit_class_counts(tf_training *training, size_t spare) {
 
 static bool counts_by_class(const tf_client *client) {
     const tf_table *table = client->training.pass.shape.table;
-    bool has_classes = !table->regression && table->outputs >= 2 && table->outputs <= MOST_COUNTED_CLASSES;
-    return client->task.classes && client->training.kind == TF_INFER && has_classes;
+    bool has_classes = tf_is_multi_label(table) || (!table->regression && table->outputs >= 2);
+    if (!has_classes || table->outputs > MOST_COUNTED_CLASSES) return false;
+    return client->task.classes && client->training.kind == TF_INFER;
 }
 
 /* Says whether a task that has no use for the residual's place should keep it, and takes it out of `spare` if so.
@@ -107,6 +110,8 @@ const char *tf_arena_lay_out(tf_client *client) {
     bool is_forward_only = adds_up && !tf_is_gradient(training->kind);
     if (TF_PASSES) tf_table_resize(&pass->shape, is_forward_only);
     bool has_momentum = trains && task->momentum > 0;
+    bool is_adam = TF_ADAM && trains && tf_equal(task->optimizer, "adam");
+    bool has_squares = is_adam && task->beta2 > 0;
     bool has_proximal = trains && task->proximal > 0;
     training->samples = client->config->samples.count(client->config->samples.context);
     /* Scores do not depend on the batch, so a batch of one leaves the most room for the counts. */
@@ -121,6 +126,7 @@ const char *tf_arena_lay_out(tf_client *client) {
     uint32_t sum_floats = adds_up ? tf_sums_floats(client) : 0;
     uint32_t vectors = is_forward_only ? 0 : 1; /* The first one beside the weights is the residual. */
     if (has_momentum) vectors++;
+    if (has_squares) vectors++;
     if (has_proximal) vectors++;
     uint64_t need = shape->bytes / 4 + vectors * parameters + 2 * shape->norm_channels + sum_floats + weight_floats;
     need += work;
@@ -172,6 +178,8 @@ const char *tf_arena_lay_out(tf_client *client) {
         pass->sgd.velocity = next;
         next += parameters;
     }
+    if (is_adam) tf_adam_begin(&pass->sgd, task->beta2, has_squares ? next : NULL, parameters);
+    if (has_squares) next += parameters;
     if (keeps_gradient) {
         pass->sgd.gradient = next;
         next += parameters;

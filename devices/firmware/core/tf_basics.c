@@ -42,3 +42,15 @@ float tf_log(float x) {
     float q = s * s;
     return twos * (LN2_HIGH + LN2_LOW) + s * (2 + q * (2.0f / 3 + q * (0.4f + q * (2.0f / 7))));
 }
+
+/* The values move in cycles. Each place takes its value from the first place of its cycle that has yet to be filled. */
+void tf_transpose(float *matrix, uint32_t rows, uint32_t columns) {
+    for (uint32_t to = 0; to < rows * columns; to++) {
+        uint32_t from = to;
+        do from = from % rows * columns + from / rows;
+        while (from < to);
+        float kept = matrix[to];
+        matrix[to] = matrix[from];
+        matrix[from] = kept;
+    }
+}

@@ -23,6 +23,8 @@ float tf_power_of_two(int exponent);
 float tf_exp(float x);
 /* Returns the natural logarithm of `x`, which must be at least 1. */
 float tf_log(float x);
+/* Transposes a matrix in place. */
+void tf_transpose(float *matrix, uint32_t rows, uint32_t columns);
 
 static inline uint32_t tf_min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 static inline uint32_t tf_max(uint32_t a, uint32_t b) { return a > b ? a : b; }

@@ -10,8 +10,6 @@
 /* A short first stretch gives a device with few samples something to score. */
 #define FIRST_STRETCH_AT 2
 #define FIRST_STRETCH 2
-/* With fewer samples, margins would leave nothing to train on. */
-#define FEWEST_FOR_MARGINS 8
 #define LONGEST_PERIOD 1e9f
 
 static bool has_tail_at(const tf_overlap *overlap, const float *x, uint32_t at) {
@@ -50,8 +48,12 @@ static int side_at(uint32_t place, uint32_t margin, uint32_t stretch) {
 int tf_side_of(const tf_client *client, uint32_t index) {
     if (!(client->task.holdout > 0)) return TF_TRAINED_ON;
     uint32_t samples = client->training.samples;
-    if (samples < FEWEST_FOR_MARGINS) return side_at(index - FIRST_STRETCH_AT, 0, FIRST_STRETCH);
-    uint32_t margin = tf_max(client->reach, LEAST_MARGIN);
+    uint32_t margin = tf_max(tf_max(client->task.overlap, client->reach), LEAST_MARGIN);
+    /* The margins would take most of so few samples. Without them, overlapping windows cannot be held out. */
+    if (samples / 4 < margin) {
+        bool overlaps = client->task.overlap || margin > LEAST_MARGIN;
+        return overlaps ? TF_TRAINED_ON : side_at(index - FIRST_STRETCH_AT, 0, FIRST_STRETCH);
+    }
     uint32_t stretch = tf_max(2 * margin, LEAST_STRETCH);
     float wanted_period = (float)stretch / client->task.holdout;
     uint32_t period = (uint32_t)(wanted_period < LONGEST_PERIOD ? wanted_period : LONGEST_PERIOD);
@@ -63,6 +65,5 @@ int tf_side_of(const tf_client *client, uint32_t index) {
     if (side != TF_TRAINED_ON) return side;
 
     /* In a ring, the first sample follows the last, so this margin may wrap around. */
-    margin = tf_min(margin, samples / 4);
     return side_at((index + samples + margin - FIRST_STRETCH_AT) % samples, margin, FIRST_STRETCH);
 }

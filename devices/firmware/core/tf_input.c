@@ -48,31 +48,53 @@ float tf_unscaled(const tf_table *table, uint32_t output, float value) {
     return table->regression ? value * mean[table->target_scales] + *mean : value;
 }
 
+/* Replaces each code by a one among zeros, from the last to the first. A value that is no code takes the last place. */
+static void spread_codes(const tf_shape *shape, float *x) {
+    const tf_table *table = shape->table;
+    float *to = x + shape->features;
+    for (uint32_t i = shape->values; i--;) {
+        uint32_t size = tf_code_sizes(table)[tf_channel_of(table, i, table->flags & TF_TAKES_CHANNELS_LAST)];
+        float value = x[i];
+        if (!size) *--to = value;
+        if (!(value >= 0 && value < (float)size)) value = (float)size - 1;
+        while (size--) *--to = value == (float)size ? 1.0f : 0.0f;
+    }
+}
+
+/* Standardizes a sample whose channels come first, and adds any noise. Codes stay as they are. */
+static void scale(const tf_shape *shape, float *x, float noise, uint32_t key) {
+    const tf_table *table = shape->table;
+    uint32_t run = shape->values / table->scales;
+    uint32_t at = 0;
+    for (const float *mean = tf_means(table); mean < tf_means(table) + table->scales; mean++) {
+        float centre = *mean;
+        float inverse = 1 / mean[table->scales];
+        for (uint32_t end = at + run; at < end; at++) {
+            if (tf_holds_codes(table, tf_channel_of(table, at, false))) continue;
+            float value = (x[at] - centre) * inverse;
+            if (noise > 0) value += noise * bell(tf_mix(key + at));
+            x[at] = value == value ? value : 0; /* A missing value is NaN, and becomes the mean. */
+        }
+    }
+}
+
 void tf_prepare(const tf_pass *pass) {
     const tf_table *table = pass->shape.table;
     const tf_dims *dims = &table->input;
-    float *x = tf_input(pass, pass->rows);
+    float *x = tf_sample(pass);
     float *y = tf_target(pass, pass->rows);
     uint32_t key = tf_key(pass, FIRST_STREAM + pass->rows);
-    uint32_t run = pass->shape.values / table->scales;
     bool augments = pass->mode <= TF_POLL;
-    bool noisy = augments && table->noise > 0;
+    if (table->flags & TF_READS_CHANNELS_LAST) tf_transpose(x, tf_plane(dims), dims->channels);
     if (augments && table->crop) {
         int32_t down = offset(tf_mix(key), table->crop, dims->height);
         int32_t right = offset(tf_mix(key + 1), table->crop, dims->width);
         shift(x, dims, down, right);
     }
     if (augments && table->flip && tf_mix(key + 2) & 1) flip(x, pass->shape.values, dims->width);
-    key += 3;
-    for (const float *mean = tf_means(table); mean < tf_means(table) + table->scales; mean++) {
-        float centre = *mean;
-        float inverse = 1 / mean[table->scales];
-        for (float *end = x + run; x < end; x++) {
-            float value = (*x - centre) * inverse;
-            if (noisy) value += table->noise * bell(tf_mix(key++));
-            *x = value == value ? value : 0; /* A missing value is NaN, and becomes the mean. */
-        }
-    }
+    scale(&pass->shape, x, augments ? table->noise : 0, key + 3);
+    if (table->flags & TF_TAKES_CHANNELS_LAST) tf_transpose(x, dims->channels, tf_plane(dims));
+    if (tf_has_codes(table)) spread_codes(&pass->shape, x);
     /* Only the loss needs scaled targets. Scores compare unscaled ones. */
     if (!augments || !table->regression) return;
     for (uint32_t i = 0; i < table->outputs; i++) {

@@ -22,7 +22,8 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
     X(holdout, holdout, REAL) X(lr, lr, REAL) X(momentum, momentum, REAL) X(decay, decay, REAL) X(clip, clip, REAL)    \
     X(proximal, proximal, REAL) X(feedback, feedback, REAL) X(density, density, PRECISE) X(alone, alone, SWITCH)       \
     X(mask_loss, mask_loss, SWITCH) X(mask_rows, mask_rows, SWITCH) X(limit, limit, REAL)                              \
-    X(survey, survey, SWITCH) X(classes, classes, SWITCH) X(quiet, quiet, SWITCH) SPLIT_FIELDS(X) PASS_FIELDS(X)
+    X(survey, survey, SWITCH) X(classes, classes, SWITCH) X(quiet, quiet, SWITCH) X(overlap, overlap, WHOLE)            \
+    X(optimizer, optimizer, TEXT) X(beta2, beta2, REAL) SPLIT_FIELDS(X) PASS_FIELDS(X)
 #if TF_SPLIT
 #define SPLIT_FIELDS(X) X(cut_bits, cut_bits, WHOLE) X(step, count, WHOLE)
 #else
@@ -35,7 +36,7 @@ enum { TEXT, DIGEST, SWITCH, WHOLE, REAL, PRECISE };
 #define PASS_FIELDS(X)
 #endif
 
-/* A field is the kind, size and offset of place member of tf_message. */
+/* A field is the kind, size and offset of one member of tf_message. */
 typedef struct {
     uint8_t kind, size;
     uint16_t at;
@@ -52,7 +53,7 @@ typedef struct {
     int exponent;
 } decimal;
 
-/* Reads a whole text as a number, and says whether it is place. No field can be negative, so a minus is refused. */
+/* Reads a whole text as a number, and says whether it is one. No field can be negative, so a minus is refused. */
 static bool read_decimal(const char *text, decimal *number) {
     bool is_fraction = false;
     if (!is_digit(*text)) return false;

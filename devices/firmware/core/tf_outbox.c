@@ -7,7 +7,14 @@
 #include "tf_mqtt.h"
 #include "tf_pass.h"
 
-#define ABILITIES "train,poll,measure,evaluate,predict,table"
+/* This gives the word for an optional part, if its switch is 1. */
+#define WORD_IF(switch, word) WORD_IF_VALUE(switch, word)
+#define WORD_IF_VALUE(value, word) WORD_IF_##value(word)
+#define WORD_IF_0(word)
+#define WORD_IF_1(word) "," word
+#define ABILITIES                                                                                                      \
+    "train,poll,measure,evaluate,predict,table,transpose" WORD_IF(TF_SPLIT, "split")                                   \
+        WORD_IF(TF_FRONT_END, "front-end") WORD_IF(TF_MULTI_LABEL, "multi-label")
 /* Until the gateway greets it, the device reports at intervals that double. */
 #define FIRST_JOIN_INTERVAL 1000u
 #define LONGEST_JOIN_INTERVAL 30000u
@@ -49,7 +56,8 @@ static void send_report(tf_client *client) {
     tf_power power = tf_read_power(config);
     tf_writer out = begin(client, "report");
     tf_write_text(&out, "run", client->run);
-    tf_write_text(&out, "can", TF_SPLIT ? ABILITIES ",split" : ABILITIES);
+    tf_write_text(&out, "can", ABILITIES);
+    if (TF_ADAM) tf_write_switch(&out, "adam", true);
     tf_write_whole(&out, "protocol", TF_PASSES ? 3 : 2);
     size_t memory = config->arena_size > UINT32_MAX / 2 ? UINT32_MAX / 2 : config->arena_size;
     tf_write_whole(&out, "memory", (uint32_t)memory);

@@ -1,5 +1,7 @@
-/* The order of a pass's phases and stages, and the losses. */
+/* The order of a pass's phases and stages. */
 #include "tf_pass.h"
+
+#include "tf_front_end.h"
 
 /* Places one stage's arrays in a pass that only runs forward. They take the two ends of the span in turn, and a stage
  * with no pool activates in place.
@@ -18,7 +20,7 @@ static void look_at(tf_pass *pass, uint32_t index) {
     tf_view *view = &pass->view;
     uint32_t rows = pass->capacity;
     uint32_t moments = 0;
-    float *next = tf_input(pass, rows - 1) + pass->shape.values;
+    float *next = tf_input(pass, rows - 1) + pass->shape.features;
     view->out = tf_input(pass, 0);
     for (uint32_t i = 0; i <= index; i++) {
         const tf_stage *stage = tf_stages(pass->shape.table) + i;
@@ -65,6 +67,12 @@ static void enter(tf_pass *pass, uint8_t phase, uint32_t index) {
 
 void tf_pass_take(tf_pass *pass) {
     tf_prepare(pass);
+    for (uint32_t unit = 0; tf_has_spectra(&pass->shape) && unit < tf_front_end_units(&pass->shape); unit++)
+        tf_front_end_work(&pass->shape, unit, pass->work, tf_input(pass, pass->rows));
+    tf_pass_add(pass);
+}
+
+void tf_pass_add(tf_pass *pass) {
     if (pass->shape.eager_stages) {
         look_at(pass, 0);
         for (uint32_t channel = 0; channel < pass->view.stage->mid.channels; channel++)
@@ -76,58 +84,6 @@ void tf_pass_take(tf_pass *pass) {
 void tf_pass_begin(tf_pass *pass) {
     pass->loss = pass->squares = 0;
     enter(pass, TF_LINEAR, pass->shape.eager_stages);
-}
-
-/* Returns one sample's mean squared error, and writes its gradient, times `share`, to `back`. */
-static float squared_error(const float *out, const float *y, float *back, uint32_t count, float share) {
-    for (uint32_t i = 0; i < count; i++) back[i] = out[i] - y[i];
-    float loss = tf_dot(back, back, count) / (float)count;
-    for (uint32_t i = 0; i < count; i++) back[i] *= 2 * share / (float)count;
-    return loss;
-}
-
-/* Returns one sample's squared distance from its one-hot label, and writes its gradient to `back`. */
-static float distance_from_label(const float *out, uint32_t label, float *back, uint32_t count) {
-    for (uint32_t i = 0; i < count; i++) back[i] = 2 * (i == label ? out[i] - 1 : out[i]);
-    return tf_dot(back, back, count) / 4;
-}
-
-static bool is_unmasked(const tf_pass *pass, uint32_t label) { return !pass->mask || tf_bit(pass->mask, label); }
-
-/* Returns one sample's cross-entropy, and writes its share of the batch's gradient to `back`.
- * HeteroFL's masked loss sets the logit of an absent class to zero.
- */
-static float cross_entropy(const float *out, uint32_t label, float *back, uint32_t count, const tf_pass *pass) {
-    float greatest = -INFINITY;
-    for (uint32_t i = 0; i < count; i++) {
-        back[i] = out[i];
-        if (!is_unmasked(pass, i)) back[i] *= 0; /* A logit that is not finite still shows in the loss. */
-        if (back[i] > greatest) greatest = back[i];
-    }
-    float picked = back[label] - greatest;
-    for (uint32_t i = 0; i < count; i++) back[i] = tf_exp(back[i] - greatest);
-    float total = tf_sum(back, count);
-    for (uint32_t i = 0; i < count; i++) {
-        float error = back[i] / total;
-        if (i == label) error -= 1;
-        back[i] = is_unmasked(pass, i) ? error / (float)pass->rows : 0;
-    }
-    return tf_log(total) - picked;
-}
-
-/* Adds one sample to the batch's loss, and returns about how many multiplications that took. */
-static uint32_t take_loss(tf_pass *pass, uint32_t row) {
-    uint32_t count = pass->shape.table->outputs;
-    const float *out = pass->view.out + row * count;
-    const float *y = tf_target(pass, row);
-    float *back = tf_carried(pass) + row * count;
-    float share = 1 / (float)pass->rows;
-    float loss;
-    if (pass->shape.table->regression) loss = squared_error(out, y, back, count, share);
-    else if (tf_is_gradient(pass->mode)) loss = distance_from_label(out, (uint32_t)*y, back, count);
-    else loss = cross_entropy(out, (uint32_t)*y, back, count, pass);
-    pass->loss += share * loss;
-    return 16 * count;
 }
 
 /* Returns how many items the present phase has at the present stage. */
@@ -189,7 +145,7 @@ uint32_t tf_pass_step(tf_pass *pass) {
     switch (pass->phase) {
     case TF_PLANES: return 4 * tf_set_forward(pass, item);
     case TF_PLANES_BACK: return 8 * tf_set_back(pass, item);
-    case TF_LOSS: return take_loss(pass, item);
+    case TF_LOSS: return tf_take_loss(pass, item);
     }
     bool learns = pass->phase >= TF_SIZE;
     uint32_t done = learns ? tf_learn(pass, item) : tf_linear(pass, item);

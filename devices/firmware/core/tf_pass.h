@@ -18,6 +18,8 @@ enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_SIZE, T
 enum { TF_CUT = TF_ENDED + 1, TF_ANSWERED };
 /* In place of the loss, a `sum` task adds its sample to the sums. tf_sums.c does that phase. */
 enum { TF_SUMMING = TF_ANSWERED + 1 };
+/* Before a batch starts, each sample goes through any spectral front end. tf_features.c does that phase. */
+enum { TF_TRANSFORMING = TF_SUMMING + 1 };
 
 /* Says whether a mode is one of those that take one sample at a time, and add up what they find. */
 static inline bool tf_adds_up(uint8_t mode) { return TF_PASSES && mode > TF_INFER; }
@@ -39,23 +41,41 @@ static inline float *tf_target(const tf_pass *pass, uint32_t row) {
 }
 
 static inline float *tf_input(const tf_pass *pass, uint32_t row) {
-    return tf_target(pass, pass->capacity) + (pass->shape.eager_stages ? 0 : row * pass->shape.values);
+    return tf_target(pass, pass->capacity) + (pass->shape.eager_stages ? 0 : row * pass->shape.features);
+}
+
+/* Returns where the batch's next sample is read to. With a spectral front end, only one is held at a time. */
+static inline float *tf_sample(const tf_pass *pass) {
+    return tf_has_spectra(&pass->shape) ? pass->work : tf_input(pass, pass->rows);
+}
+
+/* Returns one row's outputs, once the forward pass is over. One logit stands for the second of two, after a zero. */
+static inline const float *tf_outputs(const tf_pass *pass, uint32_t row) {
+    if (!tf_has_one_logit(pass->shape.table)) return pass->view.out + row * pass->shape.table->outputs;
+    pass->work[0] = 0;
+    pass->work[1] = pass->view.out[row];
+    return pass->work;
 }
 
 /* Returns the key of a stream of random draws within the batch. */
 static inline uint32_t tf_key(const tf_pass *pass, uint32_t stream) { return tf_mix(pass->noise ^ tf_mix(stream)); }
 
-/* Adds the sample that was read into `tf_input(pass, pass->rows)` to the batch. */
+/* Adds the sample that was read into `tf_sample(pass)` to the batch. */
 void tf_pass_take(tf_pass *pass);
+/* Does only the last part of that, for a sample whose features are in the batch's next row. */
+void tf_pass_add(tf_pass *pass);
 /* Starts the pass, once the batch has all its samples. */
 void tf_pass_begin(tf_pass *pass);
 /* Does one unit, and returns about how many multiplications it took. The outputs end in `view.out`. */
 uint32_t tf_pass_step(tf_pass *pass);
 
-/* tf_input.c: Augments and scales the next row. */
+/* tf_input.c: Augments and scales the sample that was read. */
 void tf_prepare(const tf_pass *pass);
 /* Undoes the scaling of a regression's output. A logit is returned as it is. */
 float tf_unscaled(const tf_table *table, uint32_t output, float value);
+
+/* tf_loss.c: Adds one sample to the batch's loss, and returns about how many multiplications that took. */
+uint32_t tf_take_loss(tf_pass *pass, uint32_t row);
 
 /* tf_linear.c: Goes forward or back, as the phase says, at some positions of one sample, and returns how many. */
 uint32_t tf_linear(const tf_pass *pass, uint32_t place);

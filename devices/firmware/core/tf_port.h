@@ -16,6 +16,21 @@
 #define TF_PASSES 1
 #endif
 
+/* Define this as 0 to leave out fixed front ends: spectra, and one-hot categories. */
+#ifndef TF_FRONT_END
+#define TF_FRONT_END 1
+#endif
+
+/* Define this as 0 to leave out the Adam optimizer. */
+#ifndef TF_ADAM
+#define TF_ADAM 1
+#endif
+
+/* Define this as 0 to leave out models whose logits each answer yes or no: multi-label, and one for two classes. */
+#ifndef TF_MULTI_LABEL
+#define TF_MULTI_LABEL 1
+#endif
+
 /* A stream carries bytes to and from an MQTT broker. No callback should wait. */
 typedef struct {
     void *context;
@@ -35,7 +50,7 @@ typedef struct {
     void *context;
     /* A sample is so many unscaled floats in C order, with NaN for a missing one. */
     uint32_t values;
-    /* Its target is a class's number as one float, or a regression's values. */
+    /* Its target is a class's number as one float, a regression's values, or a 0 or 1 for each label. */
     uint32_t targets;
     uint32_t (*count)(void *context);
     void (*read)(void *context, uint32_t index, float *x, float *y);

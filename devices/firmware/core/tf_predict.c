@@ -41,10 +41,10 @@ tf_status tf_predict(tf_client *client, const float *x, size_t values, float *ou
     pass.weights = pass.known + 2 * pass.shape.norm_channels;
     pass.capacity = 1;
     pass.mode = TF_INFER;
-    memcpy(tf_input(&pass, 0), x, values * sizeof *x);
+    memcpy(tf_sample(&pass), x, values * sizeof *x);
     tf_pass_take(&pass);
     tf_pass_begin(&pass);
     while (pass.phase != TF_ENDED) tf_pass_step(&pass);
-    for (uint32_t i = 0; i < count; i++) outputs[i] = tf_unscaled(pass.shape.table, i, pass.view.out[i]);
+    for (uint32_t i = 0; i < count; i++) outputs[i] = tf_unscaled(pass.shape.table, i, tf_outputs(&pass, 0)[i]);
     return TF_OK;
 }

@@ -10,7 +10,7 @@ uint8_t *tf_class_counts(const tf_training *training) {
 
 uint32_t tf_likeliest(const tf_pass *pass, uint32_t row) {
     uint32_t classes = pass->shape.table->outputs;
-    const float *logits = pass->view.out + row * classes;
+    const float *logits = tf_outputs(pass, row);
     uint32_t best = 0;
     for (uint32_t i = 0; i < classes; i++)
         if (logits[i] > logits[best]) best = i;
@@ -28,6 +28,13 @@ static float log_odds(const float *logits, uint32_t classes, uint32_t own) {
     return logits[own] - greatest - tf_log(total);
 }
 
+/* Returns the bin of some log odds. The upper half of the bins holds exactly those from zero up. */
+static uint32_t bin_of(float odds, uint32_t bins) {
+    float place = (odds / (1 + fabsf(odds)) + 1) * (float)(bins / 2);
+    uint32_t bin = place < (float)bins ? (uint32_t)place : bins - 1;
+    return TF_MULTI_LABEL && odds < 0 ? tf_min(bin, bins / 2 - 1) : bin;
+}
+
 /* Adds one sample to the counts by class. A class has its row of the confusion matrix, and then histograms of its log
  * odds: among its own samples, and among the others.
  */
@@ -37,12 +44,23 @@ static void count_by_class(const tf_training *training, const float *logits, uin
     uint16_t *counts = (uint16_t *)(void *)tf_class_counts(training);
     for (uint32_t own = 0; own < classes; own++) {
         uint16_t *row = counts + own * (classes + 2 * bins);
-        float odds = log_odds(logits, classes, own);
-        float place = (odds / (1 + fabsf(odds)) + 1) * (float)(bins / 2);
-        uint32_t bin = place < (float)bins ? (uint32_t)place : bins - 1;
         if (own == label) row[answer]++;
         else row += bins;
-        row[classes + bin]++;
+        row[classes + bin_of(log_odds(logits, classes, own), bins)]++;
+    }
+}
+
+/* Scores the answer for each label of one sample. Labels are counted as classes are, but with no confusion matrix. */
+static void score_labels(tf_training *training, const float *logits, const float *y) {
+    uint32_t labels = training->pass.shape.table->outputs;
+    uint32_t bins = 1u << training->bin_bits;
+    for (uint32_t label = 0; label < labels; label++) {
+        bool has_label = y[label] > 0.5f;
+        if (!tf_finite(logits[label])) training->losses = INFINITY;
+        if (has_label == (logits[label] >= 0)) training->correct++;
+        if (!training->bin_bits) continue;
+        uint16_t *histograms = (uint16_t *)(void *)tf_class_counts(training) + label * (labels + 2 * bins) + labels;
+        histograms[(has_label ? 0 : bins) + bin_of(logits[label], bins)]++;
     }
 }
 
@@ -50,9 +68,13 @@ void tf_score_batch(tf_training *training) {
     const tf_pass *pass = &training->pass;
     const tf_table *table = pass->shape.table;
     for (uint32_t row = 0; row < pass->rows; row++) {
-        const float *out = pass->view.out + row * table->outputs;
+        const float *out = tf_outputs(pass, row);
         const float *y = tf_target(pass, row);
         training->scored += pass->shape.targets;
+        if (tf_is_multi_label(table)) {
+            score_labels(training, out, y);
+            continue;
+        }
         for (uint32_t i = 0; i < table->outputs; i++) {
             if (!tf_finite(out[i])) training->losses = INFINITY;
             if (!table->regression) continue;

@@ -1,8 +1,9 @@
-/* HeteroFL's local step: clip the gradient, then SGD with weight decay and momentum.
+/* HeteroFL's local step: clip the gradient, then SGD with weight decay and momentum, or else Adam.
  *
  * Clipping needs the whole gradient's L2 norm before any weight moves. With no room to keep the gradient, it is
  * computed twice.
  */
+#include "tf_adam.h"
 #include "tf_pass.h"
 
 /* Computes one tensor's gradient, for `lanes` channels from `channel` on. */
@@ -28,6 +29,10 @@ static void step(const tf_pass *pass, uint32_t at, const float *gradient, uint32
     const tf_sgd *sgd = &pass->sgd;
     float norm = sqrtf(pass->squares);
     float factor = norm > sgd->clip ? sgd->clip / norm : 1;
+    if (tf_is_adam(sgd)) {
+        tf_adam_step(sgd, at, gradient, count, factor);
+        return;
+    }
     float *weights = sgd->weights + at;
     float lr = sgd->lr;
     float decay = sgd->decay;

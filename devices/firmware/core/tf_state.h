@@ -8,7 +8,7 @@
 #include "tf_port.h"
 
 #define TF_BUFFER_IN 64
-#define TF_BUFFER_OUT 448
+#define TF_BUFFER_OUT 492
 #define TF_TOKEN 33
 #define TF_MOST_CLASSES 256
 #define TF_MOST_BANDS 16
@@ -68,14 +68,15 @@ typedef struct {
     uint32_t chunk, slowdown;
     uint32_t seed, batch, samples, epochs, steps;
     uint32_t bits, cut_bits;
+    uint32_t overlap;
     float every, seconds;
     float reserve;
     float holdout;
-    float lr, momentum, decay, clip, proximal;
+    float lr, momentum, beta2, decay, clip, proximal;
     float feedback;
     float limit;
     char name[TF_TOKEN], used[TF_TOKEN];
-    char kind[10];
+    char kind[10], optimizer[6];
     char tier[17], measure[18];
     /* These are read only to decline a task that asks for what the C client cannot do. */
     char slice[8], codec[7], nested[2], curved[2];
@@ -99,14 +100,19 @@ typedef struct {
 
 typedef struct tf_table tf_table;
 typedef struct tf_stage tf_stage;
+typedef struct tf_front_end tf_front_end;
 
 /* A checked layer table, and its sizes in floats. */
 typedef struct {
     const tf_table *table;
+    /* This is NULL if the model has no spectral front end. */
+    const tf_front_end *front_end;
     /* The size of the table itself, in bytes. */
     uint32_t bytes;
     /* The floats in one sample's input, and in its target. */
     uint32_t values, targets;
+    /* The floats that the first stage takes. They are the sample's own, unless there is a front end. */
+    uint32_t features;
     /* The channels of all the batch norms that need calibration. */
     uint32_t norm_channels;
     /* The work area takes `fixed` floats, and `each` more for every sample in a batch. */
@@ -136,6 +142,15 @@ typedef struct {
     uint32_t plane, pooled;
 } tf_view;
 
+/* What Adam adds to stochastic gradient descent, whose `momentum` is its first beta. */
+typedef struct {
+    bool is_on;
+    float beta2;
+    /* Each beta to the power of the step's number, which is the share of its moment that is still the first zero. */
+    float biases[2];
+    float *squares;
+} tf_adam;
+
 /* The settings and arrays of stochastic gradient descent. */
 typedef struct {
     float lr, momentum, decay, clip, proximal;
@@ -145,6 +160,7 @@ typedef struct {
     const float *start;
     /* This has a bit for each class whose row is trained, or is NULL for all. */
     const uint8_t *rows;
+    tf_adam adam;
 } tf_sgd;
 
 /* One batch on its way through a model. */
@@ -242,6 +258,10 @@ typedef struct {
     uint32_t samples, rows, held_out;
     /* The next place in this epoch's order, and the samples that the epoch has yet to take. */
     uint32_t cursor, left;
+    /* The sample that is going through the front end: its index, and a hash of its values and the table. */
+    struct {
+        uint32_t index, hash;
+    } taken;
     uint32_t epochs, batches, steps;
     uint32_t correct, scored;
     /* This sums the batches' losses in training, and a regression's squared errors in scoring. */

@@ -76,7 +76,7 @@ void tf_sums_begin(tf_client *client) {
 
 /* Adds the sample's answer, and its cross-entropy at each scale of the logits, to its class's row of the fit. */
 static void add_fit(const tf_pass *pass, uint32_t label, float *row) {
-    const float *logits = pass->view.out;
+    const float *logits = tf_outputs(pass, 0);
     uint32_t answer = tf_likeliest(pass, 0);
     float scale = 2;
     row[TF_FIT_SAMPLES]++;

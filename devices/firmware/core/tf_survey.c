@@ -7,7 +7,10 @@
 
 #define FEWEST_SAMPLES 16
 
-static uint32_t channel_of(const tf_table *table, uint32_t value) { return value / tf_plane(&table->input); }
+/* Returns the channel of one of a sample's values, as they were read. */
+static uint32_t channel_of(const tf_table *table, uint32_t value) {
+    return tf_channel_of(table, value, table->flags & TF_READS_CHANNELS_LAST);
+}
 
 /* Standardizes one value of a channel. `means` has `count` entries, and then as many standard deviations. */
 static float scaled(float value, const float *means, uint32_t count, uint32_t channel) {
@@ -15,8 +18,10 @@ static float scaled(float value, const float *means, uint32_t count, uint32_t ch
     return (value - *mean) / mean[count];
 }
 
+/* A category's code counts as missing, since its size means nothing. */
 static float scaled_input(const tf_table *table, const float *x, uint32_t at) {
-    return scaled(x[at], tf_means(table), table->scales, channel_of(table, at));
+    uint32_t channel = channel_of(table, at);
+    return tf_holds_codes(table, channel) ? NAN : scaled(x[at], tf_means(table), table->scales, channel);
 }
 
 static uint32_t count_bands(const tf_table *table) { return tf_min(table->input.channels, TF_MOST_BANDS); }
@@ -81,7 +86,7 @@ uint8_t *tf_put_survey(tf_training *training, uint8_t *section) {
     survey->header.samples = training->samples;
     uint8_t *at = tf_put_section(section, "inputs", &survey->header, sizeof survey->header);
     const tf_band *end = survey->bands + count_bands(table);
-    if (table->regression) end++;
+    if (table->regression && !tf_is_multi_label(table)) end++;
     for (const tf_band *band = survey->bands; band < end; band++) {
         float mean = band->count >= FEWEST_SAMPLES ? band->mean : NAN;
         float deviation = sqrtf(band->squares / (float)band->count);

@@ -1,11 +1,15 @@
 /* The checks on a layer table that has come over the network, and the count of the memory that it needs. */
 #include "tf_table.h"
 
-#define MOST_FLOATS (1u << 24)
+#include "tf_front_end.h"
+
 #define MOST_STAGES 255
+#define KNOWN_FLAGS                                                                                                    \
+    (TF_READS_CHANNELS_LAST | TF_TAKES_CHANNELS_LAST | (TF_FRONT_END ? TF_HAS_SPECTRA | TF_HAS_CODES : 0) |            \
+     (TF_MULTI_LABEL ? TF_HAS_LABELS | TF_HAS_ONE_LOGIT : 0))
 
 static bool is_valid_shape(const tf_dims *dims) {
-    return dims->channels && tf_plane(dims) && tf_plane(dims) <= MOST_FLOATS / dims->channels;
+    return dims->channels && tf_plane(dims) && tf_plane(dims) <= TF_MOST_FLOATS / dims->channels;
 }
 
 static bool is_valid_filter(const tf_stage *stage) {
@@ -16,7 +20,7 @@ static bool is_valid_filter(const tf_stage *stage) {
     tf_dims taps = {(uint16_t)(stage->in.channels / stage->groups), y->size, x->size};
     for (const tf_window *axis = y; axis <= x; axis++)
         if (!axis->stride || axis->stride > 4096 || !axis->dilation || axis->dilation > 4096) return false;
-    return is_valid_shape(&taps) && tf_fan_in(stage) <= MOST_FLOATS / stage->mid.channels;
+    return is_valid_shape(&taps) && tf_fan_in(stage) <= TF_MOST_FLOATS / stage->mid.channels;
 }
 
 /* Says whether a stage takes `values` inputs, and stays within the model's `parameters` weights. */
@@ -38,8 +42,12 @@ static bool is_valid_stage(const tf_stage *stage, uint32_t values, uint32_t para
     return tf_volume(&stage->in) == values && stage->out.channels == channels && stage->dropout < 1;
 }
 
+/* A table with flags has a version of its own, so that clients from before them refuse it. */
 static bool is_valid_header(const tf_table *table) {
-    if (memcmp(table->magic, "TFL1", 4) || !table->parameters || table->parameters > MOST_FLOATS) return false;
+    if (memcmp(table->magic, table->flags ? "TFL2" : "TFL1", 4) || table->flags & ~KNOWN_FLAGS) return false;
+    if (tf_is_multi_label(table) && !table->regression) return false;
+    if (tf_has_one_logit(table) && (table->regression || table->outputs != 2 || table->cut)) return false;
+    if (!table->parameters || table->parameters > TF_MOST_FLOATS) return false;
     if (!is_valid_shape(&table->input) || !table->stages || table->stages > MOST_STAGES) return false;
     if (table->scales != 1 && table->scales != table->input.channels) return false;
     if (table->target_scales != 1 && table->target_scales != table->outputs) return false;
@@ -64,20 +72,35 @@ static void count(tf_shape *shape, const tf_stage *stage, uint32_t index) {
     if (stage->norm == TF_BATCH_NORM) shape->norm_channels += stage->mid.channels;
 }
 
+/* Checks the sizes of the codes, which follow `shape->bytes` of the table, and counts the features that they make. */
+static bool open_codes(tf_shape *shape, const tf_table *table, uint32_t size) {
+    uint32_t channels = table->input.channels;
+    shape->bytes += 4 * ((channels + 1) / 2);
+    if (shape->bytes > size || table->flags & TF_HAS_SPECTRA) return false;
+    uint32_t places = 0;
+    for (uint32_t i = 0; i < channels; i++) places += tf_max(tf_code_sizes(table)[i], 1);
+    shape->features = places * tf_plane(&table->input);
+    return places <= TF_MOST_FLOATS / tf_plane(&table->input);
+}
+
 bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
     const tf_table *table = bytes;
     memset(shape, 0, sizeof *shape);
     if (size < sizeof *table || !is_valid_header(table)) return false;
     uint32_t values = tf_volume(&table->input);
     uint32_t scales = (uint32_t)table->scales + table->target_scales;
-    shape->values = values;
+    shape->values = shape->features = values;
     shape->bytes = (uint32_t)(sizeof *table + table->stages * sizeof(tf_stage)) + 8 * scales;
     shape->targets = table->regression ? table->outputs : 1;
     shape->first = table->stages;
-    if (shape->bytes > size) return false;
+    if (tf_is_multi_label(table)) shape->bytes += 4u * table->outputs;
+    if (shape->bytes > size || (tf_has_codes(table) && !open_codes(shape, table, size))) return false;
+    if (TF_FRONT_END && table->flags & TF_HAS_SPECTRA && !tf_front_end_open(shape, table, size)) return false;
+    if (tf_has_one_logit(table)) shape->scratch = tf_max(shape->scratch, 2);
+    values = shape->features;
     const tf_stage *stages = tf_stages(table);
     for (uint32_t i = 0; i < table->stages; i++) {
-        if (!is_valid_stage(stages + i, values, table->parameters) || shape->each > 4 * MOST_FLOATS) return false;
+        if (!is_valid_stage(stages + i, values, table->parameters) || shape->each > 4 * TF_MOST_FLOATS) return false;
         if (stages[i].flags & TF_LABEL_ROWS && (table->regression || stages[i].mid.channels != table->outputs))
             return false;
         count(shape, stages + i, i);
@@ -88,15 +111,15 @@ bool tf_table_open(tf_shape *shape, const void *bytes, uint32_t size) {
     /* A first stage with no weights and no norm runs on each sample as it is read, so only one input is kept. */
     if (!tf_has(stages, TF_WEIGHT) && !stages->norm && !tf_bare(stages)) {
         shape->eager_stages = 1;
-        shape->fixed += shape->values;
+        shape->fixed += shape->features;
     } else {
-        shape->each += shape->values;
+        shape->each += shape->features;
     }
     if (TF_SPLIT && table->cut) {
         shape->fixed += TF_NOTE_ROOM;
         shape->note = values + values / 16 + shape->targets;
         shape->each += shape->note;
-    } else if (values != table->outputs) {
+    } else if (values != (tf_has_one_logit(table) ? 1 : table->outputs)) {
         return false;
     }
     if (shape->first == table->stages) return false;

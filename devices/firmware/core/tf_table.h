@@ -5,6 +5,7 @@
 #include "tf_basics.h"
 
 #define TF_ABSENT UINT32_MAX
+#define TF_MOST_FLOATS (1u << 24)
 /* So many channels of a convolution are computed together. */
 #define TF_LANES 4
 /* Split learning keeps so many floats for a note's headers and labels. */
@@ -16,6 +17,15 @@ enum { TF_NO_POOL, TF_MAX_POOL, TF_MEAN_OF_WINDOW, TF_MEAN_OF_INPUT, TF_POOLS };
 enum { TF_WEIGHT, TF_BIAS, TF_GAIN, TF_SHIFT, TF_TENSORS };
 /* The lowest four flags freeze those tensors. */
 enum { TF_DROPS_CHANNELS = 0x10, TF_LABEL_ROWS = 0x20 };
+/* These are a table's flags. The channels may lie last in the samples as they are read, and as the model takes them. */
+enum {
+    TF_READS_CHANNELS_LAST = 0x01,
+    TF_TAKES_CHANNELS_LAST = 0x02,
+    TF_HAS_SPECTRA = 0x04,
+    TF_HAS_CODES = 0x08,
+    TF_HAS_LABELS = 0x10,
+    TF_HAS_ONE_LOGIT = 0x20
+};
 
 typedef struct {
     uint16_t channels, height, width;
@@ -44,7 +54,9 @@ struct tf_stage {
     uint8_t spare;
 };
 
-/* This is a table's header. The stages follow, then the input's means and deviations, and then the targets'. */
+/* This is a table's header. The stages follow, then the input's means and deviations, and then the targets'.
+ * Last come any weights of the labels, sizes of the codes, and spectral front end.
+ */
 struct tf_table {
     char magic[4];
     uint32_t parameters;
@@ -55,11 +67,12 @@ struct tf_table {
     /* The input and the targets have so many means each. */
     uint16_t scales, target_scales;
     uint16_t crop;
+    /* This is set for multi-label too, whose targets are also a number for each output. */
     uint8_t regression;
     uint8_t flip;
     /* A `cut` table is a model's first layers, and its `outputs` are the whole model's. */
     uint8_t cut;
-    uint8_t spare;
+    uint8_t flags;
 };
 
 static inline const tf_stage *tf_stages(const tf_table *table) { return (const tf_stage *)(table + 1); }
@@ -67,6 +80,30 @@ static inline const float *tf_means(const tf_table *table) { return (const float
 static inline uint32_t tf_plane(const tf_dims *dims) { return (uint32_t)dims->height * dims->width; }
 static inline uint32_t tf_volume(const tf_dims *dims) { return dims->channels * tf_plane(dims); }
 static inline bool tf_has(const tf_stage *stage, int tensor) { return stage->tensors[tensor] != TF_ABSENT; }
+
+static inline bool tf_is_multi_label(const tf_table *table) { return TF_MULTI_LABEL && table->flags & TF_HAS_LABELS; }
+static inline bool tf_has_one_logit(const tf_table *table) { return TF_MULTI_LABEL && table->flags & TF_HAS_ONE_LOGIT; }
+static inline bool tf_has_codes(const tf_table *table) { return TF_FRONT_END && table->flags & TF_HAS_CODES; }
+static inline bool tf_has_spectra(const tf_shape *shape) { return TF_FRONT_END && shape->front_end; }
+
+/* Returns the weight in the loss of a sample that has a label, for each label. */
+static inline const float *tf_label_weights(const tf_table *table) {
+    return tf_means(table) + 2 * (table->scales + table->target_scales);
+}
+
+/* Returns how many codes each of the input's channels can hold, or 0 for one that holds numbers. */
+static inline const uint16_t *tf_code_sizes(const tf_table *table) {
+    return (const uint16_t *)(const void *)(tf_label_weights(table) + (tf_is_multi_label(table) ? table->outputs : 0));
+}
+
+static inline bool tf_holds_codes(const tf_table *table, uint32_t channel) {
+    return tf_has_codes(table) && tf_code_sizes(table)[channel];
+}
+
+/* Returns the channel of one of a sample's values. */
+static inline uint32_t tf_channel_of(const tf_table *table, uint32_t value, bool is_channels_last) {
+    return is_channels_last ? value % table->input.channels : value / tf_plane(&table->input);
+}
 
 /* Says whether a stage has that tensor, and it is not frozen. */
 static inline bool tf_learns(const tf_stage *stage, int tensor) {

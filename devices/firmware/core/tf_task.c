@@ -140,8 +140,9 @@ static const char *accept(tf_client *client) {
     tf_training *training = &client->training;
     training->kind = 0;
     while (training->kind <= LAST_KIND && !tf_equal(task->kind, KINDS[training->kind])) training->kind++;
+    bool has_optimizer = is_absent_or(task->optimizer, "sgd") || (TF_ADAM && tf_equal(task->optimizer, "adam"));
     if (training->kind > LAST_KIND || !is_absent_or(task->slice, "prefix") || !is_absent_or(task->codec, "top-k") ||
-        *task->nested || *task->curved || !tf_given(&task->table))
+        !has_optimizer || *task->nested || *task->curved || !tf_given(&task->table))
         return "the C client cannot do such a task";
     bool has_valid_bits = (task->bits >= 1 && task->bits <= 8) || task->bits == TF_FLOAT_BITS;
     if (!has_valid_bits || task->density > TF_WIDE_ONE || !task->batch) return IMPOSSIBLE;

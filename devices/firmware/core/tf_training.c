@@ -6,6 +6,8 @@
 #include "tf_training.h"
 
 #include "tf_activity.h"
+#include "tf_adam.h"
+#include "tf_features.h"
 #include "tf_holdout.h"
 #include "tf_meter.h"
 #include "tf_pass.h"
@@ -33,7 +35,7 @@ static bool read_sample(tf_client *client, uint32_t index) {
     const tf_samples *source = &client->config->samples;
     tf_training *training = &client->training;
     const tf_pass *pass = &training->pass;
-    float *x = tf_input(pass, pass->rows);
+    float *x = tf_sample(pass);
     float *y = tf_target(pass, pass->rows);
     if (index >= training->samples || index >= source->count(source->context)) return false;
     source->read(source->context, index, x, y);
@@ -113,7 +115,7 @@ static void screen(tf_client *client) {
     uint32_t *beyond = &training->survey.header.beyond;
     if (training->cursor < training->samples) {
         if (!read_sample(client, training->cursor++)) ++*beyond;
-        tf_watch_overlap(client, tf_input(&training->pass, 0));
+        tf_watch_overlap(client, tf_sample(&training->pass));
         return;
     }
     /* If most samples are beyond the limit, such values are no glitch, and so none is left out. */
@@ -128,7 +130,7 @@ static void count_sample(tf_client *client, uint32_t index) {
     const tf_pass *pass = &training->pass;
     const float *y = tf_target(pass, 0);
     if (!read_sample(client, index)) return;
-    if (client->task.survey) tf_survey_sample(training, tf_input(pass, 0), y);
+    if (client->task.survey) tf_survey_sample(training, tf_sample(pass), y);
     int side = tf_side_of(client, index);
     if (side == TF_HELD_OUT) training->held_out++;
     if (side != TF_TRAINED_ON) return;
@@ -165,6 +167,7 @@ static void end_batch(tf_client *client) {
     } else {
         training->losses += pass->loss;
         training->steps++;
+        if (tf_is_adam(&pass->sgd)) tf_adam_end_step(&pass->sgd);
     }
     if (!tf_finite(training->losses)) training->part = UPLOAD;
     float operations_each = tf_goes_back(pass->mode) ? table->train_operations : table->infer_operations;
@@ -201,7 +204,16 @@ static void begin_batch(tf_client *client) {
     pass->phase = TF_ENDED;
 }
 
-/* Tries the next sample of the epoch's order for the batch, and starts the batch's pass once no more will come. */
+/* Starts the batch's pass if no more samples will come, or drops the batch if none came. */
+static void start_if_full(tf_training *training) {
+    tf_pass *pass = &training->pass;
+    if (pass->rows == pass->capacity || (pass->rows && !training->left)) tf_pass_begin(pass);
+    else if (!training->left) training->in_batch = false;
+}
+
+static bool is_transforming(const tf_pass *pass) { return TF_FRONT_END && pass->phase == TF_TRANSFORMING; }
+
+/* Tries the next sample of the epoch's order for the batch. */
 static void load(tf_client *client) {
     tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
@@ -212,12 +224,12 @@ static void load(tf_client *client) {
     bool takes = tf_side_of(client, index) == wanted && read_sample(client, index);
     if (takes && goes_by_class(training)) takes = tf_take_from_quota(&training->sums, (uint32_t)*tf_target(pass, 0));
     if (takes) {
-        tf_pass_take(pass);
+        if (tf_has_spectra(&pass->shape)) tf_features_begin(client, index);
+        else tf_pass_take(pass);
         training->left--;
     }
     if (training->cursor++ == last) training->left = 0;
-    if (pass->rows == pass->capacity || (pass->rows && !training->left)) tf_pass_begin(pass);
-    else if (!training->left) training->in_batch = false;
+    if (!is_transforming(pass)) start_if_full(training);
 }
 
 void tf_training_begin(tf_client *client) {
@@ -264,6 +276,11 @@ bool tf_training_work(tf_client *client) {
         if (TF_SPLIT && training->in_batch && pass->phase == TF_CUT) {
             training->failure = tf_split_send_activations(client);
             break;
+        }
+        if (training->in_batch && is_transforming(pass)) {
+            spent += tf_features_step(client);
+            if (!is_transforming(pass)) start_if_full(training);
+            continue;
         }
         if (training->in_batch && pass->phase != TF_ENDED) {
             bool is_summing = TF_PASSES && pass->phase == TF_SUMMING;

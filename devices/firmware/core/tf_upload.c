@@ -45,12 +45,13 @@ static uint8_t *put_classes(const tf_training *training, uint8_t *end) {
 /* Writes the metric sums of an evaluation, as JSON. */
 static uint8_t *put_tally(const tf_client *client, uint8_t *section) {
     const tf_training *training = &client->training;
+    const tf_table *table = training->pass.shape.table;
     uint8_t *start = tf_open_section(section, "tally", "");
     tf_writer writer = tf_write_object(start, start + TALLY_ROOM);
     tf_write_whole(&writer, "count", training->scored);
     tf_write_whole(&writer, "correct", training->correct);
     tf_write_real(&writer, "error", training->losses);
-    if (training->pass.shape.table->regression && !client->task.quiet)
+    if (table->regression && !tf_is_multi_label(table) && !client->task.quiet)
         tf_write_real(&writer, "variation", training->variation);
     return tf_close_section(section, tf_write_end(&writer));
 }
@@ -133,7 +134,7 @@ const char *tf_write_upload(tf_client *client) {
     if (training->kind == TF_INFER) at = put_tally(client, at);
     if (has_norm) at = put_norm(client, at);
     if (client->task.survey) at = tf_put_survey(training, at);
-    if (training->bin_bits && training->scored <= UINT16_MAX) start = put_classes(training, start);
+    if (training->bin_bits && training->held_out <= UINT16_MAX) start = put_classes(training, start);
     training->upload_bytes = start;
     training->upload_size = (uint32_t)(at - start);
     training->upload = tf_digest_of(start, training->upload_size);

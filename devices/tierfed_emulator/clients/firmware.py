@@ -24,8 +24,7 @@ class Firmware:
         """Build the image. Its arena is the board's memory, and its samples lie in its flash."""
         self._device = device
         self._chip = device.entry.board
-        self._samples = samples.encode(schema, device.data)
-        CHIPS[self._chip].check_fit("samples", self._samples)
+        self._samples = samples.encode(schema, device.data, CHIPS[self._chip])
         self._image = building.image(self._chip, arena=device.hardware.board.memory)
         self._ended = Event()
 

@@ -19,7 +19,10 @@ WORKING = 1
 DONE = 4
 """These two are values of the C client's status."""
 LARGEST_ARENA = 1 << 30
+LARGEST_GATHERED = 1 << 26
+"""Windows, clips and images that would take more bytes than this are gathered one at a time, as the client asks."""
 _OUT = ctypes.c_char * (1 << 17)
+_Gather = ctypes.CFUNCTYPE(None, c_uint32, ctypes.POINTER(c_float))
 
 
 class _Power(ctypes.Structure):
@@ -34,6 +37,7 @@ class World(ctypes.Structure):
     _fields_ = (
         ("x", c_void_p),
         ("y", c_void_p),
+        ("gather", _Gather),
         ("input", c_char_p),
         ("output", ctypes.POINTER(_OUT)),
         *((name, c_uint32) for name in ("count", "values", "targets", "in_size", "in_used", "out_size", "out_used")),
@@ -42,6 +46,7 @@ class World(ctypes.Structure):
         ("operations", c_float),
         ("status", c_uint32),
         ("idle_for", c_uint32),
+        ("steps", c_uint32),
     )
 
 
@@ -56,6 +61,29 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+class _Samples:
+    """A device's samples, in the forms that the C client reads."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._rows = data.x
+        self._failure: BaseException | None = None
+        is_at_hand = isinstance(data.x, np.ndarray) or data.x.nbytes <= LARGEST_GATHERED
+        self.x = np.ascontiguousarray(data.x, np.float32) if is_at_hand else None
+        self.y = np.ascontiguousarray(data.y, np.float32)
+        self.gather = _Gather() if is_at_hand else _Gather(self._gather)
+
+    def _gather(self, index: int, into: "ctypes._Pointer[c_float]") -> None:
+        try:
+            np.ctypeslib.as_array(into, self._rows.shape[1:])[:] = self._rows[index]
+        except BaseException as error:  # It cannot pass through C.
+            self._failure = error
+
+    def check(self) -> None:
+        """Raise whatever went wrong while a sample was gathered."""
+        if self._failure:
+            raise self._failure
+
+
 class HostedClient:
     """One instance of the C client, which is given bytes, time and readings, and stepped from Python."""
 
@@ -63,15 +91,15 @@ class HostedClient:
         self, name: str, tier: str | None, board: Board, data: Dataset, storage: ctypes.Structure | None = None
     ) -> None:
         """Open a client whose arena is the board's memory. `storage` is a `tf_storage`."""
-        x = np.ascontiguousarray(data.x, np.float32)
-        y = np.ascontiguousarray(data.y, np.float32)
-        self._samples = (x, y)  # The client keeps pointers to these, to the names and to the storage.
+        samples = _Samples(data)
+        self._samples = samples  # The client keeps pointers to these, to the names and to the storage.
         self._names = (name.encode(), (tier or "").encode())
         self._storage = storage
-        self.world = World(x.ctypes.data, y.ctypes.data, b"", ctypes.pointer(_OUT()))
-        self.world.count = len(x)
-        self.world.values = prod(x.shape[1:])
-        self.world.targets = prod(y.shape[1:])
+        x = None if samples.x is None else samples.x.ctypes.data
+        self.world = World(x, samples.y.ctypes.data, samples.gather, b"", ctypes.pointer(_OUT()))
+        self.world.count = len(data)
+        self.world.values = prod(data.x.shape[1:])
+        self.world.targets = prod(data.y.shape[1:])
         figures = board.speed, board.link, board.battery_wh, board.idle_watts, board.work_watts, board.radio_watts
         self._client = c_void_p(
             library().tf_hosted_open(
@@ -97,6 +125,7 @@ class HostedClient:
         levels = (-1 if level is None else level for level in (readings.battery, readings.harvest))
         world.power = _Power(*levels, bool(readings.charging), bool(readings.mains))
         library().tf_hosted_run(self._client)
+        self._samples.check()
         return unread[world.in_used :], ctypes.string_at(world.output, world.out_used)
 
     def reconnect(self) -> None:

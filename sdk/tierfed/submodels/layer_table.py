@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from math import prod
 from typing import NamedTuple
 
@@ -12,9 +12,12 @@ import numpy as np
 from tierfed.card import Table, Tier
 from tierfed.digests import describe
 from tierfed.schema import Schema
+from tierfed.submodels.front_end import FrontEnd
 from tierfed.util.arrays import Floats
 
 MAGIC = b"TFL1"
+MAGIC_WITH_FLAGS = b"TFL2"
+"""Clients from before the flags would not heed them, and refuse a table that starts with this."""
 MOST_FLOATS = 1 << 24
 """The most floats in a model's weights, and in one sample at any stage."""
 MOST_STAGES = 255
@@ -22,7 +25,7 @@ MOST_CLASSES = 256
 LONGEST_AXIS = 65535
 LONGEST_STRIDE = 4096
 ROLES = ("weight", "bias", "gain", "shift")
-_HEADER = struct.Struct("<4sI3f8H3Bx")
+_HEADER = struct.Struct("<4sI3f8H4B")
 _LANES = 4
 _NOTE_ROOM = 64
 _STAGE = struct.Struct("<4I4f27H5Bx")
@@ -33,6 +36,13 @@ _LABEL_ROWS = 0x20
 Norm = IntEnum("Norm", "NONE BATCH GROUP FROZEN_BATCH", start=0)
 Activation = IntEnum("Activation", "NONE IDENTITY RELU RELU6 SIGMOID TANH SILU HARDSWISH", start=0)
 Pooling = IntEnum("Pooling", "NONE MAX MEAN_OF_WINDOW MEAN_OF_INPUT", start=0)
+Flag = IntFlag("Flag", "READS_CHANNELS_LAST TAKES_CHANNELS_LAST SPECTRA CODES LABELS ONE_LOGIT")
+_FLAGS_OF_WORD = {
+    "transpose": Flag.READS_CHANNELS_LAST | Flag.TAKES_CHANNELS_LAST,
+    "front-end": Flag.SPECTRA | Flag.CODES,
+    "multi-label": Flag.LABELS | Flag.ONE_LOGIT,
+}
+"""A client that has one of these words in its `can` knows those flags."""
 
 
 class Dims(NamedTuple):
@@ -127,28 +137,74 @@ class Stage:
         )
 
 
-def encode(stages: Sequence[Stage], tier: Tier, schema: Schema) -> bytes:
-    """Return a tier's layer table: a header, the stages, and the scaling of inputs and targets."""
+@dataclass
+class Layers:
+    """All that a model does to a scaled sample: any fixed front end, and then the stages."""
+
+    stages: list[Stage]
+    takes_channels_last: bool = False
+    front_end: FrontEnd | None = None
+    codes: tuple[int, ...] = ()
+    """If categories are made one-hot, the codes that each channel can hold, or 0 for a channel of numbers."""
+    label_weights: tuple[float, ...] = ()
+    """For multi-label, the weight in the loss of a sample that has each label."""
+    one_logit: bool = False
+    """Whether the last stage gives one logit for two classes."""
+
+    def flags(self, schema: Schema) -> Flag:
+        has_two_axes = 1 < schema.channels < prod(schema.input)
+        wanted = {
+            Flag.READS_CHANNELS_LAST: schema.channels_last and has_two_axes,
+            Flag.TAKES_CHANNELS_LAST: self.takes_channels_last,
+            Flag.SPECTRA: self.front_end,
+            Flag.CODES: self.codes,
+            Flag.LABELS: schema.task == "multi-label",
+            Flag.ONE_LOGIT: self.one_logit,
+        }
+        return Flag(sum(flag for flag, is_wanted in wanted.items() if is_wanted))
+
+
+def channels_first(schema: Schema) -> tuple[int, ...]:
+    """Return a sample's shape as the C client augments and scales it."""
+    if schema.channels_last:
+        return (schema.channels, *schema.input[:-1])
+    return schema.input if schema.input[0] == schema.channels else (1, *schema.input)
+
+
+def encode(layers: Layers, tier: Tier, schema: Schema) -> bytes:
+    """Return a tier's layer table: a header, the stages, the scaling of inputs and targets, and what its flags add."""
+    flags = layers.flags(schema)
     scales = np.broadcast_arrays(schema.mean, schema.std)
-    if tier.cut:  # The gateway's half scales the targets.
+    if tier.cut or schema.task != "regression":  # The gateway's half of a split model scales the targets.
         targets = np.broadcast_arrays((0,), (1,))
     else:
         targets = np.broadcast_arrays(schema.target_mean, schema.target_std)
     header = _HEADER.pack(
-        *(MAGIC, tier.parameters, tier.train_operations, tier.infer_operations, schema.noise),
-        *(*Dims.of(schema.input), len(stages), schema.outputs, len(scales[0]), len(targets[0]), schema.crop),
-        *(schema.task == "regression", schema.flip, bool(tier.cut)),
+        *(MAGIC_WITH_FLAGS if flags else MAGIC, tier.parameters),
+        *(tier.train_operations, tier.infer_operations, schema.noise),
+        *Dims.of(channels_first(schema)),
+        *(len(layers.stages), schema.outputs, len(scales[0]), len(targets[0]), schema.crop),
+        *(schema.has_targets, schema.flip, bool(tier.cut), flags),
     )
-    return b"".join([header, *map(Stage.encode, stages), np.concatenate([*scales, *targets], dtype="<f4").tobytes()])
+    numbers = np.concatenate([*scales, *targets, layers.label_weights], dtype="<f4")
+    codes = np.pad(np.array(layers.codes, "<u2"), (0, len(layers.codes) % 2))
+    front_end = layers.front_end.encode() if layers.front_end else b""
+    return b"".join([header, *map(Stage.encode, layers.stages), numbers.tobytes(), codes.tobytes(), front_end])
 
 
-def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema) -> Table:
+def measure(contents: bytes, layers: Layers, tier: Tier, schema: Schema) -> Table:
     """Work out the memory that the C client counts for this table, in tf_table.c and tf_arena.c."""
+    stages = layers.stages
+    features = prod(stages[0].input)
     first_trained = next(index for index, stage in enumerate(stages) if set(stage.tensors) - stage.frozen)
     scratch = max(max(stage.mid.plane, stage.fan_in * (1 if stage.dense else _LANES)) for stage in stages)
+    if layers.front_end:
+        scratch = max(scratch, layers.front_end.scratch_floats(prod(schema.input)))
+    if layers.one_logit:
+        scratch = max(scratch, schema.outputs)
     fixed = scratch + sum(2 * stage.mid.channels for stage in stages if stage.norm) + tier.norm_channels
     fixed += sum(stage.mid.channels for stage in stages if stage.norm == Norm.FROZEN_BATCH)
-    targets = schema.outputs if schema.task == "regression" else 1
+    targets = schema.outputs if schema.has_targets else 1
     each = max(prod(stage.output) for stage in stages[first_trained:]) + targets
     for stage in stages:
         if stage.fan_in:
@@ -157,15 +213,17 @@ def measure(contents: bytes, stages: Sequence[Stage], tier: Tier, schema: Schema
             each += prod(stage.output)
         each += stage.norm_groups
     if stages[0].fan_in or stages[0].norm:
-        each += prod(schema.input)
+        each += features
     else:
-        fixed += prod(schema.input)
+        fixed += features
     if tier.cut:  # Room for a batch's note, and then for the answer.
         fixed += _NOTE_ROOM
         each += tier.cut + tier.cut // 16 + targets
     slack = 256 + tier.parameters // 128 + tier.parameters // 32 + 8 * len(stages) + 2 * tier.norm_channels
     forward = scratch + targets + max(map(_forward_floats, stages))
-    return Table(blob=describe(contents), fixed=4 * fixed, each=4 * each, slack=4 * slack, forward=4 * forward)
+    needs = tuple(word for word, flags in _FLAGS_OF_WORD.items() if flags & layers.flags(schema))
+    sizes = {"fixed": 4 * fixed, "each": 4 * each, "slack": 4 * slack, "forward": 4 * forward}
+    return Table(blob=describe(contents), needs=needs, **sizes)
 
 
 def _forward_floats(stage: Stage) -> int:

@@ -10,7 +10,7 @@ void put(const void *bytes, size_t size) {
 
 void run_batch(tf_pass *pass, const float *x, const float *y, uint32_t rows) {
     for (pass->rows = 0; pass->rows < rows; x += pass->shape.values, y += pass->shape.targets) {
-        memcpy(tf_input(pass, pass->rows), x, 4 * pass->shape.values);
+        memcpy(tf_sample(pass), x, 4 * pass->shape.values);
         memcpy(tf_target(pass, pass->rows), y, 4 * pass->shape.targets);
         tf_pass_take(pass);
     }
@@ -33,15 +33,19 @@ static void learn(const array *given) {
     pass.mask = given[4].size ? given[4].at : NULL;
     pass.noise = tf_get32(given[5].at);
     run_batch(&pass, given[2].at, given[3].at, rows);
-    array inputs = {malloc(given[2].size), pass.shape.eager_stages ? 0 : given[2].size};
+    array inputs = {NULL, pass.shape.eager_stages ? 0 : 4 * rows * pass.shape.features};
+    inputs.at = malloc(inputs.size);
     memcpy(inputs.at, tf_input(&pass, 0), inputs.size);
     put(&pass.loss, sizeof pass.loss);
     put(pass.sgd.gradient, given[1].size);
     for (pass.mode = TF_MEASURE; pass.mode <= TF_INFER; pass.mode++) run_batch(&pass, given[2].at, given[3].at, rows);
     put(pass.moments, moments);
-    for (uint32_t i = 0, count = pass.shape.table->outputs; i < rows * count; i++)
-        pass.view.out[i] = tf_unscaled(pass.shape.table, i % count, pass.view.out[i]);
-    put(pass.view.out, 4u * rows * pass.shape.table->outputs);
+    uint32_t count = pass.shape.table->outputs;
+    float *outputs = malloc(4 * rows * count);
+    for (uint32_t i = 0; i < rows * count; i++)
+        outputs[i] = tf_unscaled(pass.shape.table, i % count, tf_outputs(&pass, i / count)[i % count]);
+    put(outputs, 4 * rows * count);
+    free(outputs);
     put(sizes, sizeof sizes);
     put(inputs.at, inputs.size);
     free(pass.work);

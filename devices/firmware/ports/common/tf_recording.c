@@ -2,16 +2,17 @@
 
 #include <string.h>
 
-#define VERSION 1
+#define VERSION 2
 #define SHAPE_SIZE 16
 
-enum { FLOAT32, FLOAT16, INT16 };
+/* AUDIO16 is an int16 that counts 32,768ths. It came with version 2. */
+enum { FLOAT32, FLOAT16, INT16, AUDIO16 };
 
 static size_t value_size(uint32_t form) { return form == FLOAT32 ? 4 : 2; }
 
 /* Says whether so many samples take exactly `size` bytes. Nothing here can overflow. */
 static bool fills(const tf_recording *shape, uint32_t size) {
-    if (shape->form > INT16 || !shape->values || !shape->targets) return false;
+    if (shape->form > AUDIO16 || !shape->values || !shape->targets) return false;
     if (shape->values >> 28 || shape->targets >> 28) return false;
     uint32_t each = shape->values * (uint32_t)value_size(shape->form) + shape->targets * 4;
     return size % each == 0 && size / each == shape->count;
@@ -21,6 +22,7 @@ tf_seal tf_recording_open(tf_recording *recording, const void *region, size_t ro
     uint32_t size;
     memset(recording, 0, sizeof *recording);
     tf_seal seal = tf_seal_check(region, room, "TFSA", VERSION, &size);
+    if (seal == TF_SEAL_OTHER_VERSION) seal = tf_seal_check(region, room, "TFSA", 1, &size);
     if (seal != TF_SEAL_OK) return seal;
     if (size < SHAPE_SIZE) return TF_SEAL_DAMAGED;
 
@@ -61,6 +63,8 @@ static void read_sample(void *context, uint32_t index, float *x, float *y) {
         for (size_t i = 0; i < values; i++) x[i] = from_half(((const uint16_t *)row)[i]);
     } else if (recording->form == INT16) {
         for (size_t i = 0; i < values; i++) x[i] = ((const int16_t *)row)[i];
+    } else if (recording->form == AUDIO16) {
+        for (size_t i = 0; i < values; i++) x[i] = ((const int16_t *)row)[i] * (1.0f / 32768);
     } else {
         memcpy(x, row, values * 4);
     }

@@ -12,7 +12,7 @@ extern "C" {
 typedef struct {
     /* There are `count` samples, each of so many values and targets. */
     uint32_t count, values, targets;
-    /* This says whether the values are float32, float16 or int16. */
+    /* This says whether the values are float32, float16, int16, or 16-bit audio. */
     uint32_t form;
     const uint8_t *x, *y;
 } tf_recording;

@@ -7,6 +7,8 @@
 /* The world is all that the client and the emulator exchange. tierfed_emulator/clients/hosted.py declares the same. */
 typedef struct {
     const float *x, *y;
+    /* Without `x`, this fetches each sample from Python. */
+    void (*gather)(uint32_t index, float *x);
     const uint8_t *in;
     uint8_t *out;
     uint32_t count, values, targets;
@@ -17,6 +19,8 @@ typedef struct {
     /* A run leaves here the work of any batch that ended it, and what tf_step and tf_idle_for said. */
     float operations;
     uint32_t status, idle_for;
+    /* This counts every call of tf_step. */
+    uint32_t steps;
 } tf_world;
 
 typedef struct {
@@ -31,7 +35,8 @@ static uint32_t count(void *world) { return ((tf_world *)world)->count; }
 
 static void read_sample(void *context, uint32_t index, float *x, float *y) {
     const tf_world *world = context;
-    memcpy(x, world->x + (size_t)index * world->values, sizeof *x * world->values);
+    if (!world->x) world->gather(index, x);
+    else memcpy(x, world->x + (size_t)index * world->values, sizeof *x * world->values);
     memcpy(y, world->y + (size_t)index * world->targets, sizeof *y * world->targets);
 }
 
@@ -99,6 +104,7 @@ void tf_hosted_run(tf_hosted *hosted) {
         float before = meter->operations;
         unread = world->in_size - world->in_used;
         world->status = tf_step(&hosted->client);
+        world->steps++;
         world->operations = meter->operations > before ? meter->operations - before : 0;
         world->idle_for = tf_idle_for(&hosted->client);
     } while (!(world->operations > 0) && (!world->idle_for || world->in_size - world->in_used < unread));

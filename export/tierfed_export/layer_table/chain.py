@@ -1,101 +1,31 @@
-"""Following one forward pass, call by call, to write it down as the stages of a layer table."""
+"""Following one forward pass, call by call, to write it down as the layers of a layer table."""
 
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
-from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from tierfed.card import Tier
 from tierfed.submodels import layer_table
-from tierfed.submodels.layer_table import Activation, Dims, Norm, Pooling, Stage, Window
+from tierfed.submodels.layer_table import Activation, Dims, Layers, Norm, Pooling, Stage, Window
+from tierfed_export.layer_table.calls import BATCH, RESHAPES, TRANSFORMS, Call, NoTable
+from tierfed_export.layer_table.front import Front
 from tierfed_export.model.functional import Network
-from tierfed_export.model.layer_hooks import running, uses
-from tierfed_export.model.split_halves import ClientHalf, at_input
 
 Sizes = int | Sequence[int]
 LINEAR, NORM, ACTIVATION, POOL, DROPOUT = range(5)
 """The slots of a stage, in the order in which the C client runs them."""
-_BATCH = 3
 _FALLING = (Activation.SILU, Activation.HARDSWISH)
 """These activations are not monotonic, so a max pooling cannot change places with them."""
-_RESHAPES = {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous"}
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial")
+_COPYING_A_TYPE = ("to", "type_as")
+"""The result of these has only the values of their first argument."""
 _ACTIVATIONS = {kind.name.lower(): kind for kind in Activation if kind > Activation.IDENTITY}
 
 
-class NoTable(Exception):
-    """The C client cannot run this model. The message says why."""
-
-
-class _ReachedCutLayer(Exception):
-    """The forward pass has reached the end of a client half. The argument is the cut layer's input."""
-
-
-def with_table(tier: Tier, network: Network, label_tensors: Collection[str] = ()) -> tuple[Tier, bytes]:
-    """Encode a network's layer table, and return the tier with that table's sizes, and the table."""
-    stages = stages_of(network, label_tensors)
-    contents = layer_table.encode(stages, tier, network.schema)
-    return replace(tier, table=layer_table.measure(contents, stages, tier, network.schema)), contents
-
-
-def stages_of(network: Network, label_tensors: Collection[str]) -> list[Stage]:
-    """Run one forward pass, and return the stages that it consists of. Raises `NoTable`.
-
-    `label_tensors` names the tensors that have a row for each label.
-    """
-    _check_job(network)
-    tensors = network.unpack(network.first_weights())
-    x = torch.zeros(_BATCH, *network.schema.input)
-    whole = network.completed(tensors)
-    given = {use: whole[name] for use, name in uses(network.module).items()}
-    chain = _Chain(network, tensors, label_tensors, x)
-    network.set_mode(training=True)
-    ending = at_input(network.module, network.cut.layer, _stop) if isinstance(network, ClientHalf) else nullcontext()
-    with torch.no_grad(), running(network.module) as stack, ending:
-        try:
-            with chain:
-                output = functional_call(network.module, given, (x,), tie_weights=False)
-        except _ReachedCutLayer as cut:
-            (output,) = cut.args
-        except NoTable as error:
-            raise NoTable(f"{stack[-1]} {error}") from None
-    if output is not chain.x or len(chain.stages) > layer_table.MOST_STAGES:
-        raise NoTable(f"the model is not one chain of at most {layer_table.MOST_STAGES} layers")
-    if not any(set(stage.tensors) - stage.frozen for stage in chain.stages):
-        raise NoTable("the model has no layer that learns")
-    for stage, following in pairwise(chain.stages):
-        if stage.bare and following.fan_in:  # Its gradient would overwrite what the next one's weight gradient reads.
-            stage.activation = Activation.IDENTITY
-    return chain.stages
-
-
-def _stop(x: Tensor) -> Tensor:
-    raise _ReachedCutLayer(x)
-
-
-def _check_job(network: Network) -> None:
-    """Raise `NoTable` if the task, the loss or a size is beyond the C client."""
-    schema = network.schema
-    if not schema.needs_labels:
-        raise NoTable(f"the task is {schema.task}, and not classification or regression")
-    if network.objective.own_loss and not isinstance(network, ClientHalf):
-        raise NoTable("the job has a loss of its own")
-    if schema.has_classes and schema.outputs > layer_table.MOST_CLASSES:
-        raise NoTable(f"the job has over {layer_table.MOST_CLASSES} classes")
-    if network.parameters > layer_table.MOST_FLOATS:
-        raise NoTable(f"the model has over {layer_table.MOST_FLOATS:,} parameters")
-    try:
-        _dims(torch.empty(1, *schema.input, device="meta"))
-    except NoTable as error:
-        raise NoTable(f"the input {error}") from None
-
-
-def _dims(x: Tensor) -> Dims:
+def dims_of(x: Tensor) -> Dims:
     """Return one sample's shape as the table holds it."""
     shape = x.shape[1:] or torch.Size([1])
     if len(shape) > 3 or max(shape) > layer_table.LONGEST_AXIS or shape.numel() > layer_table.MOST_FLOATS:
@@ -114,15 +44,19 @@ def _windows(x: Tensor, *settings: Sizes) -> tuple[Window, Window]:
     return vertical, windows[-1]
 
 
-class _Chain(TorchFunctionMode):
+class Chain(TorchFunctionMode):
     """A recorder that sorts each torch call of a forward pass into the slots of stages.
 
     A method named `on_` and a torch function takes that function's arguments, after the first.
     """
 
-    def __init__(self, network: Network, tensors: dict[str, Tensor], labelled: Collection[str], x: Tensor) -> None:
+    def __init__(
+        self, network: Network, tensors: dict[str, Tensor], labelled: Collection[str], x: Tensor, transforms: bool
+    ) -> None:
+        """`transforms` says whether the model has a Fourier transform."""
         super().__init__()
         self.stages: list[Stage] = []
+        self.layers = Layers(self.stages)
         self.x = x
         """The last layer's output, which the next must take."""
         self._result = x
@@ -131,27 +65,56 @@ class _Chain(TorchFunctionMode):
         self._slot = DROPOUT
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._unused = dict(self._names)
+        self._varying = {x, *tensors.values()}
+        """The input, the weights, and all that was computed from them. Any other tensor is a constant."""
+        self._front: Front | None = Front(x, network.schema, transforms, lambda tensor: tensor not in self._varying)
+        """This takes the calls until the first layer comes."""
         offsets = accumulate((tensor.numel() for tensor in tensors.values()), initial=0)
         self._starts = dict(zip(tensors, offsets, strict=False))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = func.__name__.rstrip("_")
-        result = func(*args, **kwargs)
-        results = result if isinstance(result, tuple | list) else [result]
-        if not any(isinstance(part, Tensor) for part in results):
-            if name == "__setitem":
-                raise NoTable("writes into a tensor")
+        call = Call(func, args, kwargs or {})
+        result = call.run()
+        results = [
+            part for part in (result if isinstance(result, tuple | list) else [result]) if isinstance(part, Tensor)
+        ]
+        if not self._varies(call):
             return result
+        if call.name == "setitem":
+            raise NoTable("writes into a tensor")
+        if results and not (self._front and self._front.follow(call, result)):
+            self._record(call, result)
+        self._varying.update(results)
+        return result
+
+    def _varies(self, call: Call) -> bool:
+        """Say whether a call's result depends on the input, the weights or chance."""
+        if call.name.startswith(_RANDOM):
+            raise NoTable(f"uses {call.name}")
+        if call.name.startswith("new_"):
+            return False
+        sources = call.args[:1] if call.name in _COPYING_A_TYPE else call.tensors()
+        return any(tensor in self._varying for tensor in sources)
+
+    def _record(self, call: Call, result: Any) -> None:
+        name = call.name
+        args = call.args
+        kwargs = call.kwargs
+        if name in TRANSFORMS:
+            raise NoTable(f"uses {name} on what is not the input's signal")
         rank = name[-2:] if name[-2:] in ("1d", "2d") else ""
         record = getattr(self, f"on_{name.removesuffix(rank)}", None)
-        if not (record or name in _RESHAPES or name in _ACTIVATIONS) or not isinstance(result, Tensor):
-            raise NoTable(f"uses {name.strip('_')}")
+        if not (record or name in RESHAPES or name in _ACTIVATIONS) or not isinstance(result, Tensor):
+            raise NoTable(f"uses {name}")
+        if self._front and args:
+            self.layers.front_end, self.layers.takes_channels_last = self._front.finish(args[0])
+            self._front = None
+            self.x = args[0]
         if not args or args[0] is not self.x:
             raise NoTable("branches off, where each layer must feed only the next")
-        if result.shape[:1] != (_BATCH,) or (rank and self.x.ndim != int(rank[0]) + 2):
+        if result.shape[:1] != (BATCH,) or self.x.shape[:1] != (BATCH,) or (rank and self.x.ndim != int(rank[0]) + 2):
             raise NoTable("does not keep the samples along the first axis, and the channels along the second")
         self._result = result
         if name in _ACTIVATIONS:
@@ -161,11 +124,10 @@ class _Chain(TorchFunctionMode):
                 kwargs = kwargs | {"by_channel": bool(rank)}
             record(*args[1:], **kwargs)
         self.x = result
-        return result
 
     def _stage(self, slot: int, by_channel: bool = True) -> Stage:
         """Return the stage that takes this slot: the last if the slot follows all that it has, else a new one."""
-        dims = _dims(self.x)
+        dims = dims_of(self.x)
         if slot <= self._slot or (by_channel and dims != self.stages[-1].output):
             self.stages.append(Stage(dims, dims, dims))
         self._slot = slot
@@ -190,13 +152,23 @@ class _Chain(TorchFunctionMode):
 
     def _linear(self, weight: Tensor, bias: Tensor | None) -> Stage:
         stage = self._stage(LINEAR)
-        stage.mid = _dims(self._result)
+        stage.mid = dims_of(self._result)
         stage.output = stage.mid
         rate, *others = self._hold(stage, weight=weight, bias=bias)
         if others or weight.ndim < 2:
             raise NoTable("has a weight and a bias that do not belong together")
         stage.scale = 1 / rate
         return stage
+
+    def on_one_hot_places(self, sizes: Sequence[int]) -> None:
+        channels = self._network.schema.channels
+        flat = torch.tensor(sizes)
+        by_channel = flat.view(-1, channels).T if self.layers.takes_channels_last else flat.view(channels, -1)
+        if self.stages or self.layers.front_end or self.layers.codes or (by_channel != by_channel[:, :1]).any():
+            raise NoTable("makes one-hot values of something other than the input's columns")
+        if max(sizes) > layer_table.LONGEST_AXIS:
+            raise NoTable(f"has a column of over {layer_table.LONGEST_AXIS:,} categories")
+        self.layers.codes = tuple(by_channel[:, 0].tolist())
 
     def on_linear(self, weight: Tensor, bias: Tensor | None = None) -> None:
         if self.x.shape[1:].numel() != self.x.shape[-1] or self._result.ndim != 2:
@@ -274,7 +246,7 @@ class _Chain(TorchFunctionMode):
         stage = self._stage(POOL)
         stage.pooling = kind
         stage.pool = _windows(self.x, size, stride, padding, 1)
-        stage.output = _dims(self._result)
+        stage.output = dims_of(self._result)
 
     def on_max_pool(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, **_: object

@@ -1,0 +1,117 @@
+"""Running a model once under the recorders, and checking that the C client can do its job."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
+
+from tierfed.card import Tier
+from tierfed.submodels import layer_table
+from tierfed.submodels.layer_table import Activation, Layers
+from tierfed_export.layer_table.calls import BATCH, TRANSFORMS, Call, NoTable
+from tierfed_export.layer_table.chain import Chain, dims_of
+from tierfed_export.model.functional import Network
+from tierfed_export.model.layer_hooks import running, uses
+from tierfed_export.model.objectives import MultiLabel, OneLogit
+from tierfed_export.model.split_halves import ClientHalf, at_input
+
+
+class _ReachedCutLayer(Exception):
+    """The forward pass has reached the end of a client half. The argument is the cut layer's input."""
+
+
+class _Names(TorchFunctionMode):
+    """A recorder that only notes which torch functions are called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        self.seen.add(call.name)
+        return call.run()
+
+
+def with_table(tier: Tier, network: Network, label_tensors: Collection[str] = ()) -> tuple[Tier, bytes]:
+    """Encode a network's layer table, and return the tier with that table's sizes, and the table."""
+    layers = layers_of(network, label_tensors)
+    contents = layer_table.encode(layers, tier, network.schema)
+    return replace(tier, table=layer_table.measure(contents, layers, tier, network.schema)), contents
+
+
+def layers_of(network: Network, label_tensors: Collection[str]) -> Layers:
+    """Run one forward pass, and return the layers that it consists of. Raises `NoTable`.
+
+    `label_tensors` names the tensors that have a row for each label.
+    """
+    _check_job(network)
+    tensors = network.unpack(network.first_weights())
+    x = torch.zeros(BATCH, *network.schema.input)
+    whole = network.completed(tensors)
+    given = {use: whole[name] for use, name in uses(network.module).items()}
+    network.set_mode(training=True)
+    names = _Names()
+    _forward(network, given, x.clone(), names)
+    chain = Chain(network, tensors, label_tensors, x, transforms=not TRANSFORMS.isdisjoint(names.seen))
+    output = _forward(network, given, x, chain)
+    if output is not chain.x or len(chain.stages) > layer_table.MOST_STAGES:
+        raise NoTable(f"the model is not one chain of at most {layer_table.MOST_STAGES} layers")
+    if not any(set(stage.tensors) - stage.frozen for stage in chain.stages):
+        raise NoTable("the model has no layer that learns")
+    for stage, following in pairwise(chain.stages):
+        if stage.bare and following.fan_in:  # Its gradient would overwrite what the next one's weight gradient reads.
+            stage.activation = Activation.IDENTITY
+    layers = chain.layers
+    if network.objective.codes and not layers.codes:
+        raise NoTable("the model looks its inputs up in a table")
+    if isinstance(network.objective, MultiLabel):
+        layers.label_weights = network.objective.positive_weights
+    layers.one_logit = isinstance(network.objective, OneLogit) and not isinstance(network, ClientHalf)
+    return layers
+
+
+def _forward(network: Network, tensors: dict[str, Tensor], x: Tensor, recorder: TorchFunctionMode) -> object:
+    """Return the model's output, or a client half's. A recorder's `NoTable` gains the name of the layer."""
+    ending = at_input(network.module, network.cut.layer, _stop) if isinstance(network, ClientHalf) else nullcontext()
+    with torch.no_grad(), running(network.module) as stack, ending:
+        try:
+            with recorder, network.objective.adapting():
+                return functional_call(network.module, tensors, (x,), tie_weights=False)
+        except _ReachedCutLayer as cut:
+            return cut.args[0]
+        except NoTable as error:
+            raise NoTable(f"{stack[-1]} {error}") from None
+
+
+def _stop(x: Tensor) -> Tensor:
+    raise _ReachedCutLayer(x)
+
+
+def _check_job(network: Network) -> None:
+    """Raise `NoTable` if the task, the loss or a size is beyond the C client."""
+    schema = network.schema
+    if not schema.needs_labels:
+        raise NoTable(f"the task is {schema.task}, and not classification, multi-label or regression")
+    if network.objective.own_loss and not isinstance(network, ClientHalf):
+        raise NoTable("the job has a loss of its own")
+    if any(isinstance(layer, nn.Embedding) for layer in network.module.modules()):
+        raise NoTable("the model has an Embedding")
+    if schema.has_classes and schema.outputs > layer_table.MOST_CLASSES:
+        raise NoTable(f"the job has over {layer_table.MOST_CLASSES} classes")
+    if schema.outputs > layer_table.LONGEST_AXIS:
+        raise NoTable(f"the model has over {layer_table.LONGEST_AXIS:,} outputs")
+    if network.parameters > layer_table.MOST_FLOATS:
+        raise NoTable(f"the model has over {layer_table.MOST_FLOATS:,} parameters")
+    try:
+        dims_of(torch.empty(1, *layer_table.channels_first(schema), device="meta"))
+    except NoTable as error:
+        raise NoTable(f"the input {error}") from None

@@ -1,0 +1,64 @@
+"""A firmware that was built without the optional parts says so, declines what needs them, and does the rest."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from torch import nn
+
+from support.scripted_board import ScriptedBoard, only
+from support.tables import CLASSES, Tabulated, head
+from tierfed_emulator.clients import hosted
+from tierfed_export.zoo import Spectrum
+from tierfed_flash.building import compiled
+
+X = np.random.default_rng(0).standard_normal((8, 1, 6))
+LEFT_OUT = ("-DTF_SPLIT=0", "-DTF_PASSES=0", "-DTF_FRONT_END=0", "-DTF_ADAM=0", "-DTF_MULTI_LABEL=0")
+
+
+@pytest.fixture
+def without_parts(monkeypatch):
+    def least(compiler, sources, flags, name):
+        return compiled(compiler, sources, [*flags, "-O0", *LEFT_OUT], name)
+
+    monkeypatch.setattr(hosted, "compiled", least)
+    monkeypatch.setattr(hosted, "library", cache(hosted.library.__wrapped__))
+
+
+def declined(board, model, kind, **fields):
+    (decline,) = only(board.send(board.task(model, kind, **fields)), "decline")
+    return decline.reason
+
+
+def test_a_whole_build_reports_every_part():
+    (report,) = only(ScriptedBoard(X, np.zeros(8)).greet("run"), "report")
+    assert report.adam
+    assert all(map(report.knows, ("split", "count", "transpose", "front-end", "multi-label")))
+
+
+def test_the_least_build_reports_none_and_still_trains(without_parts):
+    model = Tabulated(head(6), input=(1, 6))
+    board = ScriptedBoard(X, np.zeros(8))
+    (report,) = only(board.greet("run"), "report")
+    assert (report.protocol, report.adam) == (2, False)
+    assert report.can == "train,poll,measure,evaluate,predict,table,transpose"
+    assert declined(board, model, "count") == "the C client cannot do such a task"
+    assert declined(board, model, "train", optimizer="adam") == "the C client cannot do such a task"
+    assert model.update(board, lr=0.1).any()
+    assert (model.table[:4], model.tier.table.needs) == (b"TFL1", ())
+
+
+@pytest.mark.parametrize(
+    ("layers", "keys", "word"),
+    [
+        ([Spectrum(6), *head(4)], {}, "front-end"),
+        (head(6), {"task": "multi-label"}, "multi-label"),
+        ([nn.Flatten(), nn.Linear(6, 1)], {"outputs": 2, "settle": True}, "multi-label"),
+    ],
+)
+def test_the_least_build_refuses_a_table_that_needs_more(without_parts, layers, keys, word):
+    model = Tabulated(layers, input=(1, 6), **keys)
+    assert (model.table[:4], model.tier.table.needs) == (b"TFL2", (word,))
+    board = ScriptedBoard(X, np.zeros((8, CLASSES if "task" in keys else 1)))
+    assert declined(board, model, "train") == "it cannot read the layer table"
+    assert only(board.offer(model), "decline")[0].reason == "it cannot read the model"
