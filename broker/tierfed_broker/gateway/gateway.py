@@ -7,12 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.compression.codec import FLOAT_BITS
+from tierfed.data import Dataset
 from tierfed.errors import UsageError
 from tierfed.protocol.events import Connected, Event, Packet
 from tierfed.protocol.messages import MAX_CHUNK
+from tierfed.submodels.growth import class_rows
 from tierfed.util.sqlite import saving_to
 from tierfed_broker.coordinator.machine import Action, Coordinator, KeepVersion, Reply
 from tierfed_broker.coordinator.options import Options
@@ -22,7 +26,7 @@ from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.methods.assembly import assemble, check_methods
 from tierfed_broker.methods.method import MethodAction, MethodEvent, Save
 from tierfed_broker.models.best_tier import promoted_scores
-from tierfed_broker.models.evaluation import evaluator_for
+from tierfed_broker.models.evaluation import Evaluator, evaluator_for
 from tierfed_broker.models.folders import ModelFolders
 from tierfed_broker.models.onnx_writer import for_tables, in_parts
 from tierfed_broker.orders import Order, Promote, Rollback, Spent
@@ -78,6 +82,7 @@ class Gateway:
         """The time of the last event."""
         self._written_models: Catalog | None = None
         self.run = RunFolder(folder, bundle, options.settings, options.run)
+        self._first_schema = self.bundle.card.data
         try:
             self._start()
             if checkpoints:
@@ -179,8 +184,16 @@ class Gateway:
 
     def _check(self, bundle: Bundle, record: RunRecord) -> None:
         """Refuse a bundle that cannot go on from that record on this gateway."""
-        evaluator_for(bundle, self._options.test)
+        self._evaluator(bundle)
         self._check_job(bundle, record)
+
+    def _evaluator(self, bundle: Bundle) -> Evaluator | None:
+        """Test data that was given as a `Dataset` has the class numbers of the first job, which a switch may change."""
+        test = self._options.test
+        rows = class_rows(self._first_schema, bundle.card.data)
+        if isinstance(test, Dataset) and rows and bundle.card.data.task == "classification":
+            test = replace(test, y=np.array(rows)[test.y])
+        return evaluator_for(bundle, test)
 
     def _check_job(self, bundle: Bundle, record: RunRecord) -> None:
         check_methods(bundle, record, is_child=bool(self._options.parent))
@@ -197,7 +210,7 @@ class Gateway:
         options = self._options
         record = self.record
         self._check_job(self.bundle, record)
-        evaluate = evaluator_for(self.bundle, options.test) or options.evaluate
+        evaluate = self._evaluator(self.bundle) or options.evaluate
         if evaluate:
             record.test = evaluate.path
         if options.parent:

@@ -9,6 +9,7 @@ from tierfed.errors import UsageError
 from tierfed.job.loader import latest
 from tierfed_broker.gateway.backups import BUNDLE
 from tierfed_broker.gateway.job_changes import carry_over, new_in_command, record_changes, settings_between
+from tierfed_broker.gateway.kept_inputs import keeping_inputs
 from tierfed_broker.state.gateway_state import first_state
 from tierfed_broker.state.records import RunRecord
 from tierfed_broker.status.settings import Change
@@ -51,7 +52,7 @@ def _resume_with(
 ) -> tuple[Bundle, list[Change]]:
     """Resume under a command that names a bundle."""
     exported = given.without_settings()
-    is_same_model = model_of(given) == record.bundle
+    is_same_model = record.is_of(model_of(given))
     is_same_bundle = record.launched == _fingerprint(exported)
     last_time = record.settings.at_start
     is_format_1 = last_time is None
@@ -68,7 +69,7 @@ def _resume_with(
     try:
         stored = Bundle.load(folder / BUNDLE)
     except UsageError:
-        if keeps_stored:
+        if keeps_stored or model_of(given) != record.bundle:
             raise
         return carry_over(exported, record.settings.in_force, new), []  # This replaces the damaged copy.
     kept = stored.settings
@@ -77,7 +78,7 @@ def _resume_with(
             new = list(settings)
         elif is_same_model:  # Format 1 has no list of the settings that orders gave.
             kept = (*settings_between(exported.job, stored.job), *kept)
-    bundle = carry_over(stored if keeps_stored else exported, kept, new)
+    bundle = carry_over(stored if keeps_stored else keeping_inputs(exported, stored), kept, new)
     record.switched = keeps_stored
     return bundle, record_changes(record, stored.job, bundle.job, "a restart")
 

@@ -13,6 +13,8 @@ from tierfed.errors import UsageError
 from tierfed.util.sqlite import is_claimed
 from tierfed_broker.gateway.backups import BUNDLE, EARLIER, back_up, bring_back_files, earlier_runs
 from tierfed_broker.gateway.job_changes import carry_over, describe, record_changes, without
+from tierfed_broker.gateway.kept_inputs import keeping_inputs
+from tierfed_broker.gateway.new_classes import NewClasses
 from tierfed_broker.gateway.resuming import model_of
 from tierfed_broker.gateway.run_folder import RunFolder
 from tierfed_broker.orders import Switch
@@ -31,21 +33,29 @@ def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], No
     """Carry out the order, and say what it changed.
 
     The same model goes on with its run. Another model has a run of its own, with the same devices: the one that it
-    had before, if that is still in `earlier/`, or else a new one.
+    had before, if that is still in `earlier/`, or else a new one. If it only adds classes, that starts from the
+    present weights.
     """
     if not (order.bundle or order.settings or order.unset):
         raise UsageError("name a bundle to switch to, or settings to change")
     present = run.state
     named = Bundle.load(order.bundle) if order.bundle else run.bundle
     model = model_of(named)
-    is_same_run = model == present.record.bundle
+    is_same_run = present.record.is_of(model)
     earlier = None if is_same_run else _find_earlier_run(run.path, model)
 
-    kept = Bundle.load(earlier / BUNDLE).settings if earlier else run.bundle.settings
+    stored = Bundle.load(earlier / BUNDLE) if earlier else run.bundle
     brought = named.settings if order.bundle and not earlier else ()
-    bundle = carry_over(named, without((*kept, *brought), order.unset), order.settings)
+    bundle = carry_over(named, without((*stored.settings, *brought), order.unset), order.settings)
 
-    state = present if is_same_run else _state_of_other_model(run, bundle, earlier)
+    notes: list[str] = []
+    if is_same_run or earlier:
+        bundle = keeping_inputs(bundle, stored)
+        state = _take_up(earlier) if earlier else present
+    else:
+        bundle, state, notes = _new_run(run, bundle)
+    if not is_same_run:
+        _hand_over(present.record, state.record)
     check(bundle, state.record)
 
     name = bundle.job.name
@@ -61,22 +71,29 @@ def switch(run: RunFolder, order: Switch, check: Check, restart: Callable[[], No
     state.record.switched = True
     run.bundle = bundle
     run.state = state
+    if state.record.versions and not (is_same_run or earlier):
+        run.write_version()
     restart()
     if earlier:
         shutil.rmtree(earlier)
-    return "\n".join([outcome, *describe(changes, bundle.settings)])
+    return "\n".join([outcome, *notes, *describe(changes, bundle.settings)])
 
 
-def _state_of_other_model(run: RunFolder, bundle: Bundle, earlier: Path | None) -> GatewayState:
-    """Return the state of the model's `earlier` run, or else of a new one, with the present run's fleet."""
-    present = run.state.record
-    if earlier:
-        state = _take_up(earlier)
+def _new_run(run: RunFolder, bundle: Bundle) -> tuple[Bundle, GatewayState, list[str]]:
+    """Return the bundle and the first state of a new run, and what the operator should know of its weights."""
+    change = NewClasses(run.bundle, run.state, bundle)
+    carried = change.carried_over() if change.added else None
+    if isinstance(carried, Bundle):
+        bundle = carried
+        state = run.first_state(bundle)
+        change.fill(state)
+        notes = change.summary(bundle)
     else:
         state = run.first_state(bundle)
-        state.record.privacy = replace(present.privacy, exhausted=False) if present.privacy else None
-    _hand_over(present, state.record)
-    return state
+        notes = [f"It has further classes, but keeps none of the weights: {carried}"] if carried else []
+    if privacy := run.record.privacy:
+        state.record.privacy = replace(privacy, exhausted=False)
+    return bundle, state, notes
 
 
 def _find_earlier_run(folder: Path, model: str) -> Path | None:
@@ -88,7 +105,7 @@ def _find_earlier_run(folder: Path, model: str) -> Path | None:
         except UsageError as error:
             log.warning("An earlier run cannot be taken up again: %s", error)
             continue
-        if record.bundle == model:
+        if record.is_of(model):
             found.append((record.bundles, record.starts, run))
     if not found:
         return None

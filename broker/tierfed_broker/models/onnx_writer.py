@@ -27,7 +27,7 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     """
     files = []
     for name, tier in state.record.tiers.items():
-        if tier.version:
+        if tier.version or tier.promoted is not None:
             contents = standalone(bundle, state, name)
             file = f"{name}.onnx"
             is_up_to_date = (folder / file).is_file() and (folder / file).read_bytes() == contents

@@ -90,6 +90,8 @@ class StagePlan:
             record.reached = None
         if self._scores_checkpoint and not (record.rounds or self.context.state.usable):
             self.context.tier_models.make_from_shared()
+        if record.growth and not record.rounds:
+            self._score_carried_models()
         self.plan_cycle()
         record.probed = {}
         may_go_on = self.context.summing.is_allowed and (self.rounds_are_over or allows_gradient_rounds(self.context))
@@ -98,6 +100,17 @@ class StagePlan:
         if record.phase != "done" or not self.rounds_are_over:
             record.phase = "waiting"
             record.note = "waiting for devices"
+
+    def _score_carried_models(self) -> None:
+        """Score on the test data, which may have the new classes, the models that came over from the run before."""
+        context = self.context
+        for name, model in context.state.usable.items():
+            if context.evaluate:
+                tier = context.model.tier(name)
+                score = context.evaluate(tier, model)
+                context.tier_models.add_score(tier, score)
+                if name in context.state.served:
+                    context.promotion.note_rescoring(name, score)
 
     def plan_cycle(self) -> None:
         """Settle the round after which the job, or its present cycle, ends."""
@@ -150,12 +163,13 @@ class StagePlan:
         return False
 
     def opening(self) -> list[Stage]:
-        """Return the stages that score a checkpoint before it is trained."""
-        if not self._scores_checkpoint:
+        """Return the stages that score a checkpoint, or models that were carried over, before round 1."""
+        is_carried = self.record.growth is not None
+        if not (self._scores_checkpoint or is_carried):
             return []
         stages: list[Stage] = []
         for tier in self.context.model.tiers:
-            if tier.norm_channels:
+            if tier.norm_channels and not is_carried:
                 stages.append(Calibrate(tier=tier))
             if self._devices_score:
                 stages.append(Evaluate(tier=tier))

@@ -151,6 +151,15 @@ class CensusRecord(Struct, kw_only=True):
     round: int = 0
 
 
+class GrowthRecord(Struct, kw_only=True):
+    """How a run began that took over the weights of one with fewer classes."""
+
+    exported: str
+    """The digest of its model as that was exported, before it was given the earlier run's scaling."""
+    added: tuple[int, ...]
+    """The numbers of the new classes."""
+
+
 class ParentRecord(Struct, kw_only=True):
     """All that a child gateway remembers of its parent."""
 
@@ -191,6 +200,7 @@ class RunRecord(Struct, kw_only=True):
     personal: bool = False
     forever: bool = False
     parent: ParentRecord | None = None
+    growth: GrowthRecord | None = None
 
     # How far it has come.
     phase: Phase = "waiting"
@@ -258,6 +268,10 @@ class RunRecord(Struct, kw_only=True):
     @property
     def has_ended(self) -> bool:
         return self.phase in ("done", "failed")
+
+    def is_of(self, model: str) -> bool:
+        """Say whether a bundle whose model has this digest can go on with the run."""
+        return model == self.bundle or bool(self.growth and model == self.growth.exported)
 
     def entry(self, round: int) -> RoundStatus | None:
         """Return a round's entry, or None once it has been thinned out of the history."""

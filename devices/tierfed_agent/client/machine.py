@@ -338,6 +338,9 @@ class Agent:
         A device that does not fit the job stays in it, and reports why until the data or the job has changed.
         """
         self._card = self._blobs.join(contents)
+        for model in self._card.models.values():
+            if (state := self.state.inheriting(model, self._card.data)) is not self.state:
+                self._save(state)
         log.info("%s joined the job", self.id)
         self._report(now)
 

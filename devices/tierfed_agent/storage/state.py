@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+from tierfed.card import Model
 from tierfed.catalog import Catalog
 from tierfed.protocol.messages import Result
+from tierfed.schema import Schema
+from tierfed.submodels.growth import Growth
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.residual import Residual
 
@@ -61,6 +64,17 @@ class AgentState:
         if source.run != run:  # After a rollback, the error-feedback residual no longer applies.
             source = AgentState(run, own=source.own)
         return replace(source, protection=self.protection, earlier=earlier)
+
+    def inheriting(self, model: Model, schema: Schema) -> "AgentState":
+        """Return the state with the personal layers of the run before, if this model has grown from that one's."""
+        earlier = self.earlier
+        if len(self.own.values) or not (earlier and len(earlier.own.values)):
+            return self
+        for ancestor in model.ancestors:
+            if earlier._belongs_to(ancestor.run):
+                moved = Growth(ancestor.shapes, ancestor.rows, model, schema).coordinates
+                return replace(self, own=replace(earlier.own, coordinates=moved[earlier.own.coordinates]))
+        return self
 
     def settled(self, used: bool) -> "AgentState":
         """Return the state after the verdict on the pending result."""

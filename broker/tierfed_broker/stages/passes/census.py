@@ -46,7 +46,7 @@ class Count(PassStage):
             devices, samples = _size(record)
             has_grown = devices >= GROWTH * census.devices or samples >= GROWTH * census.samples
             is_new_cycle = bool(record.versions) and record.versions[-1].round > census.round
-            if census.round == record.rounds or not (has_grown or is_new_cycle):
+            if census.round == record.rounds or not (has_grown or is_new_cycle or _awaits_new_class(record)):
                 return False
         return most_can_sum(record) if record.rounds else all_can_sum(record)
 
@@ -106,9 +106,16 @@ def choose_rounds(context: RunContext) -> None:
             log.warning("A client cannot take gradient rounds, so the fleet turns to local steps")
             end_gradient_rounds(record)
         return
-    would_forget = bool(context.job.model.checkpoint) and not all(census.counts)  # Only its head knows those classes.
+    absent = {label for label, count in enumerate(census.counts) if not count}
+    if record.growth:
+        absent -= set(record.growth.added)
+    would_forget = absent and (context.job.model.checkpoint or record.growth)  # Only its head knows those classes.
     if (record.skew or 0.0) >= SKEWED and census.summable >= SUMMABLE and all_can_sum(record) and not would_forget:
         log.info("The classes are skewed over the devices, so each round takes one gradient")
+        if context.job.train.optimizer == "adam":
+            log.warning(
+                "Gradient rounds take no local steps, and so no Adam; train.gradient_rounds = false keeps to it"
+            )
         record.gradient_rounds = True
 
 
@@ -143,6 +150,12 @@ def class_priors(context: RunContext) -> Array:
     shares = class_shares(context)
     present = shares > 0
     return present / present.sum() if rare_classes(context).any() else shares
+
+
+def _awaits_new_class(record: RunRecord) -> bool:
+    """Say whether a class that a switch has added is yet to be counted. Its first samples may come at any time."""
+    counts = record.census.counts if record.census else ()
+    return bool(record.growth and not (counts and all(counts[label] for label in record.growth.added)))
 
 
 def _size(record: RunRecord) -> tuple[int, int]:

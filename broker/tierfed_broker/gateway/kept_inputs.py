@@ -1,0 +1,116 @@
+"""Making a new export read its inputs as the running job does, so that the trained weights keep their meaning.
+
+Export infers the scaling and the categories from its data, and so finds others once that data has grown.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from msgspec import structs
+
+from tierfed.bundle import Bundle
+from tierfed.card import MAIN, Blob, Model, Tier
+from tierfed.data.labels import meaning
+from tierfed.data.wording import toml_line
+from tierfed.digests import describe
+from tierfed.errors import UsageError
+from tierfed.schema import Schema
+
+
+def keeping_inputs(named: Bundle, running: Bundle) -> Bundle:
+    """Return the named bundle with the scaling and the categories' codes of the running one."""
+    graphs: dict[str, bytes] = {}
+    models = {}
+    schemas = {}
+    for name, model in named.card.models.items():
+        exported = named.card.schema(name)
+        schemas[name] = _kept_schema(exported, running.card.schema(name), model)
+        tiers = tuple(_rescaled_tier(tier, exported, schemas[name], named, graphs) for tier in model.tiers)
+        ancestors = running.card.models[name].ancestors if name in running.card.models else ()
+        models[name] = structs.replace(model, tiers=tiers, ancestors=ancestors)
+    of_groups = {name: schemas[name] for name in named.card.schemas}
+    card = structs.replace(named.card, data=schemas[MAIN], models=models, schemas=of_groups)
+    return replace(named, card=card, graphs=graphs)
+
+
+def with_codes_in_order(schema: Schema) -> str:
+    """Return what a job file says to give the categories these codes."""
+    return "; ".join(toml_line(f'categories."{column}"', words) for column, words in schema.categories.items())
+
+
+def _kept_schema(exported: Schema, running: Schema, model: Model) -> Schema:
+    """Give new words the codes after the old ones, and keep the scaling."""
+    categories = {}
+    for column, words in exported.categories.items():
+        old = running.categories.get(column, ())
+        known = set(map(meaning, old))
+        categories[column] = (*old, *(word for word in words if meaning(word) not in known))
+    schema = structs.replace(exported, categories=categories)
+    has_embedding = any(layer.kind == "Embedding" for layer in model.layers)
+    for column, words in categories.items():
+        if has_embedding and len(words) > max(len(job.categories.get(column, ())) for job in (exported, running)):
+            raise _cannot_keep(with_codes_in_order(schema))
+    if (exported.mean, exported.std) == (running.mean, running.std):
+        return schema
+    # What is usual is in scaled values. Without it, the gateway learns that from its fleet.
+    return structs.replace(schema, mean=running.mean, std=running.std, usual=None)
+
+
+def _rescaled_tier(tier: Tier, exported: Schema, kept: Schema, named: Bundle, graphs: dict[str, bytes]) -> Tier:
+    """Return the tier with the kept scaling in its graphs and its layer table, and add those to `graphs`."""
+    is_same = (exported.mean, exported.std) == (kept.mean, kept.std)
+
+    def added(contents: bytes) -> Blob:
+        blob = describe(contents)
+        graphs[blob.digest] = contents
+        return blob
+
+    own = {name: named.graph(tier, name) for name in tier.graphs}
+    blobs = {name: added(graph if is_same else _rescaled_graph(graph, exported, kept)) for name, graph in own.items()}
+    table = tier.table
+    if table:
+        contents = named.graphs[table.blob.digest]
+        table = structs.replace(table, blob=added(contents if is_same else _rescaled_table(contents, exported, kept)))
+    return structs.replace(tier, graphs=blobs, table=table)
+
+
+def _rescaled_graph(graph: bytes, exported: Schema, kept: Schema) -> bytes:
+    """Replace the constants in the graph's `(x - mean) / std`. Other nodes may share them, so they get new names."""
+    model = onnx.load_from_string(graph)
+    constants = {constant.name: constant for constant in model.graph.initializer}
+    value = "x"
+    for operator, name, old, new in (("Sub", "mean", exported.mean, kept.mean), ("Div", "std", exported.std, kept.std)):
+        for node in model.graph.node:
+            if node.op_type != operator or node.input[0] != value or node.input[1] not in constants:
+                continue
+            constant = onnx.numpy_helper.to_array(constants[node.input[1]])
+            if np.array_equal(constant.ravel(), np.array(old, np.float32)) and len(new) in (1, len(old)):
+                values = np.broadcast_to(np.array(new, np.float32), len(old)).reshape(constant.shape)
+                model.graph.initializer.append(onnx.numpy_helper.from_array(values, f"kept {name}"))
+                node.input[1] = f"kept {name}"
+                value = node.output[0]
+                break
+    used = {name for node in model.graph.node for name in node.input} | {entry.name for entry in model.graph.output}
+    for constant in [constant for constant in model.graph.initializer if constant.name not in used]:
+        model.graph.initializer.remove(constant)
+    return bytes(model.SerializeToString(deterministic=True))
+
+
+def _rescaled_table(table: bytes, exported: Schema, kept: Schema) -> bytes:
+    """Replace the means and deviations that follow a layer table's stages."""
+    old, new = (np.concatenate(np.broadcast_arrays(job.mean, job.std), dtype="<f4") for job in (exported, kept))
+    before, found, after = table.rpartition(old.tobytes())
+    if not found or len(old) != len(new):
+        raise cannot_keep_scaling(kept)
+    return before + new.tobytes() + after
+
+
+def cannot_keep_scaling(kept: Schema) -> UsageError:
+    return _cannot_keep(f"mean = {list(kept.mean)}; std = {list(kept.std)}")
+
+
+def _cannot_keep(lines: str) -> UsageError:
+    return UsageError(
+        f"the trained model needs its inputs as they were; put these lines under [data], and export again: {lines}"
+    )
