@@ -10,7 +10,7 @@ import numpy as np
 from datasets import DATA
 from runs import TRAINED_ONLY, files, heading, options, row, run
 
-JOBS = {"activity/job.toml": "har", "bearings/job.toml": "bearings"}
+JOBS = {"activity/job.toml": ("har", ()), "bearings/job.toml": ("bearings", ("fleet.1.client=native",))}
 ROUNDS = 20
 RATES = (0.001, 0.003, 0.01, 0.03)
 VARIANTS = {"SGD": []} | {
@@ -35,7 +35,7 @@ def with_validation(name: str, out: Path) -> Path:
 if __name__ == "__main__":
     out = options(__doc__, "adam").parse_args().out
     heading("Validation accuracy, %", *VARIANTS)
-    for job, name in JOBS.items():
-        common = [*files(with_validation(name, out / name / "data")), *TRAINED_ONLY, f"rounds={ROUNDS}"]
+    for job, (name, own) in JOBS.items():
+        common = [*files(with_validation(name, out / name / "data")), *TRAINED_ONLY, *own, f"rounds={ROUNDS}"]
         runs = [run(job, [*common, *keys], out / name / title, by_default=True) for title, keys in VARIANTS.items()]
         row(name, *(f"{100 * (next(iter(status.accuracy.values())) or 0):.1f}" for status in runs))

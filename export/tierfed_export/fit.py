@@ -20,8 +20,8 @@ from tierfed_export.graphs.trace import trace
 from tierfed_export.layer_table import NoTable, with_table
 from tierfed_export.model import user_code
 from tierfed_export.model.instantiate import build_modules, seeded, settle_tiers, takes_width
-from tierfed_export.model.objectives import choose_objective
 from tierfed_export.model.preparing import prepare
+from tierfed_export.model.settling import settle_objective
 
 STEPS = 64
 """Widths are tried in this many equal steps, up to the job's widest tier."""
@@ -139,7 +139,7 @@ def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) 
     def measure(width: float) -> Tier:
         name = names.get(width, "trial")
         modules = build_modules(code, job.model_copy(update={"tiers": {name: width}}))
-        objective = choose_objective(schema, code.loss)
+        objective = settle_objective(modules[name], job, schema, code.loss)
         network = prepare(modules, objective, job.model.freeze, bool(job.model.checkpoint))[name]
         tier = costs.tier(network, name, width, {graph: trace(network, graph) for graph in ("train", "infer")})
         try:

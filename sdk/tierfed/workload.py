@@ -289,18 +289,20 @@ def load_of(plan: Plan, report: Report, job: Job) -> Load:
         size = download_bytes(tier, job) + upload + cost.bytes + MESSAGE_BYTES
         return Load(plan.steps, max(1, min(plan.batch, cost.samples) * cost.operations), 0, size, upload)
     samples = report.samples
-    students = sum(student.train_operations for student in plan.nested) // (len(plan.nested) + 1)
+    # The C client runs a fixed front end in every step, and an agent only for the features that it cannot keep.
+    spared = 0 if report.runs_tables else tier.spared_operations(samples, plan.batch, report.memory)
+    students = sum(student.train_operations - spared for student in plan.nested) // (len(plan.nested) + 1)
     mean_batch = samples / max(1, batches_per_epoch(samples, plan.batch))
     upload = plan.coding.expected_size(tier.parameters)
     norm_operations = 0
     if tier.norm_channels:
-        norm_operations = min(samples, job.train.norm_samples) * tier.infer_operations
+        norm_operations = min(samples, job.train.norm_samples) * (tier.infer_operations - spared)
     step_bytes = 0.0
     if tier.cut:  # Activations go up and their gradients come down, at 8 bits to a byte.
         step_bytes = mean_batch * tier.cut * job.split.bits / 4 + EXCHANGE_BYTES
     return Load(
         steps=count_steps(samples, plan.batch, plan.epochs, plan.steps),
-        step_operations=max(1, mean_batch * (tier.train_operations + students)),
+        step_operations=max(1, mean_batch * (tier.train_operations - spared + students)),
         norm_operations=norm_operations,
         bytes=download_bytes(tier, job) + upload + 8 * tier.norm_channels + MESSAGE_BYTES,
         upload=upload,

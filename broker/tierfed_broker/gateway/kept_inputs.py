@@ -3,6 +3,7 @@
 Export infers the scaling and the categories from its data, and so finds others once that data has grown.
 """
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx
 from msgspec import structs
 
 from tierfed.bundle import Bundle
-from tierfed.card import MAIN, Blob, Model, Tier
+from tierfed.card import MAIN, Blob, Tier
 from tierfed.data.labels import meaning
 from tierfed.data.wording import toml_line
 from tierfed.digests import describe
@@ -25,7 +26,7 @@ def keeping_inputs(named: Bundle, running: Bundle) -> Bundle:
     schemas = {}
     for name, model in named.card.models.items():
         exported = named.card.schema(name)
-        schemas[name] = _kept_schema(exported, running.card.schema(name), model)
+        schemas[name] = _kept_schema(exported, running.card.schema(name))
         tiers = tuple(_rescaled_tier(tier, exported, schemas[name], named, graphs) for tier in model.tiers)
         ancestors = running.card.models[name].ancestors if name in running.card.models else ()
         models[name] = structs.replace(model, tiers=tiers, ancestors=ancestors)
@@ -36,10 +37,13 @@ def keeping_inputs(named: Bundle, running: Bundle) -> Bundle:
 
 def with_codes_in_order(schema: Schema) -> str:
     """Return what a job file says to give the categories these codes."""
-    return "; ".join(toml_line(f'categories."{column}"', words) for column, words in schema.categories.items())
+    keys = {
+        f"categories.{json.dumps(column, ensure_ascii=False)}": words for column, words in schema.categories.items()
+    }
+    return "; ".join(toml_line(key, words) for key, words in keys.items())
 
 
-def _kept_schema(exported: Schema, running: Schema, model: Model) -> Schema:
+def _kept_schema(exported: Schema, running: Schema) -> Schema:
     """Give new words the codes after the old ones, and keep the scaling."""
     categories = {}
     for column, words in exported.categories.items():
@@ -47,10 +51,10 @@ def _kept_schema(exported: Schema, running: Schema, model: Model) -> Schema:
         known = set(map(meaning, old))
         categories[column] = (*old, *(word for word in words if meaning(word) not in known))
     schema = structs.replace(exported, categories=categories)
-    has_embedding = any(layer.kind == "Embedding" for layer in model.layers)
-    for column, words in categories.items():
-        if has_embedding and len(words) > max(len(job.categories.get(column, ())) for job in (exported, running)):
-            raise _cannot_keep(with_codes_in_order(schema))
+    if schema.codes and any(len(words) > len(exported.categories[column]) for column, words in categories.items()):
+        raise _cannot_keep(
+            with_codes_in_order(schema)
+        )  # The new data lacks a word, and so the model has no room for it.
     if (exported.mean, exported.std) == (running.mean, running.std):
         return schema
     # What is usual is in scaled values. Without it, the gateway learns that from its fleet.

@@ -47,6 +47,8 @@ class NewClasses:
             return obstacle
         bundle = keeping_inputs(self.exported, self.running)
         for name in self._models:
+            if tensor := self._growth(name).misfit():
+                return f"its tensor {tensor} has another shape"
             if not self._answers_alike(name, bundle):
                 kept = bundle.card.schema(name)
                 exported = self.exported.card.schema(name)
@@ -105,10 +107,15 @@ class NewClasses:
         return [name for name in self.exported.card.models if name != FRONT]
 
     def _growth(self, name: str) -> Growth:
-        schema = self.exported.card.schema(name)
-        shapes = [tensor.shape for tensor in self.running.card.models[name].tensors]
-        rows = class_rows(self.running.card.schema(name), schema) or ()
-        return Growth(shapes, rows, self.exported.card.models[name], schema)
+        old = self.running.card.schema(name)
+        new = self.exported.card.schema(name)
+        ancestor = Ancestor(
+            run=self.present.record.run,
+            shapes=tuple(tensor.shape for tensor in self.running.card.models[name].tensors),
+            rows=class_rows(old, new) or (),
+            words={column: len(words) for column, words in old.categories.items()},
+        )
+        return Growth(ancestor, self.exported.card.models[name], new)
 
     def _obstacle(self) -> str | None:
         """Say what else has changed, so that the present weights do not suit the new job."""
@@ -126,8 +133,6 @@ class NewClasses:
                 return f"group {name} has lost a class"
             if _structure(old.card.models[name]) != _structure(new.card.models[name]):
                 return "its layers or tiers differ too"
-            if tensor := self._growth(name).misfit():
-                return f"its tensor {tensor} has another shape"
         return None
 
     def _answers_alike(self, name: str, bundle: Bundle) -> bool:
@@ -138,7 +143,7 @@ class NewClasses:
         steps = np.random.default_rng(0).integers(2, size=(TRIAL_SAMPLES, *schema.input))  # They may be codes.
         x = (per_channel(schema.mean, schema) + steps * per_channel(schema.std, schema)).astype(np.float32)
         before = _outputs(self.running, name, weights, x)
-        after = _outputs(bundle, name, growth.grown(weights), x)[:, list(growth.rows) or slice(None)]
+        after = _outputs(bundle, name, growth.grown(weights), x)[:, list(growth.ancestor.rows) or slice(None)]
         return bool(np.allclose(after, before, rtol=1e-3, atol=1e-3, equal_nan=True))
 
     def _check_boards(self, bundle: Bundle) -> None:
@@ -148,7 +153,7 @@ class NewClasses:
         if not board:
             return
         new = self.exported.card.data
-        rows = self._growth(MAIN).rows
+        rows = self._growth(MAIN).ancestor.rows
         lines = []
         if list(rows) != list(range(len(rows))):
             names = names_of_classes(new)
@@ -165,12 +170,11 @@ class NewClasses:
         """Note in the card where a device's own weights of this run, and of those before it, now belong."""
         models = dict(bundle.card.models)
         for name in self._models:
-            growth = self._growth(name)
+            parent = self._growth(name).ancestor
             older = [
-                structs.replace(ancestor, rows=tuple(growth.rows[row] for row in ancestor.rows))
+                structs.replace(ancestor, rows=tuple(parent.rows[row] for row in ancestor.rows))
                 for ancestor in models[name].ancestors
             ]
-            parent = Ancestor(run=self.present.record.run, shapes=tuple(growth.shapes), rows=tuple(growth.rows))
             models[name] = structs.replace(models[name], ancestors=(*older, parent)[-MOST_ANCESTORS:])
         return replace(bundle, card=structs.replace(bundle.card, models=models))
 

@@ -60,7 +60,7 @@ class Recorded:
 
 
 def _words_for_codes(values: Array, schema: Schema) -> dict[int, str]:
-    words = {}
+    words: dict[int, str] = {}
     for column, places in schema.category_places().items():
         by_code = dict(enumerate(schema.categories[column]))
         words |= {place: by_code[values[place]] for place in places if values[place] in by_code}

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tierfed.catalog import ModelFile
-from tierfed.data import read_data
+from tierfed.data.following import Follower
 from tierfed.data.lazy import Rows
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
@@ -87,5 +87,5 @@ def _unlabelled_rows(store: "SampleStore", schema: Schema) -> Rows:
     path, job = named
     if (job.input, job.columns) != (schema.input, schema.columns):
         job = schema
-    file = store.without_copied_rows(read_data(path, replace(job, categories=schema.categories)))
+    file = store.without_copied_rows(Follower(path, replace(job, categories=schema.categories)).read())
     return file.unlabelled.x if file.unlabelled else none

@@ -72,7 +72,7 @@ class AgentState:
             return self
         for ancestor in model.ancestors:
             if earlier._belongs_to(ancestor.run):
-                moved = Growth(ancestor.shapes, ancestor.rows, model, schema).coordinates
+                moved = Growth(ancestor, model, schema).coordinates
                 return replace(self, own=replace(earlier.own, coordinates=moved[earlier.own.coordinates]))
         return self
 

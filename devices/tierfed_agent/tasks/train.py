@@ -12,7 +12,7 @@ from tierfed.submodels.extraction import frozen
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.optimizers import optimizer_for
 from tierfed.util.arrays import Array, Floats, Indices
-from tierfed.util.onnx_session import Session
+from tierfed.util.onnx_session import Graph
 from tierfed_agent.tasks.context import TaskContext
 
 DIVERGED = "training diverged; lower train.lr, or scale the input with data.mean and data.std"
@@ -57,7 +57,7 @@ class _NestedTier:
     """A narrower tier that ordered dropout may draw."""
 
     tier: Tier
-    session: Session
+    session: Graph
     positions: Indices
     """Where its weights lie among those of the device's own tier."""
 

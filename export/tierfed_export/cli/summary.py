@@ -27,6 +27,10 @@ def print_summary(bundle: Bundle) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
     console.print(f"Operations train one sample; RAM is for batch {job.train.batch}; down and up are per round.")
+    if front_end := bundle.card.models[MAIN].tiers[0].front_end:
+        kept = f"An agent runs it once a sample, and keeps {decimal(front_end.size)} of features."
+        how = kept if front_end.is_kept else "Augmentation makes an agent run it in every step."
+        console.print(f"The fixed front end takes {_rounded(front_end.operations)} of those operations. {how}")
     _print_arenas(console, bundle.card.models[MAIN], job)
     if FRONT in bundle.card.models:
         _print_split(console, bundle.card.models[MAIN], bundle.card.models[FRONT])

@@ -1,13 +1,12 @@
 """Carrying a model's weights over to the same model with further classes. Classes are matched by name."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
-from tierfed.card import Model, Tensor
+from tierfed.card import Ancestor, Model, Tensor
 from tierfed.data.labels import meaning
 from tierfed.schema import Schema
 from tierfed.util.arrays import Floats, Indices
@@ -45,16 +44,13 @@ def class_rows(old: Schema, new: Schema) -> tuple[int, ...] | None:
 class Growth:
     """Where the weights of an earlier model lie in one that has further classes, and perhaps further categories."""
 
-    shapes: Sequence[tuple[int, ...]]
-    """The shape that each tensor had."""
-    rows: Sequence[int]
-    """The number that each earlier class has now."""
+    ancestor: Ancestor
     model: Model
     schema: Schema
 
     def misfit(self) -> str | None:
         """Name a tensor that has changed in some other way."""
-        pairs = zip(self.shapes, self.model.tensors, strict=True)
+        pairs = zip(self.ancestor.shapes, self.model.tensors, strict=True)
         return next((tensor.name for shape, tensor in pairs if self._kept(shape, tensor) is None), None)
 
     @cached_property
@@ -62,7 +58,7 @@ class Growth:
         """For each of the earlier model's weights, its place in the new one."""
         parts = []
         start = 0
-        for shape, tensor in zip(self.shapes, self.model.tensors, strict=True):
+        for shape, tensor in zip(self.ancestor.shapes, self.model.tensors, strict=True):
             kept = self._kept(shape, tensor)
             assert kept is not None
             parts.append(np.arange(start, start + tensor.size).reshape(tensor.shape)[np.ix_(*kept)].ravel())
@@ -71,8 +67,8 @@ class Growth:
 
     def grown(self, weights: Floats) -> Floats:
         """Return the whole earlier model's weights as the new model's, which then gives the same answers."""
-        olds = np.split(weights, np.cumsum([prod(shape) for shape in self.shapes])[:-1])
-        tensors = zip(olds, self.shapes, self.model.tensors, strict=True)
+        olds = np.split(weights, np.cumsum([prod(shape) for shape in self.ancestor.shapes])[:-1])
+        tensors = zip(olds, self.ancestor.shapes, self.model.tensors, strict=True)
         grown = np.concatenate([self._filled(old.reshape(shape), tensor).ravel() for old, shape, tensor in tensors])
         grown[self.coordinates] = weights
         return grown
@@ -81,18 +77,21 @@ class Growth:
         """Return the tensor with what its new rows start as, throughout.
 
         A new class gets the mean of the others' rows. Its logit is then their mean, which never exceeds the greatest.
+        A new word gets the weights of the last code, which has stood for every word that the job did not know.
         """
         filled = np.zeros(tensor.shape, np.float32)
         if old.shape == tensor.shape:
             return filled
         axis = next(axis for axis, length in enumerate(old.shape) if length != tensor.shape[axis])
         if self._is_embedding(tensor):
-            filled[:] = old[-1]  # That row has stood for every word that the job did not know.
+            filled[:] = old[-1]
+        elif self._takes_one_hot(old.shape, tensor):
+            filled[:] = old[:, self._one_hot_sources]
         elif self.schema.task == "multi-label":
             filled[:] = ABSENT_LOGIT if old.ndim == 1 else 0
         else:  # If one logit stands for two classes, the first has a row of zeros.
-            filled[:] = old.sum(axis=axis, keepdims=True) / len(self.rows)
-            np.moveaxis(filled, axis, 0)[list(self.rows)] = 0
+            filled[:] = old.sum(axis=axis, keepdims=True) / len(self.ancestor.rows)
+            np.moveaxis(filled, axis, 0)[list(self.ancestor.rows)] = 0
         return filled
 
     def _kept(self, shape: tuple[int, ...], tensor: Tensor) -> list[Indices] | None:
@@ -108,11 +107,33 @@ class Growth:
             return None
         if self._is_embedding(tensor):
             return kept if axis == 0 and shape[0] < tensor.shape[0] else None
-        has_one_logit = (shape[axis], len(self.rows)) == (1, 2)
-        if tensor.shape[axis] != self.schema.outputs or not (has_one_logit or shape[axis] == len(self.rows)):
+        if self._takes_one_hot(shape, tensor):
+            kept[1] = np.unique(self._one_hot_sources, return_index=True)[1]
+            return kept
+        has_one_logit = (shape[axis], len(self.ancestor.rows)) == (1, 2)
+        if tensor.shape[axis] != self.schema.outputs or not (has_one_logit or shape[axis] == len(self.ancestor.rows)):
             return None
-        kept[axis] = np.array(self.rows[-shape[axis] :])
+        kept[axis] = np.array(self.ancestor.rows[-shape[axis] :])
         return kept
+
+    @cached_property
+    def _one_hot_sources(self) -> Indices:
+        """For each value of a sample whose codes are made one-hot, the earlier value whose weights it starts with."""
+        columns = {place: column for column, places in self.schema.category_places().items() for place in places}
+        sources: list[int] = []
+        for place in range(prod(self.schema.input)):
+            first = sources[-1] + 1 if sources else 0
+            codes = len(self.schema.categories[columns[place]]) + 1 if place in columns else 1
+            last = self.ancestor.words.get(columns[place], 0) if place in columns else 0
+            sources += [first + min(code, last) for code in range(codes)]
+        return np.array(sources)
+
+    def _takes_one_hot(self, shape: tuple[int, ...], tensor: Tensor) -> bool:
+        """Say whether a tensor is the weight of a dense layer that has an input for each category."""
+        if not (self.schema.codes and len(shape) == 2):
+            return False
+        sources = self._one_hot_sources
+        return (shape[1], tensor.shape[1]) == (sources[-1] + 1, len(sources)) and shape[1] < len(sources)
 
     def _is_embedding(self, tensor: Tensor) -> bool:
         return any(tensor.name in layer.tensors for layer in self.model.layers if layer.kind == "Embedding")
