@@ -1,6 +1,7 @@
 """Defaults that a job's own keys change: those that a named method sets, and those that privacy needs."""
 
 from collections.abc import Mapping
+from math import sqrt
 from typing import Any, Literal
 
 Method = Literal[
@@ -164,9 +165,17 @@ def _first_rate(keys: Mapping[str, Any]) -> float:
     is_late = _over_preset(keys, {}, "server").get("mode", "sync") != "sync"
     if _over_preset(keys, {}, "train").get("optimizer") == "adam":
         return 0.003 if is_delicate or is_late else 0.01
-    if is_late:
-        return 0.02 if is_delicate else 0.1
-    return 0.05 if is_delicate else 0.2
+    if is_delicate:
+        return 0.02 if is_late else 0.05
+    return (0.1 if is_late else 0.2) * _label_factor(model)
+
+
+def _label_factor(model: Mapping[str, Any]) -> float:
+    """Return what makes up for a multi-label loss being a mean over the labels, whose gradients partly cancel."""
+    labels = model.get("classes") or model.get("outputs")
+    if model.get("task") != "multi-label" or not isinstance(labels, int) or labels < 1:
+        return 1.0
+    return round(sqrt(min(labels, 100)), 1)
 
 
 def _over_preset(keys: Mapping[str, Any], preset: Tables, name: str) -> dict[str, Any]:
