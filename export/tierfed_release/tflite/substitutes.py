@@ -19,6 +19,11 @@ def _power(input: Tensor, exponent: object) -> Tensor | None:
     return input.sqrt() if exponent == 0.5 else (input.log() * exponent).exp()
 
 
+def _matmul(input: Tensor, other: Tensor) -> Tensor | None:
+    """Apply a matrix from the left, such as a filter bank, as a dense layer. TFLite Micro would copy its operands."""
+    return (other.mT @ input.T).mT if input.ndim == 2 < other.ndim else None
+
+
 def _conv1d(
     input: Tensor,
     weight: Tensor,
@@ -60,6 +65,7 @@ _SUBSTITUTES: dict[str, Callable[..., Tensor | None]] = {
     "adaptive_max_pool1d": _adaptive_max_pool1d,
     "adaptive_max_pool2d": _adaptive_max_pool2d,
     "conv1d": _conv1d,
+    "matmul": _matmul,
     "pow": _power,
 }
 """By the function's name. One that returns None leaves the call to torch."""

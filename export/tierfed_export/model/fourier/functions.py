@@ -55,7 +55,7 @@ def stft(
     runs = []
     for first in range(0, frames, step):
         count = min(step, frames - first)
-        tapered = _frames(x[:, first * hop :], count, n_fft, hop) * taper
+        tapered = _frames(x[:, first * hop : (first + count - 1 + ceil(n_fft / hop)) * hop], count, n_fft, hop) * taper
         runs.append([part.reshape(-1, count, bins) for part in dft(tapered.reshape(-1, n_fft), None, bins)])
     joined = (torch.cat(parts, 1).transpose(1, 2) for parts in zip(*runs, strict=True))
     return Parts(*(part.reshape(*input.shape[:-1], bins, frames) for part in joined))
@@ -70,8 +70,8 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def _frames_at_once(frames: int, affordable: int) -> int:
-    """Choose the frames in a run. Each run adds its steps to the graph, so there are at most eight."""
-    return max(affordable, ceil(frames / 8))
+    """Choose the frames in a run. Each run adds its steps to the graph, so there are at most four."""
+    return max(affordable, ceil(frames / 4))
 
 
 def _frames(x: Tensor, count: int, size: int, hop: int) -> Tensor:
