@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Self
 
 import numpy as np
 
+from tierfed.data.lazy import Rows
 from tierfed.errors import TierfedError
 from tierfed.schema import Schema
 from tierfed.scoring import Predict
@@ -17,7 +19,12 @@ from tierfed.scoring.labels import are_on
 from tierfed.util.arrays import Array, Floats
 
 MIN_SAMPLES = 8
+MOST_SAMPLES = 1000
+PROBES = 16
+"""The samples of each kind on which a float file is checked."""
 FLOAT_TOLERANCE = 1e-3
+_MOST_VALUES = 1 << 24
+_BATCH = 32
 
 
 class Unmade(TierfedError):
@@ -37,7 +44,7 @@ class Reference:
     @classmethod
     def of(cls, schema: Schema, predict: Predict, x: Floats, threshold: float | None) -> Self:
         """Run `predict` on `x`, and keep the samples whose outputs are finite."""
-        outputs = predict(x)
+        outputs = np.concatenate([predict(x[start : start + _BATCH]) for start in range(0, len(x), _BATCH)])
         finite = np.isfinite(outputs).reshape(len(x), -1).all(axis=1)
         if not finite.any():
             raise Unmade("the model's outputs are not finite; train it again with a lower train.lr")
@@ -79,9 +86,15 @@ class Reference:
         return 0 if self.schema.task == "regression" else None
 
 
-def spread_out(x: Floats, most: int) -> Floats:
+def most_samples(schema: Schema) -> int:
+    """Return the number of samples that may be held at once, with their outputs."""
+    outputs = schema.outputs * (schema.input[0] if schema.has_tokens else 1)
+    return min(max(_MOST_VALUES // max(outputs, prod(schema.input)), PROBES), MOST_SAMPLES)
+
+
+def spread_out(x: Rows, most: int) -> Floats:
     """Take at most `most` samples from all over the data, which may be sorted by class or by device."""
-    return x if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
+    return x[:] if len(x) <= most else x[np.random.default_rng(0).choice(len(x), most, replace=False)]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from tierfed.util.onnx_session import Session
 from tierfed_agent.inference.runtimes import load_model
 from tierfed_broker.models.onnx_writer import standalone
 from tierfed_broker.state.gateway_state import GatewayState
-from tierfed_release.checks import MIN_SAMPLES, Reference, Unmade, converting, spread_out
+from tierfed_release.checks import MIN_SAMPLES, PROBES, Reference, Unmade, converting, most_samples, spread_out
 from tierfed_release.tflite.carray import c_files
 from tierfed_release.tflite.micro import run_in_micro
 from tierfed_release.usage import legend, state_dict_notes
@@ -27,11 +27,8 @@ if TYPE_CHECKING:
     from tierfed_release.tflite.calibration import Ranges
     from tierfed_release.tflite.convert import Converted
 
-MOST_SAMPLES = 1000
-_PROBES = 16
 _STAND_INS = 128
 _MICRO_SAMPLES = 8
-_MOST_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -106,9 +103,11 @@ class TierFormats:
 
         ranges, how, x = self._calibrate()
         notes = [f"Int8 was calibrated on {how}."]
-        made = int8.quantize(self._converted, ranges, self._reference_for(x))
+        # Random inputs all have much the same spectrum, so one near tie would change most of their labels.
+        by_labels = not self._converted.has_spectrum or x is self.calibration or x is self.test
+        made = int8.quantize(self._converted, ranges, self._reference_for(x), by_labels)
         error = made.error
-        test = self._some(self.test)
+        test = _if_enough(self.test)
         if test is not None:
             reference = self._reference_for(test)
             error = reference.error(load_model(made.contents, "tflite-int8")(reference.x))
@@ -122,6 +121,8 @@ class TierFormats:
                 f"int8 would change the outputs by {error:.0%} of their spread. Pass --calibrate with typical "
                 "samples; if the input's columns differ widely in scale, train with data.mean and data.std"
             )
+        if self._converted.has_spectrum:
+            notes.append("Int8 keeps the spectrum in float, and quantizes the layers that follow it.")
         if made.in_float:
             notes.append(f"For accuracy, the int8 model of tier {self.tier} keeps {made.in_float} in float.")
         return self._runnable("tflite-int8", made.contents, *notes)
@@ -165,14 +166,14 @@ class TierFormats:
 
         contents = self._converted.contents
         gathered = self.state.usable[self.tier].ranges
-        x = self._some(self.calibration)
+        x = _if_enough(self.calibration)
         if x is not None:
             return from_samples(contents, x), "the given samples", x
         if gathered is not None:
-            probes = self._probes(min(_STAND_INS, self._most))
-            ranges = from_devices(contents, gathered, self._evaluate, np.nan_to_num(probes[:_PROBES]))
+            probes = self._probes(min(_STAND_INS, most_samples(self.bundle.card.data)))
+            ranges = from_devices(contents, gathered, self._evaluate, np.nan_to_num(probes[:PROBES]))
             return ranges, "the ranges that the devices gathered", likely_inputs(gathered, self._evaluate, probes)
-        x = self._some(self.test)
+        x = _if_enough(self.test)
         if x is not None:
             return from_samples(contents, x), "the test data's inputs", x
         raise Unmade("the devices gathered no activation ranges; pass --calibrate with some samples")
@@ -206,16 +207,10 @@ class TierFormats:
     @cached_property
     def _reference(self) -> Reference:
         """The ONNX model's outputs on random inputs, and on a few real samples if there are any."""
-        real = [spread_out(x, _PROBES) for x in (self.calibration, self.test) if x is not None]
-        return self._reference_for(np.concatenate([self._probes(_PROBES), *real[:1]]))
+        real = [spread_out(x, PROBES) for x in (self.calibration, self.test) if x is not None]
+        return self._reference_for(np.concatenate([self._probes(PROBES), *real[:1]]))
 
-    @property
-    def _most(self) -> int:
-        """The number of samples whose outputs may be held at once."""
-        schema = self.bundle.card.data
-        values = schema.outputs * (schema.input[0] if schema.has_tokens else 1)
-        return min(max(_MOST_VALUES // values, _PROBES), MOST_SAMPLES)
 
-    def _some(self, x: Floats | None) -> Floats | None:
-        """Return as many of these samples as may be held at once, or None if they are too few to use."""
-        return None if x is None or len(x) < MIN_SAMPLES else spread_out(x, self._most)
+def _if_enough(x: Floats | None) -> Floats | None:
+    """Return these samples, or None if they are too few to use."""
+    return None if x is None or len(x) < MIN_SAMPLES else x

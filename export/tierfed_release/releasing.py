@@ -14,6 +14,7 @@ from tierfed.bundle import Bundle
 from tierfed.card import MAIN
 from tierfed.catalog import Catalog, ModelFile
 from tierfed.data import read_data
+from tierfed.data.lazy import LazyArray, Rows
 from tierfed.errors import RunError, UsageError
 from tierfed.schema import Schema
 from tierfed.scoring.metric import class_names
@@ -24,7 +25,7 @@ from tierfed.util.names import suggest
 from tierfed_broker.state.database import read_state
 from tierfed_broker.state.records import RunRecord
 from tierfed_release import folder
-from tierfed_release.checks import MIN_SAMPLES, Unmade
+from tierfed_release.checks import MIN_SAMPLES, Unmade, most_samples, spread_out
 from tierfed_release.formats import TierFormats
 from tierfed_release.personal import of_device
 from tierfed_release.report import Release, Skipped
@@ -73,7 +74,7 @@ def release(
     schema = bundle.card.data
     test_data, scoring_note = read_test_data(test, record, schema)
     samples = None if calibrate is None else _calibration_samples(calibrate, schema)
-    test_samples = None if test_data is None else _as_seen(test_data.x[:], schema)
+    test_samples = None if test_data is None else _drawn(test_data.x, schema)
 
     notes = [scoring_note, *_run_notes(record, tiers)]
     tier_formats = [format for format in wanted if format != "torch"]  # Only the widest tier gets a state dict.
@@ -161,19 +162,22 @@ def _rebuilder(bundle: Bundle, source: Path | str | None, stack: ExitStack) -> C
 
 
 def _calibration_samples(path: Path | str, schema: Schema) -> Floats:
-    """Read the inputs that set int8's ranges, from a file that need have no labels."""
+    """Draw the inputs that set int8's ranges, from data that need have no labels."""
     try:
-        x = read_data(path, schema).x
+        data = read_data(path, schema)
     except UsageError:
         if not schema.needs_labels:
             raise
         # Calibration needs no labels, and neither does an autoencoder.
-        x = read_data(path, msgspec.structs.replace(schema, task="autoencoder", outputs=1, label=None, labels=None)).x
+        no_labels = msgspec.structs.replace(schema, task="autoencoder", outputs=1, horizon=0, label=None, labels=None)
+        data = read_data(path, no_labels)
+    x = data.x if data.unlabelled is None else LazyArray([data.x, data.unlabelled.x])
     if len(x) < MIN_SAMPLES:
         raise UsageError(f"{path} has {len(x)} samples; calibrate on {MIN_SAMPLES} or more, ideally hundreds")
-    return _as_seen(x[:], schema)
+    return _drawn(x, schema)
 
 
-def _as_seen(x: Floats, schema: Schema) -> Floats:
-    """Return samples as the model sees them, which in a masked-token task is with some tokens hidden."""
-    return hide_tokens(schema, x, np.random.default_rng(0)) if schema.task == "masked-token" else x
+def _drawn(x: Rows, schema: Schema) -> Floats:
+    """Draw as many samples as may be held at once, as the model sees them: in a masked-token task, partly hidden."""
+    drawn = spread_out(x, most_samples(schema))
+    return hide_tokens(schema, drawn, np.random.default_rng(0)) if schema.task == "masked-token" else drawn

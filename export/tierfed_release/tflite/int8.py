@@ -42,8 +42,11 @@ class Quantized:
     error: float
 
 
-def quantize(model: Converted, ranges: Ranges, reference: Reference) -> Quantized:
-    """Quantize all that can be, and leave more in float only while that is too coarse, and it clearly helps."""
+def quantize(model: Converted, ranges: Ranges, reference: Reference, by_labels: bool = True) -> Quantized:
+    """Quantize all that can be, and leave more in float only while that is too coarse, and it clearly helps.
+
+    It is too coarse if the outputs change much, or `by_labels`, if more than a few labels do.
+    """
     best: Quantized | None = None
     for in_float, plan in _plans(_quantizable(model, ranges)):
         contents = _apply(model.contents, plan, ranges)
@@ -53,7 +56,7 @@ def quantize(model: Converted, ranges: Ranges, reference: Reference) -> Quantize
         error = reference.error(outputs)
         if best is None or error < _CLEARLY_LESS * best.error:
             best = Quantized(contents, in_float, error)
-            if error <= GOOD and reference.labels_changed(outputs) <= _MOST_CHANGED:
+            if error <= GOOD and (not by_labels or reference.labels_changed(outputs) <= _MOST_CHANGED):
                 break
     assert best
     return best
