@@ -136,7 +136,8 @@ def recall(status, label):
 
 
 def test_the_model_keeps_its_answers_and_then_learns_the_class(old, new, tmp_path):
-    before, after = old.exported.card.data, new.exported.card.data
+    before = old.exported.card.data
+    after = new.exported.card.data
     assert (after.labels.index(NEW), after.categories["grade"]) == (1, ("H", "L", "M"))
     assert after.std[0] > 1.5 * before.std[0]
     rows = rows_of(new.folder / "test.csv")

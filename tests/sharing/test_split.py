@@ -48,6 +48,17 @@ def trained(project, folder, entry, *settings):
     return rig
 
 
+def test_both_halves_take_adams_steps(halved, tmp_path):
+    keys = (*EXACT, "train.steps=6", "train.optimizer=adam", "train.lr=0.01", "train.refit=false")
+    split = trained(halved, tmp_path / "split", "board='tiny'", *keys)
+    whole = Rig(halved, tmp_path / "whole", fleet("board='tiny',tier='small'"), *keys, boards={"tiny": BOARDS["pi4"]})
+    whole.finish()
+    assert split.status.devices["tiny-0"].split
+    moved = np.abs(whole.state.weights - halved.exported.weights["main"])
+    # The gradient of a bias before a batch norm is rounding error, which Adam magnifies.
+    assert np.mean(np.abs(split.state.weights - whole.state.weights)[moved > 0.01] < 1e-4) > 0.95
+
+
 @pytest.mark.parametrize("client", ["agent", "native"])
 @pytest.mark.parametrize("more", ["train.clip=0.3", "train.proximal=0.1"])
 def test_one_device_matches_unsplit_training(halved, tmp_path, client, more):
