@@ -38,7 +38,7 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
                     file=file,
                     tier=name,
                     format="onnx",
-                    round=tier.version,
+                    round=tier.version or 0,
                     digest=digest(contents),
                     size=len(contents),
                     score=tier.score,
