@@ -83,7 +83,7 @@ def test_windows_agree_with_a_plain_loop(read, runs, stride):
         with pytest.raises(UsageError, match="no 4 readings in a row"):
             read(text, {"classes": 3}, stride=stride)
         return
-    data = read(text, {"classes": 3}, stride=stride)
+    data = read(text, {"classes": 3}, stride=stride, labels=["0", "1", "2"])
     found = list(zip(data.owners[:], data.x[:, 0].tolist(), map(str, data.y), strict=True))
     if data.unlabelled:
         found += [

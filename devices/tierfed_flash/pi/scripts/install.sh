@@ -30,8 +30,9 @@ build_c_client() {
 
 # Copies one of the kit's folders for the next client. Its files are for the client's user alone.
 stage() {
-    install -d "$next/$1"
-    install -m 400 -o "$user" "$kit/$1"/* "$next/$1"
+    cp -R "$kit/$1" "$next/$1"
+    find "$next/$1" -type d -exec chmod 755 {} +
+    find "$next/$1" -type f -exec chmod 400 {} + -exec chown "$user" {} +
 }
 
 mkdir -p "$home/releases"
