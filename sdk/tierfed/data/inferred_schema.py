@@ -189,6 +189,8 @@ def _warn(schema: Schema, absent: list[Path], found: list[Path]) -> None:
         notes.append(
             f"Cannot find {' or '.join(map(str, absent))}, so columns, labels and scaling come from {source} alone."
         )
+    if schema.task == "multi-label" and not found:
+        notes.append("With no data.train or data.test here, export cannot tell which labels are rare and favour them.")
     if schema.label and not schema.columns:
         notes.append("Devices cannot read a CSV until you add columns = [...] under [data].")
     if notes:

@@ -43,7 +43,7 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
     marked = np.zeros(len(data), bool)
     if schema.has_tokens or not len(data):
         return marked
-    classes = np.zeros(len(data), np.int64) if schema.has_targets else data.y
+    classes = _classes(data, schema)
     inputs = extremes(data.x, schema.channels, schema.channels_last)
     inputs[:, :, _channels_of_codes(schema)] = np.nan  # A rare code is no glitch.
     if limit:
@@ -57,6 +57,14 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
     if schema.task == "autoencoder":
         marked &= data.y == 0
     return marked if 2 * marked.sum() <= len(data) else np.zeros_like(marked)
+
+
+def _classes(data: Dataset, schema: Schema) -> Array:
+    """Return each sample's class. Its rarest label, counted from 1, stands for that, and a regression has one class."""
+    if schema.task == "multi-label":
+        rarities = data.y / np.maximum(data.y.sum(axis=0), 1)
+        return np.where(data.y.any(axis=1), 1 + rarities.argmax(axis=1), 0)
+    return np.zeros(len(data), np.int64) if schema.has_targets else data.y
 
 
 def _channels_of_codes(schema: Schema) -> list[int]:
