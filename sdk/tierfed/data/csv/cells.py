@@ -1,6 +1,7 @@
 """Turning a block of a table's text into columns: by numpy if it is plain, and otherwise cell by cell."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,9 @@ from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.util.arrays import Array
 
+TIME = -1
+"""The key of the times among a block's columns. They keep float64, and their column may be an input too."""
+_USUALLY_MISSING = ("", "NA", "?")
 _TOTALS = frozenset({"total", "totals", "subtotal", "grand total"})
 
 
@@ -39,6 +43,8 @@ class CellParser:
         self._word_places = words
         self._time = time
         self._missing = missing
+        edge = re.escape(sheet.delimiter)
+        self._lacks_a_cell = re.compile(f"{edge}(?:{edge}|$)|^{edge}|NA|[?]").search
         self._numbers = Numbers(".", missing)
         self._is_mark_known = False
         self._dates = DateParser(lambda: (cells[time or 0] for _, cells in self._all_rows()))
@@ -56,14 +62,30 @@ class CellParser:
         numbers: Sequence[int] = range(block.line, block.line + len(lines))
         if "" in lines:
             numbers = [number for number, line in zip(numbers, lines, strict=True) if line]
+        rows = self._loaded(lines)
+        if rows is None and self._sheet.delimiter != SPACES:
+            rows = self._loaded([self._with_nan(line) if self._lacks_a_cell(line) else line for line in lines])
+        if rows is None or len(rows) != len(numbers):
+            return None
+        columns = {place: self._numbers.checked(rows[str(place)]) for place in self._number_places}
+        if any(values is None for values in columns.values()):
+            return None
+        cells = Cells(numbers, columns | {place: rows[str(place)] for place in self._word_places})
+        if self._time is not None:
+            times = rows[str(self._time)]
+            cells.columns[TIME] = self._times(numbers, times.tolist()) if self.has_dates else times
+        return cells
+
+    def _loaded(self, lines: list[str]) -> Array | None:
+        """Return the lines as records with a field for each place, or None if numpy cannot read them."""
         delimiter = self._sheet.delimiter
         width = len(self._sheet.names)
         # Some loggers end every row with a delimiter.
-        spare = 1 if lines[0].endswith(delimiter) and lines[0].count(delimiter) == width and delimiter != SPACES else 0
-        types = dict.fromkeys(range(width + spare), "U1") | dict.fromkeys(self._number_places, "f8")
-        types |= dict.fromkeys(self._word_places, "O")
-        if self._time is not None and self._time not in self._number_places:
+        has_spare = delimiter != SPACES and lines[0].endswith(delimiter) and lines[0].count(delimiter) == width
+        types = dict.fromkeys(range(width + 1 if has_spare else width), "U1") | dict.fromkeys(self._word_places, "O")
+        if self._time is not None:
             types[self._time] = "O" if self.has_dates else "f8"
+        types |= dict.fromkeys(self._number_places, "f8")
         try:
             rows = np.loadtxt(
                 lines,
@@ -75,16 +97,17 @@ class CellParser:
             )
         except ValueError:
             return None
-        if len(rows) != len(numbers) or (spare and (rows[str(width)] != "").any()):
-            return None
-        columns = {place: self._numbers.checked(rows[str(place)]) for place in self._number_places}
-        if any(values is None for values in columns.values()):
-            return None
-        cells = Cells(numbers, columns | {place: rows[str(place)] for place in self._word_places})
-        if self._time is not None:
-            times = rows[str(self._time)]
-            cells.columns[TIME] = self._times(numbers, times.tolist()) if self.has_dates else times
-        return cells
+        return None if has_spare and (rows[str(width)] != "").any() else rows
+
+    def _with_nan(self, line: str) -> str:
+        """Write `nan` in a line's cells that lack a number, since numpy knows no other spelling."""
+        cells = line.split(self._sheet.delimiter)
+        places = [place for place in self._number_places if place < len(cells) and cells[place] in _USUALLY_MISSING]
+        if len(places) == len(self._number_places) or '"' in line:  # It may be a blank row.
+            return line
+        for place in places:
+            cells[place] = "nan"
+        return self._sheet.delimiter.join(cells)
 
     def _is_plain(self, text: str) -> bool:
         delimiter = self._sheet.delimiter
@@ -172,10 +195,6 @@ class CellParser:
 
     def _all_rows(self) -> Iterator[Row]:
         return self._sheet.rows(lambda line, message: None)
-
-
-TIME = -1
-"""The key of the times among a block's columns. They keep float64, and their column may be an input too."""
 
 
 def _fix_for_a_word(column: str, cell: str) -> str:

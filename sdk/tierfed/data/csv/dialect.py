@@ -128,9 +128,8 @@ def _likeliest_header(lines: Lines, first: Sequence[str], delimiters: str, wante
     best = None
     best_rank = (0, 0)
     for delimiter in delimiters:
-        rows = list(separate_rows(first, delimiter))
-        above_data = max((line for line, _ in rows if line < _first_data_line(rows)), default=0)
-        for line, cells in rows:
+        above_data = _line_above_data(separate_rows(first, delimiter)) if delimiter == SPACES else 0
+        for line, cells in separate_rows(first, delimiter):
             names = names_in(cells[1:] if delimiter == SPACES and _COMMENT.fullmatch(cells[0]) else cells)
             matches = len(wanted.intersection(map(fold, names))) if len(names) > 1 else 0
             rank = (matches, len(names))
@@ -146,8 +145,14 @@ def _likeliest_header(lines: Lines, first: Sequence[str], delimiters: str, wante
     return best
 
 
-def _first_data_line(rows: Iterable[Row]) -> int:
-    return next((line for line, cells in rows if is_data(cells)), 0)
+def _line_above_data(rows: Iterable[Row]) -> int:
+    """Return the line of the last row above the first one of data, or 0 if there is none."""
+    above = 0
+    for line, cells in rows:
+        if is_data(cells):
+            return above
+        above = line
+    return 0
 
 
 def separate_rows(lines: Sequence[str], delimiter: str) -> Iterator[Row]:

@@ -65,7 +65,7 @@ def holds_table(path: Path) -> bool:
     return 2 * with_numbers >= len(rows) > 0
 
 
-def first_rows(sheet: Sheet) -> list[Row]:
+def _first_rows(sheet: Sheet) -> list[Row]:
     """Return some of the rows under a sheet's header, whether or not they fit it."""
     rows = separate_rows(sheet.lines.first(SAMPLED_LINES), sheet.delimiter)
     return [(line, cells) for line, cells in rows if line >= sheet.first_line]
@@ -103,9 +103,11 @@ def _logger_habits(first: Sequence[str]) -> tuple[tuple[Cleaning, ...], tuple[st
 def _delimiters(first: Sequence[str]) -> str:
     """Return the delimiters that a file may have."""
     typical = _typical(first)
-    if _are_most(sum(not set(DELIMITERS).isdisjoint(line.strip()) for line in typical), typical):
-        return DELIMITERS
-    return SPACES if _are_most(sum(len(line.split()) > 1 for line in typical), typical) else DELIMITERS
+    delimited = sum(not set(DELIMITERS).isdisjoint(line.strip()) for line in typical)
+    spaced = sum(len(line.split()) > 1 for line in typical)
+    if _are_most(spaced, typical) and not _are_most(delimited, typical):
+        return SPACES
+    return "".join(filter("".join(first).__contains__, DELIMITERS)) or ","
 
 
 def _without_header(lines: Lines, first: Sequence[str], delimiters: str, names: tuple[str, ...]) -> Sheet:
@@ -157,7 +159,7 @@ def _with_unnamed_columns(sheet: Sheet) -> Sheet:
 
     R's `write.table` and pandas' `to_string` give the row names no name, and a space may lie within a date and time.
     """
-    rows = [cells for _, cells in first_rows(sheet)]
+    rows = [cells for _, cells in _first_rows(sheet)]
     if not rows or any(len(cells) <= len(sheet.names) for cells in rows):
         return sheet
     first = sheet.lines.first(SAMPLED_LINES)
@@ -176,13 +178,15 @@ def _with_unnamed_columns(sheet: Sheet) -> Sheet:
 
 def _below_units(sheet: Sheet) -> Sheet:
     """Pass the rows of units under a header. They have no number, in a table whose other rows have."""
-    rows = first_rows(sheet)
+    rows = _first_rows(sheet)
     for index, (_, cells) in enumerate(rows[:MOST_UNIT_ROWS]):
+        if any(map(is_number, cells)):
+            break
         later = rows[index + 1 :]
         numeric = {place for _, others in later for place, cell in enumerate(others) if is_numeric(cell)}
         filled = {place for place, cell in enumerate(cells) if fold(cell) not in MISSING}
         # A row with only a label is a sample whose values are missing.
-        if not numeric or any(map(is_number, cells)) or (filled and filled.isdisjoint(numeric)):
+        if not numeric or (filled and filled.isdisjoint(numeric)):
             break
         if any(cells[place : place + 1] == others[place : place + 1] for place in filled for _, others in later):
             break  # A unit does not come again among the values.
