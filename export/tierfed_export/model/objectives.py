@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -105,6 +106,8 @@ class Objective(ABC):
             raise UsageError(
                 f"returns {type(output).__name__}; return one tensor of shape [N, {str(list(self.shape))[1:]}"
             )
+        if batch == 1 and output.numel() == prod(self.shape):  # A bare `squeeze()` drops the batch's axis too.
+            output = output.reshape(1, *self.shape)
         if output.shape == (batch,):
             output = output[:, None]
         if output.shape != (batch, *self.shape):
@@ -275,7 +278,7 @@ class OneLogit(Classification):
     """The shapes of one sample's output and target as the user's loss takes them, or None if it takes two logits."""
 
     def fit(self, output: object, batch: int) -> Tensor:
-        if isinstance(output, Tensor) and output.shape in ((batch,), (batch, 1)):
+        if isinstance(output, Tensor) and output.numel() == batch:
             logit = output.reshape(batch, 1)
             output = torch.cat([torch.zeros_like(logit), logit], 1)
         return super().fit(output, batch)

@@ -88,11 +88,7 @@ def _with_bounded_targets(objective: Regression, module: nn.Module, job: Job) ->
     is_stated = job.data.target_mean is not None
     is_unscaled = not any(schema.target_mean) and set(schema.target_std) == {1.0}
     may_stay_unscaled = is_unscaled or (not is_stated and _could_be_shares(schema))
-    unscaled = schema
-    if not is_unscaled:
-        unscaled = msgspec.structs.replace(
-            schema, target_mean=(0.0,), target_std=(1.0,), positive_shares=schema.target_mean
-        )
+    unscaled = schema if is_unscaled else _with_unscaled_targets(schema)
 
     if _final_sigmoid(objective, module.train()) is not None:
         return replace(objective, schema=unscaled, gives_probabilities=True) if may_stay_unscaled else objective
@@ -104,6 +100,13 @@ def _with_bounded_targets(objective: Regression, module: nn.Module, job: Job) ->
         fix = "remove data.target_mean and data.target_std" if is_stated else "the data has others; use another loss"
         raise UsageError(f"model.loss ({job.model.loss}) is a binary cross-entropy, for targets from 0 to 1; {fix}")
     return objective
+
+
+def _with_unscaled_targets(schema: Schema) -> Schema:
+    """Take the targets' scaling out of a schema, and with it what is known of their usual level once scaled."""
+    usual = schema.usual and msgspec.structs.replace(schema.usual, bands=(*schema.usual.bands[:-1], None))
+    shares = schema.target_mean
+    return msgspec.structs.replace(schema, target_mean=(0.0,), target_std=(1.0,), positive_shares=shares, usual=usual)
 
 
 def _could_be_shares(schema: Schema) -> bool:
