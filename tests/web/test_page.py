@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from playwright.sync_api import expect
 
 from tierfed.bundle import Bundle
+from tierfed.scoring import Score
 from tierfed_broker.orders import Exclude, Pause
 from tierfed_broker.status import Forecast, ParentStatus, Savings
 
@@ -78,6 +79,21 @@ def test_an_endless_regression_with_gaps_is_drawn_to_scale(staged, page):
     expect(page.locator("#figures")).to_contain_text("and counting")
     first, second, last = map(float, re.findall(r"[ML]([\d.]+)", page.locator(".series path").first.get_attribute("d")))
     assert round((last - first) / (second - first)) == 19
+
+
+def test_classes_and_labels_each_have_their_table(staged, page):
+    web = staged()
+    status = web.desk.status
+    status.classes = ("hot", HOSTILE)
+    figures = {"recall": (0.9, 0.75), "precision": (0.8, 0.5), "f1": 0.7, "auc": 0.9, "baseline": 0.6}
+    status.tiers["large"].score = Score(confusion=((9, 1), (2, 6)), **figures)
+    page.goto(web.url)
+    cells = page.locator("#classes tr[data-key='1']").locator("th, td")
+    expect(cells).to_have_text([HOSTILE, "8", "75.0%", "50.0%", "2", "6"])
+    status.tiers["large"].score = Score(label_confusion=(((8, 2), (1, 9)), ((13, 3), (1, 3))), **figures)
+    poll(page)
+    expect(cells).to_have_text([HOSTILE, "4", "75.0%", "50.0%", "1", "3"])
+    expect(page.locator("#classes thead th")).to_contain_text(["Label", "Missed", "False alarms"])
 
 
 def test_a_thousand_devices_are_paged_sorted_and_searched(staged, page):

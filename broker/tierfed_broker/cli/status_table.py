@@ -224,7 +224,7 @@ def _models_of(status: Status, name: str, folder: Path) -> list[tuple[Score, str
     else:
         rows = [(Score(), "none: no device of this width or wider gave norm statistics" if status.rounds else "none")]
     if tier.first_score and tier.scored:
-        rows.append((tier.first_score, "the checkpoint, before round 1"))
+        rows.append((tier.first_score, "before round 1"))
     return rows
 
 
