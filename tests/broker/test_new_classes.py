@@ -194,7 +194,7 @@ def test_a_model_that_has_forgotten_is_held_back_on_the_devices_scores(old, new,
     biases = slices.tensor_places(rig.gateway.bundle.card.models[MAIN], new.exported.card.models[MAIN].tiers[0])
     rig.state.weights[biases[new.exported.card.models[MAIN].head[1]].start] -= 100
     status = rig.finish()
-    assert status.tiers["large"].first_score.accuracy > 0.7
+    assert 0.7 < status.tiers["large"].first_score.accuracy == status.versions[0].tiers["large"].score.accuracy < 1
     assert "the model in use has" in status.versions[-1].tiers["large"].held_back
     assert status.tiers["large"].promoted == 0
 

@@ -20,7 +20,7 @@ def control(parser: ArgumentParser) -> Command:
     promote.add_argument("tier", nargs="?", metavar="TIER", help="by default all of them")
     rollback = orders.add_parser("rollback", help="hand out an earlier version, and train on from it")
     meaning = "by default the promoted version before the present one"
-    rollback.add_argument("round", nargs="?", type=whole_number(1, 10**12), metavar="ROUND", help=meaning)
+    rollback.add_argument("round", nargs="?", type=whole_number(0, 10**12), metavar="ROUND", help=meaning)
     backup = orders.add_parser("backup", help="copy the state to a new folder, on which a broker can start")
     backup.add_argument("folder", type=_absolute, metavar="DIR")
     switch = orders.add_parser("switch", help="run another bundle, or the same with other settings")

@@ -66,6 +66,9 @@ def record_changes(record: RunRecord, old: Job, new: Job, by: str) -> list[Chang
     record.settings.changes = [*record.settings.changes, *changes][-MOST_CHANGES:]
     if record.privacy and any(covers(key, change.key) for key in _SPENDING_KEYS for change in changes):
         record.privacy.exhausted = False
+    if old.train.optimizer != new.train.optimizer:  # The sizes of its updates say nothing of the other's.
+        record.lengths = {}
+        record.longest_usual = 0.0
     return changes
 
 

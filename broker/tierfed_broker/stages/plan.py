@@ -104,13 +104,18 @@ class StagePlan:
     def _score_carried_models(self) -> None:
         """Score on the test data, which may have the new classes, the models that came over from the run before."""
         context = self.context
-        for name, model in context.state.usable.items():
-            if context.evaluate:
+        if context.evaluate:
+            for name, model in context.state.usable.items():
                 tier = context.model.tier(name)
-                score = context.evaluate(tier, model)
-                context.tier_models.add_score(tier, score)
-                if name in context.state.served:
-                    context.promotion.note_rescoring(name, score)
+                context.tier_models.add_score(tier, context.evaluate(tier, model))
+        self._note_carried_scores()
+
+    def _note_carried_scores(self) -> None:
+        """The version of round 0 came with scores on the old classes alone. Replace them by any on the present data."""
+        for name, candidacy in self.record.versions[0].tiers.items() if self.record.versions else ():
+            if score := self.record.tiers[name].first_score:
+                self.context.promotion.note_rescoring(name, score)
+                candidacy.score = score.brief()
 
     def plan_cycle(self) -> None:
         """Settle the round after which the job, or its present cycle, ends."""
@@ -148,6 +153,8 @@ class StagePlan:
     def complete(self, stage: Stage) -> None:
         """Note that a stage has had its one attempt, so that absent devices cannot hold up the job."""
         stage.complete(self.record)
+        if stage.opening and self.record.growth:
+            self._note_carried_scores()
 
     def give_up(self, stage: Stage) -> None:
         """Note that no device came for a stage. At the job's end, the rest of that tier's stages go with it."""
