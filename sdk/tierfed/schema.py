@@ -21,13 +21,13 @@ class Schema(Record, frozen=True, kw_only=True):
     horizon: int = 0
     """The rows that a forecast predicts, each of `outputs / horizon` values. Otherwise 0."""
     label: tuple[str, ...] | None = None
-    """A CSV's label columns."""
+    """A table's label columns."""
     labels: tuple[str, ...] | None = None
     """The classes' names. Without them, labels are the numbers from 0."""
     columns: tuple[str, ...] | None = None
-    """A CSV's input columns."""
+    """A table's input columns."""
     missing: tuple[str, ...] = ()
-    """Further spellings of a missing value in a CSV."""
+    """Further spellings of a missing value in a table."""
     categories: dict[str, tuple[str, ...]] = {}
     """The words of each input column that holds words. A word's code is its place, and any other's the next one."""
     header: tuple[str, ...] | None = None

@@ -192,6 +192,6 @@ def _warn(schema: Schema, absent: list[Path], found: list[Path]) -> None:
     if schema.task == "multi-label" and not found:
         notes.append("With no data.train or data.test here, export cannot tell which labels are rare and favour them.")
     if schema.label and not schema.columns:
-        notes.append("Devices cannot read a CSV until you add columns = [...] under [data].")
+        notes.append("Devices cannot read a table until you add columns = [...] under [data].")
     if notes:
         log.warning(" ".join(notes))

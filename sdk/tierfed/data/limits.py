@@ -11,7 +11,7 @@ MAX_LOG_BYTES = 2 << 30
 MAX_LINE = 4 << 20
 MAX_FILES = 100_000
 MAX_NAMES = 100_000
-"""The most different labels, or different owners, in one CSV."""
+"""The most different labels, or different owners, in one table."""
 MAX_CATEGORIES = 1000
 """The most different words that export takes from one input column."""
 

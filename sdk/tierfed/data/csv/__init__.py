@@ -1,1 +1,1 @@
-"""Reading CSV files as people and spreadsheets write them."""
+"""Reading tables as people, spreadsheets and loggers write them."""

@@ -18,11 +18,11 @@ class DataTable(Table):
     split: str | None = None
     """How the emulator shares out `train`. By default `"device"` if the data names owners, else `"iid"`."""
     label: Annotated[tuple[str, ...], Many] | None = None
-    """A CSV's label column, or several for a regression with several outputs."""
+    """A table's label column, or several for a regression with several outputs."""
     labels: tuple[str, ...] | None = None
     """The classes' names, in the order of the model's outputs. By default those in the data, sorted."""
     columns: tuple[str, ...] | None = None
-    """A CSV's input columns, in the order of the model's input. By default all others, as in the first file."""
+    """A table's input columns, in the order of the model's input. By default all others, as in the first file."""
     categories: dict[str, tuple[str, ...]] = {}
     """The words of each input column that holds words, in the order of their codes. By default those in the data."""
     header: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
@@ -46,7 +46,7 @@ class DataTable(Table):
     holdout: Annotated[float, Field(ge=0, le=0.5), Number] | None = None
     """The share of its samples that a device keeps out of training, to score models on."""
     missing: Annotated[tuple[str, ...], Many] = ()
-    """Further spellings of a missing value in a CSV."""
+    """Further spellings of a missing value in a table."""
     mean: Annotated[tuple[float, ...], Many] | None = None
     """The mean that the model subtracts from its input: one value, or one for each channel or column."""
     std: Annotated[tuple[Positive, ...], Many] | None = None
