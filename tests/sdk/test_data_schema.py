@@ -133,6 +133,7 @@ def test_test_data_stands_in_for_absent_training_data(infer):
         ("", {"window": 3}, "needs input = [<columns>, 3] or [3, <columns>]"),
         ("a,b,y\n1,2,\n3,4,\n", {}, "none of the 2 samples to train on has a label"),
         ("#DIV/0!,2,up\n3,4,no\n", {"header": ["a", "b", "y"]}, "line 1, column 'a': '#DIV/0!' is not a number"),
+        ("a,b,y\n,2,up\n", {"categories": {"a": []}}, "shows no word of 'a'"),
         ("", {"stride": 3}, "add window"),
         ("a,b,y\n1,2,left\n", {"labels": ["up", "down"]}, "unknown label 'left'"),
         ("id,a,b,y\n", {}, "3 input columns (id, a, b), but input = [2] takes 2"),

@@ -16,8 +16,9 @@ from tierfed.data.declared_schema import check_channels, stated_schema
 from tierfed.data.labels import Labels, check_normal, infer_labels, label_numbers, present, sorted_names
 from tierfed.data.reading import Part, in_parts, read_part
 from tierfed.data.samples import Samples
-from tierfed.data.sources import data_files, is_media, is_table, is_text, reading
+from tierfed.data.sources import DataFile, data_files, is_media, is_table, is_text, reading
 from tierfed.data.tokens import characters_in, read_text
+from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.screening.sound_scaling import with_sound_scaling
@@ -45,9 +46,9 @@ def infer_schema(job: "Job") -> Schema:
         schema = with_file_windows(schema, tables)
     check_channels(schema)
     schema = with_columns(schema, tables)
+    schema = _with_categories(schema, source)
     if found:
         parts = list(dict.fromkeys(part for files in found.values() for part in in_parts(files)))
-        schema = _with_categories(schema, in_parts(source))
         schema = _with_contents(schema, job, parts, set(in_parts(source)), " and ".join(map(str, found)))
     _warn(schema, [path for path in named if path not in found], list(found))
     return schema
@@ -105,15 +106,18 @@ def _with_media(schema: Schema, files: list[Path]) -> Schema:
     )
 
 
-def _with_categories(schema: Schema, source: list[Part]) -> Schema:
+def _with_categories(schema: Schema, source: list[DataFile]) -> Schema:
     """Complete the schema with the words of each column of categories whose words the job does not list."""
     found = {column: Counter[str]() for column, words in schema.categories.items() if not words}
     if not found:
         return schema
-    for part in source:
-        for column, counts in read_part(part, schema).words.items():
+    for file in source:
+        for column, counts in read_part((file,), schema).words.items():
             if column in found:
                 found[column] += present(counts, schema)
+    for column, counts in found.items():
+        if not counts:
+            raise UsageError(f"the training data shows no word of {quote(column)}; list them in data.categories")
     return replace(schema, categories=schema.categories | {name: sorted_names(words) for name, words in found.items()})
 
 
