@@ -77,6 +77,8 @@ FRONT_ENDS = {
     "detrended": ((3, 40), lambda x: (rfft(x - x.mean(-1, keepdim=True)) / 40).abs()[..., 1:15]),
     "one channel": ((3, 100), lambda x: torch.einsum("nbt,bm->ntm", stft(x[:, 1:2, 10:70])[:, 0].abs(), SQUARE_BANK)),
     "time first": ((32, 3), lambda x: 1 - (rfft(x * HANN[:, None], dim=1).abs() * GAINS[:, None]).sqrt()),
+    "pooled bands": ((2, 64), lambda x: functional.avg_pool1d((rfft(x) * rfft(x).conj()).real, 4).log()),
+    "summed bands": ((2, 100), lambda x: stft(x).abs()[:, :, 1:].unflatten(2, (4, 4)).mean(3).log()),
     "frames first": ((2, 64), lambda x: rfft(x.view(-1, 2, 4, 16)).abs().permute(0, 2, 1, 3)),
 }
 # fmt: on
@@ -119,7 +121,7 @@ def test_a_transform_of_any_size_matches_numpys(size):
     "layers",
     [
         lambda: [nn.Flatten(1, 2), nn.Conv1d(16, 5, 3), nn.GroupNorm(1, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)],
-        lambda: [nn.BatchNorm2d(2), nn.Conv2d(2, 5, 3), nn.ReLU(), nn.AdaptiveMaxPool2d(1)],
+        lambda: [nn.BatchNorm2d(2), nn.Conv2d(2, 5, 3), nn.ReLU(), Written(lambda x: x.amax((2, 3)))],
         lambda: [nn.AvgPool2d(2), nn.Conv2d(2, 5, 4)],
     ],
 )
@@ -172,6 +174,12 @@ def test_kept_features_serve_neither_a_replaced_sample_nor_after_a_prediction_ha
     second = model.update(board, lr=0.1)
     assert (second != first).any()
     np.testing.assert_array_equal(second, model.update(ScriptedBoard(x, y), lr=0.1))
+
+
+def test_a_window_that_is_a_parameter_is_named():
+    holder = nn.ParameterList([nn.Parameter(HANN, requires_grad=False)])
+    with pytest.raises(NoTable, match="hold it by register_buffer"):
+        with_head(Written(lambda x, windows: stft(x, window=windows[0]).abs(), holder), (2, 32))
 
 
 def changed_through_a_view(x):

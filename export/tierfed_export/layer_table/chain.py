@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from tierfed.submodels import layer_table
 from tierfed.submodels.layer_table import Activation, Dims, Layers, Norm, Pooling, Stage, Window
-from tierfed_export.layer_table.calls import BATCH, RESHAPES, TRANSFORMS, Call, NoTable
+from tierfed_export.layer_table.calls import BATCH, RESHAPES, Call, NoTable
 from tierfed_export.layer_table.front import Front
 from tierfed_export.model.functional import Network
 
@@ -19,7 +19,7 @@ LINEAR, NORM, ACTIVATION, POOL, DROPOUT = range(5)
 """The slots of a stage, in the order in which the C client runs them."""
 _FALLING = (Activation.SILU, Activation.HARDSWISH)
 """These activations are not monotonic, so a max pooling cannot change places with them."""
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial")
+_RANDOM = {"rand", "randn", "randint", "randperm", "random", "normal", "uniform", "bernoulli", "multinomial"}
 _COPYING_A_TYPE = ("to", "type_as")
 """The result of these has only the values of their first argument."""
 _ACTIVATIONS = {kind.name.lower(): kind for kind in Activation if kind > Activation.IDENTITY}
@@ -91,7 +91,7 @@ class Chain(TorchFunctionMode):
 
     def _varies(self, call: Call) -> bool:
         """Say whether a call's result depends on the input, the weights or chance."""
-        if call.name.startswith(_RANDOM):
+        if call.name in _RANDOM:
             raise NoTable(f"uses {call.name}")
         if call.name.startswith("new_"):
             return False
@@ -102,8 +102,9 @@ class Chain(TorchFunctionMode):
         name = call.name
         args = call.args
         kwargs = call.kwargs
-        if name in TRANSFORMS:
-            raise NoTable(f"uses {name} on what is not the input's signal")
+        has_parameter = any(id(tensor) in self._names for tensor in call.tensors())
+        if self._front and self._front.knows(name) and has_parameter and name != "linear":
+            raise NoTable(f"uses {name} with a parameter; if that is a constant, hold it by register_buffer")
         rank = name[-2:] if name[-2:] in ("1d", "2d") else ""
         record = getattr(self, f"on_{name.removesuffix(rank)}", None)
         if not (record or name in RESHAPES or name in _ACTIVATIONS) or not isinstance(result, Tensor):
@@ -276,11 +277,17 @@ class Chain(TorchFunctionMode):
     def on_adaptive_max_pool(self, *_: object, **__: object) -> None:
         self._pool(Pooling.MAX)
 
-    def on_mean(self, dim: Sizes = 0, keepdim: bool = False, **_: object) -> None:
+    def _pool_all(self, kind: Pooling, dim: Sizes, what: str) -> None:
         axes = torch.tensor(dim).view(-1) % self.x.ndim
         if sorted(axes.tolist()) != list(range(2, self.x.ndim)):
-            raise NoTable("takes a mean over other axes than all those after the channels")
-        self._pool(Pooling.MEAN_OF_INPUT)
+            raise NoTable(f"takes {what} over other axes than all those after the channels")
+        self._pool(kind)
+
+    def on_mean(self, dim: Sizes = 0, keepdim: bool = False, **_: object) -> None:
+        self._pool_all(Pooling.MEAN_OF_INPUT, dim, "a mean")
+
+    def on_amax(self, dim: Sizes = 0, keepdim: bool = False, **_: object) -> None:
+        self._pool_all(Pooling.MAX, dim, "a maximum")
 
     def on_dropout(self, p: float, training: bool = True, *, by_channel: bool, **named: object) -> None:
         if p and training and named.get("train", True):

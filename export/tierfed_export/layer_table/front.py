@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tierfed.schema import Schema
 from tierfed.submodels.front_end import MOST_STEPS, FrontEnd, Operation, Step
+from tierfed_export.layer_table import banks
 from tierfed_export.layer_table.calls import BATCH, RESHAPES, Call, NoTable
 from tierfed_export.layer_table.framing import padded, spectra_of
 from tierfed_export.layer_table.traced import IMAGINARY, Form, Shape, Traced
@@ -45,6 +46,8 @@ _STATISTICS = {
     **dict.fromkeys(("var", "std"), Operation.VARIANCE),
 }
 _SCALINGS = (Operation.MULTIPLY, Operation.DIVIDE)
+_POOLS = {"avg_pool1d", "adaptive_avg_pool1d"}
+"""Along the frequencies, these are filter banks. Along any other axis, they are left to a stage."""
 _PRODUCTS = {"matmul", "rmatmul", "mm", "linear", "einsum", "tensordot"}
 
 
@@ -79,12 +82,22 @@ class Front:
             return False
         if not (result.is_floating_point() or result.is_complex()):
             return False
+        if call.name in _POOLS and not banks.can_pool(self._held(varying[0])):
+            return False
         for tensor in varying:
             if tensor is not result:
                 self._check_unchanged(tensor)
         self._result = result
-        self._note(result, record(call, self._held(varying[0])).trimmed())
+        try:
+            values = record(call, self._held(varying[0])).trimmed()
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:  # Torch has many ways to write a call.
+            raise NoTable(f"uses {call.name} in a way that the C client lacks") from error
+        self._note(result, values)
         return True
+
+    def knows(self, name: str) -> bool:
+        """Say whether a torch function can be a part of this model's front end."""
+        return self._transforms and self._recorder(name) is not None
 
     def finish(self, x: Tensor) -> tuple[FrontEnd | None, bool]:
         """Return any front end that gives this tensor, and whether the model takes a sample with its channels last."""
@@ -126,7 +139,8 @@ class Front:
             return None
         if name in _FUNCTIONS:
             return lambda _, values: values.then(*_FUNCTIONS[name])
-        for names, record in ((_OPERATORS, self._operate), (_STATISTICS, self._reduce), (_PRODUCTS, self._filter)):
+        families = (_OPERATORS, _STATISTICS, _PRODUCTS, _POOLS)
+        for names, record in zip(families, (self._operate, self._reduce, self._filter, self._pool), strict=True):
             if name in names:
                 return record
         return getattr(self, f"on_{name}", None)
@@ -172,7 +186,14 @@ class Front:
     def on_real(self, _: Call, values: Traced) -> Traced:
         return replace(values, form=Form.PARTS) if values.form == Form.COMPLEX else values
 
+    def on_conj(self, _: Call, values: Traced) -> Traced:
+        if values.form != Form.COMPLEX:
+            raise NoTable("uses conj, other than for a spectrum's power")
+        return replace(values, form=Form.CONJUGATE)
+
     def on_imag(self, _: Call, values: Traced) -> Traced:
+        if values.form != Form.COMPLEX:
+            raise NoTable("computes with complex numbers")
         return replace(values, places=values.places + IMAGINARY, form=Form.PARTS)
 
     def on_view_as_real(self, _: Call, values: Traced) -> Traced:
@@ -242,18 +263,21 @@ class Front:
         subtracts = "sub" in call.name
         if call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("rounding_mode"):
             raise NoTable(f"uses {call.name} with alpha or rounding")
-        if operation == Operation.MULTIPLY and self._rank(left) and self._rank(right) and self._are_same(left, right):
-            return self.on_square(call, self._held(left))
+        if operation == Operation.MULTIPLY and self._rank(left) and self._rank(right):
+            first = self._held(left)
+            second = self._held(right)
+            if left is right or first.is_same(second):
+                return self.on_square(call, first)
+            if {first.form, second.form} == {Form.COMPLEX, Form.CONJUGATE} and first.is_same(
+                replace(second, form=first.form)
+            ):
+                return replace(first, form=Form.NUMBERS)
         if self._rank(left) >= self._rank(right):
             return self._combine(self._held(left), operation, right, negated=subtracts)
         if operation == Operation.DIVIDE:
             raise NoTable("divides by its front end")
         values = self._held(right)
         return self._combine(values.then(_NEGATION) if subtracts else values, operation, left)
-
-    def _are_same(self, left: Tensor, right: Tensor) -> bool:
-        first, second = map(self._held, (left, right))
-        return left is right or (first.is_like(second) and torch.equal(first.places, second.places))
 
     def _rank(self, operand: object) -> int:
         """Return 0 for a constant, 1 for statistics, and 2 for values. A step changes the operand of higher rank."""
@@ -298,6 +322,8 @@ class Front:
         if count == 1 and operation != Operation.VARIANCE:
             values = values.without_window()
             return replace(values, places=values.places.reshape(self._result.shape))
+        if operation == Operation.MEAN and (bands := banks.summed(values, axes, self._result.shape)):
+            return bands if call.name == "sum" else bands.then(Step.by(Operation.DIVIDE, count))
         statistics = values.statistics(operation, axes, self._result.shape)
         if call.name == "sum":
             return statistics.then(Step.by(Operation.MULTIPLY, count))
@@ -307,35 +333,16 @@ class Front:
         return statistics.then(_ROOT) if call.name == "std" else statistics
 
     def _filter(self, call: Call, values: Traced) -> Traced:
-        """Record a product with a filter bank. Trials show how the call pairs the axes, whichever way it is written."""
-        values = values.as_array()
         tensors = list(call.tensors())
         constants = [tensor for tensor in tensors if self._is_constant(tensor)]
-        if len(tensors) != 2 or len(constants) != 1 or not values.front_end:
+        if len(tensors) != 2 or len(constants) != 1:
             raise NoTable(f"uses {call.name}, other than for a constant filter bank with no bias")
-        (bank,) = constants
-        (spectra,) = (tensor for tensor in tensors if tensor is not bank)
-        bins = values.shape.bins
+        (spectra,) = (tensor for tensor in tensors if tensor is not constants[0])
+        return banks.multiplied(values, call, spectra, constants[0])
 
-        def trial(array: Tensor, matrix: Tensor) -> Tensor:
-            product: Tensor = call.run_with({spectra: array, bank: matrix.reshape(bank.shape).double()})
-            return product
-
-        matrix = bank.reshape(-1, bank.shape[-1])
-        generator = torch.Generator().manual_seed(0)
-        array = torch.rand(BATCH * values.shape.size, dtype=torch.float64, generator=generator)
-        weights = torch.rand(matrix.shape, dtype=torch.float64, generator=generator)
-        for axis in (0, 1):
-            shape = values.shape._replace(bins=matrix.shape[axis])
-            if matrix.shape[1 - axis] != bins or shape.bins > values.front_end.spectrum_floats:
-                continue
-            numbers = torch.arange(shape.bins).unsqueeze(1 - axis).expand(matrix.shape)
-            frames = trial(values.places // bins, torch.ones_like(matrix))
-            places = ((frames * shape.bins + trial(torch.ones_like(values.places), numbers)) / bins).round()
-            expected = (array.view(-1, bins) @ weights.movedim(axis, 1)).flatten()
-            if torch.allclose(expected[places.long() % len(expected)], trial(array[values.places.long()], weights)):
-                return Traced(places, shape, values.by_frame(Step.filters(matrix.movedim(axis, 0).numpy())))
-        raise NoTable(f"uses {call.name}, other than for a bank of fewer filters than a frame has values")
+    def _pool(self, call: Call, values: Traced) -> Traced:
+        responses = call.run_with({call.argument(0, "input"): torch.eye(values.shape.bins)})
+        return banks.along_last_axis(values, responses.T)
 
 
 def _extreme(name: str) -> Operation:

@@ -66,6 +66,7 @@ class Form(Enum):
     """How far a transform's result is on its way to a power. The C client has only the last."""
 
     COMPLEX = auto()
+    CONJUGATE = auto()
     PARTS = auto()
     SQUARED_PARTS = auto()
     NUMBERS = auto()
@@ -92,6 +93,14 @@ class Traced:
         fields = ("shape", "front_end", "steps", "form", "source")
         has_windows = self.window is not None or other.window is not None
         return not has_windows and all(getattr(self, name) == getattr(other, name) for name in fields)
+
+    def is_same(self, other: "Traced") -> bool:
+        return self.is_like(other) and torch.equal(self.places, other.places)
+
+    def groups(self, axes: list[int]) -> Tensor:
+        """Return a row of places for each result of a reduction over these axes."""
+        others = [axis for axis in range(self.places.ndim) if axis not in axes]
+        return self.places.permute(*others, *axes).reshape(-1, prod(self.places.shape[axis] for axis in axes))
 
     def then(self, *steps: Step) -> "Traced":
         """Return the values after further steps."""
@@ -121,8 +130,7 @@ class Traced:
     def statistics(self, operation: Operation, axes: list[int], shape: torch.Size) -> "Traced":
         """Return a statistic over some of the tensor's axes, in that shape."""
         values = self.as_array().then()
-        others = [axis for axis in range(self.places.ndim) if axis not in axes]
-        groups = self.places.permute(*others, *axes).reshape(shape.numel(), -1)
+        groups = self.groups(axes)
         coordinates = self.shape.coordinates(groups)
         is_kept = [bool((coordinate == coordinate[:, :1]).all()) for coordinate in coordinates]
         kept = Shape(*(size if keeps else 1 for size, keeps in zip(self.shape, is_kept[1:], strict=True)))
@@ -185,11 +193,16 @@ class Traced:
     def by_frame(self, *steps: Step) -> FrontEnd:
         """Return the front end that runs all steps so far on each frame by itself, and then these."""
         assert self.front_end
-        for step in self.then().steps:
-            goes_by_bin = (step.count, step.stride) in ((1, 1), (self.shape.bins, 1))
-            if step.takes_statistics or not goes_by_bin or self.front_end.averages:
-                raise NoTable("filters, slices or averages a spectrum after a step that needs more than one frame")
+        if not self.then().goes_by_frame():
+            raise NoTable("filters, slices or averages a spectrum after a step that needs more than one frame")
         return replace(self.front_end, frame_steps=(*self.front_end.frame_steps, *self.steps, *steps))
+
+    def goes_by_frame(self) -> bool:
+        """Say whether the steps so far can run on each frame by itself."""
+        if self.front_end and self.front_end.averages:
+            return not self.steps
+        by_bin = ((1, 1), (self.shape.bins, 1))
+        return all((step.count, step.stride) in by_bin and not step.takes_statistics for step in self.steps)
 
     def trimmed(self) -> "Traced":
         """Leave out of a spectrogram's array whatever has been sliced off the tensor."""
