@@ -3,6 +3,7 @@
 import csv
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from msgspec import structs
 
 import tierfed
 from support.projects import fleet
+from support.toys import Toy
 from support.virtual import Rig
 from tierfed import Bundle, UsageError
 from tierfed.boards import BOARDS
@@ -20,9 +22,11 @@ from tierfed.job.loader import override
 from tierfed.schema import Schema
 from tierfed.submodels import slices
 from tierfed.submodels.growth import Growth, class_rows
+from tierfed.util.onnx_session import Session
 from tierfed_agent import Predictor
 from tierfed_broker import Options, control, read_status
 from tierfed_broker.gateway.gateway import Gateway
+from tierfed_broker.gateway.kept_inputs import keeping_inputs
 from tierfed_broker.orders import Rollback, Switch
 from tierfed_broker.state.database import read_state
 from tierfed_emulator.fleet import build_fleet
@@ -87,14 +91,15 @@ def new(tmp_path_factory):
 
 
 class Fleet(Rig):
-    """Agents that hold the grown data from the start, and read it by whichever job they are in."""
+    """Agents that hold the grown data from the start, unless given other `data`, and read it by their job."""
 
-    def __init__(self, old, new, folder, *settings, test=True):
+    def __init__(self, old, new, folder, *settings, test=True, data=None):
         bundle = old.bundle(*settings)
         members = build_fleet(bundle.job, read_data(old.folder / "train", bundle.card.data), BOARDS)
+        self.hold(data or new)
         for number, device in enumerate(members):
             if device.entry.client != "native":
-                device.worker = replace(device.worker, data=_reader(new.folder / f"train/{number}.csv"))
+                device.worker = replace(device.worker, data=partial(self._read, number))
                 device.reboot()
         self.test = folder.with_name("test.csv")
         self.test.write_bytes((old.folder / "test.csv").read_bytes())
@@ -109,17 +114,16 @@ class Fleet(Rig):
         self.test.write_bytes(self._new_test.read_bytes())
         return self.order(Switch(bundle=bundle))
 
+    def hold(self, project):
+        """Give the devices that project's files."""
+        self._files = project.folder / "train"
+        self._known = {}
 
-def _reader(path):
-    known = {}
-
-    def read(schema):
-        key = schema.encode()
-        if key not in known:
-            known[key] = Follower(path, schema).read()
-        return known[key]
-
-    return read
+    def _read(self, number, schema):
+        key = (number, schema.encode())
+        if key not in self._known:
+            self._known[key] = Follower(self._files / f"{number}.csv", schema).read()
+        return self._known[key]
 
 
 def answers(folder, rows):
@@ -168,6 +172,18 @@ def test_the_model_keeps_its_answers_and_then_learns_the_class(old, new, tmp_pat
     rig.gateway.close()
 
 
+def test_a_class_whose_samples_come_after_the_switch_is_counted_and_learnt(old, new, tmp_path):
+    rig = Fleet(old, new, tmp_path / "state", "rounds=1", data=old)
+    rig.run()
+    rig.switch(new.saved(tmp_path / "bundle", "rounds=6"))
+    rig.run_until(lambda: rig.record.rounds == 1)
+    assert rig.record.census.counts[1] == 0
+    rig.hold(new)
+    status = rig.finish()
+    assert rig.record.census.counts[1] == 80
+    assert min(recall(status, label) for label in (*OLD, NEW)) > 0.9
+
+
 def test_the_new_bundle_resumes_its_run_and_the_old_one_brings_the_earlier_back(old, new, tmp_path):
     state = tmp_path / "state"
     Fleet(old, new, state, "rounds=1").finish()
@@ -201,7 +217,7 @@ def test_a_model_that_has_forgotten_is_held_back_on_the_devices_scores(old, new,
 
 @pytest.mark.parametrize("setting", ["method=fedper", "method=local", "method=fedsak", "slicing.heads=per-tier"])
 def test_layers_that_are_kept_apart_grow_too(old, new, tmp_path, setting):
-    common = (setting, "train.epochs=3", "train.batch=16", "data.holdout=0.3")
+    common = (setting, "train.epochs=12", "train.batch=16", "data.holdout=0.3")
     rig = Fleet(old, new, tmp_path / "state", *common, "train.lr=0.1", test=False)
     rig.run()
     before = rig.status.accuracy
@@ -230,6 +246,21 @@ def test_boards_keep_their_class_numbers(old, new, tmp_path):
     kept = Bundle.load(state / "bundle")
     table = kept.graphs[kept.card.models[MAIN].tiers[0].table.blob.digest]
     assert np.array([old.exported.card.data.mean, old.exported.card.data.std], "<f4").tobytes() in table
+
+
+def test_one_mean_for_all_channels_is_kept_in_every_graph(tmp_path):
+    named = Toy(tmp_path, "data.mean=0.5", "data.std=2", "tiers={large=1}").exported
+    earlier = structs.replace(named.card.data, mean=(-1.0,), std=(4.0,))
+    kept = keeping_inputs(named, replace(named, card=structs.replace(named.card, data=earlier)))
+    x = np.random.default_rng(0).normal(size=(3, 2, 16)).astype(np.float32)
+    weights = {"weights": named.weights[MAIN]}
+    labels = {"y": np.arange(3), "label_mask": np.ones(4, np.float32)}
+    for graph, inputs in (("infer", weights), ("evaluate", weights), ("sums", weights), ("train", weights | labels)):
+        exported, rescaled = (
+            Session(bundle.graph(bundle.card.models[MAIN].tiers[0], graph)) for bundle in (named, kept)
+        )
+        expected = exported.run(inputs | {"x": (x + 1) / 4 * 2 + 0.5})
+        np.testing.assert_allclose(rescaled.run(inputs | {"x": x})[0], expected[0], atol=1e-5)
 
 
 def test_weights_that_had_no_noise_do_not_enter_a_private_run(old, new, tmp_path):

@@ -17,6 +17,7 @@ from tierfed.data.wording import toml_line
 from tierfed.digests import describe
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
+from tierfed.util.arrays import Array
 
 
 def keeping_inputs(named: Bundle, running: Bundle) -> Bundle:
@@ -82,23 +83,42 @@ def _rescaled_tier(tier: Tier, exported: Schema, kept: Schema, named: Bundle, gr
 def _rescaled_graph(graph: bytes, exported: Schema, kept: Schema) -> bytes:
     """Replace the constants in the graph's `(x - mean) / std`. Other nodes may share them, so they get new names."""
     model = onnx.load_from_string(graph)
-    constants = {constant.name: constant for constant in model.graph.initializer}
+    constants = _constants(model.graph)
     value = "x"
     for operator, name, old, new in (("Sub", "mean", exported.mean, kept.mean), ("Div", "std", exported.std, kept.std)):
         for node in model.graph.node:
             if node.op_type != operator or node.input[0] != value or node.input[1] not in constants:
                 continue
-            constant = onnx.numpy_helper.to_array(constants[node.input[1]])
+            constant = constants[node.input[1]]
             if np.array_equal(constant.ravel(), np.array(old, np.float32)) and len(new) in (1, len(old)):
                 values = np.broadcast_to(np.array(new, np.float32), len(old)).reshape(constant.shape)
                 model.graph.initializer.append(onnx.numpy_helper.from_array(values, f"kept {name}"))
                 node.input[1] = f"kept {name}"
                 value = node.output[0]
                 break
-    used = {name for node in model.graph.node for name in node.input} | {entry.name for entry in model.graph.output}
-    for constant in [constant for constant in model.graph.initializer if constant.name not in used]:
-        model.graph.initializer.remove(constant)
+    _drop_unused(model.graph)
     return bytes(model.SerializeToString(deterministic=True))
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, Array]:
+    """Return the graph's constants by name, with those that it only reshapes."""
+    constants = {constant.name: onnx.numpy_helper.to_array(constant) for constant in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Reshape" and all(name in constants for name in node.input):
+            constants[node.output[0]] = constants[node.input[0]].reshape(constants[node.input[1]])
+    return constants
+
+
+def _drop_unused(graph: onnx.GraphProto) -> None:
+    """Remove the nodes and constants that no output needs, of which runtimes would warn."""
+    used = {output.name for output in graph.output}
+    for place, node in reversed(list(enumerate(graph.node))):
+        if used.isdisjoint(node.output):
+            del graph.node[place]
+        else:
+            used.update(node.input)
+    for constant in [constant for constant in graph.initializer if constant.name not in used]:
+        graph.initializer.remove(constant)
 
 
 def _rescaled_table(table: bytes, exported: Schema, kept: Schema) -> bytes:
