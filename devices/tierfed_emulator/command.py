@@ -28,11 +28,11 @@ def data(parser: ArgumentParser) -> Command:
 
 def _data(given: Namespace) -> None:
     from tierfed.job.loader import load_job
-    from tierfed_emulator.preview.showing import show_data
+    from tierfed_emulator.preview.showing import plot_beside, show_data
 
     logging.getLogger("tierfed.data.reading").setLevel(logging.ERROR)  # Its remarks are listed in full.
-    plot = given.plot or given.job.with_name(f"{given.job.stem}-samples.png")
-    show_data(load_job(given.job, given.settings), plot)
+    job = load_job(given.job, given.settings)
+    show_data(job, given.plot or plot_beside(given.job, job))
 
 
 def emulate(parser: ArgumentParser) -> Command:

@@ -12,7 +12,7 @@ from tierfed import UsageError, load_job
 from tierfed.boards import BOARDS
 from tierfed.data import infer_schema, read_data
 from tierfed_emulator.fleet import build_fleet
-from tierfed_emulator.preview.showing import show_data
+from tierfed_emulator.preview.showing import plot_beside, show_data
 
 
 def write_job(folder, model, data):
@@ -91,6 +91,11 @@ def test_clips_and_images_are_plotted_by_class(tmp_path, show, suffix, shape):
 def test_a_plot_that_cannot_be_written_is_an_error(logs, tmp_path):
     with pytest.raises(UsageError, match="--plot"):
         show_data(load_job(logs), tmp_path / "nowhere/plot.png")
+
+
+def test_a_plot_is_never_put_where_it_would_be_read_as_an_image(logs):
+    assert plot_beside(logs, load_job(logs)).name == "job-samples.png"
+    assert plot_beside(logs, load_job(logs, ["data.train=."])).name == "job-samples.svg"
 
 
 def test_the_command_needs_no_extra(logs):

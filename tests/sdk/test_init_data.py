@@ -101,7 +101,7 @@ def test_a_headerless_log_in_columns_gets_names(tmp_path, job_for):
     ("names", "label_from"),
     [
         (("shake", "wave"), "file"),
-        (("shake_1", "shake_2", "wave_1"), "file"),
+        (("shake_1", "shake2", "wave 1"), "file"),
         (("ann/shake", "bob/shake", "ann/wave"), "file"),
         (("shake/1", "shake/2", "train/1"), "folder"),
         (("shake1", "shake2"), None),
@@ -161,6 +161,7 @@ def test_images_keep_their_proportions(tmp_path, job_for):
     for name in ("bus", "train"):
         (tmp_path / "set" / name).mkdir(parents=True)
         Image.new("RGB", (320, 240)).save(tmp_path / "set" / name / "1.jpg")
+    write(tmp_path / "set/list.csv", {"file": ["1.jpg"], "label": ["bus"]})
     job = job_for(tmp_path / "set")
     assert (*summary(job), job.model.classes) == ("cnn", "classification", (3, 48, 64), 2)
 

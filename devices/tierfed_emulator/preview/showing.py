@@ -40,6 +40,13 @@ def show_data(job: Job, plot: Path) -> None:
         _plot(parts[keys[0]], schema, plot if group == MAIN else plot.with_stem(f"{plot.stem}-{group}"))
 
 
+def plot_beside(file: Path, job: Job) -> Path:
+    """Name a plot after a job's file. Within the data's own folder it is an SVG, which no reader takes for a sample."""
+    sources = [job.locate(path).resolve() for path in (job.data.train, job.data.test) if path]
+    is_among_data = any(map(file.resolve().is_relative_to, sources))
+    return file.with_name(f"{file.stem}-samples.{'svg' if is_among_data else 'png'}")
+
+
 def _shares(job: Job, data: Dataset) -> dict[str, Dataset]:
     """Share the data out as the emulator would. If that fails, say why, since the rest is still worth seeing."""
     try:

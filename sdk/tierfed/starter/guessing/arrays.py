@@ -93,7 +93,7 @@ def _scaled_apart(shape: Sequence[int], channels_last: bool) -> int:
 
 def _use_model(draft: Draft, shape: Sequence[int], channels_last: bool) -> None:
     if channels_last and len(shape) == 2:
-        tasks.use_model(draft, "sensor", shape, "readings and channels", channels_last=True)
+        tasks.use_sensor(draft, shape, "readings and channels", channels_last=True)
         draft.set("data.window", shape[0], "which tells the readings from the channels")
     elif channels_last:
         use_images(draft, shape, channels_last=True)
@@ -103,7 +103,7 @@ def _use_model(draft: Draft, shape: Sequence[int], channels_last: bool) -> None:
         tasks.use_model(draft, "spectrogram", shape, "one clip")
         draft.guess("data.rate", 8000 if shape[-1] <= 8000 else 16_000, "samples a second, if this is sound")
     elif len(shape) == 2 and shape[0] <= shape[1] and shape[1] >= tasks.SHORTEST_SIGNAL:
-        tasks.use_model(draft, "sensor", shape, "channels and readings")
+        tasks.use_sensor(draft, shape, "channels and readings")
     else:
         tasks.use_model(draft, "mlp", shape, "one sample")
 

@@ -13,6 +13,7 @@ from tierfed.starter.guessing.arrays import draft_arrays
 from tierfed.starter.guessing.draft import Draft
 from tierfed.starter.guessing.fleet import draft_fleet
 from tierfed.starter.guessing.media import draft_media
+from tierfed.starter.guessing.names import BY_FOLDER
 from tierfed.starter.guessing.parts import Parts, find_parts
 from tierfed.starter.guessing.tables import draft_tables
 from tierfed.starter.guessing.tasks import ANY_SCHEMA
@@ -59,7 +60,9 @@ def _draft_for_kind(draft: Draft, parts: Parts, encoding: str | None, label: Seq
     possible = possible_data(parts.train)
     if possible and not label and all(is_prose(file, encoding) for file in possible):
         return draft_text(draft, possible)
-    files = data_files(parts.train, ANY_SCHEMA)
+    # A table beside folders of clips or images, such as a list of them, is not the data.
+    are_media = 2 * sum(file.parent != parts.train for file in filter(is_media, possible)) > len(possible)
+    files = data_files(parts.train, BY_FOLDER if are_media and parts.train.is_dir() else ANY_SCHEMA)
     if tables := [file for file in files if is_table(file.path, ANY_SCHEMA)]:
         return draft_tables(draft, parts, tables, encoding, label)
     if label:

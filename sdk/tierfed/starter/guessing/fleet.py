@@ -1,6 +1,6 @@
 """A fleet and an amount of training that suit the data."""
 
-from math import ceil
+from math import ceil, prod
 
 import numpy as np
 
@@ -14,6 +14,8 @@ LARGEST_COHORT = 10
 BATCH = 32
 FEWEST_STEPS = 8
 MOST_STEPS = 50
+LARGE_SAMPLE = 512
+"""Samples of so many values get half as many steps, to keep a first run to minutes."""
 MOST_EPOCHS = 4
 
 
@@ -35,7 +37,8 @@ def draft_fleet(draft: Draft, data: Dataset) -> None:
     draft.set("round.devices", min(devices, LARGEST_COHORT), "how many train in a round; a gateway waits for them")
 
     batches = ceil(len(data) / devices / BATCH)
-    if batches > MOST_STEPS:
-        draft.set("train.steps", MOST_STEPS, "batches in a round, in place of a whole epoch")
+    most_steps = MOST_STEPS if prod(data.x.shape[1:]) < LARGE_SAMPLE else MOST_STEPS // 2
+    if batches > most_steps:
+        draft.set("train.steps", most_steps, "batches in a round, in place of a whole epoch")
     else:
         draft.set("train.epochs", min(MOST_EPOCHS, ceil(FEWEST_STEPS / batches)))

@@ -70,7 +70,7 @@ def _find_naming(parts: Parts, files: Sequence[DataFile]) -> Schema:
 
 def use_images(draft: Draft, shape: Sequence[int], **args: Value) -> None:
     """Use the zoo's cnn, at widths that a CPU trains in minutes."""
-    use_model(draft, "cnn", shape, "one image", 0.5 if max(shape) <= 32 else 0.25, **args)
+    use_model(draft, "cnn", shape, "one image", 0.25, **args)
 
 
 def _clip_shape(draft: Draft, files: Sequence[Path]) -> list[int]:

@@ -77,8 +77,10 @@ def draft_tables(
     axes = "columns, and the rows of a window" if window else "columns"
     if not is_supervised:
         return tasks.find_anomalies(draft, shape, axes, trained_on or _labels_for_scoring(draft, parts, schema))
-    is_signal = window >= tasks.SHORTEST_SIGNAL and not is_quantity
-    tasks.use_model(draft, "sensor" if is_signal else "mlp", shape, axes)
+    if window >= tasks.SHORTEST_SIGNAL and not is_quantity:
+        tasks.use_sensor(draft, shape, axes)
+    else:
+        tasks.use_model(draft, "mlp", shape, axes)
     test_files = _labelled_test_files(draft, parts, columns, schema)
     if are_marks:
         tasks.mark_labels(draft, len(columns))

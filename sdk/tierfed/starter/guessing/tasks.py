@@ -15,6 +15,7 @@ FEW_CLASSES = 20
 """Whole numbers with more different values than this are classes only if they count from 0 or 1."""
 SHORTEST_SIGNAL = 16
 """A shorter window leaves too little for the zoo's convolutions to pool."""
+LONG_SIGNAL = 512
 ANY_SCHEMA = Schema(task="classification", input=(1,), outputs=2, window=1, stride=1)
 """A schema with which to look at files, before their own is known. Its window allows a log's size."""
 
@@ -27,6 +28,11 @@ def use_model(draft: Draft, name: str, shape: Sequence[int], axes: str, width: f
         draft.set("model.args", args)
     for tier, share in (("large", 1), ("medium", 0.5), ("small", 0.25)):
         draft.set(f"tiers.{tier}", width * share)
+
+
+def use_sensor(draft: Draft, shape: Sequence[int], axes: str, **args: Value) -> None:
+    """Use the zoo's model for signals, at half its width if they are long."""
+    use_model(draft, "sensor", shape, axes, 1.0 if max(shape) < LONG_SIGNAL else 0.5, **args)
 
 
 def class_names(spellings: Iterable[str], schema: Schema = ANY_SCHEMA) -> list[str]:

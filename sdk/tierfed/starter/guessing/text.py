@@ -37,5 +37,6 @@ def predict_tokens(draft: Draft, length: int) -> None:
     """Use a small Transformer to predict the next token."""
     use_model(draft, "transformer", [length], "tokens", size=96, heads=4, hidden=192, layers=2, dropout=0.0)
     draft.set("model.task", "next-token")
+    draft.set("train.batch", 8)
     draft.set("train.weight_decay", 0.0)
     draft.set("train.masked_loss", False, "a token that a device lacks is still a wrong answer")
