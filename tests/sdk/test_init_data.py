@@ -75,6 +75,8 @@ TABLES = {
     "named quantity": ({"target": noise(0), "a": noise(1)}, "regression", 1),
     "predictable": ({"a": noise(0), "b": noise(1), "load": noise(0) - noise(1) + noise(2)}, "regression", 2),
     "no label": ({"a": noise(0), "b": noise(1), "c": noise(2)}, "autoencoder", 3),
+    "no label yet": ({"a": noise(0), "b": noise(0), "label": [""] * ROWS}, "autoencoder", 2),
+    "labels late": ({"a": noise(0, 1600), "state": [""] * 1000 + list(SORTED)}, "classification", 1),
     "one class": ({"a": noise(0), "b": noise(1), "state": ["fine"] * ROWS}, "autoencoder", 2),
 }
 
@@ -92,8 +94,15 @@ def test_a_log_with_axes_and_no_label_gets_an_autoencoder(tmp_path, job_for):
 
 
 def test_a_headerless_log_in_columns_gets_names(tmp_path, job_for):
-    job = job_for(write(tmp_path / "a.dat", {"a": wave(0.1), "b": wave(0.2), "c": SORTED}, "   ", header=False))
-    assert (job.data.header, job.data.label) == (("column1", "column2", "column3"), ("column3",))
+    columns = {
+        "user": np.arange(ROWS) // 300,
+        "clock": 20 * np.arange(ROWS),
+        "label": SORTED,
+        "a": wave(0.1),
+        "b": wave(0.2),
+    }
+    job = job_for(write(tmp_path / "a.dat", columns, "   ", header=False))
+    assert (job.data.time, job.data.label, job.data.columns) == ("column2", ("column3",), ("column4", "column5"))
     assert job.data.window and job.model.classes == 3
 
 

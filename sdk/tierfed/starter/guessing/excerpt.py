@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, nan
 from pathlib import Path
@@ -20,6 +20,8 @@ from tierfed.data.wording import fold
 from tierfed.errors import UsageError
 from tierfed.util.arrays import Array, Indices
 
+FEWEST_ROWS = 20
+"""Fewer rows than this show no pattern."""
 MOST_FILES = 64
 MOST_CHARACTERS = 6 << 20
 """About so much text is parsed, however large the files are."""
@@ -118,9 +120,29 @@ def read_excerpt(files: Sequence[Path], encoding: str | None) -> Excerpt:
         known: dict[str, int] = {}
         codes = np.array([known.setdefault(cell, len(known)) for cell in cells])
         columns.append(Column(column.name, column.kind, list(known), codes, mark))
-    time = next((column for column in columns if column.name == time_column(described)), None)
+    columns = list(map(_with_late_words, columns))
+    if len(columns) > 2 and not time_column(described):
+        columns[:-1] = (_as_clock(column, np.array(runs)) for column in columns[:-1])
+    times = [column for column in columns if column.kind == "time"]
+    time = next((column for column in times if column.name == time_column(described)), next(iter(times), None))
     is_partial = len(sheets) < len(files) or sum(file.stat().st_size for file in files) > MOST_CHARACTERS
     return Excerpt(columns, time, np.array(runs), files, np.array(owners), header is None, is_partial)
+
+
+def _with_late_words(column: Column) -> Column:
+    """Notice a column of words whose first rows are empty, as those of a log that was labelled in part may be."""
+    is_words = column.kind == "numbers" and not len(column.numbers) and any(word[:1].isalpha() for word in column.words)
+    return replace(column, kind="words") if is_words else column
+
+
+def _as_clock(column: Column, runs: Indices) -> Column:
+    """Notice a time whose name does not say so, by its steady rise. One that rises by 1 only counts the rows."""
+    steps = np.diff(column.values)[np.diff(runs) == 0]
+    if column.kind != "numbers" or len(steps) < FEWEST_ROWS or np.isnan(steps).all():
+        return column
+    usual = np.nanmedian(steps)
+    is_steady = usual > 0 and usual != 1 and np.mean(np.abs(steps - usual) < usual / 2) > 0.9
+    return replace(column, kind="time") if is_steady else column
 
 
 def _made_up_header(file: Path, encoding: str | None) -> list[str] | None:

@@ -8,13 +8,11 @@ import numpy as np
 from tierfed.data.csv.columns import OWNER
 from tierfed.data.csv.kinds import words_of
 from tierfed.data.wording import fold
-from tierfed.starter.guessing.excerpt import Column, Excerpt
+from tierfed.starter.guessing.excerpt import FEWEST_ROWS, Column, Excerpt
 from tierfed.starter.guessing.tasks import FEW_CLASSES
 from tierfed.util.arrays import Array
 
 MOST_CATEGORIES = 100
-FEWEST_ROWS = 20
-"""Fewer rows than this show no pattern."""
 CLEAR_SHIFT = 0.5
 """In standard deviations."""
 CLEAR_RATIO = 1.3
@@ -26,7 +24,9 @@ _LIKELY_LABEL = re.compile(
     r"(.* )?(activity|gesture|state|status|condition|fault|failure|anomaly|outcome|diagnosis|result|species|action"
     r"|posture|occupancy|category)( id| name| type)?"
 )
-_LIKELY_QUANTITY = re.compile(r"(.* )?(price|output|yield|demand|consumption|rul|response)( .*)?")
+_LIKELY_QUANTITY = re.compile(
+    r"(.* )?(price|output|yield|demand|consumption|rul|response|quality|score|rating|strength)( .*)?"
+)
 _WHOSE = re.compile(r"(subject|user|person|participant|patient|session|device|machine|node|unit)( ?id| no| name)?")
 _NUMBERING = re.compile(r"(.* )?(id|uid|udi|uuid)|index|idx|row|no|n|seq|sample|counter")
 
@@ -52,6 +52,12 @@ def why_no_input(column: Column, excerpt: Excerpt) -> str | None:
     if column.kind == "words" and column.variety > min(MOST_CATEGORIES, max(FEWEST_ROWS, rows // 2)):
         return "free text"
     return None
+
+
+def numbers_owners(column: Column, excerpt: Excerpt) -> bool:
+    """Say whether this is a first column of whole numbers that seldom change, as that of a person or a machine is."""
+    is_whole = column is excerpt.columns[0] and column.kind == "numbers" and bool((column.numbers % 1 == 0).all())
+    return is_whole and 0 < np.count_nonzero(np.diff(column.codes)) < len(column.codes) / FEWEST_ROWS / 2
 
 
 def named_labels(excerpt: Excerpt) -> list[Column]:
@@ -92,8 +98,9 @@ def likely_labels(excerpt: Excerpt) -> tuple[list[Column], str]:
     if is_discrete(columns[-1]) and columns[-1].variety > 1 and not is_sibling:
         return columns[-1:], "the last column, which has few different values"
     discrete = [column for column in columns if is_discrete(column) and column.variety > 1]
-    if len(discrete) == 1 and not excerpt.has_header and len(excerpt.runs) >= FEWEST_ROWS:
-        return discrete, "the only column with few different values"
+    words = [column for column in discrete if column.kind == "words"]
+    if len(words or discrete) == 1 and not excerpt.has_header and len(excerpt.runs) >= FEWEST_ROWS:
+        return words or discrete, "the only column that looks like classes"
     return [], ""
 
 
@@ -105,6 +112,9 @@ def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
     columns = [column for column in excerpt.columns if column.kind == "numbers" and not why_no_input(column, excerpt)]
     if len(columns) < 2 or (excerpt.has_header and _are_siblings(*columns[-2:])):
         return [], ""
+    names = [words_of(column.name) for column in excerpt.columns if not column.variety]
+    if any(_LABEL.fullmatch(name) or _LIKELY_LABEL.fullmatch(name) for name in names):
+        return [], ""  # The label has a column, which is not filled in yet.
     if _LIKELY_QUANTITY.fullmatch(words_of(columns[-1].name)):
         return columns[-1:], "by its name"
     if len(columns) > MOST_FITTED or len(excerpt.runs) < FEWEST_ROWS + 5 * len(columns):

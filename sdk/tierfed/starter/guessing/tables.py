@@ -141,6 +141,8 @@ def _write_labelling(draft: Draft, labelling: Labelling) -> None:
 def _choose_inputs(draft: Draft, excerpt: Excerpt, labelling: Labelling, first: DataFile) -> list[Column]:
     others = [column for column in excerpt.columns if column not in labelling.columns]
     reasons = {column: roles.why_no_input(column, excerpt) or _repeats_label(column, labelling) for column in others}
+    if len(others) > 1 and not excerpt.has_header and roles.numbers_owners(others[0], excerpt):
+        reasons[others[0]] = "the number of a person or a machine?"
     inputs = [column for column in others if not reasons[column]]
     left_out = listing([column.name for column in others if reasons[column]])
     if not inputs:

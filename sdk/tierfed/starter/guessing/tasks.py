@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import prod
 
-from tierfed.data.labels import absent_meanings, meaning
+from tierfed.data.labels import meaning, present, sorted_names
 from tierfed.data.wording import listing
 from tierfed.schema import Schema
 from tierfed.starter.guessing.draft import Draft, Value
-from tierfed.util.names import in_number_order
 
 MOST_NUMBERED_CLASSES = 1000
 FEW_CLASSES = 20
@@ -37,9 +36,7 @@ def use_sensor(draft: Draft, shape: Sequence[int], axes: str, **args: Value) -> 
 
 def class_names(spellings: Iterable[str], schema: Schema = ANY_SCHEMA) -> list[str]:
     """Return one spelling of each different label, without those that stand for none."""
-    absent = absent_meanings(schema)
-    names = {meaning(spelling): spelling.strip() for spelling in spellings}
-    return sorted((name for meant, name in names.items() if meant not in absent), key=in_number_order)
+    return list(sorted_names(present(Counter(spellings), schema)))
 
 
 def are_quantities(names: Sequence[str]) -> bool:
@@ -79,6 +76,8 @@ def find_anomalies(draft: Draft, shape: Sequence[int], axes: str, labels: Counte
     draft.guess("model.task", "autoencoder", "with no classes to tell apart, it learns what is normal")
     names = class_names(labels or ())
     if labels and names and set(map(meaning, ANY_SCHEMA.normal)).isdisjoint(map(meaning, names)):
-        draft.guess("data.normal", [max(names, key=labels.__getitem__)], "the labels that mark no anomaly")
+        draft.guess(
+            "data.normal", [present(labels, ANY_SCHEMA).most_common(1)[0][0]], "the labels that mark no anomaly"
+        )
     found = "There is only one class to train on" if len(names) == 1 else "There are no labels to train on"
     draft.say(f"{found}, so an autoencoder learns what is normal, and flags anomalies.")
