@@ -56,7 +56,7 @@ def main() -> None:
     data = DATA / "har"
     out = parser.parse_args().out
     if not (data / "train.npz").is_file():
-        parser.error("set TIERFED_DATA to a folder whose har/ holds what examples/activity/prepare.py writes")
+        parser.error("set TIERFED_DATA to a folder whose har/ holds train.npz and test.npz")
     runs = {
         name: [
             figures(run(JOB, [*files(data), f"seed={seed}", *settings], out / f"{name}-{seed}", by_default=True))

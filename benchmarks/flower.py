@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int)
     given = parser.parse_args()
     if not (DATA / "har/train.npz").is_file():
-        parser.error("set TIERFED_DATA to a folder whose har/ holds what examples/activity/prepare.py writes")
+        parser.error("set TIERFED_DATA to a folder whose har/ holds train.npz and test.npz")
     out = given.out.resolve()
     found = measure(out, [f"{key}={value}" for key in ("rounds", "seed") if (value := vars(given)[key]) is not None])
     (out / "figures.json").write_text(json.dumps(found, indent=1))

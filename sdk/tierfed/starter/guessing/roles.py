@@ -57,7 +57,7 @@ def why_no_input(column: Column, excerpt: Excerpt) -> str | None:
 def numbers_owners(column: Column, excerpt: Excerpt) -> bool:
     """Say whether this is a first column of whole numbers that seldom change, as that of a person or a machine is."""
     is_whole = column is excerpt.columns[0] and column.kind == "numbers" and bool((column.numbers % 1 == 0).all())
-    return is_whole and 0 < np.count_nonzero(np.diff(column.codes)) < len(column.codes) / FEWEST_ROWS / 2
+    return is_whole and 0 < len(np.flatnonzero(np.diff(column.codes))) < len(column.codes) / FEWEST_ROWS / 2
 
 
 def named_labels(excerpt: Excerpt) -> list[Column]:
