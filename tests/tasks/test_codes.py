@@ -65,7 +65,8 @@ class Mixed(nn.Module):
         super().__init__()
         self.table = nn.Embedding(20, 2)
         self.bare = nn.Parameter(torch.randn(5, 2))
-        self.chooser = nn.Linear(6, 20)
+        self.chooser = nn.Linear(8, 20)
+        self.register_buffer("families", torch.tensor([0, 0, 1]))
 
     def forward(self, x):
         codes = x.long()
@@ -73,14 +74,17 @@ class Mixed(nn.Module):
         positions = self.table(torch.arange(2)).sum(0)
         codebook = self.table(self.chooser(x).argmax(1))
         one_hot = F.one_hot(codes[:, 5], 2)
-        return shifted + positions + codebook + self.table(codes[:, 2] % 20) + self.bare[codes[:, 4]] + one_hot
+        hashed = self.table(codes[:, 2] % 20)
+        family = self.table(self.families[codes[:, 6]])
+        indexed = self.bare[codes[:, 4]] + self.bare.index_select(0, codes[:, 7])
+        return shifted + positions + codebook + one_hot + hashed + family + indexed
 
 
 def test_only_the_inputs_that_reach_a_table_without_passing_weights_are_codes():
     module = Mixed()
     before = module.table.weight.clone()
-    found = {place: [(each.rows, each.offset) for each in own] for place, own in find_lookups(module, (6,)).items()}
-    assert found == {0: [(20, 0)], 1: [(20, 10)], 2: [(20, None)], 4: [(5, 0)], 5: [(2, 0)]}
+    found = {place: [(each.rows, each.offset) for each in own] for place, own in find_lookups(module, (8,)).items()}
+    assert found == {0: [(20, 0)], 1: [(20, 10)], 2: [(20, None)], 4: [(5, 0)], 5: [(2, 0)], 6: [(3, 0)], 7: [(5, 0)]}
     assert module.table.weight.equal(before)
 
 

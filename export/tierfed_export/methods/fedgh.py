@@ -6,6 +6,7 @@ from tierfed.submodels import slices
 from tierfed_export.graphs.emit import emit
 from tierfed_export.graphs.trace import trace
 from tierfed_export.model.functional import Network
+from tierfed_export.model.objectives import OneLogit
 from tierfed_export.model.split_halves import CutPoint, Features
 
 
@@ -14,6 +15,8 @@ def features_graph(model: Model, network: Network) -> bytes:
 
     The gateway trains the head with arithmetic of its own, so the head must be one dense layer.
     """
+    if isinstance(network.objective, OneLogit):
+        raise UsageError("FedGH trains a head with a logit for each class; give the model's last layer two outputs")
     head = {tensor.name for tensor in slices.shared_tensors(model, "head")}
     layer = next(layer for layer in model.layers if head & set(layer.tensors))
     if layer.kind != "Linear" or layer != model.layers[-1] or head != set(layer.tensors):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 UNBOUNDED = 3e38
+SELECTS = (torch.index_select, Tensor.index_select)
 _MOST_DRAWN = 1000
 
 
@@ -64,6 +65,8 @@ class GuardedLookups(TorchFunctionMode):
             inside = indices.clamp(0, len(table) - 1)
             has_row = (inside == indices).float()
             return func(inside.long(), table, **kwargs) * has_row.unsqueeze(-1)
+        if func in SELECTS and len(args) == 3 and args[1] == 0:
+            return args[0][args[2]]  # Indexing takes the blank of -1 for the last row, and `index_select` fails on it.
         if func is functional.one_hot and (classes := count_classes(args, kwargs)) > 0:
             return (args[0].long().unsqueeze(-1) == torch.tensor(range(classes))).long()
         return func(*args, **kwargs)

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tierfed_export.model.attention import unfused
-from tierfed_export.model.codes import GuardedLookups, count_classes
+from tierfed_export.model.codes import SELECTS, GuardedLookups, count_classes
 from tierfed_export.model.modes import Pass
 
 _TRIED_CODES = (1, 2, 100_003)
@@ -48,8 +48,9 @@ class _SeenEnough(Exception):
 class _WatchLookups(TorchFunctionMode):
     """A watcher that lists the calls that look indices up, and ends the pass after so many."""
 
-    def __init__(self, most: int | None) -> None:
+    def __init__(self, module: nn.Module, most: int | None) -> None:
         super().__init__()
+        self._tables = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
         self.calls: list[_Call] = []
         self._most = most
 
@@ -57,6 +58,9 @@ class _WatchLookups(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in SELECTS and len(args) == 3 and args[1] == 0 and id(args[0]) in self._tables:
+            func = Tensor.__getitem__
+            args = (args[0], args[2])
         if func is functional.embedding:
             self._note(args[1], args[0], len(args[1]))
         elif func is functional.one_hot:
@@ -64,7 +68,7 @@ class _WatchLookups(TorchFunctionMode):
         elif getattr(func, "__name__", "") == "one_hot_places":  # The zoo's, which this folder may not import.
             x, sizes = args
             self._note(None, torch.where(torch.tensor(sizes) > 0, x, 0), sizes)
-        elif func is Tensor.__getitem__ and isinstance(args[0], nn.Parameter) and _are_indices(args[1]):
+        elif func is Tensor.__getitem__ and id(args[0]) in self._tables and _are_indices(args[1]):
             table, indices = args
             self._note(table, indices, len(table))
             return table[torch.zeros_like(indices)]
@@ -83,7 +87,7 @@ def find_lookups(module: nn.Module, shape: tuple[int, ...]) -> dict[int, list[Lo
     def calls(places: int | slice, code: int, most: int | None = None) -> list[_Call]:
         x = torch.zeros(2, size)
         x[0, places] = code
-        with suppress(_SeenEnough), Pass(), unfused(), GuardedLookups(), _WatchLookups(most) as watcher:
+        with suppress(_SeenEnough), Pass(), unfused(), GuardedLookups(), _WatchLookups(module, most) as watcher:
             module(x.view(2, *shape))
         return list(watcher.calls)
 
