@@ -116,13 +116,14 @@ def training(out: Path) -> None:
         "Windows in an `.npz`": files(DATA / "har"),
         "A log for each person": [f"data.{part}='{logs.resolve() / part}'" for part in ("train", "test")],
     }
+    scores = {name: [] for name in sources}
+    for seed in range(SEEDS):
+        for number, (name, settings) in enumerate(sources.items()):
+            status = run("activity/job.toml", [*settings, f"seed={seed}"], out / f"{number}-{seed}", by_default=True)
+            scores[name].append(status.accuracy)
     heading("Accuracy, %", "Large", "Medium", "Small")
-    for number, (name, settings) in enumerate(sources.items()):
-        scores = [
-            run("activity/job.toml", [*settings, f"seed={seed}"], out / f"{number}-{seed}", by_default=True).accuracy
-            for seed in range(SEEDS)
-        ]
-        row(name, *(spread([100 * score[tier] for score in scores]) for tier in ("large", "medium", "small")))
+    for name, seeds in scores.items():
+        row(name, *(spread([100 * score[tier] for score in seeds]) for tier in ("large", "medium", "small")))
 
 
 def main() -> None:
