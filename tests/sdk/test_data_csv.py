@@ -75,6 +75,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
     [
         ("", "is empty"),
         ("1,2,no\n3,4,yes", "line 1: '1,2,no' is data with no header"),
+        ("0,11;0,19;0\n0,2;0,3;1", "line 1: '0,11;0,19;0' is data with no header"),
         ("1,2,no\n" + CLEAN, "line 1: '1,2,no' is data with no header"),
         ("a,bb,label\n", "no column 'b'; is it 'bb'?"),
         ("a,b,A,label\n", "columns 1 and 3 are both called 'a'"),
@@ -151,6 +152,7 @@ def test_a_table_of_inputs_alone_is_unlabelled_but_any_further_column_may_be_the
     "text",
     [
         "1.5,2000,yes\n-3,,no\n",
+        "0,1,2\n1.5,2000,yes\n-3,,no\n",
         "00,no\n1.5,2000,yes\n-3,,no\n",
         "1,5;2000;yes\n-3;;no\n",
         "  1.5  2000 yes  \n -3   NaN  no  \n",

@@ -92,6 +92,13 @@ def test_a_column_of_times_is_no_input(infer, name, cells):
     assert infer({"a.csv": f"{name},a,b,y\n" + "".join(f"{at},1,2,0\n" for at in cells.split())}).columns == ("a", "b")
 
 
+@pytest.mark.parametrize("text", ["0,1,2\n1.5,2.0,1.0\n", ",0,1,2\n0,1,2,1\n"])
+def test_pandas_numbers_the_columns_that_have_no_names(infer, text):
+    assert infer({"a.csv": text}, label="2").columns == ("0", "1")
+    with pytest.raises(UsageError, match='add label = "<column>"'):
+        infer({"a.csv": text})
+
+
 def test_a_duration_is_an_input(infer):
     assert infer({"a.csv": "reaction time,b,y\n3,1,0\n1,1,0\n4,1,0\n2,1,0\n"}).columns == ("reaction time", "b")
 

@@ -100,10 +100,13 @@ def sheet_under_header(lines: Lines, delimiters: str, expected: Iterable[str], f
     first = lines.first(HEADER_WITHIN)
     sheet = _likeliest_header(lines, first, delimiters, wanted)
     recognised = not wanted.isdisjoint(map(fold, sheet.names))
-    for line, cells in separate_rows(first, sheet.delimiter):
+    rows = separate_rows(first, sheet.delimiter)
+    for line, cells in rows:
         if line > sheet.header_line or (line == sheet.header_line and recognised):
             break
         if len(cells) >= len(sheet.names) and is_data(cells):
+            if line == sheet.header_line and is_numbered_header(cells, [below for _, below in rows]):
+                break
             text = quote(sheet.delimiter.join(cells))
             raise NoHeader(
                 f"{lines.path}, line {line}: {text} is data with no header above it; {fix}",
@@ -198,6 +201,15 @@ def names_in(cells: Sequence[str]) -> tuple[str, ...]:
 
 def is_comment(text: str) -> bool:
     return bool(_COMMENT.match(text))
+
+
+def is_numbered_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Say whether a row is the header `0,1,2` that pandas gives to columns with no names, and no row of data."""
+    has_index = cells[0] == ""
+    names = cells[1:] if has_index else cells
+    if list(names) != list(map(str, range(len(names)))):
+        return False
+    return has_index or (len(names) > 1 and all(not "".join(row).isdecimal() for row in below) and bool(below))
 
 
 def is_numeric(cell: str) -> bool:

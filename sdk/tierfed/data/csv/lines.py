@@ -84,16 +84,16 @@ class Lines:
             while True:
                 start = file.tell()
                 text = self._whole_rows(file, min(max(SMALLEST_BLOCK, characters // 32), LARGEST_BLOCK), line)
-                ended, newline, unended = text.rpartition("\n")
-                if unended and text.count('"') % 2 == 0 and unended.count('"') % 2:
-                    ended, newline, unended = text, "", ""  # The last line closes a cell of several lines.
-                if ended or newline:
-                    yield Block(self._cleaned(ended + newline), line)
+                unended = text[text.rfind("\n") + 1 :]
+                if unended.count('"') % 2 and text.count('"') % 2 == 0:
+                    unended = ""  # The last line closes a cell of several lines.
+                if ended := text.removesuffix(unended):
+                    yield Block(self._cleaned(ended), line)
                     line += text.count("\n")
                     characters += len(text)
                     if unended:
                         file.seek(start)
-                        file.read(len(ended) + 1)
+                        file.read(len(ended))
                     bookmark.line = line
                     bookmark.position = file.tell()
                 if unended:

@@ -15,6 +15,7 @@ from tierfed.data.csv.dialect import (
     Sheet,
     is_comment,
     is_data,
+    is_numbered_header,
     is_numeric,
     names_in,
     separate_rows,
@@ -34,6 +35,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CLOSING_SEMICOLON = re.compile(r";[ \t]*$", re.MULTILINE)
 _NAME_OF_VALUE = re.compile(r"(?<![^\s,;|])([A-Za-z_]\w{0,63}) ?[:=] *")
 """The name before each value, as in `ax:0.1,ay:0.2`."""
+_COMMA_BESIDE_NO_DIGIT = re.compile(r"(?<!\d),|,(?!\d)")
 _DATE_THEN_TIME = re.compile(r"(\d{4}-\d\d-\d\d) (?=\d\d:\d\d)")
 
 
@@ -107,7 +109,12 @@ def _delimiters(first: Sequence[str]) -> str:
     spaced = sum(len(line.split()) > 1 for line in typical)
     if _are_most(spaced, typical) and not _are_most(delimited, typical):
         return SPACES
-    return "".join(filter("".join(first).__contains__, DELIMITERS)) or ","
+    text = "".join(first)
+    present = "".join(delimiter for delimiter in DELIMITERS if delimiter in text)
+    has_another = any(all(delimiter in line for line in typical) for delimiter in present.strip(","))
+    if has_another and not _COMMA_BESIDE_NO_DIGIT.search(text):  # The commas are decimal marks.
+        return present.strip(",")
+    return present or ","
 
 
 def _without_header(lines: Lines, first: Sequence[str], delimiters: str, names: tuple[str, ...]) -> Sheet:
@@ -136,6 +143,8 @@ def _without_header(lines: Lines, first: Sequence[str], delimiters: str, names: 
 def _first_sample(rows: Sequence[Row]) -> int:
     """Return the line of the first row that is no title or header: those are words alone, above rows with numbers."""
     with_numbers = sum(any(map(is_number, cells)) for _, cells in rows)
+    if len(rows) > 1 and is_numbered_header(rows[0][1], [cells for _, cells in rows[1:]]):
+        return rows[1][0]
     for line, cells in rows:
         is_title = not any(is_number(cell) or fold(cell) in MISSING - {""} for cell in cells)
         if not is_title or 2 * with_numbers < len(rows):
