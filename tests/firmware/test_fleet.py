@@ -160,3 +160,12 @@ def test_a_task_that_it_does_not_know_is_declined(project, tmp_path, change):
     ]
     rig.run_until(lambda: rig.messages("decline"))
     assert rig.messages("decline")[0].reason == "the C client cannot do such a task"
+
+
+def test_a_logs_overlap_is_stated_in_every_task(project, tmp_path, monkeypatch):
+    """A window of 32 rows shares some with the next three, which start 10, 20 and 30 rows later."""
+    card = structs.replace(project.exported.card, data=structs.replace(project.schema, window=32, stride=10))
+    monkeypatch.setattr(project, "exported", replace(project.exported, card=card))
+    rig = Rig(project, tmp_path, native("tier='small'"), *ALONE, boards=ROOMY, test=False)
+    rig.finish()
+    assert {task.overlap for task in rig.messages("task")} == {3}

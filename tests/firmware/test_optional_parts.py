@@ -1,13 +1,17 @@
 """A firmware that was built without the optional parts says so, declines what needs them, and does the rest."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
+from msgspec import structs
 from torch import nn
 
+from support.microcontrollers import ALONE, ROOMY, native
 from support.scripted_board import ScriptedBoard, only
 from support.tables import CLASSES, Tabulated, head
+from support.virtual import Rig
 from tierfed_emulator.clients import hosted
 from tierfed_export.zoo import Spectrum
 from tierfed_flash.building import compiled
@@ -62,3 +66,14 @@ def test_the_least_build_refuses_a_table_that_needs_more(without_parts, layers, 
     board = ScriptedBoard(X, np.zeros((8, CLASSES if "task" in keys else 1)))
     assert declined(board, model, "train") == "it cannot read the layer table"
     assert only(board.offer(model), "decline")[0].reason == "it cannot read the model"
+
+
+def test_the_gateway_passes_over_a_build_that_lacks_a_part(without_parts, project, tmp_path, monkeypatch):
+    tiers = [
+        structs.replace(tier, table=structs.replace(tier.table, needs=("front-end",))) for tier in project.model.tiers
+    ]
+    card = structs.replace(project.exported.card, models={"main": structs.replace(project.model, tiers=tuple(tiers))})
+    monkeypatch.setattr(project, "exported", replace(project.exported, card=card))
+    rig = Rig(project, tmp_path, native(), *ALONE, boards=ROOMY, patience=5)
+    assert "built without front-end" in rig.finish().note
+    assert not rig.messages("task")
