@@ -22,7 +22,7 @@ ACTIVITIES = ("walking", "upstairs", "downstairs", "sitting", "standing", "lying
 RATE = 50
 WINDOW = 128
 STRIDE = 64
-SEEDS = 3
+SEEDS = 6
 REPEATS = 3
 
 

@@ -92,9 +92,11 @@ def labels(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     cases = {"codes": codes, "labels": labels}
-    parser.add_argument("case", choices=cases)
-    with tempfile.TemporaryDirectory() as folder:
-        cases[parser.parse_args().case](Path(folder))
+    parser.add_argument("case", choices=cases, nargs="?", help="by default, both")
+    chosen = parser.parse_args().case
+    for name in [chosen] if chosen else cases:
+        with tempfile.TemporaryDirectory() as folder:
+            cases[name](Path(folder))
 
 
 if __name__ == "__main__":
