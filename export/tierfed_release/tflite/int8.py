@@ -98,6 +98,9 @@ def _apply(contents: bytes, steps: Collection[Operator], ranges: Ranges) -> byte
     names = "|".join(flatbuffer.tensor_name(step.outputs[0]) for step in steps)
     tool = quantizer.Quantizer(bytearray(contents))
     tool.add_static_config(rf"^({names})\b", qtyping.TFLOperationName.ALL_SUPPORTED, 8, 8)
+    # The quantizer has no static recipe for an embedding. With this one its table is int8, and its output float.
+    whole_table = qtyping.QuantGranularity.TENSORWISE
+    tool.add_dynamic_config(rf"^({names})\b", qtyping.TFLOperationName.EMBEDDING_LOOKUP, 8, granularity=whole_table)
     for end in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT):
         tool.update_quantization_recipe(".*", end, algorithm_key=quantizer.AlgorithmName.NO_QUANTIZE)
     known = {flatbuffer.tensor_name(index): {"min": pair[:1], "max": pair[1:]} for index, pair in ranges.items()}
