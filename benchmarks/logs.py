@@ -3,10 +3,12 @@
 Finished runs and the logs are kept in --out, so an interrupted benchmark resumes.
 """
 
+import re
 import time
-import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -58,11 +60,19 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    tracemalloc.start()
+    """By how much the work raises the resident memory of a fresh process."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(_rise_in_memory, work).result()
+
+
+def _rise_in_memory(work: Callable[[], object]) -> int:
+    before = _memory("VmRSS")
     work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return _memory("VmHWM") - before
+
+
+def _memory(figure: str) -> int:
+    return 1024 * int(re.search(rf"{figure}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def reading(out: Path) -> None:
