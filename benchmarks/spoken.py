@@ -64,7 +64,8 @@ def released(state: Path) -> dict[str, dict[str, float]]:
     files = {(file.tier, file.format): file for file in Catalog.load(out).files}
     figures = {}
     for tier in dict.fromkeys(tier for tier, _ in files):
-        plain, small = files[tier, "tflite"], files[tier, "tflite-int8"]
+        plain = files[tier, "tflite"]
+        small = files[tier, "tflite-int8"]
         arena = re.search(r"ARENA_BYTES (\d+)", (out / f"{tier}.h").read_text())
         figures[tier] = {
             "Float, %": 100 * plain.score.accuracy,

@@ -53,7 +53,8 @@ def convert(network: Network, trained: TierModel) -> Converted:
     signature.outputs[0].name = b"output"
     steps = flatbuffer.operators(model)
     inner = flatbuffer.sources(steps, [module_output]) - flatbuffer.sources(steps, [module_input])
-    starts, ends = edges[: counts_of_starts[-1]], edges[counts_of_starts[-1] :]
+    starts = edges[: counts_of_starts[-1]]
+    ends = edges[len(starts) :]
     for end in ends:
         before = flatbuffer.sources(steps, [end])
         inner -= before - flatbuffer.sources(steps, before.intersection(starts))
