@@ -1,4 +1,4 @@
-"""Sharing one data set out among emulated devices. Every row goes to exactly one of them."""
+"""Sharing one data set out among emulated devices. No row goes to two of them."""
 
 import heapq
 import logging
@@ -19,6 +19,9 @@ from tierfed.util.names import suggest
 
 RUN_OVER_REACH = 40
 """A run of windows that stay together is this many times as long as the reach of their overlap."""
+SHORTEST_RUN_OVER_REACH = 4
+RUNS_FOR_EACH = 16
+"""In a short log, runs shrink so that each device has this many, and sees every part of it."""
 log = logging.getLogger(__name__)
 
 Shares = Callable[[Array, float, int, Generator], Array]
@@ -29,7 +32,8 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
     """Return one part for each device. A part may be empty, and keeps its rows in their order.
 
     With `keep_runs`, windows that overlap are dealt out in long runs. Dealt one by one, the neighbours of a window
-    that one device holds out would be trained on by the others.
+    that one device holds out would be trained on by the others. A log's windows that overlap another device's
+    are then left out too.
     Unlabelled samples go to their owners, or under any other rule evenly to all.
     """
     if devices < 1:
@@ -49,10 +53,15 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
         raise UsageError(f'data.split is {rule!r}, but that rule takes no number; write "{name}"')
     elif name == "device":
         holders = _by_owner(data, owners_in(data), devices)
+    elif keep_runs and data.reach:
+        holders = _in_even_runs(len(data), data.reach, devices, random)
     else:
         runs = ceil(len(data) / run_length)
         holders = (random.permutation(runs) % devices).repeat(run_length)[: len(data)]
-    parts = [data.take(rows) for rows in _groups(holders, devices)]
+    groups = _groups(holders, devices)
+    if keep_runs and data.reach and name != "device":
+        groups = _kept_apart(groups, data.reach)
+    parts = [data.take(rows) for rows in groups]
     if (unlabelled := data.unlabelled) is None:
         return parts
     holders = np.arange(len(unlabelled)) % devices
@@ -60,6 +69,26 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
         holders = _by_owner(unlabelled, owners_in(data), devices)
     groups = _groups(holders, devices)
     return [replace(part, unlabelled=unlabelled.take(rows)) for part, rows in zip(parts, groups, strict=True)]
+
+
+def _in_even_runs(windows: int, reach: int, devices: int, random: Generator) -> Array:
+    """Cut a log's windows into runs of equal length, and give each device one of every few that follow each other."""
+    length = np.clip(windows / (RUNS_FOR_EACH * devices), SHORTEST_RUN_OVER_REACH * reach, RUN_OVER_REACH * reach)
+    turns = max(1, round(windows / (length * devices)))
+    holders = random.permuted(np.tile(np.arange(devices), (turns, 1)), axis=1).ravel()
+    return holders[np.arange(windows) * len(holders) // max(1, windows)]
+
+
+def _kept_apart(groups: list[Indices], reach: int) -> list[Indices]:
+    """Leave out each window that overlaps a later one of another device, unless that would leave a device none."""
+    windows = sum(map(len, groups))
+    kept = []
+    for rows in groups:
+        last_overlapped = np.minimum(rows + reach, windows - 1)
+        own_until_then = np.searchsorted(rows, last_overlapped, side="right") - np.arange(len(rows))
+        apart = rows[own_until_then == last_overlapped - rows + 1]
+        kept.append(apart if len(apart) else rows)
+    return kept
 
 
 def owners_in(data: Dataset) -> Array:

@@ -8,6 +8,7 @@ from tierfed.util.record import Record
 
 Problem = Literal["classification", "multi-label", "regression", "next-token", "masked-token", "autoencoder"]
 TOKEN_TASKS = ("next-token", "masked-token")
+OWNER = "device"
 
 
 class Schema(Record, frozen=True, kw_only=True):
@@ -26,6 +27,8 @@ class Schema(Record, frozen=True, kw_only=True):
     """The classes' names. Without them, labels are the numbers from 0."""
     columns: tuple[str, ...] | None = None
     """A table's input columns."""
+    owner: str = OWNER
+    """The column that says whose a row is, in a table that has it."""
     missing: tuple[str, ...] = ()
     """Further spellings of a missing value in a table."""
     categories: dict[str, tuple[str, ...]] = {}

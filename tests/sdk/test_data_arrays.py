@@ -90,6 +90,13 @@ def test_samples_alone_are_all_unlabelled(path):
         assert (len(data), data.count_unlabelled()) == (0, 2)
 
 
+def test_a_number_may_be_a_category_except_in_a_datasets_own_array():
+    categories = {"zone": ("1", "2", "3"), "grade": ("L", "H")}
+    schema = replace(REGRESSION, input=(2,), columns=("zone", "grade"), categories=categories)
+    x = as_dataset([[1, "H"], [3.0, 0], [9, "M"]], [0, 0, 0], schema, "here").x
+    assert x.tolist() == as_dataset(x, [0, 0, 0], schema, "here").x.tolist() == [[0, 1], [2, 0], [3, 2]]
+
+
 def test_arrays_from_an_application():
     buffer = X.astype(np.float32)
     assert not np.shares_memory(as_dataset(buffer, [0, 1], SCHEMA, "here").x, buffer)

@@ -105,6 +105,9 @@ TIMES = {
     "dotted": lambda n: f"{1 + n}.03.2025 08:00",
     "MATLAB": lambda n: f"04-Mar-2025 08:00:{n:02}",
     "pandas": lambda n: f"0 days 00:00:00.{20_000 * n:06}",
+    "ctime": lambda n: f"Tue Mar  4 08:00:{n:02} 2025",
+    "unpadded": lambda n: f"2024/3/1 8:0:{n}",
+    "months": lambda n: f"1949-{n + 1:02}",
     "minutes": lambda n: f"00:{n:02}.5",
 }
 
@@ -114,6 +117,46 @@ def test_no_window_spans_a_gap_in_any_form_of_time(read, form):
     data = read("time,a,b,label\n" + rows([0, 1, 2, 3, 4, 6, 7, 8, 9, 10], time=TIMES[form]), stride=1)
     assert starts(data) == [0, 1, 6, 7]
     assert [(remark.kind, remark.number) for remark in data.remarks] == [("gaps", 1)]
+
+
+@pytest.mark.parametrize("time", [None, "Date", "Time"])
+def test_a_date_and_its_time_of_day_may_have_a_column_each(read, time):
+    hours = [*range(21, 26), *range(50, 54), *range(57, 61)]
+    text = "Date,Time,a,b,label\n" + rows(hours, time=lambda n: f"{13 + n // 24}/03/2004,{n % 24:02}.00.00")
+    assert starts(read(text, stride=1, time=time)) == [21, 22, 50, 57]
+
+
+def test_the_job_names_the_column_of_owners(read):
+    data = read("unit,a,b,label\n" + rows(range(9), time=lambda n: n % 2), owner="Unit")
+    assert (data.x[:, 0].tolist(), data.owners.tolist()) == ([[0, 2, 4, 6], [1, 3, 5, 7]], ["0", "1"])
+
+
+def test_scaling_is_that_of_all_the_readings(log):
+    _, schema = log("a,b,label\n" + rows(range(30_000)), {"input": [2, 64]}, window=64, stride=1)
+    assert (schema.mean[0], schema.std[0]) == pytest.approx((15_000, 30_000 / 12**0.5), rel=0.01)
+    values = np.random.default_rng(0).normal(size=(5, 80, 2)) * np.array([1, 1, 1, 1, 100])[:, None, None]
+    files = {
+        f"{name}/1.csv": "a,b\n" + "".join(f"{a},{b}\n" for a, b in own)
+        for name, own in zip("vwxyz", values, strict=True)
+    }
+    _, schema = log(files, {"classes": 5}, label_from="folder")
+    assert schema.std == pytest.approx(values.std(axis=(0, 1)), rel=1e-4)
+
+
+def test_a_line_with_other_names_is_no_row_and_a_repeated_header_is_a_restart(read):
+    lines = [f"a:{n},b:{-n},label:0\n" for n in range(12)]
+    lines[5] = "b:-5,a:5,label:0\n"
+    assert starts(read("".join(lines))) == [0, 6]
+    assert starts(read("a,b,label\n" + rows(range(6)) + "a,b,label\n" + rows(range(6, 12)))) == [0, 6]
+
+
+@pytest.mark.parametrize("rule", ["iid", "labels:2"])
+def test_a_log_is_dealt_out_evenly_and_no_two_devices_share_a_reading(read, rule):
+    text = "a,b,label\n" + "".join(rows([n], n // 2000) for n in range(6000))
+    parts = split(read(text, {"input": [2, 32], "classes": 3}, window=32, stride=4), rule, 3, 0, keep_runs=True)
+    readings = [set(part.x[:, 0].ravel().tolist()) for part in parts]
+    assert 5800 < len(set.union(*readings)) == sum(map(len, readings))
+    assert all(len(set(part.y)) == (3 if rule == "iid" else 2) and 350 < len(part) < 520 for part in parts)
 
 
 def test_jitter_and_coarse_times_are_no_gaps_and_a_restart_is_one(read):
@@ -129,7 +172,7 @@ def test_no_window_spans_two_files_and_a_folder_is_an_owner(read):
     assert (starts(data), data.owners.tolist()) == ([0, 6, 12], ["p", "p", "q"])
 
 
-@pytest.mark.parametrize(("name", "unit"), [("time", 1), ("time", 1000), ("t_us", 1e6)])
+@pytest.mark.parametrize(("name", "unit"), [("time", 1), ("time", 1000), ("t_us", 1e6), ("Time (min)", 1 / 60)])
 def test_a_rate_resamples_each_stretch_along_straight_lines(read, name, unit):
     times = np.cumsum(np.random.default_rng(0).uniform(0.02, 0.03, 60))
     times[30:] += 5
@@ -187,6 +230,8 @@ def test_a_serial_loggers_broken_lines_are_skipped_and_no_window_spans_them(read
     [
         ("a,b,label\n" + rows(range(8)), {"rate": 5}, 'add time = "<column>"'),
         ("a,b,label\n" + rows(range(8)), {"time": "when"}, "no column 'when'"),
+        ("a,b,label\n" + rows(range(8)), {"owner": "unit"}, "no column 'unit'"),
+        ("a,b,label\n1,2,0\nlabel,b,a\n0,2,1\n", {}, "line 3: the columns change their order"),
         ("a,b,label\n" + rows(range(3)), {}, "no 4 readings in a row"),
         ("a,b,label\n" + rows(range(8)) + "1,x,0\n", {}, "line 10, column 'b': 'x' is not a number"),
         ("a,b,label\n" + "1,2,0\n1,2\n" * 40, {}, "line 3: the header has 3 columns"),

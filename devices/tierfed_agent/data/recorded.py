@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from tierfed.data import Dataset, as_dataset
-from tierfed.data.categories import with_codes
+from tierfed.data.categories import has_codes, is_numeral_column, with_codes
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Floats
@@ -42,7 +42,7 @@ class Recorded:
             if values.ndim and not is_numbers:
                 words = {place: str(value) for place, value in enumerate(values.flat) if isinstance(value, str)}
             if schema and values.size == prod(schema.input):
-                words |= _words_for_codes(values.ravel(), schema)
+                words |= _words_for_numbers(values.ravel(), schema, has_codes(x))
             values.flat[list(words)] = np.nan
             return Recorded(values.astype("<f4"), words, y)
         except (TypeError, ValueError, OverflowError) as error:
@@ -59,11 +59,14 @@ class Recorded:
         return values
 
 
-def _words_for_codes(values: Array, schema: Schema) -> dict[int, str]:
+def _words_for_numbers(values: Array, schema: Schema, are_codes: bool) -> dict[int, str]:
     words: dict[int, str] = {}
     for column, places in schema.category_places().items():
-        by_code = dict(enumerate(schema.categories[column]))
-        words |= {place: by_code[values[place]] for place in places if values[place] in by_code}
+        if is_numeral_column(column, schema) and not are_codes:
+            words |= {place: str(values[place]) for place in places if values[place] is not None}
+        else:
+            by_code = dict(enumerate(schema.categories[column]))
+            words |= {place: by_code[values[place]] for place in places if values[place] in by_code}
     return words
 
 

@@ -11,6 +11,8 @@ from tierfed.data.lazy import Rows, concatenate, select
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array
 
+ENOUGH_FOR_STATISTICS = 2000
+
 
 class Remark(NamedTuple):
     """Something that a reader found in a file and dealt with, and that the user may want to know."""
@@ -58,9 +60,10 @@ class Dataset:
         owners = None if self.owners is None else select(self.owners, rows)
         return Dataset(select(self.x, rows), self.y[rows], owners, reach=self.reach)
 
-    def without_overlap(self) -> "Dataset":
-        """Return just enough of a log's windows to have each reading about once."""
-        return self.take(slice(None, None, self.reach + 1)) if self.reach else self
+    def thinned(self) -> "Dataset":
+        """Return enough of a log's windows for statistics: each reading about once, or in a short log more often."""
+        step = min(self.reach + 1, len(self) // ENOUGH_FOR_STATISTICS)
+        return replace(self.take(slice(None, None, step)), reach=0) if step > 1 else self
 
     @staticmethod
     def empty(schema: Schema) -> "Dataset":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from tierfed.data.csv.columns import fit_input, rows_in_a_sample
+from tierfed.data.csv.columns import FORECAST, fit_input, rows_in_a_sample
 from tierfed.data.labels import meaning
 from tierfed.data.wording import fold, quote, tidy
 from tierfed.errors import UsageError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # Devices import this package, and never load a job file.
 
 _NUMBERS = ("classification", "multi-label", "regression", "autoencoder")
 _KEYS_OF_NUMBERS = (
-    *("label", "columns", "categories", "header", "missing", "window", "stride", "time", "rate"),
+    *("label", "columns", "owner", "categories", "header", "missing", "window", "stride", "time", "rate"),
     *("mean", "std", "crop", "flip", "noise"),
 )
 _TASKS_OF_KEY = {
@@ -120,6 +120,8 @@ def _check_inputs(schema: Schema) -> None:
         raise UsageError(f"data.crop and data.flip need a second axis, and {shape} has none; remove them")
     # A forecast may read the past of what it predicts.
     label = () if schema.horizon and schema.window else schema.label or ()
+    if schema.window and schema.task == "regression" and set(map(fold, label)) & set(map(fold, schema.columns or ())):
+        raise UsageError(f"data.label is among data.columns, so a window would hold its own answer; {FORECAST}")
     _check_names("data.label and data.columns", map(fold, (*label, *(schema.columns or ()))))
     for column, words in schema.categories.items():
         _check_names(f"data.categories, {quote(column)}", (str(meaning(word)) for word in words))

@@ -133,17 +133,17 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
     counts = Counter[str]()
     remarks: list[str] = []
 
-    def scaled_parts() -> Iterator[tuple[str, Dataset]]:
-        for part in filter(source.__contains__, parts):
-            data = read(part).numbered(schema)
+    def by_owner() -> Iterator[tuple[str, Dataset]]:
+        for name, own in _by_owner([part for part in parts if part in source], place).items():
+            data = Dataset.join(read(part).numbered(schema) for part in own)
             counts.update(labelled=len(data), unlabelled=data.count_unlabelled())
             remarks.extend(remark.text for remark in data.remarks)
-            yield _name(part, job), data.without_overlap()
+            yield name, data.thinned()
 
     is_raw = any(part[0].path.suffix.lower() != ".npz" for part in source)
     scaled = with_sound_scaling(
         schema,
-        scaled_parts(),
+        by_owner(),
         scale_inputs=job.data.mean is None and (is_raw or schema.task == "autoencoder"),
         scale_targets=schema.task == "regression" and job.data.target_mean is None,
     )
@@ -163,12 +163,17 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
     return scaled
 
 
-def _name(part: Part, job: "Job") -> str:
-    """Name a part for a message, and apart from every other."""
-    first = part[0]
-    if len(part) > 1:
-        return str(job.data.train or job.data.test)
-    return first.path.name if first.owner in (None, first.path.stem) else f"{first.owner}/{first.path.name}"
+def _by_owner(parts: list[Part], place: str) -> dict[str, list[Part]]:
+    """Group the parts by their owner, under a name for messages. Files that each hold one class are judged together."""
+    groups: dict[str | None, list[Part]] = {}
+    for part in parts:
+        groups.setdefault(part[0].owner if len(part) == 1 else None, []).append(part)
+    names = {}
+    for owner, own in groups.items():
+        first = own[0][0].path
+        is_one_file = len(own) == len(own[0]) == 1 and owner in (None, first.stem)
+        names[first.name if is_one_file else owner or place] = own
+    return names
 
 
 def _with_labels(schema: Schema, parts: Iterable[Samples], place: str) -> Schema:

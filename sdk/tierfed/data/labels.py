@@ -35,7 +35,8 @@ class Labels:
         rows = np.zeros(len(self.spellings), np.int64)
         for codes in blocks(self.codes):
             rows += np.bincount(codes, minlength=len(rows))
-        return +Counter(dict(zip(self.spellings, rows.tolist(), strict=True)))
+        # Resampling may leave a spelling without rows, and it still needs a class.
+        return Counter(dict(zip(self.spellings, np.maximum(rows, 1).tolist(), strict=True)))
 
 
 def meaning(label: str) -> float | str:

@@ -20,6 +20,8 @@ _SHEETS = (".csv", ".tsv")
 _PLAIN = (".txt", ".dat", ".data", ".log")
 """A file with one of these suffixes may be a table, or notes beside the data."""
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_OTHER_MEDIA = (".heic", ".heif", ".avif", ".m4a", ".aac", ".amr", ".wma")
+"""Phones write these, and no decoder here reads them. They count as data, so that each is named as it is skipped."""
 _NOTES = re.compile(r"readme|licen[cs]e|copying|notice|notes?|changelog|citation")
 _END_OF_CLASS = re.compile(r"[._ -]|(?<=[^\W\d])(?=\d)")
 _NO_CLASS = ("unlabelled", "unlabeled")
@@ -47,7 +49,7 @@ def is_text(path: Path, schema: Schema) -> bool:
 
 
 def is_media(path: Path) -> bool:
-    return path.suffix.lower() in media.SUFFIXES
+    return path.suffix.lower() in media.SUFFIXES or path.suffix.lower() in _OTHER_MEDIA
 
 
 @contextmanager
@@ -112,9 +114,7 @@ def _in_folder(folder: Path, schema: Schema) -> list[DataFile]:
         raise UsageError(f"{folder} holds no {kinds}; put one there for each device")
     has_class_folders = schema.label_from == "folder" or (not schema.label_from and is_media(files[0]))
     if has_class_folders:
-        own_name = folder.absolute().name
-        loose = own_name if fold(own_name) in map(fold, schema.labels or ()) else ""
-        return [_in_class_folder(file, file.relative_to(folder).parts[:-1], loose) for file in files]
+        return _in_class_folders(folder, files, schema)
     return [
         DataFile(
             file,
@@ -125,11 +125,18 @@ def _in_folder(folder: Path, schema: Schema) -> list[DataFile]:
     ]
 
 
-def _in_class_folder(file: Path, folders: Sequence[str], loose: str) -> DataFile:
-    """Name a file's class after its folder, and its owner after the one above. A file in none is of class `loose`."""
-    return DataFile(
-        file, owner=folders[0] if len(folders) == 2 else None, label=_class(folders[-1] if folders else loose)
-    )
+def _in_class_folders(root: Path, files: Sequence[Path], schema: Schema) -> list[DataFile]:
+    """Name each file's class after its folder. If most lie a folder deeper, the upper one is the owner."""
+    places = [file.relative_to(root).parts[:-1] for file in files]
+    has_owners = 2 * sum(len(folders) == DEPTH for folders in places) > sum(map(bool, places))
+    own_name = root.absolute().name
+    loose = own_name if fold(own_name) in map(fold, schema.labels or ()) else ""
+    found = []
+    for file, folders in zip(files, places, strict=True):
+        owner = folders[0] if has_owners and folders else None
+        classes = folders[1:] if has_owners else folders
+        found.append(DataFile(file, owner, _class(classes[0] if classes else loose)))
+    return found
 
 
 def _class_of_file(file: Path, schema: Schema) -> str:

@@ -97,7 +97,7 @@ class Readings:
         unused = left_out | (data.y > 0) if schema.task == "autoencoder" else left_out
         used = data.take(np.flatnonzero(~unused)) if unused.any() else data
         inputs = Moments(schema.channels)
-        inputs.add(used.without_overlap().x, schema.channels_last)
+        inputs.add(used.thinned().x, schema.channels_last)
         targets = Moments(schema.outputs)
         if schema.has_targets:
             targets.add(used.y)

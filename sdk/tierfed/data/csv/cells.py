@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tierfed.data.csv.dialect import SPACES, OnBroken, Row, Sheet
+from tierfed.data.csv.dialect import SPACES, OnBroken, Row, Sheet, pass_over
 from tierfed.data.csv.lines import Block
 from tierfed.data.csv.numbers import NotANumber, Numbers, decimal_mark, is_number
 from tierfed.data.csv.times import DateParser
@@ -30,24 +30,26 @@ class Cells:
     """Each row's line in the file."""
     columns: dict[int, Any]
     """For each place in use, an array of numbers or a sequence of words."""
+    headers: Sequence[int] = ()
+    """The lines that repeat the header."""
 
 
 class CellParser:
     """A parser for the columns that a job uses, at their places in one sheet."""
 
     def __init__(
-        self, sheet: Sheet, numbers: Sequence[int], words: Sequence[int], time: int | None, missing: Sequence[str]
+        self, sheet: Sheet, numbers: Sequence[int], words: Sequence[int], time: Sequence[int], missing: Sequence[str]
     ) -> None:
         self._sheet = sheet
         self._number_places = list(dict.fromkeys(numbers))
         self._word_places = words
-        self._time = time
+        self._time_places = time
         self._missing = missing
         edge = re.escape(sheet.delimiter)
         self._lacks_a_cell = re.compile(f"{edge}(?:{edge}|$)|^{edge}|NA|[?]").search
         self._numbers = Numbers(".", missing)
         self._is_mark_known = False
-        self._dates = DateParser(lambda: (cells[time or 0] for _, cells in self._all_rows()))
+        self._dates = DateParser(lambda: (self._time_in(cells) for _, cells in self._all_rows()))
         self.has_dates: bool | None = None
         """Whether the time column holds dates and times, and not numbers. None until a row has shown it."""
 
@@ -71,9 +73,13 @@ class CellParser:
         if any(values is None for values in columns.values()):
             return None
         cells = Cells(numbers, columns | {place: rows[str(place)] for place in self._word_places})
-        if self._time is not None:
-            times = rows[str(self._time)]
-            cells.columns[TIME] = self._times(numbers, times.tolist()) if self.has_dates else times
+        parts = [rows[str(place)] for place in self._time_places]
+        if self.has_dates:
+            cells.columns[TIME] = self._times(
+                numbers, (parts[0] if len(parts) == 1 else parts[0] + " " + parts[1]).tolist()
+            )
+        elif parts:
+            cells.columns[TIME] = parts[0]
         return cells
 
     def _loaded(self, lines: list[str]) -> Array | None:
@@ -83,8 +89,7 @@ class CellParser:
         # Some loggers end every row with a delimiter.
         has_spare = delimiter != SPACES and lines[0].endswith(delimiter) and lines[0].count(delimiter) == width
         types = dict.fromkeys(range(width + 1 if has_spare else width), "U1") | dict.fromkeys(self._word_places, "O")
-        if self._time is not None:
-            types[self._time] = "O" if self.has_dates else "f8"
+        types |= dict.fromkeys(self._time_places, "O" if self.has_dates else "f8")
         types |= dict.fromkeys(self._number_places, "f8")
         try:
             rows = np.loadtxt(
@@ -111,7 +116,7 @@ class CellParser:
 
     def _is_plain(self, text: str) -> bool:
         delimiter = self._sheet.delimiter
-        if not self._number_places or not text.strip() or (self._time is not None and self.has_dates is None):
+        if not self._number_places or not text.strip() or (self._time_places and self.has_dates is None):
             return False
         if self._numbers.mark == "," or (delimiter == ";" and not self._is_mark_known and "." in text):
             return False
@@ -120,16 +125,21 @@ class CellParser:
         return "\0" not in text and "otal" not in text and "OTAL" not in text
 
     def _carefully(self, block: Block, on_broken: OnBroken, is_log: bool) -> Cells:
-        rows = [row for row in self._sheet.rows_of(block, on_broken) if self._is_sample(*row, on_broken, is_log)]
+        headers: list[int] = []
+        found = self._sheet.rows_of(block, on_broken, headers)
+        rows = [row for row in found if self._is_sample(*row, on_broken, is_log)]
         lines = [line for line, _ in rows]
-        cells = Cells(lines, {place: [cells[place] for _, cells in rows] for place in self._word_places})
+        cells = Cells(lines, {place: [cells[place] for _, cells in rows] for place in self._word_places}, headers)
         if not rows:
             return cells
         for place in self._number_places:
             cells.columns[place] = self._number_column(lines, place, [cells[place] for _, cells in rows])
-        if self._time is not None:
-            cells.columns[TIME] = self._times(lines, [cells[self._time] for _, cells in rows])
+        if self._time_places:
+            cells.columns[TIME] = self._times(lines, [self._time_in(cells) for _, cells in rows])
         return cells
+
+    def _time_in(self, cells: Sequence[str]) -> str:
+        return " ".join(cells[place] for place in self._time_places)
 
     def _is_sample(self, line: int, cells: Sequence[str], on_broken: OnBroken, is_log: bool) -> bool:
         """Refuse a row of totals, and pass over a logger's message that happens to have a cell for each column."""
@@ -157,14 +167,14 @@ class CellParser:
         return self._each(lines, place, cells, self._numbers.cell) if values is None else values
 
     def _times(self, lines: Sequence[int], cells: Sequence[str]) -> Array:
-        assert self._time is not None
+        place = self._time_places[-1]
         if self.has_dates is None and any(map(str.strip, cells)):
             self.has_dates = 2 * sum(map(is_number, cells)) < sum(bool(cell.strip()) for cell in cells)
         if not self.has_dates:
             self._settle_mark(cells)
-            return self._each(lines, self._time, cells, self._numbers.cell)
+            return self._each(lines, place, cells, self._numbers.cell)
         values = self._dates.plain_column(cells)
-        return self._each(lines, self._time, cells, self._dates.cell) if values is None else values
+        return self._each(lines, place, cells, self._dates.cell) if values is None else values
 
     def _each(self, lines: Sequence[int], place: int, cells: Sequence[str], parse: Callable[[str], float]) -> Array:
         """Parse a column cell by cell, and say where the first bad one is."""
@@ -185,7 +195,7 @@ class CellParser:
         text = "" if self._is_mark_known else "".join(cells)
         if "." not in text and "," not in text and text.isascii():
             return
-        places = [*self._number_places, *([] if self._time is None or self.has_dates else [self._time])]
+        places = [*self._number_places, *(() if self.has_dates else self._time_places)]
         rows = ((line, [cells[place] for place in places]) for line, cells in self._all_rows())
         try:
             self._numbers = Numbers(decimal_mark(rows, self._sheet.delimiter), self._missing)
@@ -194,7 +204,7 @@ class CellParser:
         self._is_mark_known = True
 
     def _all_rows(self) -> Iterator[Row]:
-        return self._sheet.rows(lambda line, message: None)
+        return self._sheet.rows(pass_over)
 
 
 def _fix_for_a_word(column: str, cell: str) -> str:

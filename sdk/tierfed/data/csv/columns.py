@@ -12,7 +12,7 @@ from tierfed.data.wording import fold, listing, nearest, quote, toml_line
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
 
-OWNER = "device"
+FORECAST = "to forecast columns from their own past, set outputs = [<rows ahead>, <columns>] under [model]"
 USUAL_LABELS = ("label", "y", "class", "target")
 
 
@@ -78,7 +78,7 @@ def usual_labels(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
 
 
 def _has_only_inputs(sheet: Sheet, schema: Schema) -> bool:
-    known = {"", OWNER, *map(fold, (*(schema.columns or ()), schema.time or ""))}
+    known = {"", *map(fold, (schema.owner, *(schema.columns or ()), schema.time or ""))}
     return bool(schema.columns) and known.issuperset(map(fold, sheet.names))
 
 
@@ -93,7 +93,7 @@ def other_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[s
     labels = set(map(fold, label))
     described = describe_columns(sheet, schema.missing)
     times = [column.name for column in described if column.kind == "time" and fold(column.name) not in labels]
-    skipped = {"", OWNER, *map(fold, (*times, schema.time or ""))}
+    skipped = {"", *map(fold, (schema.owner, *times, schema.time or ""))}
     with_label = tuple(name for name in sheet.names if fold(name) not in skipped)
     columns = tuple(name for name in with_label if fold(name) not in labels)
     positions(sheet, columns)
@@ -129,6 +129,8 @@ def _misfit(sheet: Sheet, columns: Sequence[str], times: Sequence[str], schema: 
     fix = f"set input = {shape} under [model], or name the inputs with columns = [...] under [data]"
     if not schema.window and (window := rows_in_a_sample(len(columns), schema)):
         fix = f"if each row is one reading, add window = {window} under [data]"
+    if schema.window and schema.task == "regression" and not schema.horizon and len(columns) < taken:
+        fix = FORECAST
     if times := [name for name in times if name]:
         fix += f". {quote(times[0])} holds times, so it is an input only if columns names it"
     return f"{problem}; {fix}"
@@ -148,10 +150,11 @@ def input_columns(sheet: Sheet, label: Sequence[str], schema: Schema) -> tuple[s
     return schema.columns
 
 
-def owner_position(sheet: Sheet, used: Sequence[str]) -> int | None:
+def owner_position(sheet: Sheet, used: Sequence[str], schema: Schema) -> int | None:
     """Return where the column that names each row's device is, or None if there is none."""
-    if OWNER in map(fold, sheet.names) and OWNER not in map(fold, used):
-        return positions(sheet, [OWNER])[0]
+    owner = fold(schema.owner)
+    if owner in map(fold, sheet.names) and owner not in map(fold, used):
+        return positions(sheet, [owner])[0]
     return None
 
 

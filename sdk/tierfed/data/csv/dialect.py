@@ -33,6 +33,10 @@ def refuse(line: int, message: str) -> None:
     raise UsageError(message)
 
 
+def pass_over(line: int, message: str) -> None:
+    """Do nothing about a line."""
+
+
 @dataclass(frozen=True)
 class Sheet:
     """A table's file whose delimiter and header have been found."""
@@ -56,24 +60,32 @@ class Sheet:
         for block in self.lines.blocks(self.first_line):
             yield from self.rows_of(block, on_broken)
 
-    def rows_of(self, block: Block, on_broken: OnBroken) -> Iterator[Row]:
-        """Yield the rows in a block, without comments and repeats of the header."""
+    def rows_of(self, block: Block, on_broken: OnBroken, headers: list[int] | None = None) -> Iterator[Row]:
+        """Yield the rows in a block, without comments and repeats of the header. The lines of those go in `headers`."""
         width = len(self.names)
-        last = fold(self.names[-1])
-        named = tuple(filter(None, self.names))
+        folded = set(map(fold, self.names)) - {""}
         is_damaged = "\0" in block.text
         for line, cells in _split(StringIO(block.text), self.delimiter, self.path, block.line):
             is_ragged = len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip())
-            is_odd = is_ragged or cells[width - 1].strip().casefold() == last
-            # Files that were joined end to end repeat their header.
-            if is_odd and (tuple(filter(None, names_in(cells))) == named or is_comment(cells[0])):
-                continue
+            if is_ragged or cells[width - 1].strip().casefold() in folded:
+                if self._is_header(line, cells) and headers is not None:
+                    headers.append(line)
+                if self._is_header(line, cells) or is_comment(cells[0]):
+                    continue
             if is_damaged and "\0" in "".join(cells):
                 on_broken(line, f"{self.path}, line {line} has zero bytes, so it is damaged; remove that line")
             elif is_ragged:
                 on_broken(line, f"{self.path}, line {line}: {self._ragged(cells)}")
             else:
                 yield line, cells
+
+    def _is_header(self, line: int, cells: Sequence[str]) -> bool:
+        """Say whether a row repeats the header, as in files that were joined end to end, or after a restart."""
+        names = [fold(name) for name in names_in(cells) if name]
+        own = [fold(name) for name in self.names if name]
+        if names != own and sorted(names) == sorted(own) and not is_data(cells):
+            raise UsageError(f"{self.path}, line {line}: the columns change their order here; split the file there")
+        return names == own
 
     def _ragged(self, cells: list[str]) -> str:
         """Explain a row that has more or fewer cells than the header."""
@@ -135,7 +147,9 @@ def _likeliest_header(lines: Lines, first: Sequence[str], delimiters: str, wante
         for line, cells in separate_rows(first, delimiter):
             names = names_in(cells[1:] if delimiter == SPACES and _COMMENT.fullmatch(cells[0]) else cells)
             matches = len(wanted.intersection(map(fold, names))) if len(names) > 1 else 0
-            rank = (matches, len(names))
+            # R gives its row names no name, so a header may be a cell short of the rows under it.
+            is_words = len(names) > 1 and not any(map(is_numeric, cells))
+            rank = (matches, len(names) + 1 if is_words else len(names))
             if delimiter == SPACES:
                 rank = (matches, 2 if line == above_data else 1)
             if names and rank > best_rank:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Literal, NamedTuple
 
-from tierfed.data.csv.dialect import Sheet
+from tierfed.data.csv.dialect import Sheet, pass_over
 from tierfed.data.csv.numbers import MISSING, is_number
-from tierfed.data.csv.times import has_clock, is_moment
+from tierfed.data.csv.times import has_clock, has_date, is_moment
 from tierfed.data.wording import fold
 
 SAMPLED_CELLS = 100_000
@@ -15,8 +15,8 @@ SAMPLED_ROWS = 1000
 
 _UNIT = r"(s|sec|secs|seconds|ms|msec|millis|milliseconds|us|\u03bcs|usec|micros|microseconds|ns|nanos|nanoseconds)"
 _TIME_NAME = re.compile(
-    rf"((.* )?(time|timestamp|datetime|date|epoch|uptime|zeit|elapsed)|t|ts|time stamp|millis|micros|seconds|ms)"
-    rf"( ?{_UNIT}| utc| local)?"
+    rf"((.* )?(time|timestamp|datetime|date|epoch|uptime|zeit|elapsed|ts)|t|time stamp|unix|millis|micros|seconds|ms)"
+    rf"( ?{_UNIT}| (min|minutes|h|hours|days|utc|local))?"
 )
 _LEADING_NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _WITH_UNIT = re.compile(r"[^\w\s]{1,2} ?\d[\d.,' ]*\)?|[+-]?[\d.,' ]*\d ?[^\d\s]{1,6}\d?")
@@ -35,7 +35,7 @@ def describe_columns(sheet: Sheet, missing: Sequence[str] = ()) -> list[Column]:
     """Describe each of the sheet's columns, in order. `missing` are the job's own spellings of a missing value."""
     absent = MISSING | set(map(fold, missing))
     count = max(20, min(SAMPLED_ROWS, SAMPLED_CELLS // len(sheet.names)))
-    rows = [cells for _, cells in islice(sheet.rows(lambda line, message: None), count)]
+    rows = [cells for _, cells in islice(sheet.rows(pass_over), count)]
     columns = []
     for place, name in enumerate(sheet.names):
         cells = [row[place] for row in rows if fold(row[place]) not in absent]
@@ -48,6 +48,16 @@ def time_column(columns: Sequence[Column]) -> str | None:
     times = [column for column in columns if column.kind == "time" and column.name]
     best = max(times, key=lambda column: (len(set(column.cells)), any(map(has_clock, column.cells))), default=None)
     return best.name if best else None
+
+
+def time_places(sheet: Sheet, place: int) -> tuple[int, ...]:
+    """Return where a sheet's times are: at this place, or at two if a date and its time of day have a column each."""
+    _, cells = next(sheet.rows(pass_over), (0, []))
+    dates = [other for other, cell in enumerate(cells) if is_moment(cell) and not has_clock(cell)]
+    clocks = [other for other, cell in enumerate(cells) if has_clock(cell) and not has_date(cell)]
+    if place in dates and clocks:
+        return place, clocks[0]
+    return (dates[0], place) if place in clocks and dates else (place,)
 
 
 def words_of(name: str) -> str:

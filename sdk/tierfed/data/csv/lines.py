@@ -1,7 +1,6 @@
 """The lines of a table's file, a block at a time, so that its text is never in memory as a whole."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,8 @@ SMALLEST_BLOCK = 1 << 15
 LARGEST_BLOCK = 1 << 18
 """Blocks grow from the smallest number of characters to the largest, so that they stay small beside the data."""
 
-Cleaning = tuple[re.Pattern[str], str]
-"""A pattern in a file's text, and what replaces it. It never spans lines."""
+Cleaning = Callable[[str], str]
+"""A change to some whole lines of a file's text, which keeps their number."""
 
 
 class Block(NamedTuple):
@@ -122,6 +121,6 @@ class Lines:
         return line
 
     def _cleaned(self, text: str) -> str:
-        for pattern, replacement in self.cleanings:
-            text = pattern.sub(replacement, text)
+        for clean in self.cleanings:
+            text = clean(text)
         return text

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -85,21 +86,29 @@ def _are_most(count: int, lines: Sequence[object]) -> bool:
 
 def _logger_habits(first: Sequence[str]) -> tuple[tuple[Cleaning, ...], tuple[str, ...]]:
     """Find what a serial logger adds to its rows. Return how to clean that off, and any names that it gives values."""
-    cleanings: list[Cleaning] = [(_COLOUR, "")] if any(map(_COLOUR.search, first)) else []
+    cleanings: list[Cleaning] = [partial(_COLOUR.sub, "")] if any(map(_COLOUR.search, first)) else []
     typical = [_COLOUR.sub("", line) for line in _typical(first)]
     if _are_most(sum(bool(_MONITOR_STAMP.match(line)) for line in typical), typical):
-        cleanings.append((_MONITOR_STAMP, ""))
+        cleanings.append(partial(_MONITOR_STAMP.sub, ""))
         typical = [_MONITOR_STAMP.sub("", line) for line in typical]
     closed = [line for line in typical if line.count(";") == 1 and _CLOSING_SEMICOLON.search(line)]
     # A line such as `1,5;` under `a;b` ends with an empty cell.
     is_delimiter = any(";" in _CLOSING_SEMICOLON.sub("", line) for line in first[:1])
     if _are_most(len(closed), typical) and not is_delimiter:
-        cleanings.append((_CLOSING_SEMICOLON, ""))
+        cleanings.append(partial(_CLOSING_SEMICOLON.sub, ""))
     named = Counter(tuple(_NAME_OF_VALUE.findall(line)) for line in typical if _NAME_OF_VALUE.match(line))
     for names, count in named.most_common(1):
         if _are_most(count, typical):
-            return (*cleanings, (_NAME_OF_VALUE, "")), names
+            return (*cleanings, partial(_without_names, names)), names
     return tuple(cleanings), ()
+
+
+def _without_names(names: Sequence[str], text: str) -> str:
+    """Take the names off each line that has just these, in this order. Any other line is then no row."""
+    lines = text.split("\n")
+    return "\n".join(
+        _NAME_OF_VALUE.sub("", line) if tuple(_NAME_OF_VALUE.findall(line)) == names else line for line in lines
+    )
 
 
 def _delimiters(first: Sequence[str]) -> str:
@@ -160,7 +169,7 @@ def _joining_dates(lines: Lines, first: Sequence[str]) -> Lines | None:
     """Return the lines with each date joined to its time, or None if they have no such pair."""
     if not any(map(_DATE_THEN_TIME.search, first)):
         return None
-    return replace(lines, cleanings=(*lines.cleanings, (_DATE_THEN_TIME, r"\1T")))
+    return replace(lines, cleanings=(*lines.cleanings, partial(_DATE_THEN_TIME.sub, r"\1T")))
 
 
 def _with_unnamed_columns(sheet: Sheet) -> Sheet:

@@ -11,6 +11,7 @@ from tierfed.data.csv.cells import TIME, CellParser, Cells
 from tierfed.data.csv.columns import input_columns, label_columns, owner_position, positions
 from tierfed.data.csv.dialect import Sheet, refuse
 from tierfed.data.csv.gathering import CategoryColumn, Packed, WordColumn
+from tierfed.data.csv.kinds import time_places
 from tierfed.data.csv.lines import Block, Bookmark
 from tierfed.data.dataset import Remark
 from tierfed.data.labels import Labels, truth_values
@@ -36,7 +37,7 @@ class Table:
     has_dates: bool
     """Whether `times` are seconds from dates and times, and not numbers in a unit of the file's own."""
     breaks: Indices
-    """The rows before which a broken line was skipped."""
+    """The rows before which a broken line was skipped, or the logger restarted."""
     words: dict[str, Counter[str]]
     """The words in each column whose categories are not settled yet."""
     remarks: tuple[Remark, ...]
@@ -60,11 +61,11 @@ class TableReader:
         self._inputs = Packed("f", len(columns))
         self._targets = Packed("f", len(label)) if label and schema.has_targets else None
         self._labels = WordColumn(sheet, *self._label_places) if label and not schema.has_targets else None
-        owner = owner_position(sheet, (*label, *columns))
+        owner = owner_position(sheet, (*label, *columns), schema)
         self._owners = None if owner is None else WordColumn(sheet, owner)
         self._word_columns = [column for column in (self._labels, self._owners) if column]
-        time = positions(sheet, [schema.time])[0] if schema.window and schema.time else None
-        self._times = None if time is None else Packed("d")
+        time = time_places(sheet, *positions(sheet, [schema.time])) if schema.window and schema.time else ()
+        self._times = Packed("d") if time else None
 
         numbers = [place for place in self._input_places if place not in self._categories]
         words = [*self._categories, *(column.place for column in self._word_columns)]
@@ -77,6 +78,7 @@ class TableReader:
         self._rows = 0
         """The rows of the lines that have ended. One more may follow them, from a line that is still being written."""
         self._breaks: list[int] = []
+        self._restarts: list[int] = []
         self._first_broken = ""
 
     def read(self) -> Table:
@@ -99,7 +101,7 @@ class TableReader:
             owners=self._owners.owners() if self._owners else None,
             times=self._times.values() if self._times else None,
             has_dates=bool(self._parser.has_dates),
-            breaks=np.array(self._breaks, np.int64),
+            breaks=np.array(sorted(self._breaks + self._restarts), np.int64),
             words={column.name: column.seen for column in self._categories.values()},
             remarks=self._remarks(unfinished),
         )
@@ -112,6 +114,8 @@ class TableReader:
         if broken:
             self._breaks += (self._rows + np.searchsorted(cells.lines, list(broken))).tolist()
             self._first_broken = self._first_broken or broken[min(broken)]
+        if not self._times:  # With no times to show it, a repeated header is the sign of a restart.
+            self._restarts += (self._rows + np.searchsorted(cells.lines, cells.headers)).tolist()
         self._add(cells)
         self._rows += len(cells.lines)
         if len(self._breaks) > SPARE_BROKEN_LINES + self._rows // 10:

@@ -13,7 +13,7 @@ from tierfed.data.declared_schema import with_window
 from tierfed.data.sources import reading
 from tierfed.data.wording import fold, listing, quote
 from tierfed.errors import UsageError
-from tierfed.schema import Schema
+from tierfed.schema import OWNER, Schema
 
 SAMPLED_FILES = 20
 
@@ -25,6 +25,8 @@ def with_columns(schema: Schema, files: Sequence[Path]) -> Schema:
     sheets = [_opened(path, schema) for path in files[:SAMPLED_FILES]]
     labelled = (sheet for sheet in sheets if _has_labels(sheet, schema) or not schema.needs_labels)
     sheet = next(labelled, sheets[0])
+    if schema.owner != OWNER:  # A device's own file may do without the column, but a misspelt key must show.
+        positions(sheet, [schema.owner])
     label = label_columns(sheet, schema)
     columns = schema.columns or other_columns(sheet, label, schema)
     schema = replace(schema, label=schema.label or label or None, columns=columns)

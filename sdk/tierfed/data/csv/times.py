@@ -17,29 +17,42 @@ from tierfed.util.time_of_day import DAY
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _EPOCH = date(1970, 1, 1).toordinal()
 _DATE = r"""
-    (?P<year_first>\d{4}[-/.]\d\d?[-/.]\d\d?)
+    (?P<year_first>\d{4}[-/.]\d\d?[-/.]\d\d? | (?:1[89]|20)\d\d-(?:0\d|1[0-2]))
   | (?P<year_last>\d\d?[-/]\d\d?[-/]\d\d(?:\d\d)? | \d\d?\.\d\d?\.\d{4} | \d\d?\.\d\d?\.\d\d(?=[ ]))
   | (?P<named>\d\d?[-. ]+[a-z]{3,9}[-., ]+\d\d(?:\d\d)? | [a-z]{3,9}\.?[ ]\d\d?,?[ ]\d{4})
   | (?P<days>\d{1,5})[ ]days?
 """
 _CLOCK = r"""
-    (?P<clock>\d{1,4}:\d\d(?::\d\d)? | \d\d?\.\d\d\.\d\d) (?:[.,:](?P<fraction>\d+))?
+    (?P<clock>\d{1,4}:\d\d?:\d\d? | \d{1,4}:\d\d | \d\d?\.\d\d\.\d\d) (?:[.,:](?P<fraction>\d+))?
     [ ]?(?P<half>[ap]m)?
     [ ]?(?:z|utc|gmt)?(?P<zone>[+-]\d\d(?::?\d\d)?)?
 """
 _MOMENT = re.compile(rf"\[?(?:{_DATE})?(?:(?:^|(?<=\[)|,?[ t_]){_CLOCK})?\]?", re.VERBOSE)
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? ")
+_YEAR_AFTER_CLOCK = re.compile(r"^([a-z]{3} \d\d?) ([\d:.]+)(?: [a-z]{3,4})? (\d{4})$")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?(Z|[+-]\d\d:\d\d)?")
 
 
 def is_moment(cell: str) -> bool:
     """Say whether a cell is a date, a time of day, or both."""
-    found = _MOMENT.fullmatch(fold(cell))
-    return bool(found and any(found.groupdict().values()))
+    return has_date(cell) or has_clock(cell)
+
+
+def has_date(cell: str) -> bool:
+    found = _parts(fold(cell))
+    return bool(found and (found["year_first"] or found["year_last"] or found["named"] or found["days"]))
 
 
 def has_clock(cell: str) -> bool:
-    found = _MOMENT.fullmatch(fold(cell))
+    found = _parts(fold(cell))
     return bool(found and found["clock"])
+
+
+def _parts(word: str) -> re.Match[str] | None:
+    """Find the parts of a date and time. One that starts with a weekday is first put in the usual order."""
+    if word[:1].isalpha():
+        word = _YEAR_AFTER_CLOCK.sub(r"\1 \3 \2", _WEEKDAY.sub("", " ".join(word.split())))
+    return _MOMENT.fullmatch(word)
 
 
 class DateParser:
@@ -70,10 +83,10 @@ class DateParser:
 
     def cell(self, cell: str) -> float:
         """Parse one cell, or raise a ValueError that completes a sentence about it."""
-        word = cell.strip().lower() if cell.isascii() else fold(cell)
+        word = " ".join(cell.lower().split()) if cell.isascii() else fold(cell)
         if word in MISSING or word == "nat":
             return nan
-        found = _MOMENT.fullmatch(word)
+        found = _parts(word)
         if not found:
             raise ValueError("is not a date or a time; write it as in 2025-03-04 08:00:00")
         seconds = _seconds_of_day(found)
@@ -98,7 +111,7 @@ class DateParser:
         days: dict[bool, set[int]] = {True: set(), False: set()}
         previous = ""
         for cell in self._all_cells():
-            if cell[:8] != previous and (found := _MOMENT.fullmatch(fold(cell))) and found["year_last"]:
+            if cell[:8] != previous and (found := _parts(fold(cell))) and found["year_last"]:
                 previous = cell[:8]
                 possible = []
                 for order in days:
@@ -123,7 +136,7 @@ def _day(written: str, is_day_first: bool) -> int:
             day, year = numbers
             month = _MONTHS.index(name[0]) + 1
         elif written[:4].isdecimal():
-            year, month, day = numbers
+            year, month, day = (*numbers, 1)[:3]
         else:
             day, month, year = numbers if is_day_first else (numbers[1], numbers[0], numbers[2])
         return date(year if year >= 100 else 2000 + year, month, day).toordinal() - _EPOCH

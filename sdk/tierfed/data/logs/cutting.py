@@ -59,4 +59,11 @@ def _remarks(table: Table, stretches: Stretches, windows: int, schema: Schema) -
         text = f"{table.path} gives no sample: it has no {schema.window + schema.horizon} readings in a row"
         text += " without a gap." if gaps else "."
         remarks.append(Remark(table.path, "skipped file", 1, text))
+    lengths = stretches.ends - stretches.firsts
+    unused = int(lengths[lengths < schema.window + schema.horizon].sum())
+    if windows and 2 * unused > lengths.sum():
+        text = (
+            f"{table.path}: {unused:,} of {lengths.sum():,} readings lie in stretches that are too short for a window."
+        )
+        remarks.append(Remark(table.path, "skipped rows", unused, text))
     return remarks

@@ -21,6 +21,9 @@ _UNITS = {
     1e-6: "us|\u03bcs|usec|micros|microseconds",
     1e-9: "ns|nanos|nanoseconds",
     1.0: "s|sec|secs|seconds",
+    60.0: "min|mins|minutes",
+    3600.0: "h|hr|hrs|hours",
+    86400.0: "days",
 }
 """The seconds in each unit, and how a column's name may spell it."""
 _SINCE_1970 = (1e9, 4.2e9)
@@ -141,7 +144,7 @@ def _unit(table: Table, schema: Schema) -> float:
         if re.search(rf"(^| |time|stamp)({spellings})( |$)", words_of(schema.time).replace("timestamps", "")):
             return unit
     size = np.nanmedian(table.times[:BLOCK])
-    rises = {unit: float(np.median(steps)) * unit * schema.rate for unit in sorted(_UNITS, reverse=True)}
+    rises = {unit: float(np.median(steps)) * unit * schema.rate for unit in (1.0, 1e-3, 1e-6, 1e-9)}
     plausible = [unit for unit, rise in rises.items() if rise <= IMPLAUSIBLE_RISE]
     for unit in plausible:
         if _SINCE_1970[0] <= size * unit <= _SINCE_1970[1] and rises[unit] > 1e-4:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tierfed.job.fields import Count, Many, NonNegative, Number, Positive, Table
+from tierfed.schema import OWNER
 
 
 class DataTable(Table):
@@ -23,6 +24,8 @@ class DataTable(Table):
     """The classes' names, in the order of the model's outputs. By default those in the data, sorted."""
     columns: tuple[str, ...] | None = None
     """A table's input columns, in the order of the model's input. By default all others, as in the first file."""
+    owner: str = OWNER
+    """The column that says whose each row is, such as a machine's or a person's."""
     categories: dict[str, tuple[str, ...]] = {}
     """The words of each input column that holds words, in the order of their codes. By default those in the data."""
     header: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
