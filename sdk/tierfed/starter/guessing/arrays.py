@@ -58,6 +58,8 @@ def draft_arrays(draft: Draft, parts: Parts, first: Path) -> None:
             trained_on = tasks.class_names(labels)
 
     if task == "autoencoder" and len(trained_on) < 2:
+        if _is_clip(shape):
+            draft.say("If x is sound, add classes as y or use a model of your own: the zoo's cannot learn a waveform.")
         return tasks.find_anomalies(draft, shape, "one sample", labels)
     _use_model(draft, shape, channels_last)
     if task == "regression" and are_marks and len(targets) == 1:
@@ -84,6 +86,10 @@ def _has_channels_last(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= SHORTEST_SIDE
 
 
+def _is_clip(shape: Sequence[int]) -> bool:
+    return len(shape) <= 2 and prod(shape) == shape[-1] >= SHORTEST_CLIP
+
+
 def _scaled_apart(shape: Sequence[int], channels_last: bool) -> int:
     """Count the channels that get a mean of their own."""
     if channels_last:
@@ -99,7 +105,7 @@ def _use_model(draft: Draft, shape: Sequence[int], channels_last: bool) -> None:
         use_images(draft, shape, channels_last=True)
     elif len(shape) == 3 and shape[0] <= MOST_CHANNELS and min(shape[1:]) >= SHORTEST_SIDE:
         use_images(draft, shape)
-    elif len(shape) <= 2 and prod(shape) == shape[-1] >= SHORTEST_CLIP:
+    elif _is_clip(shape):
         tasks.use_model(draft, "spectrogram", shape, "one clip")
         draft.guess("data.rate", 8000 if shape[-1] <= 8000 else 16_000, "samples a second, if this is sound")
     elif len(shape) == 2 and shape[0] <= shape[1] and shape[1] >= tasks.SHORTEST_SIGNAL:

@@ -26,6 +26,8 @@ class Draft:
 
     values: dict[str, Value] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
+    remarks: dict[str, Sequence[str]] = field(default_factory=dict)
+    """Further lines of comment, above a key."""
     findings: list[str] = field(default_factory=list)
     """Whole sentences for the user."""
 
@@ -36,6 +38,9 @@ class Draft:
     def guess(self, key: str, value: Value, reason: str) -> None:
         """Set a key that the files do not settle."""
         self.set(key, value, f"a guess: {reason}")
+
+    def remark(self, key: str, *lines: str) -> None:
+        self.remarks[key] = lines
 
     def guessed_keys(self) -> list[str]:
         return [key for key in self.values if self.comments[key].startswith("a guess: ")]
@@ -53,6 +58,8 @@ class Draft:
     def _line(self, key: str) -> str:
         line = f"{key.rpartition('.')[2]} = {_written(self.values[key])}"
         comment = printable(self.comments[key])
+        if key in self.remarks:
+            return "".join(f"# {printable(text)}\n" for text in (comment, *self.remarks[key])) + line
         if not comment:
             return line
         return f"{line:{_COMMENT_COLUMN}} # {comment}" if len(line) <= 2 * _COMMENT_COLUMN else f"# {comment}\n{line}"

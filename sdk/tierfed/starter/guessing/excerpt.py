@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tierfed.data.csv.columns import USUAL_LABELS
-from tierfed.data.csv.dialect import NoHeader, Sheet
+from tierfed.data.csv.dialect import NoHeader, Sheet, pass_over
 from tierfed.data.csv.kinds import describe_columns, time_column
 from tierfed.data.csv.numbers import MISSING, Numbers, decimal_mark, is_number
 from tierfed.data.csv.opening import open_table
@@ -22,6 +22,9 @@ from tierfed.util.arrays import Array, Indices
 
 FEWEST_ROWS = 20
 """Fewer rows than this show no pattern."""
+DAY = 86_400
+ROWS_PER_RESTART = 500
+"""A clock or a count of rows starts again less often than this, if at all."""
 MOST_FILES = 64
 MOST_CHARACTERS = 6 << 20
 """About so much text is parsed, however large the files are."""
@@ -63,6 +66,16 @@ class Column:
         """Its different numbers, in order."""
         return np.unique(self.values[~np.isnan(self.values)])
 
+    @cached_property
+    def is_known(self) -> Array:
+        """Whether each row has a value."""
+        return np.array([fold(spelling) not in MISSING for spelling in self.spellings])[self.codes]
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether it holds words or whole numbers, and so could name things."""
+        return self.kind == "words" or (self.kind == "numbers" and bool((self.numbers % 1 == 0).all()))
+
     @property
     def variety(self) -> int:
         """The number of its different values."""
@@ -84,9 +97,42 @@ class Excerpt:
     has_header: bool
     is_partial: bool
     """Whether the files have further rows."""
+    owner: Column | None = None
+    """The column that says whose each row is."""
+    date: Column | None = None
+    """The column of days, if `time` has only the time of day."""
 
     def named(self, name: str) -> Column | None:
-        return next((column for column in self.columns if fold(column.name) == fold(name)), None)
+        return self._by_name.get(fold(name))
+
+    @cached_property
+    def _by_name(self) -> dict[str, Column]:
+        return {fold(column.name): column for column in self.columns}
+
+    @cached_property
+    def sources(self) -> Indices:
+        """A number for each row, which those of one owner in one run share."""
+        return self.runs * len(self.owner.spellings) + self.owner.codes if self.owner else self.runs
+
+    @cached_property
+    def order(self) -> Indices:
+        """The rows, with those of each source together."""
+        return np.argsort(self.sources, kind="stable")
+
+    @cached_property
+    def times(self) -> Array:
+        """Each row's time, with its date. NaN where there is none."""
+        times = self.time.values if self.time else np.full(len(self.runs), nan)
+        return times % DAY + self.date.values if self.date else times
+
+    def steps(self, column: Column) -> Array:
+        """Return a column's changes from each row to the next of the same source."""
+        steps: Array = np.diff(column.values[self.order])[np.diff(self.sources[self.order]) == 0]
+        return steps
+
+    def starts_again(self, column: Column) -> bool:
+        """Say whether a column falls more often than a clock or a count of rows would."""
+        return bool(np.count_nonzero(self.steps(column) < 0) > max(1, len(self.runs) / ROWS_PER_RESTART))
 
 
 def read_excerpt(files: Sequence[Path], encoding: str | None) -> Excerpt:
@@ -102,12 +148,13 @@ def read_excerpt(files: Sequence[Path], encoding: str | None) -> Excerpt:
 
     rows: list[list[str]] = []
     runs: list[int] = []
-    owners: list[int] = []
+    of_files: list[int] = []
     for file, sheet in sheets.items():
-        places = [[*map(fold, sheet.names)].index(fold(column.name)) for column in described]
+        place_of = {fold(name): place for place, name in reversed(list(enumerate(sheet.names)))}
+        places = [place_of[fold(column.name)] for column in described]
         for run in _runs(sheet, MOST_CHARACTERS / len(sheets)):
             runs += [len(rows)] * len(run)
-            owners += [file] * len(run)
+            of_files += [file] * len(run)
             rows += ([cells[place].strip() for place in places] for cells in run)
     if not rows:
         raise UsageError(f"{files[0]} has no rows under its header; give some data")
@@ -121,28 +168,16 @@ def read_excerpt(files: Sequence[Path], encoding: str | None) -> Excerpt:
         codes = np.array([known.setdefault(cell, len(known)) for cell in cells])
         columns.append(Column(column.name, column.kind, list(known), codes, mark))
     columns = list(map(_with_late_words, columns))
-    if len(columns) > 2 and not time_column(described):
-        columns[:-1] = (_as_clock(column, np.array(runs)) for column in columns[:-1])
-    times = [column for column in columns if column.kind == "time"]
-    time = next((column for column in times if column.name == time_column(described)), next(iter(times), None))
+    time_name = time_column(described)
+    time = next((column for column in columns if column.name == time_name), None)
     is_partial = len(sheets) < len(files) or sum(file.stat().st_size for file in files) > MOST_CHARACTERS
-    return Excerpt(columns, time, np.array(runs), files, np.array(owners), header is None, is_partial)
+    return Excerpt(columns, time, np.array(runs), files, np.array(of_files), header is None, is_partial)
 
 
 def _with_late_words(column: Column) -> Column:
     """Notice a column of words whose first rows are empty, as those of a log that was labelled in part may be."""
     is_words = column.kind == "numbers" and not len(column.numbers) and any(word[:1].isalpha() for word in column.words)
     return replace(column, kind="words") if is_words else column
-
-
-def _as_clock(column: Column, runs: Indices) -> Column:
-    """Notice a time whose name does not say so, by its steady rise. One that rises by 1 only counts the rows."""
-    steps = np.diff(column.values)[np.diff(runs) == 0]
-    if column.kind != "numbers" or len(steps) < FEWEST_ROWS or np.isnan(steps).all():
-        return column
-    usual = np.nanmedian(steps)
-    is_steady = usual > 0 and usual != 1 and np.mean(np.abs(steps - usual) < usual / 2) > 0.9
-    return replace(column, kind="time") if is_steady else column
 
 
 def _made_up_header(file: Path, encoding: str | None) -> list[str] | None:
@@ -168,7 +203,7 @@ def _runs(sheet: Sheet, characters: float) -> Iterator[list[list[str]]]:
     run: list[list[str]] = []
     for block in sheet.lines.blocks(sheet.first_line):
         if taken <= share * seen:
-            run += (cells for _, cells in sheet.rows_of(block, lambda line, message: None))
+            run += (cells for _, cells in sheet.rows_of(block, pass_over))
             taken += len(block.text)
         elif run:
             yield run

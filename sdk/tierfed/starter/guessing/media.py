@@ -44,6 +44,12 @@ def draft_media(draft: Draft, parts: Parts, files: Sequence[DataFile]) -> None:
         draft.set("data.label_from", "folder")
     in_train = names.count_classes(parts.train, naming)
     in_test = names.count_classes(parts.test, naming)
+    if len(class_names(in_train)) < 2 and are_clips:
+        raise UsageError(
+            f"the clips in {parts.train} have no classes to tell apart; put them in a folder for each of two or more "
+            "classes. To find anomalies in sound, write a job with an autoencoder of your own, since the zoo's cannot "
+            f'learn a waveform: task = "autoencoder", input = {shape} and rate = {draft.values["data.rate"]}'
+        )
     if len(class_names(in_train)) < 2:
         find_anomalies(draft, shape, "", in_train if class_names(in_train) else in_test)
         draft.say("To tell classes apart instead, put the files in a folder for each class.")

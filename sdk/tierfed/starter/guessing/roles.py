@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
-from tierfed.data.csv.columns import OWNER
 from tierfed.data.csv.kinds import words_of
 from tierfed.data.wording import fold
+from tierfed.schema import OWNER
 from tierfed.starter.guessing.excerpt import FEWEST_ROWS, Column, Excerpt
 from tierfed.starter.guessing.tasks import FEW_CLASSES
 from tierfed.util.arrays import Array
@@ -27,8 +28,16 @@ _LIKELY_LABEL = re.compile(
 _LIKELY_QUANTITY = re.compile(
     r"(.* )?(price|output|yield|demand|consumption|rul|response|quality|score|rating|strength)( .*)?"
 )
-_WHOSE = re.compile(r"(subject|user|person|participant|patient|session|device|machine|node|unit)( ?id| no| name)?")
+_WHOSE = re.compile(
+    r"(subject|subj|user|person|participant|patient|volunteer|wearer|driver|customer|client|owner|session|device"
+    r"|machine|engine|turbine|vehicle|asset|meter|station|node|mote|unit)( ?(id|no|nr|num|number|name|code))?"
+)
 _NUMBERING = re.compile(r"(.* )?(id|uid|udi|uuid)|index|idx|row|no|n|seq|sample|counter")
+_COUNTER = re.compile(r"(.* )?(index|idx|seq|sequence|sample|counter|packet|frame|unnamed)( .*)?")
+_CALENDAR = re.compile(
+    r"year|yr|quarter|season|month|mnth|week|day|weekday|dow|doy|hour|hr|minute|second"
+    r"|(month|week|day|hour|minute) ?of ?(year|month|week|day|hour)"
+)
 
 
 def why_no_input(column: Column, excerpt: Excerpt) -> str | None:
@@ -37,27 +46,46 @@ def why_no_input(column: Column, excerpt: Excerpt) -> str | None:
     rows = len(column.codes)
     if column.kind == "time":
         return "a time"
-    if fold(column.name) == OWNER:
+    if fold(column.name) == OWNER or (column is excerpt.owner and excerpt.has_header):
         return "the owner"
     if not column.variety:
         return "empty"
-    is_whole = column.kind == "words" or bool((column.numbers % 1 == 0).all())
-    if _WHOSE.fullmatch(name) and is_whole:
-        return f"an owner? Call it {OWNER} to share the data out by it"
-    steps = np.diff(column.values)[np.diff(excerpt.runs) == 0]
-    is_counting = len(steps) >= FEWEST_ROWS and np.mean(steps == 1) > 0.9
+    if names_owners(column):
+        return "the name of a person or a machine"
+    if is_of_calendar(column):
+        # An hour that comes round again says something of later rows. A year that never does only dates them.
+        comes_round = np.count_nonzero(np.diff(column.values[excerpt.order]) < 0) > 1
+        return None if comes_round else "a part of the date that does not come round"
     is_distinct = column.variety == rows and _NUMBERING.fullmatch(name)
-    if is_whole and (is_counting or is_distinct or name.endswith(" id")):
+    if column.is_whole and (_counts_rows(column, excerpt) or is_distinct or name.endswith(" id")):
         return "a row's number or id"
     if column.kind == "words" and column.variety > min(MOST_CATEGORIES, max(FEWEST_ROWS, rows // 2)):
         return "free text"
     return None
 
 
-def numbers_owners(column: Column, excerpt: Excerpt) -> bool:
-    """Say whether this is a first column of whole numbers that seldom change, as that of a person or a machine is."""
-    is_whole = column is excerpt.columns[0] and column.kind == "numbers" and bool((column.numbers % 1 == 0).all())
-    return is_whole and 0 < len(np.flatnonzero(np.diff(column.codes))) < len(column.codes) / FEWEST_ROWS / 2
+def _counts_rows(column: Column, excerpt: Excerpt) -> bool:
+    """Say whether a column rises by 1 a row. One that keeps starting again is a reading, unless it is named a count."""
+    name = words_of(column.name)
+    steps = [excerpt.steps(column), np.diff(column.values)]
+    if not any(len(some) >= FEWEST_ROWS and np.mean(some == 1) > 0.9 for some in steps):
+        return False
+    return bool(_NUMBERING.fullmatch(name) or _COUNTER.fullmatch(name)) or not excerpt.starts_again(column)
+
+
+def names_owners(column: Column) -> bool:
+    """Say whether a column is called as one of people or machines is."""
+    return bool(_WHOSE.fullmatch(words_of(column.name))) and column.is_whole
+
+
+def is_of_calendar(column: Column) -> bool:
+    """Say whether a column holds one part of a date or a time, such as the hour, as a number."""
+    return column.kind == "numbers" and bool(_CALENDAR.fullmatch(words_of(column.name))) and column.is_whole
+
+
+def sounds_like_label(column: Column) -> bool:
+    name = words_of(column.name)
+    return bool(_LABEL.fullmatch(name) or _LIKELY_LABEL.fullmatch(name))
 
 
 def named_labels(excerpt: Excerpt) -> list[Column]:
@@ -78,17 +106,13 @@ def named_labels(excerpt: Excerpt) -> list[Column]:
 
 def likely_labels(excerpt: Excerpt) -> tuple[list[Column], str]:
     """Return the columns that look like classes, and the reason."""
-    columns = [column for column in excerpt.columns if not why_no_input(column, excerpt)]
-    marks: list[Column] = []
-    for column in reversed(columns[1:]):
-        if not _is_mark(column):
-            break
-        marks.insert(0, column)
+    columns = [column for column in excerpt.columns if not (why_no_input(column, excerpt) or is_of_calendar(column))]
+    marks = list(takewhile(_is_mark, reversed(columns[1:])))[::-1]
     have_prefix = len(marks) > 1 and len({column.name[:3] for column in marks}) == 1
     are_the_only_marks = sum(map(_is_mark, columns)) == len(marks) >= 3
+    family = set(marks if have_prefix else ())
     for column in reversed(excerpt.columns):
-        is_one_of_many = have_prefix and column in marks
-        if _LIKELY_LABEL.fullmatch(words_of(column.name)) and is_discrete(column) and not is_one_of_many:
+        if _LIKELY_LABEL.fullmatch(words_of(column.name)) and is_discrete(column) and column not in family:
             return [column], "by its name"
     if excerpt.has_header and (have_prefix or are_the_only_marks):
         return marks, "the last columns, which are all 0 or 1"
@@ -110,11 +134,11 @@ def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
     In a table for a regression, the inputs say more about the last column than they say about each other.
     """
     columns = [column for column in excerpt.columns if column.kind == "numbers" and not why_no_input(column, excerpt)]
+    columns = [column for column in columns if column.variety > 1 and column is not excerpt.owner]
     if len(columns) < 2 or (excerpt.has_header and _are_siblings(*columns[-2:])):
         return [], ""
-    names = [words_of(column.name) for column in excerpt.columns if not column.variety]
-    if any(_LABEL.fullmatch(name) or _LIKELY_LABEL.fullmatch(name) for name in names):
-        return [], ""  # The label has a column, which is not filled in yet.
+    if awaits_labels(excerpt):
+        return [], ""
     if _LIKELY_QUANTITY.fullmatch(words_of(columns[-1].name)):
         return columns[-1:], "by its name"
     if len(columns) > MOST_FITTED or len(excerpt.runs) < FEWEST_ROWS + 5 * len(columns):
@@ -124,6 +148,11 @@ def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
     if of_last > max(0.3, np.median(_explained(values[:, :-1])) + 0.1):
         return columns[-1:], "the last column, which the others predict"
     return [], ""
+
+
+def awaits_labels(excerpt: Excerpt) -> bool:
+    """Say whether the label has a column, which is not filled in yet."""
+    return any(sounds_like_label(column) for column in excerpt.columns if not column.variety)
 
 
 def tell_apart(excerpt: Excerpt, classes: Array) -> bool:
@@ -148,9 +177,8 @@ def is_discrete(column: Column) -> bool:
     """Say whether a column's values are few enough to be classes."""
     if column.kind == "words":
         return column.variety <= MOST_CATEGORIES
-    are_whole = column.kind == "numbers" and bool((column.numbers % 1 == 0).all())
     are_repeated = 2 * column.variety <= len(column.codes) or _is_mark(column)
-    return are_whole and 0 < column.variety <= FEW_CLASSES and are_repeated
+    return column.is_whole and 0 < column.variety <= FEW_CLASSES and are_repeated
 
 
 def _is_mark(column: Column) -> bool:

@@ -1,5 +1,6 @@
 """A job for tables and logs."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,25 +8,24 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from tierfed.data.csv.dialect import pass_over
 from tierfed.data.csv.opening import open_table
 from tierfed.data.sources import DataFile, data_files, is_table
 from tierfed.data.wording import fold, listing, quote
 from tierfed.errors import UsageError
-from tierfed.schema import Schema
+from tierfed.schema import OWNER, Schema
 from tierfed.starter.guessing import names, roles, tasks
 from tierfed.starter.guessing.draft import Draft
 from tierfed.starter.guessing.excerpt import Column, Excerpt, read_excerpt
+from tierfed.starter.guessing.forecasts import draft_forecast
+from tierfed.starter.guessing.inputs import choose_inputs, guess_missing, possible_inputs, write_inputs
+from tierfed.starter.guessing.layout import with_layout
 from tierfed.starter.guessing.parts import Parts
-from tierfed.starter.guessing.windows import guess_window
+from tierfed.starter.guessing.windows import guess_window, write_window
 from tierfed.util.arrays import Array
 
 SHORT_WINDOW = 16
 """For a regression and an autoencoder, whose dense layers grow with the window."""
-ENOUGH_WINDOWS = 2000
-"""A log that would give fewer gets a shorter stride."""
-SENTINELS = (-9999, -999, -200, -99)
-"""Numbers that loggers write for a missing reading."""
-MOST_MISSING_WORDS = 3
 NO_LABEL = "none"
 
 
@@ -44,34 +44,50 @@ def draft_tables(
     draft: Draft, parts: Parts, files: Sequence[DataFile], encoding: str | None, label: Sequence[str]
 ) -> None:
     """Draft a job for tables. `label` names the label's columns, if the user has."""
-    excerpt = read_excerpt([file.path for file in files], encoding)
+    excerpt = with_layout(read_excerpt([file.path for file in files], encoding), label)
     header = [column.name for column in excerpt.columns]
     draft.say(f"Found {len(files):,} {'table' if len(files) == 1 else 'tables'}, with the columns {listing(header)}.")
     if not excerpt.has_header:
         draft.guess("data.header", header, "the files have no header. Rename the columns here and below")
-    labelling = _given(label, excerpt, files[0]) if label else _find_labelling(parts, excerpt)
-    inputs = _choose_inputs(draft, excerpt, labelling, files[0])
-    missing = _guess_missing(draft, [*inputs, *labelling.columns])
+    labelling = _given(label, excerpt, files[0]) if label else _find_labelling(parts, excerpt, encoding)
+    if excerpt.owner in labelling.columns:
+        excerpt = dataclasses.replace(excerpt, owner=None)
+    _write_labelling(draft, labelling)
+    _write_owner(draft, excerpt)
+    if _are_series(excerpt, labelling):
+        inputs = [*labelling.columns, *possible_inputs(excerpt, labelling.columns)]
+        write_inputs(draft, excerpt, inputs)
+        guess_missing(draft, inputs)
+        return draft_forecast(draft, excerpt, labelling.columns, inputs)
+    if not (inputs := choose_inputs(draft, excerpt, labelling.columns)):
+        raise UsageError(f"{files[0].path} has no column of readings or categories to learn from; add one")
+    missing = guess_missing(draft, [*inputs, *labelling.columns])
     schema = replace(
         labelling.naming or tasks.ANY_SCHEMA,
         header=None if excerpt.has_header else tuple(header),
         encoding=encoding,
         missing=missing,
     )
-    _write_labelling(draft, labelling)
+    return _draft_task(draft, parts, excerpt, labelling, inputs, schema)
 
+
+def _draft_task(
+    draft: Draft, parts: Parts, excerpt: Excerpt, labelling: Labelling, inputs: Sequence[Column], schema: Schema
+) -> None:
+    """Draft the window, the task and the model that suit the labels."""
     columns = labelling.columns
     are_marks = len(columns) > 1 and all(np.isin(column.numbers, (0, 1)).all() for column in columns)
-    is_quantity = bool(columns) and not are_marks and (len(columns) > 1 or _is_quantity(columns[0], missing))
+    is_quantity = bool(columns) and not are_marks and (len(columns) > 1 or _is_quantity(columns[0], schema.missing))
     has_classes = bool(labelling.naming or columns) and not is_quantity
-    window = guess_window(excerpt, inputs, _classes_of_rows(parts, excerpt, labelling) if has_classes else None)
+    classes = _classes_of_rows(parts, excerpt, labelling) if has_classes else None
+    window = guess_window(excerpt, inputs, classes, schema.missing)
     trained_on = Counter[str]()
     if not (is_quantity or are_marks):
         trained_on = _count_labels(data_files(parts.train, schema), columns, schema)
     is_supervised = is_quantity or are_marks or len(tasks.class_names(trained_on, schema)) > 1
     if window and (is_quantity or not is_supervised):
         window = min(window, SHORT_WINDOW)
-    _write_window(draft, excerpt, window)
+    write_window(draft, excerpt, window)
 
     shape = [len(inputs), window] if window else [len(inputs)]
     axes = "columns, and the rows of a window" if window else "columns"
@@ -102,7 +118,7 @@ def _given(label: Sequence[str], excerpt: Excerpt, first: DataFile) -> Labelling
     return Labelling(columns)
 
 
-def _find_labelling(parts: Parts, excerpt: Excerpt) -> Labelling:
+def _find_labelling(parts: Parts, excerpt: Excerpt, encoding: str | None) -> Labelling:
     """Take the surest sign of a label: a column's name, a column of classes, the files' names, or a quantity."""
     if columns := roles.named_labels(excerpt):
         return Labelling(columns)
@@ -115,6 +131,8 @@ def _find_labelling(parts: Parts, excerpt: Excerpt) -> Labelling:
         is_flat = all(file.path.parent == parts.train for file in data_files(parts.train, naming))
         if not is_flat or roles.tell_apart(excerpt, _classes_of_rows(parts, excerpt, labelling)):
             return labelling
+    if columns := _lone_series(parts, excerpt, encoding):
+        return Labelling(columns, reason="the only column of readings")
     columns, reason = roles.likely_quantity(excerpt)
     return Labelling(columns, reason=reason)
 
@@ -138,46 +156,28 @@ def _write_labelling(draft: Draft, labelling: Labelling) -> None:
         draft.say("No column is taken for a label. To name one, use --label.")
 
 
-def _choose_inputs(draft: Draft, excerpt: Excerpt, labelling: Labelling, first: DataFile) -> list[Column]:
-    others = [column for column in excerpt.columns if column not in labelling.columns]
-    reasons = {column: roles.why_no_input(column, excerpt) or _repeats_label(column, labelling) for column in others}
-    if len(others) > 1 and not excerpt.has_header and roles.numbers_owners(others[0], excerpt):
-        reasons[others[0]] = "the number of a person or a machine?"
-    inputs = [column for column in others if not reasons[column]]
-    left_out = listing([column.name for column in others if reasons[column]])
-    if not inputs:
-        raise UsageError(f"{first.path} has no column of readings or categories to learn from; add one")
-    draft.set("data.columns", [column.name for column in inputs], f"the inputs, without {left_out}" if left_out else "")
-    if explained := [f"{column.name[:40]} ({reason})" for column, reason in reasons.items() if reason]:
-        draft.say(f"These are no inputs: {'; '.join(explained[:16])}.")
-    if categories := [column.name for column in inputs if column.kind == "words"]:
-        draft.say(f"These hold categories: {listing(categories)}.")
-    return inputs
+def _write_owner(draft: Draft, excerpt: Excerpt) -> None:
+    if excerpt.owner and fold(excerpt.owner.name) != OWNER:
+        draft.guess("data.owner", excerpt.owner.name, "whose each row is. No window spans two owners")
+        draft.say(f"The column {quote(excerpt.owner.name)} is taken to name the person or machine of each row.")
 
 
-def _repeats_label(column: Column, labelling: Labelling) -> str | None:
-    """Notice a column that is the label in other words, such as a class's number beside its name."""
-    if len(labelling.columns) != 1 or len(column.codes) < 10 * len(column.spellings):
-        return None
-    label = labelling.columns[0]
-    pairs = len(np.unique(column.codes * len(label.spellings) + label.codes))
-    return "the label again" if 1 < pairs == len(column.spellings) == len(label.spellings) else None
+def _are_series(excerpt: Excerpt, labelling: Labelling) -> bool:
+    """Say whether the labels are numbers with nothing to predict them from, but their own past and the calendar."""
+    columns = labelling.columns
+    are_numbers = bool(columns) and all(column.kind == "numbers" and column.variety > 2 for column in columns)
+    return are_numbers and all(map(roles.is_of_calendar, possible_inputs(excerpt, columns)))
 
 
-def _guess_missing(draft: Draft, columns: Sequence[Column]) -> tuple[str, ...]:
-    """Find what stands for no reading: a rare word among numbers, or a sentinel far below them."""
-    numeric = [column for column in columns if column.kind == "numbers" and len(column.numbers)]
-    words = {word for column in numeric for word in column.words if not any(map(str.isdigit, word))}
-    missing = sorted(words) if len(words) <= MOST_MISSING_WORDS else []
-    for sentinel in SENTINELS:
-        having = [column.numbers for column in numeric if sentinel in column.numbers]
-        if having and all(
-            len(numbers) > 2 and numbers[0] == sentinel and numbers[1] > sentinel / 2 for numbers in having
-        ):
-            missing.append(str(sentinel))
-    if missing:
-        draft.guess("data.missing", missing, "these stand for no reading")
-    return tuple(missing)
+def _lone_series(parts: Parts, excerpt: Excerpt, encoding: str | None) -> list[Column]:
+    """Return the only column of readings beside a time, unless there are labels to find its anomalies by."""
+    readings = [column for column in possible_inputs(excerpt, ()) if not roles.is_of_calendar(column)]
+    is_timed = excerpt.time or any(map(roles.is_of_calendar, excerpt.columns))
+    if len(readings) != 1 or not is_timed or not _are_series(excerpt, Labelling(readings)):
+        return []
+    schema = replace(tasks.ANY_SCHEMA, encoding=encoding)
+    is_scored = excerpt.has_header and _label_of_test_data(parts, schema) not in (None, readings[0].name)
+    return [] if is_scored or roles.awaits_labels(excerpt) else readings
 
 
 def _is_quantity(column: Column, missing: Sequence[str]) -> bool:
@@ -192,20 +192,6 @@ def _classes_of_rows(parts: Parts, excerpt: Excerpt, labelling: Labelling) -> Ar
         return np.unique([labels.get(path, "") for path in excerpt.paths], return_inverse=True)[1][excerpt.files]
     codes = np.column_stack([column.codes for column in labelling.columns])
     return np.unique(codes, axis=0, return_inverse=True)[1].ravel()
-
-
-def _write_window(draft: Draft, excerpt: Excerpt, window: int) -> None:
-    if not window:
-        draft.say("The rows look independent, so each is a sample. If they are readings of a log, set window.")
-        return
-    stride = window // 2
-    while stride > max(1, window // 8) and len(excerpt.runs) < ENOUGH_WINDOWS * stride and not excerpt.is_partial:
-        stride //= 2
-    draft.guess("data.window", window, "the rows in a sample. Change input with it")
-    draft.guess("data.stride", stride, "the rows from one window to the next")
-    if excerpt.time:
-        draft.set("data.time", excerpt.time.name, "no window spans a gap in it. Add rate to resample")
-    draft.say(f"The rows look like the readings of a log, and are cut into windows of {window}.")
 
 
 def _count_labels(files: Sequence[DataFile], columns: Sequence[Column], schema: Schema) -> Counter[str]:
@@ -224,7 +210,7 @@ def _labels_in(file: DataFile, label: str, schema: Schema) -> Counter[str]:
     if fold(label) not in header:
         return Counter()
     place = header.index(fold(label))
-    return Counter(cells[place] for _, cells in sheet.rows(lambda line, message: None))
+    return Counter(cells[place] for _, cells in sheet.rows(pass_over))
 
 
 def _labelled_test_files(draft: Draft, parts: Parts, columns: Sequence[Column], schema: Schema) -> list[DataFile]:
@@ -241,12 +227,16 @@ def _labelled_test_files(draft: Draft, parts: Parts, columns: Sequence[Column], 
 
 def _labels_for_scoring(draft: Draft, parts: Parts, schema: Schema) -> Counter[str]:
     """Count the labels that only the test data has, by which an autoencoder is scored."""
+    if not parts.test or not (label := _label_of_test_data(parts, schema)):
+        return Counter()
+    draft.set("data.label", label, "only the test data has it, to score by")
+    return sum((_labels_in(file, label, schema) for file in data_files(parts.test, schema)), Counter())
+
+
+def _label_of_test_data(parts: Parts, schema: Schema) -> str | None:
     files = data_files(parts.test, schema) if parts.test and schema.header is None else []
     if not files or not is_table(files[0].path, schema):
-        return Counter()
-    excerpt = read_excerpt([file.path for file in files], schema.encoding)
-    columns = (roles.named_labels(excerpt) or roles.likely_labels(excerpt)[0])[:1]
-    if not columns:
-        return Counter()
-    draft.set("data.label", columns[0].name, "only the test data has it, to score by")
-    return _count_labels(files, columns, schema)
+        return None
+    excerpt = with_layout(read_excerpt([file.path for file in files], schema.encoding))
+    columns = roles.named_labels(excerpt) or roles.likely_labels(excerpt)[0]
+    return columns[0].name if columns else None
