@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -86,6 +87,112 @@ def test_a_tables_task_and_inputs(tmp_path, job_for, name):
     columns, task, inputs = TABLES[name]
     job = job_for(write(tmp_path / "a.csv", columns))
     assert (job.model.task, job.model.input, job.data.window) == (task, (inputs,), None)
+
+
+def machine_faults():
+    """Return products with a tool's wear, whether each failed, and in which of three ways."""
+    wear = 3 * (np.arange(ROWS) % 60)
+    kinds = {"worn": wear > 150, "hot": noise(2) > 1.8, "freak": np.arange(ROWS) == 7}
+    return {
+        "serial": [f"p{n}x" for n in range(ROWS)],
+        "air": wave(0.01),
+        "wear [min]": wear,
+        "night": BITS["dark"],
+        "failure": (kinds["worn"] | kinds["hot"]).astype(int),
+        **{name: flags.astype(int) for name, flags in kinds.items()},
+    }
+
+
+@pytest.mark.parametrize("label", [[], ["worn"], ["worn", "hot"]])
+def test_outcomes_beside_the_label_are_no_inputs_and_wear_is_no_time(tmp_path, job_for, label):
+    job = job_for(write(tmp_path / "a.csv", machine_faults()), label=label)
+    assert (job.data.columns, job.data.window, job.data.time) == (("air", "wear [min]", "night"), None, None)
+    assert "give the label away" in (tmp_path / "project/job.toml").read_text()
+
+
+@pytest.mark.parametrize(("label", "classes"), [("target", 2), ("cause", 3)])
+def test_a_flag_and_its_causes_in_words_give_each_other_away(tmp_path, job_for, label, classes):
+    cause = np.select([noise(1) > 1.5, noise(2) > 1.5], ["heat", "wear"], "fine")
+    columns = {"a": noise(0), "target": (cause != "fine").astype(int), "cause": cause}
+    job = job_for(write(tmp_path / "a.csv", columns), label=[label])
+    assert (job.data.columns, job.model.classes) == (("a",), classes)
+
+
+def test_a_flag_that_only_makes_the_label_likelier_is_an_input(tmp_path, job_for):
+    columns = {"a": noise(0), "smokes": (noise(1) > 1).astype(int), "label": (noise(1) + noise(2) > 1.5).astype(int)}
+    assert job_for(write(tmp_path / "a.csv", columns)).data.columns == ("a", "smokes")
+
+
+def test_rare_single_events_are_not_lost_in_windows(tmp_path, job_for):
+    columns = {"time": range(ROWS), "a": wave(0.1), "label": (np.arange(ROWS) % 150 == 99).astype(int)}
+    assert job_for(write(tmp_path / "a.csv", columns)).data.window is None
+
+
+@pytest.mark.parametrize("name", ["subject", "Pump_ID", None])
+@pytest.mark.parametrize("are_mixed", [False, True])
+def test_no_window_spans_two_owners(tmp_path, job_for, name, are_mixed):
+    rows = np.arange(ROWS)
+    owner, step = (rows % 3, rows // 3) if are_mixed else (rows // 200, rows % 200)
+    columns = {
+        name: owner + 11,
+        "tick": 20 * step,
+        "a": 100 * owner + wave(0.1)[step],
+        "label": np.where(step < 100, "sit", "run"),
+    }
+    job = job_for(write(tmp_path / "a.csv", columns, header=bool(name)))
+    assert (job.data.owner, job.fleet[0].count, job.model.input[0]) == (name or "column1", 3, 1)
+    windows = read_data(tmp_path / "a.csv", infer_schema(job)).x[:]
+    assert job.data.window and job.data.time and np.ptp(windows, axis=-1).max() < 10
+
+
+def test_many_owners_with_few_samples_share_devices(tmp_path, job_for):
+    job = job_for(write(tmp_path / "a.csv", {"patient": np.arange(ROWS) // 3, "a": noise(0), "label": BITS["hot"]}))
+    assert (job.data.owner, job.data.split, job.fleet[0].count) == ("patient", "iid", 10)
+
+
+def test_a_given_label_is_not_the_owner(tmp_path, job_for):
+    job = job_for(write(tmp_path / "a.csv", {"user": SORTED, "a": noise(0)}), label=["user"])
+    assert (job.model.classes, job.data.split) == (3, "iid")
+
+
+HOURS = [datetime(2024, 3, 1) + timedelta(hours=hour) for hour in range(ROWS)]
+
+
+def test_the_parts_of_a_date_that_come_round_are_inputs(tmp_path, job_for):
+    columns = {part: [getattr(hour, part) for hour in HOURS] for part in ("year", "month", "day", "hour")}
+    job = job_for(write(tmp_path / "a.csv", {"No": range(ROWS), **columns, "a": noise(0), "target": noise(1)}))
+    assert job.data.columns == ("hour", "a")
+
+
+@pytest.mark.parametrize("label", [[], ["load"]])
+@pytest.mark.parametrize("forms", [{"When": "%F %T"}, {"Date": "%d/%m/%Y", "Time": "%H.%M.%S"}])
+def test_a_lone_series_is_forecast_a_day_ahead(tmp_path, job_for, label, forms):
+    times = {name: [hour.strftime(form) for hour in HOURS] for name, form in forms.items()}
+    job = job_for(write(tmp_path / "a.csv", {**times, "load": wave(0.26)}), label=label)
+    assert (*summary(job), job.model.outputs, job.data.time) == ("mlp", "regression", (1, 72), (24, 1), [*forms][-1])
+    assert len(read_data(tmp_path / "a.csv", infer_schema(job))) == ROWS - 72 - 24 + 1
+
+
+def test_a_lone_series_with_labels_to_test_on_gets_an_autoencoder(tmp_path, job_for):
+    columns = {"time": range(ROWS), "load": wave(0.26)}
+    write(tmp_path / "set/test.csv", {**columns, "label": BITS["hot"]})
+    assert job_for(write(tmp_path / "set/train.csv", columns)).model.task == "autoencoder"
+
+
+def test_a_header_without_a_name_for_the_row_names(tmp_path, job_for):
+    (tmp_path / "a.csv").write_text(
+        '"date","a","b"\n"1","2015-02-02 17:51:00",2.5,0\n"2","2015-02-02 17:52:00",3.5,1\n'
+    )
+    job = job_for(tmp_path / "a.csv")
+    assert (job.data.header, job.data.columns, job.data.label) == (None, ("a",), ("b",))
+
+
+def test_clips_with_no_classes_are_refused(tmp_path, job_for):
+    (tmp_path / "set").mkdir()
+    soundfile.write(tmp_path / "set/1.wav", wave(1), 8000)
+    with pytest.raises(UsageError, match="a folder for each"):
+        job_for(tmp_path / "set")
+    assert not (tmp_path / "project").exists()
 
 
 def test_a_log_with_axes_and_no_label_gets_an_autoencoder(tmp_path, job_for):

@@ -30,11 +30,10 @@ def choose_inputs(draft: Draft, excerpt: Excerpt, labels: Sequence[Column]) -> l
     write_inputs(draft, excerpt, inputs, [*labels, *leaks])
     if leaks:
         names = listing([column.name for column in leaks])
-        why = f"{names} {'gives' if len(leaks) == 1 else 'give'} the label away"
-        fix = "If devices know such a column before the label, add it to columns, and 1 to input's first number"
+        fix = "If devices know such a column before the label, add it to columns, and 1 to input's first number."
         draft.guess("data.columns", draft.values["data.columns"], f"{draft.comments['data.columns']}.")
-        draft.remark("data.columns", f"Also left out, since {why}.", f"{fix}.")
-        draft.say(f"Left out of the inputs, since {why}. The job says how to put such a column back.")
+        draft.remark("data.columns", f"Left out, so as not to give the label away: {names}.", fix)
+        draft.say(f"Left out, so as not to give the label away: {names}. The job says how to put a column back.")
     return inputs
 
 

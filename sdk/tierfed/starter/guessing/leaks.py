@@ -1,6 +1,7 @@
 """Finding the columns that give a table's label away, and that a device will not have when it predicts."""
 
 from collections.abc import Sequence
+from itertools import dropwhile, groupby
 
 import numpy as np
 
@@ -29,10 +30,25 @@ def find_leaks(inputs: Sequence[Column], labels: Sequence[Column], excerpt: Exce
     is_labelled = np.all([label.is_known for label in labels], axis=0)
     events = [event[is_labelled] for event in events]
     leaks = {flag for flag in flags if _flags_any(_unusual(flag)[is_labelled], events, only_copies)}
+    if len(flags) <= MOST_FLAGS:
+        leaks |= _further_outcomes(leaks, flags, labels, excerpt)
     if len(labels) == 1:
         later = set(excerpt.columns[excerpt.columns.index(labels[0]) :])
         leaks |= {column for column in inputs if _spells(column, labels[0], column in later)}
     return [column for column in inputs if column in leaks]
+
+
+def _further_outcomes(
+    leaks: set[Column], flags: Sequence[Column], labels: Sequence[Column], excerpt: Excerpt
+) -> set[Column]:
+    """Return the flags that follow a leak in the label's own row of flags. They may be too rare to show it."""
+    outcomes = {*flags, *labels}
+    further = set[Column]()
+    for _, group in groupby(excerpt.columns, outcomes.__contains__):
+        neighbours = list(group)
+        if not set(labels).isdisjoint(neighbours):
+            further.update(dropwhile(lambda column: column not in leaks, neighbours))
+    return further - set(labels)
 
 
 def _unusual(column: Column) -> Array:

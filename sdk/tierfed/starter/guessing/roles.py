@@ -145,7 +145,9 @@ def likely_quantity(excerpt: Excerpt) -> tuple[list[Column], str]:
         return [], ""
     values = np.column_stack([np.nan_to_num(column.values - np.nanmean(column.values)) for column in columns])
     of_last = _explained(values)[-1]
-    if of_last > max(0.3, np.median(_explained(values[:, :-1])) + 0.1):
+    of_others = _explained(values[:, :-1])
+    # The sensors of one machine follow each other, so there the last column must stand out from them all.
+    if of_last > max(0.3, (max(of_others) if excerpt.owner else np.median(of_others)) + 0.1):
         return columns[-1:], "the last column, which the others predict"
     return [], ""
 
