@@ -25,7 +25,8 @@ def with_layout(excerpt: Excerpt, label: Sequence[str] = ()) -> Excerpt:
     if not excerpt.time and len(excerpt.columns) > (1 if excerpt.has_header else 2):
         clocks = {column for column in free if column is not excerpt.columns[-1] and _is_clock(column, excerpt)}
         columns = [replace(column, kind="time") if column in clocks else column for column in excerpt.columns]
-        return replace(excerpt, columns=columns, time=next((one for one in columns if one.kind == "time"), None))
+        time = next((column for column in columns if column.kind == "time"), None)
+        return replace(excerpt, columns=columns, time=time)
     return _with_date_and_clock(excerpt)
 
 

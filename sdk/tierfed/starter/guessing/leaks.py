@@ -16,6 +16,8 @@ RARE = 0.25
 MOST_FLAGS = 16
 """So many columns of two values are the inputs themselves, as one-hot categories are. Only a near copy leaks there."""
 ROWS_PER_VALUE = 10
+MOST_COMPARED = 128
+"""Only so many classes or labels are compared with each flag."""
 
 
 def find_leaks(inputs: Sequence[Column], labels: Sequence[Column], excerpt: Excerpt) -> list[Column]:
@@ -28,7 +30,7 @@ def find_leaks(inputs: Sequence[Column], labels: Sequence[Column], excerpt: Exce
     if len(labels) > 1:
         events.append(np.any(events, axis=0))
     is_labelled = np.all([label.is_known for label in labels], axis=0)
-    events = [event[is_labelled] for event in events]
+    events = [event[is_labelled] for event in events[-MOST_COMPARED:]]
     leaks = {flag for flag in flags if _flags_any(_unusual(flag)[is_labelled], events, only_copies)}
     if len(flags) <= MOST_FLAGS:
         leaks |= _further_outcomes(leaks, flags, labels, excerpt)
