@@ -50,7 +50,7 @@ def _find_owner(columns: Sequence[Column], excerpt: Excerpt) -> Column | None:
 
 
 def _seldom_changes(column: Column) -> bool:
-    return 0 < np.count_nonzero(np.diff(column.codes)) < len(column.codes) / FEWEST_ROWS / 2
+    return bool(0 < np.count_nonzero(np.diff(column.codes)) < len(column.codes) / FEWEST_ROWS / 2)
 
 
 def _takes_turns(column: Column) -> bool:
