@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from datasets import DATA
-from runs import files, heading, options, row, run, spread
-from tierfed.data import read_data
+from runs import ROOT, files, heading, options, row, run, spread
+from tierfed import load_job
+from tierfed.data import infer_schema, read_data
 from tierfed.schema import Schema
 
 ROWS = 5_000_000
@@ -120,12 +121,24 @@ def activity_logs(out: Path) -> Path:
     return out
 
 
+def check_windows(settings: list[str]) -> None:
+    """Make sure that the logs give just the windows that they were made from."""
+    job = load_job(ROOT / "examples/activity/job.toml", settings)
+    data = read_data(job.data.train, infer_schema(job))
+    order = np.argsort(data.owners[:].astype(int), kind="stable")
+    with np.load(DATA / "har/train.npz") as stored:
+        stored_order = np.argsort(stored["device"], kind="stable")
+        np.testing.assert_array_equal(data.x[order].astype(np.float16), stored["x"][stored_order])
+        np.testing.assert_array_equal(data.y[order], stored["y"][stored_order])
+
+
 def training(out: Path) -> None:
     logs = activity_logs(out / "activity")
     sources = {
         "Windows in an `.npz`": files(DATA / "har"),
         "A log for each person": [f"data.{part}='{logs.resolve() / part}'" for part in ("train", "test")],
     }
+    check_windows(sources["A log for each person"])
     scores = {name: [] for name in sources}
     for seed in range(SEEDS):
         for number, (name, settings) in enumerate(sources.items()):

@@ -18,7 +18,7 @@ from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import LEDGER, LedgerFile
 from tierfed_broker.state.records import RunRecord
 
-FORMAT = 2
+FORMAT = 3
 DATABASE = "gateway.db"
 VERSIONS = "versions"
 _TABLES = """
@@ -76,7 +76,7 @@ class GatewayStore:
                 gone = self._digests.keys() - kept
                 database.executemany("DELETE FROM parts WHERE name = ?", [(name,) for name in gone])
                 database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
-                if _format(database) < FORMAT:  # Format 2 only adds fields that have defaults.
+                if _format(database) < FORMAT:  # Each later format only adds fields that have defaults.
                     database.execute(f"PRAGMA user_version = {FORMAT}")
         except (sqlite3.Error, OSError) as error:
             raise cannot_save(self.folder, error) from error
