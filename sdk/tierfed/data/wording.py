@@ -14,12 +14,13 @@ _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 def tidy(text: str) -> str:
     """Drop the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    visible = text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+    return " ".join(visible.split())
 
 
 def fold(text: str) -> str:
     """Return the form in which two names are compared: tidy, in plain width, and without case."""
-    return tidy(text).translate(_FULL_WIDTH).casefold()
+    return tidy(text if text.isascii() else text.translate(_FULL_WIDTH)).casefold()
 
 
 def quote(text: str) -> str:
