@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tierfed import Job, UsageError
+from tierfed import Job, UsageError, load_job
 from tierfed.data import infer_schema, limits, read_data
 from tierfed.data.csv.cells import CellParser
 from tierfed.data.following import Follower
@@ -215,6 +215,20 @@ def test_a_name_gives_the_class(read):
     by_folder = read(files, window=None, label_from="folder")
     assert (by_folder.x.shape, by_folder.y.tolist(), by_folder.owners.tolist()) == ((2, 2, 4), [1, 0], ["p", "q"])
     assert by_folder.count_unlabelled() == 1
+
+
+def test_a_job_file_names_the_encoding_and_takes_classes_from_file_names(tmp_path):
+    (tmp_path / "rooms").mkdir()
+    for name, degrees in (("dry", 21), ("wet", 19)):
+        (tmp_path / f"rooms/{name}.txt").write_text(f"\u00b0C\n{degrees}\n", "cp1252")
+    (tmp_path / "job.toml").write_text('name = "a"\nmodel = { build = "model.py:build", input = [1], classes = 2 }')
+    job = load_job(tmp_path / "job.toml", ["data.train=rooms", "data.label_from=file", "data.encoding=cp1252"])
+    schema = infer_schema(job)
+    data = read_data(tmp_path / "rooms", schema)
+    assert (schema.columns, schema.labels) == (("\u00b0C",), ("dry", "wet"))
+    assert (data.x.tolist(), data.y.tolist()) == ([[21], [19]], [0, 1])
+    with pytest.raises(UsageError, match="knows no encoding 'ansi-1'"):
+        load_job(tmp_path / "job.toml", ["data.encoding=ansi-1"])
 
 
 def test_a_serial_loggers_broken_lines_are_skipped_and_no_window_spans_them(read, caplog):
