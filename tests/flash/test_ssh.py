@@ -38,7 +38,9 @@ def test_a_pi_gets_the_agent_from_a_wheel_cache_trains_and_is_cleared(pi, projec
         options = [*pi.listen(), "--id=shed", "--tier=small", "--wheels", tmp_path / "wheels"]
         battery = 'printf %.2s "55 $HOME"'
 
-        first = flash(*options, "--data", project.shard(tmp_path, 0), "--battery-command", battery, TIERFED_MQTT=url)
+        (tmp_path / "data/monday").mkdir(parents=True)  # Folders come along, since their names may be classes.
+        shutil.copy(project.shard(tmp_path, 0), tmp_path / "data/monday")
+        first = flash(*options, "--data", tmp_path / "data", "--battery-command", battery, TIERFED_MQTT=url)
         assert (first.returncode, first.stdout) == (0, "shed  joined  the gateway has seen it, with 100 samples\n"), (
             first
         )
