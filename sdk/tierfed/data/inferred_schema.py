@@ -149,6 +149,12 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
     )
     if schema.window and remarks and not counts.total():
         raise UsageError(f"{remarks[-1]} Lower window under [data], or check the times")
+    _check_unlabelled(counts, schema, job, place)
+    return scaled
+
+
+def _check_unlabelled(counts: Counter[str], schema: Schema, job: "Job", place: str) -> None:
+    """Say how many samples have no label. If none has one, the job itself must say what the labels are like."""
     if counts["unlabelled"] and not (counts["labelled"] or schema.labels or job.data.target_mean):
         raise UsageError(
             f"{place}: none of the {counts.total():,} samples to train on has a label; label some of them, or to find "
@@ -160,7 +166,6 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
         log.warning(
             f"Of {counts.total():,} samples, {counts['unlabelled']:,} {have} no {what}, and will not be trained on."
         )
-    return scaled
 
 
 def _by_owner(parts: list[Part], place: str) -> dict[str, list[Part]]:

@@ -126,7 +126,7 @@ class CellParser:
 
     def _carefully(self, block: Block, on_broken: OnBroken, is_log: bool) -> Cells:
         headers: list[int] = []
-        found = self._sheet.rows_of(block, on_broken, headers)
+        found = self._sheet.rows_of(block, on_broken, headers.append)
         rows = [row for row in found if self._is_sample(*row, on_broken, is_log)]
         lines = [line for line, _ in rows]
         cells = Cells(lines, {place: [cells[place] for _, cells in rows] for place in self._word_places}, headers)

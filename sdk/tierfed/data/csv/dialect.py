@@ -58,21 +58,21 @@ class Sheet:
     def rows(self, on_broken: OnBroken = refuse) -> Iterator[Row]:
         """Stream the rows under the header, each at least as long as it."""
         for block in self.lines.blocks(self.first_line):
-            yield from self.rows_of(block, on_broken)
+            yield from self.rows_of(block, on_broken, lambda line: None)
 
-    def rows_of(self, block: Block, on_broken: OnBroken, headers: list[int] | None = None) -> Iterator[Row]:
-        """Yield the rows in a block, without comments and repeats of the header. The lines of those go in `headers`."""
+    def rows_of(self, block: Block, on_broken: OnBroken, on_header: Callable[[int], None]) -> Iterator[Row]:
+        """Yield the rows in a block, without comments. `on_header` is told of each line that repeats the header."""
         width = len(self.names)
         folded = set(map(fold, self.names)) - {""}
         is_damaged = "\0" in block.text
         for line, cells in _split(StringIO(block.text), self.delimiter, self.path, block.line):
             is_ragged = len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip())
-            if is_ragged or cells[width - 1].strip().casefold() in folded:
-                if self._is_header(line, cells) and headers is not None:
-                    headers.append(line)
-                if self._is_header(line, cells) or is_comment(cells[0]):
-                    continue
-            if is_damaged and "\0" in "".join(cells):
+            is_odd = is_ragged or cells[width - 1].strip().casefold() in folded
+            if is_odd and self._is_header(line, cells):
+                on_header(line)
+            elif is_odd and is_comment(cells[0]):
+                continue
+            elif is_damaged and "\0" in "".join(cells):
                 on_broken(line, f"{self.path}, line {line} has zero bytes, so it is damaged; remove that line")
             elif is_ragged:
                 on_broken(line, f"{self.path}, line {line}: {self._ragged(cells)}")

@@ -94,10 +94,11 @@ class TableReader:
                 unfinished = block.line
         if self._breaks and not self._rows:
             raise UsageError(self._first_broken)
+        targets = self._targets.values() if self._targets else None
         return Table(
             path=self._sheet.path,
             inputs=self._inputs.values(),
-            y=self._labels.labels() if self._labels else self._targets.values() if self._targets else None,
+            y=self._labels.labels() if self._labels else targets,
             owners=self._owners.owners() if self._owners else None,
             times=self._times.values() if self._times else None,
             has_dates=bool(self._parser.has_dates),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tierfed.data.csv.columns import find_header, label_columns, other_columns, positions, rows_in_a_sample
 from tierfed.data.csv.dialect import Sheet
-from tierfed.data.csv.kinds import describe_columns, time_column
+from tierfed.data.csv.kinds import Column, describe_columns, time_column
 from tierfed.data.declared_schema import with_window
 from tierfed.data.sources import reading
 from tierfed.data.wording import fold, listing, quote
@@ -34,14 +34,20 @@ def with_columns(schema: Schema, files: Sequence[Path]) -> Schema:
     if schema.window and not schema.time:
         used = set(map(fold, (*label, *columns)))
         schema = replace(schema, time=time_column([column for column in described if fold(column.name) not in used]))
-    places = positions(sheet, columns)
-    words = [name for name, place in zip(columns, places, strict=True) if described[place].kind == "words"]
-    # A column that the first table leaves empty shows its kind in another.
-    for name in (name for name, place in zip(columns, places, strict=True) if not described[place].cells):
-        kinds = (column for other in sheets for column in describe_columns(other, schema.missing))
-        if next((column.kind for column in kinds if fold(column.name) == fold(name) and column.cells), None) == "words":
-            words.append(name)
-    return _with_known_categories(schema, words)
+    inputs = [described[place] for place in positions(sheet, columns)]
+    return _with_known_categories(schema, _word_columns(columns, inputs, sheets, schema))
+
+
+def _word_columns(names: Sequence[str], inputs: list[Column], sheets: Sequence[Sheet], schema: Schema) -> list[str]:
+    """Return the inputs that hold words. One that the first table leaves empty shows its kind in another."""
+    kinds = {fold(column.name): column.kind for column in inputs if column.cells}
+    for sheet in sheets:
+        if all(fold(name) in kinds for name in names):
+            break
+        kinds = {
+            fold(other.name): other.kind for other in describe_columns(sheet, schema.missing) if other.cells
+        } | kinds
+    return [name for name in names if kinds.get(fold(name)) == "words"]
 
 
 def with_file_windows(schema: Schema, files: Sequence[Path]) -> Schema:

@@ -65,7 +65,7 @@ def resampled(table: Table, schema: Schema) -> tuple[Table, Stretches]:
     table = replace(
         table,
         inputs=inputs.values,
-        y=None if y is None else replace(table.y, codes=y.values) if isinstance(table.y, Labels) else y.values,
+        y=_with_values(table.y, y.values) if y else None,
         owners=replace(table.owners, codes=owners.values) if table.owners and owners else None,
         times=None,
     )
@@ -74,6 +74,10 @@ def resampled(table: Table, schema: Schema) -> tuple[Table, Stretches]:
 
 def _values(y: Labels | Floats) -> Array:
     return y.codes if isinstance(y, Labels) else y
+
+
+def _with_values(y: Labels | Floats | None, values: Array) -> Labels | Floats:
+    return replace(y, codes=values) if isinstance(y, Labels) else values
 
 
 class _Resampled:
