@@ -58,9 +58,11 @@ class Sheet:
     def rows(self, on_broken: OnBroken = refuse) -> Iterator[Row]:
         """Stream the rows under the header, each at least as long as it."""
         for block in self.lines.blocks(self.first_line):
-            yield from self.rows_of(block, on_broken, lambda line: None)
+            yield from self.rows_of(block, on_broken)
 
-    def rows_of(self, block: Block, on_broken: OnBroken, on_header: Callable[[int], None]) -> Iterator[Row]:
+    def rows_of(
+        self, block: Block, on_broken: OnBroken, on_header: Callable[[int], None] = lambda line: None
+    ) -> Iterator[Row]:
         """Yield the rows in a block, without comments. `on_header` is told of each line that repeats the header."""
         width = len(self.names)
         folded = set(map(fold, self.names)) - {""}
