@@ -52,7 +52,8 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
     elif colon:
         raise UsageError(f'data.split is {rule!r}, but that rule takes no number; write "{name}"')
     elif name == "device":
-        holders = _by_owner(data, owners_in(data), devices)
+        owners = owners_in(data)
+        holders = _by_owner(data, owners, devices)
     elif keep_runs and data.reach:
         holders = _in_even_runs(len(data), data.reach, devices, random)
     else:
@@ -66,7 +67,7 @@ def split(data: Dataset, rule: str | None, devices: int, seed: int, keep_runs: b
         return parts
     holders = np.arange(len(unlabelled)) % devices
     if name == "device" and unlabelled.owners is not None:
-        holders = _by_owner(unlabelled, owners_in(data), devices)
+        holders = _by_owner(unlabelled, owners, devices)
     groups = _groups(holders, devices)
     return [replace(part, unlabelled=unlabelled.take(rows)) for part, rows in zip(parts, groups, strict=True)]
 
