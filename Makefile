@@ -12,15 +12,15 @@ DEBIAN := debian-archive-keyring mosquitto gcc g++ libc6-dev gcc-arm-none-eabi l
 	gcc-arm-linux-gnueabihf libc6-dev-armhf-cross gcc-arm-linux-gnueabi libc6-dev-armel-cross \
 	$(if $(shell command -v npm),,npm)
 DEBIAN_FOR_BOOTING := qemu-system-x86 mmdebstrap uidmap fakeroot e2fsprogs mtools socat openssh-client
-BENCHMARKS := field finetune frozen architectures activity logs spoken tasks adam new_class int8 tiers step mixed mnist scheduling sleep safety emulator traffic merging selection alexnet \
-	firmware small_models microcontrollers kills malformed answers scale robustness faults drift personal split secure noise flower growth aarch64
+BENCHMARK := $(BIN)/python benchmarks/
+benchmarks = for name in $(1); do $(BENCHMARK)$$name.py || exit; done
 export ORT_DISABLE_TELEMETRY := 1
 # Compiling only the modules that get imported is minutes quicker than having pip compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):/usr/sbin
 export PICO_SDK_PATH ?= $(CURDIR)/$(VENV)/pico/usr/src/pico-sdk
 
-.PHONY: demo test test-system test-cluster lint bench tools debian
+.PHONY: demo test test-system test-cluster lint bench bench-papers bench-more tools debian
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits/prepare.py
@@ -44,8 +44,20 @@ lint: $(if $(filter test,$(MAKECMDGOALS)),tools,$(VENV)/.dev)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The figures in the README. docs/benchmarks.md says where the data sets come from.
 bench: tools
-	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BENCHMARK)datasets.py har bearings spoken_digits mnist
+	$(BENCHMARK)field.py --only bearings speech mnist-one
+	$(call benchmarks,race activity spoken sleep flower firmware kills growth)
+
+bench-papers: $(VENV)/.dev
+	$(call benchmarks,selection mnist)
+
+bench-more: tools
+	$(BENCHMARK)datasets.py har bearings spoken_digits mnist heart cifar10
+	$(BENCHMARK)field.py --baselines
+	$(call benchmarks,choices faults robustness noise drift finetune frozen architectures)
+	$(call benchmarks,microcontrollers small_models scale aarch64)
 
 # apt and pip work side by side.
 tools: | $(BIN)/pip

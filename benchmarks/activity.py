@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from datasets import DATA
-from runs import ROOT, files, heading, options, row, run, spread
+from datasets import DATA, require
+from runs import ROOT, files, heading, options, row, run, side_by_side, spread
 from tierfed import load_job
 from tierfed_broker import Status, read_status
 from tierfed_emulator.emulation import expected_origin
@@ -52,18 +52,18 @@ def figures(status: Status) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = options(__doc__, "activity")
+    out = options(__doc__, "activity").parse_args().out
+    require("har")
     data = DATA / "har"
-    out = parser.parse_args().out
-    if not (data / "train.npz").is_file():
-        parser.error("set TIERFED_DATA to a folder whose har/ holds train.npz and test.npz")
-    runs = {
-        name: [
-            figures(run(JOB, [*files(data), f"seed={seed}", *settings], out / f"{name}-{seed}", by_default=True))
-            for seed in range(SEEDS)
-        ]
-        for name, settings in VARIANTS.items()
-    }
+    with side_by_side() as pool:
+        started = {
+            name: [
+                pool.submit(run, JOB, [*files(data), f"seed={seed}", *settings], out / f"{name}-{seed}")
+                for seed in range(SEEDS)
+            ]
+            for name, settings in VARIANTS.items()
+        }
+    runs = {name: [figures(seed.result()) for seed in seeds] for name, seeds in started.items()}
     status, memory = over_mqtt(data, out / "mqtt")
     heading("", *map(str.capitalize, runs), "Over MQTT")
     for figure, real in figures(status).items():

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datasets import DATA
-from runs import TRAINED_ONLY, files, heading, options, row, run
+from datasets import DATA, require
+from runs import files, heading, options, row, run
 from tierfed.catalog import Catalog
 from tierfed.protocol.messages import Drift
 from tierfed.schema import Schema
@@ -133,8 +133,9 @@ def measure(name: str, case: Case, model: Predict, schema: Schema, repeats: int)
 
 def main() -> None:
     out = options(__doc__, "drift").parse_args().out
+    require(*JOBS)
     for name, job in JOBS.items():
-        status = run(job, [*files(DATA / name), *SHORT_JOB, EVEN_SPLIT, *TRAINED_ONLY], out / name)
+        status = run(job, [*files(DATA / name), *SHORT_JOB, EVEN_SPLIT], out / name)
         catalog = Catalog.load(out / name / "models")
         assert catalog
         file = next(file for file in catalog.files if file.tier == "small")

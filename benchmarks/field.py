@@ -1,155 +1,98 @@
-"""Skewed fleets under the default settings, against pooled data and against tuned baselines; and two races to 90%.
+"""Skewed fleets under the default settings, against pooled data, tuned baselines and NIID-Bench's published figures.
 
 Finished runs are kept in --out, so an interrupted benchmark resumes.
 """
 
-import multiprocessing
-import os
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from statistics import fmean
 
-import field_race
-from datasets import DATA
+from datasets import require
 from field_pooled import pooled
-from field_problems import FLEETS, HEART, NIID_BENCH, SPEECH, Fleet, Problem
-from runs import heading, options, row, spread
-from scenarios import run
-from search import described
+from field_problems import FLEETS, NIID_BENCH, SGD, Fleet, Problem
+from runs import heading, options, row, side_by_side, spread, trial
 
 SEEDS = range(3)
+VALIDATION_SEED = 100
 RATES = (0.01, 0.05, 0.2)
-BASELINES = {
-    "FedAvg": ["method=fedavg"],
-    "FedProx": ["method=fedavg", "train.proximal=0.01"],
-    "HeteroFL": ["method=heterofl"],
-}
-TUNED_ON = "dirichlet:0.1"
-"""Of a problem's several splits, the one on whose validation data the baselines' rates are chosen."""
-PUBLISHED = {"One": 81.3, "Two": 96.7}
+BASELINES = {"FedAvg": "fedavg", "HeteroFL": "heterofl"}
+PUBLISHED = {"mnist-one": 81.3, "mnist-two": 96.7}
 """The best of FedAvg, SCAFFOLD, FedProx and FedNova in Flower's rerun of NIID-Bench."""
 
 
-def scores(fleet: Fleet, out: Path, seed: int, baseline: str | None = None, rate: float = 0, validate: bool = False):
-    """Return each tier's score in percent, widest first. FedAvg and FedProx give every device the widest model."""
-    settings = []
-    if baseline:
-        settings = [*BASELINES[baseline], *field_race.SGD, f"train.lr={rate}", "train.schedule=cosine"]
-    job = fleet.job(out, validate, seed, settings, one_tier=baseline in ("FedAvg", "FedProx"))
-    tiers = run(job, out / "runs").tiers.values()
+def scores(fleet: Fleet, out: Path, seed: int, method: str = "", rate: float = 0, validate: bool = False):
+    """Return each tier's score in percent, widest first. FedAvg gives every device the widest model."""
+    settings = [f"method={method}", *SGD, f"train.lr={rate}", "train.schedule=cosine"] if method else []
+    job = fleet.job(out, validate, seed, settings, one_tier=method == "fedavg")
+    tiers = trial(job, out / "runs").tiers.values()
     return [100 * (getattr(tier.score, fleet.problem.metric) or 0.0) for tier in tiers]
 
 
-def baseline_rate(problem: Problem, baseline: str, out: Path) -> float:
-    fleets = [fleet for fleet in FLEETS if fleet.problem == problem]
-    fleet = next((fleet for fleet in fleets if fleet.split == TUNED_ON), fleets[0])
-    return max(RATES, key=lambda rate: fmean(scores(fleet, out, 100, baseline, rate, validate=True)))
+def baseline_rate(fleet: Fleet, method: str, out: Path) -> float:
+    return max(RATES, key=lambda rate: fmean(scores(fleet, out, VALIDATION_SEED, method, rate, validate=True)))
 
 
-def pooled_scores(problem: Problem, width: float, out: Path, alone: bool = False) -> list[float]:
-    rate = max(RATES, key=lambda rate: pooled(problem, out, width, rate, 100, True, alone))
-    return [pooled(problem, out, width, rate, seed, False, alone) for seed in SEEDS]
+def baseline_cell(fleet: Fleet, method: str, out: Path) -> str:
+    rate = baseline_rate(fleet, method, out)
+    widest, *narrower = scores(fleet, out, 0, method, rate)
+    return " / ".join(f"{score:.1f}" for score in (widest, *narrower[-1:])) + f" at {rate}"
 
 
-def race_result(title: str, name: str, figure: str, out: Path) -> tuple[list[float], int, str]:
-    """Return what each seed spent, how many met the target, and the settings that were chosen."""
-    choice = field_race.tune(title, name, figure, out)
-    runs = [field_race.race(title, name, choice, out, seed, False) for seed in SEEDS]
-    reached = sum(1 for status in runs if status.reached)
-    return [field_race.cost(status, figure) for status in runs], reached, described(choice)
-
-
-class Workers:
-    """Runs each distinct call once, in a pool of processes. The results are asked for by the same call."""
-
-    def __init__(self, pool: ProcessPoolExecutor) -> None:
-        self._pool = pool
-        self._calls: dict[tuple, Future] = {}
-
-    def start(self, function: Callable, *arguments: object) -> Future:
-        if (function, arguments) not in self._calls:
-            self._calls[function, arguments] = self._pool.submit(function, *arguments)
-        return self._calls[function, arguments]
+def pooled_score(problem: Problem, width: float, out: Path) -> float:
+    rate = max(RATES, key=lambda rate: pooled(problem, out, width, rate, VALIDATION_SEED, validate=True))
+    return fmean(pooled(problem, out, width, rate, seed, validate=False) for seed in SEEDS)
 
 
 def by_tier(runs: list[Future]) -> list[list[float]]:
     return [list(tier) for tier in zip(*(each.result() for each in runs), strict=True)]
 
 
-def against_pooled(workers: Workers, out: Path) -> None:
-    ours = {fleet: [workers.start(scores, fleet, out, seed) for seed in SEEDS] for fleet in FLEETS}
+def against_pooled(pool: Executor, fleets: list[Fleet], out: Path) -> None:
     references = {
-        fleet: [workers.start(pooled_scores, fleet.pooled, fleet.problem.widths[end], out) for end in (0, -1)]
-        for fleet in FLEETS
+        problem: [pool.submit(pooled_score, problem, problem.widths[end], out) for end in (0, -1)]
+        for problem in dict.fromkeys(fleet.problem for fleet in fleets)
     }
-    alone = {problem: workers.start(pooled_scores, problem, 1.0, out, True) for problem in (SPEECH, HEART)}
-    heading("Fleet", "Widest", "Pooled", "Narrowest", "Pooled", "Each device alone, widest", "Middle tier")
-    for fleet in FLEETS:
-        widest, *middle, narrowest = by_tier(ours[fleet])
-        wide, narrow = (f"{fmean(reference.result()):.1f}" for reference in references[fleet])
-        by_itself = f"{fmean(alone[fleet.problem].result()):.1f}" if fleet.problem in alone else ""
-        between = f"{fmean(middle[0]):.1f}" if middle else ""
-        row(fleet.title, spread(widest), wide, spread(narrowest), narrow, by_itself, between)
-
-
-def niid_bench(workers: Workers, out: Path) -> None:
-    ours = {fleet: [workers.start(scores, fleet, out, seed) for seed in SEEDS] for fleet in NIID_BENCH}
-    heading("Labels on a device", "tierfed", "Best published")
+    ours = {fleet: [pool.submit(scores, fleet, out, seed) for seed in SEEDS] for fleet in fleets}
+    heading("Fleet", "Widest", "Pooled", "Narrowest", "Pooled")
     for fleet, runs in ours.items():
-        row(fleet.title, spread(by_tier(runs)[0]), PUBLISHED[fleet.title])
+        widest, *_, narrowest = by_tier(runs)
+        wide, narrow = (f"{reference.result():.1f}" for reference in references[fleet.problem])
+        row(fleet.title, spread(widest), wide, spread(narrowest), narrow)
 
 
-def baselines(workers: Workers, out: Path) -> None:
-    pairs = [(fleet, name) for fleet in FLEETS for name in BASELINES]
-    rates = {(fleet, name): workers.start(baseline_rate, fleet.pooled, name, out) for fleet, name in pairs}
-    runs = {
-        (fleet, name): workers.start(scores, fleet, out, 0, name, rates[fleet, name].result()) for fleet, name in pairs
+def against_baselines(pool: Executor, fleets: list[Fleet], out: Path) -> None:
+    cells = {
+        fleet: [pool.submit(baseline_cell, fleet, method, out) for method in BASELINES.values()] for fleet in fleets
     }
-    heading("Fleet, with one seed", *BASELINES, "Rates chosen")
-    for fleet in FLEETS:
-        cells = []
-        for name in BASELINES:
-            widest, *narrower = runs[fleet, name].result()
-            cells.append(" / ".join(f"{score:.1f}" for score in (widest, *narrower[-1:])))
-        row(fleet.title, *cells, ", ".join(str(rates[fleet, name].result()) for name in BASELINES))
+    heading("Fleet, with one seed", *BASELINES)
+    for fleet, own in cells.items():
+        row(fleet.title, *(cell.result() for cell in own))
 
 
-def races(workers: Workers, out: Path) -> None:
-    rivals = {"seconds": "Full-model FedAvg", "battery_joules": "HeteroFL"}
-    for figure, rival in rivals.items():  # One after the other, since tierfed's two searches share some runs.
-        results = {
-            (title, name): workers.start(race_result, title, name, figure, out)
-            for title in field_race.RACES
-            for name in ("tierfed", rival)
-        }
-        heading("To 90%", "Method", "Reached", figure, "Times tierfed's", "Settings chosen")
-        for title in field_race.RACES:
-            ours = fmean(results[title, "tierfed"].result()[0])
-            for name in ("tierfed", rival):
-                costs, reached, chosen = results[title, name].result()
-                over = "over " if reached < len(SEEDS) else ""
-                ratio = f"{over}{fmean(costs) / ours:.1f}"
-                row(title, name, f"{reached} of {len(SEEDS)}", over + spread(costs), ratio, chosen)
-
-
-TABLES = {"pooled": against_pooled, "niid-bench": niid_bench, "races": races, "baselines": baselines}
+def against_published(pool: Executor, names: list[str], out: Path) -> None:
+    ours = {name: [pool.submit(scores, NIID_BENCH[name], out, seed) for seed in SEEDS] for name in names}
+    heading("Fleet", "tierfed", "Best published")
+    for name, runs in ours.items():
+        row(NIID_BENCH[name].title, spread(by_tier(runs)[0]), PUBLISHED[name])
 
 
 def main() -> None:
+    every = FLEETS | NIID_BENCH
     parser = options(__doc__, "field")
-    parser.add_argument("--only", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--workers", type=int, help="processes; by default one for each core")
+    parser.add_argument("--only", nargs="+", choices=every, default=list(every))
+    parser.add_argument("--baselines", action="store_true", help="also tune and run FedAvg and HeteroFL")
     given = parser.parse_args()
-    if not (DATA / "bearings").is_dir():
-        parser.error("set TIERFED_DATA to a folder with har, bearings, spoken_digits, heart and mnist")
-    for problem in {fleet.problem for fleet in FLEETS + NIID_BENCH}:
-        for validate in (False, True):
-            problem.job(given.out, validate, [])  # Its files are written here, before two workers can both try.
-    os.environ["OMP_NUM_THREADS"] = "1"  # Each of the new processes gets one core.
-    with ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn")) as pool:
-        for name in given.only:
-            TABLES[name](Workers(pool), given.out)
+    problems = dict.fromkeys(every[name].problem for name in given.only)
+    require(*(problem.source for problem in problems))
+    for problem in problems:
+        problem.write(given.out)
+    with side_by_side() as pool:
+        if fleets := [FLEETS[name] for name in given.only if name in FLEETS]:
+            against_pooled(pool, fleets, given.out)
+            if given.baselines:
+                against_baselines(pool, fleets, given.out)
+        if names := [name for name in given.only if name in NIID_BENCH]:
+            against_published(pool, names, given.out)
 
 
 if __name__ == "__main__":

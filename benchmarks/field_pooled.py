@@ -1,4 +1,4 @@
-"""What field.py sets a fleet against: plain torch on all of the data, and on each device's own."""
+"""What field.py sets a fleet against: plain torch on all of the data."""
 
 import json
 from pathlib import Path
@@ -18,18 +18,14 @@ EPOCHS = 20
 BATCH = 32
 
 
-def pooled(problem: Problem, out: Path, width: float, rate: float, seed: int, validate: bool, alone: bool) -> float:
-    """Return the score in percent. With `alone`, it is the mean over models that each saw one device's data."""
-    kept = out / "pooled" / f"{problem.name}-{width}-{rate}-{seed}-{validate}-{alone}.json"
+def pooled(problem: Problem, out: Path, width: float, rate: float, seed: int, validate: bool) -> float:
+    """Return the score in percent."""
+    kept = out / "pooled" / f"{problem.name}-{width}-{rate}-{seed}-{validate}.json"
     if not kept.exists():
         train, test = problem.arrays(validate)
-        owners = train["device"] if alone else np.zeros(len(train["y"]))
-        scores = []
-        for owner in np.unique(owners):
-            model = _model(problem, out, width, seed)
-            _train(model, problem, {key: array[owners == owner] for key, array in train.items()}, rate)
-            scores.append(_score(model, problem, test))
-        write_atomically(kept, json.dumps(100 * fmean(scores)).encode())
+        model = _model(problem, out, width, seed)
+        _train(model, problem, train, rate)
+        write_atomically(kept, json.dumps(100 * _score(model, problem, test)).encode())
     return json.loads(kept.read_text())
 
 

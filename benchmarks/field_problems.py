@@ -1,9 +1,9 @@
-"""The data, models and fleets of field.py. Every job states only those, and leaves the rest to the defaults."""
+"""The data, models and fleets of field.py and race.py. Each job leaves all else to the defaults."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,9 @@ from runs import ROOT
 from tierfed.util.atomic_write import write_atomically
 
 ROUNDS = 60
+SGD = ["train.momentum=0.9", "train.clip=1", "train.weight_decay=5e-4"]
+"""Every baseline gets the optimizer that tierfed's local steps have."""
+FAULTY_MACHINES = (0, 7)
 Arrays = dict[str, np.ndarray]
 Parts = tuple[Arrays, Arrays]
 """The samples to train on, and those to score on."""
@@ -52,14 +55,7 @@ def bearings(validate: bool) -> Parts:
     return _cut(train, held_out)
 
 
-def narrow_classes(validate: bool) -> Parts:
-    """Each class lies evenly on all 18 devices, except that the last three lie only on the nine narrow ones."""
-    train, test = bearings(validate)
-    device = np.random.default_rng(0).integers(18, size=len(train["y"]))
-    return train | {"device": np.where(train["y"] >= 6, 9 + device % 9, device)}, test
-
-
-def rare_faults(machines: Sequence[int], validate: bool) -> Parts:
+def rare_faults(validate: bool) -> Parts:
     """Class 0 stands for normal running, cut into overlapping windows. One sample in fifty is of any other class."""
     train, test = bearings(validate)
     is_normal = train["y"] == 0
@@ -68,7 +64,7 @@ def rare_faults(machines: Sequence[int], validate: bool) -> Parts:
     made = {
         "x": np.concatenate([normal, faults]),
         "y": np.repeat([0, 1], [len(normal), len(faults)]),
-        "device": np.append(np.arange(len(normal)) * 10 // len(normal), np.resize(machines, len(faults))),
+        "device": np.append(np.arange(len(normal)) * 10 // len(normal), np.resize(FAULTY_MACHINES, len(faults))),
     }
     return made, {"x": test["x"], "y": (test["y"] != 0).astype(int)}
 
@@ -100,6 +96,8 @@ class Problem:
     """A data set and its model."""
 
     name: str
+    source: str
+    """The data set that it reads."""
     parts: Callable[[bool], Parts] = field(compare=False)
     build: str
     widths: tuple[float, ...]
@@ -120,15 +118,22 @@ class Problem:
             return np.zeros(x.shape[1]), np.ones(x.shape[1])
         return np.nanmean(x, axes).round(3), np.nanstd(x, axes).round(3)
 
+    def write(self, out: Path) -> None:
+        """Write the job and its data into `out`, for validation and for the test, unless they are there."""
+        for validate in (False, True):
+            stem = self._stem(out, validate)
+            if not stem.with_suffix(".toml").exists():
+                for part, arrays in zip(("train", "test"), self.arrays(validate), strict=True):
+                    np.savez(packed := io.BytesIO(), **arrays)
+                    write_atomically(Path(f"{stem}-{part}.npz"), packed.getvalue())
+                write_atomically(stem.with_suffix(".toml"), self._job_file(stem.name).encode())
+
     def job(self, out: Path, validate: bool, settings: list[str]) -> tierfed.Job:
-        """Write the job and its data into `out` unless they are there, and load it with these settings."""
-        stem = out.resolve() / "problems" / f"{self.name}-{'validation' if validate else 'test'}"
-        if not stem.with_suffix(".toml").exists():
-            for part, arrays in zip(("train", "test"), self.arrays(validate), strict=True):
-                np.savez(packed := io.BytesIO(), **arrays)
-                write_atomically(Path(f"{stem}-{part}.npz"), packed.getvalue())
-            write_atomically(stem.with_suffix(".toml"), self._job_file(stem.name).encode())
-        return tierfed.load_job(stem.with_suffix(".toml"), settings)
+        """Load the job that was written into `out`, with these settings."""
+        return tierfed.load_job(self._stem(out, validate).with_suffix(".toml"), settings)
+
+    def _stem(self, out: Path, validate: bool) -> Path:
+        return out.resolve() / "problems" / f"{self.name}-{'validation' if validate else 'test'}"
 
     def _job_file(self, stem: str) -> str:
         train, _ = self.arrays(False)
@@ -151,18 +156,15 @@ class Problem:
         """
 
 
-_BEARINGS = f"{ROOT}/examples/bearings/model.py:build"
 _OWN = f"{ROOT}/benchmarks/field_models.py"
-ACTIVITY = Problem("activity", activity, f"{ROOT}/examples/activity/model.py:build", (1.0, 0.5, 0.125))
-BEARINGS = Problem("bearings", bearings, _BEARINGS, (1.0, 0.25))
-NARROW = Problem("narrow-classes", narrow_classes, _BEARINGS, (1.0, 0.25))
-RARE = Problem("rare", partial(rare_faults, range(10)), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy")
-RARE_ON_TWO = Problem(
-    "rare-on-two", partial(rare_faults, (0, 7)), f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy"
+ACTIVITY = Problem("activity", "har", activity, f"{ROOT}/examples/activity/model.py:build", (1.0, 0.5, 0.125))
+BEARINGS = Problem("bearings", "bearings", bearings, f"{ROOT}/examples/bearings/model.py:build", (1.0, 0.25))
+RARE = Problem("rare-on-two", "bearings", rare_faults, f"{_OWN}:faults", (1.0, 0.25), metric="balanced_accuracy")
+SPEECH = Problem(
+    "spoken-digits", "spoken_digits", spoken_digits, "tierfed_export.zoo:keywords", (1.0, 0.25), is_scaled=True
 )
-SPEECH = Problem("spoken-digits", spoken_digits, "tierfed_export.zoo:keywords", (1.0, 0.25), is_scaled=True)
-HEART = Problem("heart", heart, "tierfed_export.zoo:mlp", (1.0, 0.25), "{ hidden = [32] }", is_scaled=True)
-MNIST = Problem("mnist", mnist, f"{_OWN}:lenet", (1.0,), is_scaled=True)
+HEART = Problem("heart", "heart", heart, "tierfed_export.zoo:mlp", (1.0, 0.25), "{ hidden = [32] }", is_scaled=True)
+MNIST = Problem("mnist", "mnist", mnist, f"{_OWN}:lenet", (1.0,), is_scaled=True)
 
 
 @dataclass(frozen=True)
@@ -173,12 +175,6 @@ class Fleet:
     problem: Problem
     split: str
     devices_of_a_tier: int
-    same_data_as: Problem | None = None
-    """The problem whose pooled data is the same, and whose tuning therefore serves."""
-
-    @property
-    def pooled(self) -> Problem:
-        return self.same_data_as or self.problem
 
     def job(self, out: Path, validate: bool, seed: int, settings: list[str], one_tier: bool = False) -> tierfed.Job:
         """With `one_tier`, every device trains the widest model."""
@@ -190,15 +186,15 @@ class Fleet:
         return self.problem.job(out, validate, own + settings)
 
 
-_SKEWS = {"one class a device": "labels:1", "two classes a device": "labels:2", "Dirichlet 0.1": "dirichlet:0.1"}
-FLEETS = [
-    Fleet("Activity, by person", ACTIVITY, "device", 7),
-    *(Fleet(f"Activity, {title}", ACTIVITY, split, 6) for title, split in _SKEWS.items()),
-    *(Fleet(f"Bearings, {title}", BEARINGS, split, 9) for title, split in _SKEWS.items()),
-    Fleet("Bearings, three classes only on narrow devices", NARROW, "device", 9, BEARINGS),
-    Fleet("Spoken digits, by speaker", SPEECH, "device", 3),
-    Fleet("Heart disease, by hospital", HEART, "device", 2),
-    Fleet("2% faults, spread evenly", RARE, "device", 5),
-    Fleet("2% faults, on two machines of ten", RARE_ON_TWO, "device", 5, RARE),
-]
-NIID_BENCH = [Fleet("One", MNIST, "labels:1", 10), Fleet("Two", MNIST, "labels:2", 10)]
+FLEETS = {
+    "bearings": Fleet("Bearings, one class a device", BEARINGS, "labels:1", 9),
+    "dirichlet": Fleet("Bearings, Dirichlet 0.1", BEARINGS, "dirichlet:0.1", 9),
+    "rare": Fleet("2% faults, on two machines of ten", RARE, "device", 5),
+    "activity": Fleet("Activity, one class a device", ACTIVITY, "labels:1", 6),
+    "speech": Fleet("Spoken digits, by speaker", SPEECH, "device", 3),
+    "heart": Fleet("Heart disease, by hospital", HEART, "device", 2),
+}
+NIID_BENCH = {
+    "mnist-one": Fleet("MNIST, one digit a device", MNIST, "labels:1", 10),
+    "mnist-two": Fleet("MNIST, two digits a device", MNIST, "labels:2", 10),
+}

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import tierfed
-from datasets import DATA
+from datasets import DATA, require
 from runs import ROOT, heading, options, row, spread
 from tierfed.bundle import Bundle
 from tierfed.data import infer_schema, read_data
@@ -157,8 +157,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1)
     given = parser.parse_args()
     out = given.out.resolve()
-    if not (DATA / "cifar10").is_dir():
-        parser.error("set TIERFED_DATA to a folder that holds cifar10/")
+    require("cifar10")
     if not (out / "data").exists():
         runpy.run_path(str(EXAMPLE / "prepare.py"))["prepare"](DATA / "cifar10", out / "partial")
         (out / "partial").rename(out / "data")

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import tierfed
-from datasets import DATA
+from datasets import DATA, require
 from fleets import TIERFED, Process, free_port
 from runs import ROOT, heading, options, row
 from tierfed.bundle import Bundle
@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=300, help="for each device")
     parser.add_argument("--rounds", type=int, default=12)
     given = parser.parse_args()
+    require("cifar10")
     write_images(given.out / "images", given.images)
     heading("Input", "Rounds", "First, s", "Later, mean s", "Ratio", "Dearest later, s", "Features, MB", "Memory, MB")
     for side in given.sides:

@@ -1,11 +1,11 @@
 """Accuracy against epsilon: logistic regression on MNIST, with 1,000 devices and about 100 in each of 40 rounds."""
 
-from matplotlib.figure import Figure
+from pathlib import Path
 
-from datasets import DATA
-from runs import files, heading, options, row, run
+from datasets import DATA, require
+from runs import files, heading, options, row, run, side_by_side
 
-EPSILONS = (0.5, 1, 2, 4, 8)
+EPSILONS = (1, 8)
 KEYS = (
     *("method=fedavg", "rounds=40", "model.build=tierfed_export.zoo:mlp", "model.args.hidden=[]", "tiers={only=1}"),
     *("train={epochs=1,batch=20,lr=0.1}", "slicing={}", "compress={density=1,bits=32}"),
@@ -14,31 +14,32 @@ KEYS = (
 LINES = {
     "Poisson sampling": ["round.selection=poisson"],
     "Selection by battery": ["round.selection=battery"],
-    "Noise on the devices": ["round.selection=battery", "privacy.noise_on=device"],
+    "The same, with noise on the devices": ["round.selection=battery", "privacy.noise_on=device"],
 }
+
+
+def cell(settings: list[str], out: Path) -> str:
+    """Return the accuracy in percent, with any noise multiplier."""
+    status = run("mnist/job.toml", [*files(DATA / "mnist"), *KEYS, *settings], out)
+    noise = f" ({status.privacy.noise:g})" if status.privacy else ""
+    return f"{100 * status.accuracy['only']:.1f}{noise}"
 
 
 def main() -> None:
     out = options(__doc__, "noise").parse_args().out
-    keys = [*files(DATA / "mnist"), *KEYS]
-    figure = Figure((6.5, 3.8), layout="constrained")
-    plain = 100 * run("mnist/job.toml", keys, out / "plain").accuracy["only"]
-    panel = figure.subplots()
-    panel.axhline(plain, color="0.5", linestyle="--", label=f"No privacy: {plain:.1f}%")
-    heading("Accuracy, % (noise)", *(f"Epsilon {epsilon:g}" for epsilon in EPSILONS))
-    for name, own in LINES.items():
-        runs = [
-            run("mnist/job.toml", [*keys, *own, f"privacy.epsilon={budget}"], out / f"{name} {budget}")
-            for budget in EPSILONS
-        ]
-        scores = [100 * status.accuracy["only"] for status in runs]
-        panel.plot([status.privacy.epsilon for status in runs], scores, "o-", label=name)
-        row(name, *(f"{score:.1f} ({status.privacy.noise:g})" for score, status in zip(scores, runs, strict=True)))
-    panel.set(xscale="log", xlabel="Epsilon spent, at delta 0.00001", ylabel="Test accuracy, %", ylim=(0, 100))
-    panel.set_xticks(EPSILONS, map(str, EPSILONS))
-    panel.minorticks_off()
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(out / "noise.png", dpi=100)
+    require("mnist")
+    with side_by_side() as pool:
+        plain = pool.submit(cell, [], out / "plain")
+        cells = {
+            name: [
+                pool.submit(cell, [*own, f"privacy.epsilon={budget}"], out / f"{name} {budget}") for budget in EPSILONS
+            ]
+            for name, own in LINES.items()
+        }
+        heading("Accuracy, % (noise)", *(f"Epsilon {epsilon:g}" for epsilon in EPSILONS))
+        for name, own in cells.items():
+            row(name, *(found.result() for found in own))
+        print(f"\nWith no privacy it is {plain.result()}%.")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,14 @@
 """Five of 21 devices tamper with their updates, and all 21 train in each round."""
 
-from statistics import fmean
+from pathlib import Path
 
-from datasets import DATA
-from runs import files, heading, options, row, run
+from datasets import DATA, require
+from runs import files, heading, options, row, run, side_by_side
 
 TAMPERING = {"large": 2, "medium": 2, "small": 1}
-ATTACKS = {"None": 1, "Flipped": -1, "Times 10": 10, "Flipped, times 10": -10}
-DEFENCES = {
-    "No clipping": "limits.clip=0",
-    "Mean": "server.rule=mean",
-    "Trimmed mean": "server.rule=trimmed-mean",
-    "Median": "server.rule=median",
-}
-# Quarantine would take the tampering devices out of the rounds.
-COMMON = ("rounds=30", "round.devices=21", "round.quorum=21", "compress={density=1,bits=32}", "limits.strikes=1000")
+ATTACKS = {"No tampering": 1, "Flipped": -1, "Flipped, times 10": -10}
+DEFENCES = {"The defaults": [], "Trimmed mean": ["server.rule=trimmed-mean", "compress.density=1", "compress.bits=32"]}
+COMMON = ("rounds=30", "round.devices=21", "round.evaluate_every=30")
 
 
 def fleet(factor: float) -> str:
@@ -26,28 +20,22 @@ def fleet(factor: float) -> str:
     return f"fleet=[{','.join(entries)}]"
 
 
+def cell(defence: str, factor: float, out: Path) -> str:
+    settings = [*files(DATA / "har"), *COMMON, *DEFENCES[defence], fleet(factor)]
+    status = run("activity/job.toml", settings, out / f"{defence} {factor}", may_fail=True)
+    return " / ".join(f"{100 * (status.accuracy[tier] or 0):.1f}" for tier in TAMPERING)
+
+
 def main() -> None:
-    parser = options(__doc__, "robustness")
-    parser.add_argument("--only", nargs="+", choices=DEFENCES, default=list(DEFENCES))
-    parser.add_argument("--seeds", type=int, default=3)
-    given = parser.parse_args()
-    heading("Defence", *ATTACKS)
-    for defence in given.only:
-        cells = []
-        for factor in ATTACKS.values():
-            keys = [*files(DATA / "har"), *COMMON, DEFENCES[defence], fleet(factor)]
-            runs = [
-                run(
-                    "activity/job.toml",
-                    [*keys, f"seed={seed}"],
-                    given.out / f"{defence} {factor} {seed}",
-                    may_fail=True,
-                )
-                for seed in range(given.seeds)
-            ]
-            scores = (fmean(status.accuracy[tier] or 0 for status in runs) for tier in TAMPERING)
-            cells.append(" / ".join(f"{100 * score:.1f}" for score in scores))
-        row(defence, *cells)
+    out = options(__doc__, "robustness").parse_args().out
+    require("har")
+    with side_by_side() as pool:
+        cells = {
+            defence: [pool.submit(cell, defence, factor, out) for factor in ATTACKS.values()] for defence in DEFENCES
+        }
+        heading("Defence", *ATTACKS)
+        for defence, own in cells.items():
+            row(defence, *(found.result() for found in own))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import msgspec
 
 import tierfed
-from datasets import DATA
+from datasets import DATA, require
 from runs import ROOT, files, heading, options, row, spread
 from tierfed.protocol.events import Event, Packet
 from tierfed.util.time_of_day import DAY
@@ -155,6 +155,7 @@ def main() -> None:
     parser = options(__doc__, "sleep")
     parser.add_argument("--seeds", type=int, default=3, help="for the fleets of 20 C clients; the others have one")
     given = parser.parse_args()
+    require("har")
     bundles: Exports = {}
     pairs = {}
     for client in CLIENTS:

@@ -1,4 +1,4 @@
-"""Spoken digits as folders of WAV files, through the zoo's log-mel model: its accuracy, int8, and the C client.
+"""Spoken digits as folders of WAV files, through the zoo's log-mel model: its accuracy, as float and as int8.
 
 The job sets no key that it need not. Finished runs are kept in --out, so an interrupted benchmark resumes.
 """
@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from datasets import DATA
-from runs import heading, options, row, run, spread
+from datasets import DATA, require
+from runs import heading, options, row, run, side_by_side, spread
 from tierfed.catalog import CATALOG, Catalog
 from tierfed_release import release
 
@@ -29,15 +29,10 @@ train = "speakers/train"
 test = "speakers/test"
 label_from = "folder"
 """
-FLEETS = {
-    "speakers": ("One agent for each speaker", []),
-    "mixed": ("Agents, with the clips dealt out at random", ["data.train='digits/train'", "data.test='digits/test'"]),
-    "native": ("One C client for each speaker, as an ESP32", ["fleet=[{board='esp32',count=6,client='native'}]"]),
-}
 
 
-def write_clips(folder: Path, by_speaker: bool) -> None:
-    """Write `train/SPEAKER/DIGIT/n.wav` or `train/DIGIT/n.wav`, and `test` likewise, unless they are there."""
+def write_clips(folder: Path) -> None:
+    """Write `train/SPEAKER/DIGIT/n.wav`, and `test` likewise, unless they are there."""
     if folder.exists():
         return
     partial = folder.with_suffix(".partial")
@@ -45,7 +40,7 @@ def write_clips(folder: Path, by_speaker: bool) -> None:
     for part in ("train", "test"):
         data = np.load(DATA / f"spoken_digits/{part}.npz")
         for number, (clip, digit, speaker) in enumerate(zip(data["x"], data["y"], data["device"], strict=True)):
-            home = partial / part / (f"speaker-{speaker}" if by_speaker else "") / str(digit)
+            home = partial / part / f"speaker-{speaker}" / str(digit)
             home.mkdir(parents=True, exist_ok=True)
             soundfile.write(home / f"{number}.wav", clip[0], RATE)
     partial.rename(folder)
@@ -78,29 +73,22 @@ def released(state: Path) -> dict[str, dict[str, float]]:
     return figures
 
 
+def measure(out: Path, seed: int) -> dict[str, dict[str, float]]:
+    state = out / f"runs/speakers-{seed}"
+    run(str(out / "job.toml"), [f"seed={seed}"], state)
+    return released(state)
+
+
 def main() -> None:
     parser = options(__doc__, "spoken")
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
     out = given.out.resolve()
-    if not (DATA / "spoken_digits/train.npz").is_file():
-        parser.error("set TIERFED_DATA to a folder that holds spoken_digits/")
-    write_clips(out / "speakers", by_speaker=True)
-    write_clips(out / "digits", by_speaker=False)
+    require("spoken_digits")
+    write_clips(out / "speakers")
     (out / "job.toml").write_text(JOB)
-    seeds = range(given.seeds)
-
-    heading("Fleet", "Tier", "Devices of that tier", "Accuracy, %")
-    for name, (title, settings) in FLEETS.items():
-        ends = [
-            run(str(out / "job.toml"), [*settings, f"seed={seed}"], out / f"runs/{name}-{seed}", by_default=True)
-            for seed in seeds
-        ]
-        for tier in ends[0].accuracy:
-            if devices := sum(device.tier == tier for device in ends[0].devices.values()):
-                row(title, tier, devices, spread([100 * end.accuracy[tier] for end in ends]))
-
-    releases = [released(out / f"runs/speakers-{seed}") for seed in seeds]
+    with side_by_side() as pool:
+        releases = list(pool.map(measure, [out] * given.seeds, range(given.seeds)))
     columns = next(iter(releases[0].values()))
     heading("Tier", *columns)
     for tier in releases[0]:
