@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 
 from support import specification
 from tierfed import ProtocolError
-from tierfed.compression import bitstream, codec, weight_delta
+from tierfed.compression import bitstream, codec, topk, weight_delta
 from tierfed.compression.codec import Coding
 from tierfed.compression.deflate import deflate, inflate
 from tierfed.digests import digest
@@ -137,6 +137,41 @@ def test_weights_arrive_bit_for_bit_whatever_is_held(vector, exponent, shift, ch
 @given(arrays(np.float32, (2, 40), elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
 def test_so_do_extreme_weights(pair):
     assert decoded(weight_delta.encode(pair[0], [20, 20], pair[1]), 40, pair[1]).tobytes() == pair[0].tobytes()
+
+
+def test_a_tensor_of_several_runs_arrives_whole_and_with_little_more_memory():
+    length = 30 * weight_delta.LONGEST_RUN + 5
+    held = gridded(normal(length), 1 / 4)
+    weights = gridded(held + normal(length, 1) / 10, 1 / 4)
+    weights[:1000] = normal(1000)  # One run has to go as floats.
+    for base in (None, held):
+        tracemalloc.start()
+        blob = weight_delta.encode(weights, [length], base)
+        decoded = weight_delta.decode(blob, length, base)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert decoded.tobytes() == weights.tobytes()
+        assert len(blob) < length
+        assert peak < 7 * length
+
+
+def test_runs_of_floats_take_no_more_than_their_tensor_would():
+    weights = normal(3 * weight_delta.LONGEST_RUN)
+    assert len(weight_delta.encode(weights, [len(weights)])) == weight_delta.largest_size(len(weights), 1)
+
+
+@pytest.mark.parametrize("kind", ["even", "ties", "mostly zeros", "large only where it samples"])
+@pytest.mark.parametrize("count", [1, 700, 20_000])
+def test_a_sampled_floor_finds_the_same_entries_as_a_full_sort(kind, count):
+    vector = normal(150_000)
+    if kind == "ties":
+        vector = gridded(vector, 1)
+    elif kind == "mostly zeros":
+        vector[500:] = 0
+    elif kind == "large only where it samples":
+        vector[::61] *= 1000
+    largest = np.sort(np.argsort(-np.abs(vector), kind="stable")[:count])
+    np.testing.assert_array_equal(topk.top_positions(vector, count), largest[vector[largest] != 0])
 
 
 def test_a_patch_costs_what_has_changed():

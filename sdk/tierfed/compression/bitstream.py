@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tierfed.errors import ProtocolError
-from tierfed.util.arrays import Array, Indices, Mask
+from tierfed.util.arrays import Array, Floats, Indices, Mask
 
 BLOCK = 32
 """Large entries cluster in some layers and rows, so a list may have a Rice parameter for each so many numbers."""
@@ -38,31 +38,49 @@ def rice_list(numbers: Array) -> bytes:
     count = len(numbers)
     if not count:
         return b""
-    blocks = np.zeros((-(-count // BLOCK), BLOCK), np.int64)
+    largest = int(numbers.max())
+    blocks = np.zeros((-(-count // BLOCK), BLOCK), np.min_scalar_type(largest))
     blocks.ravel()[:count] = numbers
-    widths = np.arange(int(numbers.max()).bit_length() + 1)
-    quotients = np.array([(blocks >> width).sum(axis=1) for width in widths])
+    numbers = blocks.ravel()[:count]
+    widths = np.arange(largest.bit_length() + 1)
+    quotients = _quotient_sums(blocks, largest)
     bits_as_one_list = quotients.sum(axis=1) + widths * count
     bits_by_block = quotients + widths[:, None] * BLOCK
     if bits_as_one_list.min() <= bits_by_block.min(axis=0).sum() + _PARAMETER_BITS * len(blocks) + 8:
-        shifts = bits_as_one_list.argmin()
-        head = bytes([shifts]) + planes(numbers, int(shifts))
-    else:
-        parameters = bits_by_block.argmin(axis=0)
-        is_used = widths[: parameters.max()] < parameters[:, None]
-        remainders = _bit_planes(blocks, int(parameters.max())).swapaxes(0, 1)[is_used]
-        head = bytes([_IN_BLOCKS]) + planes(parameters, _PARAMETER_BITS) + np.packbits(remainders).tobytes()
-        shifts = np.repeat(parameters, BLOCK)[:count]
-    ends = np.cumsum((numbers >> shifts) + 1) - 1
-    unary = np.zeros(ends[-1] + 1, np.uint8)
-    unary[ends] = 1
-    return head + np.packbits(unary).tobytes()
+        parameter = int(bits_as_one_list.argmin())
+        return bytes([parameter]) + planes(numbers, parameter) + _unary(numbers >> parameter)
+    parameters = bits_by_block.argmin(axis=0)
+    is_used = widths[: parameters.max()] < parameters[:, None]
+    remainders = _bit_planes(blocks, int(parameters.max())).swapaxes(0, 1)[is_used]
+    head = bytes([_IN_BLOCKS]) + planes(parameters, _PARAMETER_BITS) + np.packbits(remainders).tobytes()
+    return head + _unary(numbers >> np.repeat(parameters.astype(blocks.dtype), BLOCK)[:count])
+
+
+def _quotient_sums(blocks: Array, largest: int) -> Array:
+    """Return, for each Rice parameter and each block, the sum of the block's quotients."""
+    sums = np.zeros((largest.bit_length() + 1, len(blocks)), np.int64)
+    quotients = np.array(blocks.T, np.min_scalar_type(BLOCK * largest), order="C")  # Long rows add up quickly.
+    for row in sums[:-1]:
+        row[:] = quotients.sum(axis=0, dtype=quotients.dtype)
+        quotients >>= 1
+    return sums
+
+
+def _unary(numbers: Array) -> bytes:
+    """Encode each number as that many zeros, and a one."""
+    ends = np.add(numbers, 1, dtype=np.intp, casting="unsafe")
+    ends[0] -= 1
+    np.cumsum(ends, out=ends)
+    bits = np.zeros(ends[-1] + 1, np.uint8)
+    bits[ends] = 1
+    return np.packbits(bits).tobytes()
 
 
 def _bit_planes(numbers: Array, width: int) -> Array:
     bits = np.empty((width, *numbers.shape), np.uint8)
     for place in range(width):
-        bits[place] = (numbers >> place) & 1
+        np.right_shift(numbers, place, out=bits[place], casting="unsafe")
+    bits &= 1
     return bits
 
 
@@ -72,14 +90,39 @@ def position_set(chosen: Mask) -> bytes:
     Whichever are fewer are listed: the positions chosen, or those left out.
     """
     count = int(np.count_nonzero(chosen))
-    listed = np.flatnonzero(chosen if 2 * count <= len(chosen) else ~chosen)
-    return _COUNT.pack(count) + rice_list(np.diff(listed, prepend=-1) - 1)
+    if count == len(chosen):
+        return _COUNT.pack(count)
+    return _COUNT.pack(count) + _gaps(np.flatnonzero(chosen if 2 * count <= len(chosen) else ~chosen))
+
+
+def sparse_set(positions: Indices) -> bytes:
+    """Encode ascending positions as `position_set` does, if they are at most half of all."""
+    return _COUNT.pack(len(positions)) + _gaps(positions)
+
+
+def _gaps(positions: Indices) -> bytes:
+    gaps = positions.copy()
+    gaps[1:] -= positions[:-1]
+    gaps[1:] -= 1
+    return rice_list(gaps)
 
 
 def signed_list(integers: Array) -> bytes:
     """Encode integers other than zero as a Rice list of `2 * (magnitude - 1) + sign`, where 1 means negative."""
-    signs = np.where(integers < 0, 1, 0)
-    return rice_list(2 * (np.abs(integers) - 1) + signs)
+    codes = np.abs(integers)
+    codes -= 1
+    codes += codes
+    codes |= integers < 0
+    return rice_list(codes)
+
+
+def _signed(codes: Array) -> Floats:
+    """Return the integers that these numbers of a signed list stand for."""
+    integers: Floats = (((codes >> 1) + 1) * (1 - 2 * (codes & 1))).astype(np.float32)
+    return integers
+
+
+_SMALL_INTEGERS = _signed(np.arange(1024))
 
 
 def expected_set_size(length: int, count: int) -> int:
@@ -133,17 +176,18 @@ class Reader:
         if form > _IN_BLOCKS:
             raise ProtocolError("the vector has an unknown Rice parameter")
         shifts, remainders = self._blocks(count) if form == _IN_BLOCKS else (form, self.planes(count, form))
-        unary = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))])
-        ends = unary.view(bool).nonzero()[0][:count]
-        if len(ends) < count:
-            raise ProtocolError("the vector is cut short, or a list in it does not match its count")
-        self.take(whole_bytes(int(ends[-1]) + 1))
-        numbers = ends - 1
-        numbers[0] += 1
-        numbers[1:] -= ends[:-1]
-        numbers <<= shifts
-        numbers += remainders
+        numbers = self._unary(count)
+        if form:
+            numbers <<= shifts
+            numbers += remainders
         return numbers
+
+    def signed_list(self, count: int) -> Floats:
+        """Read `count` integers that `signed_list` encoded, as floats."""
+        codes = self.rice_list(count)
+        if count and codes.max() < len(_SMALL_INTEGERS):
+            return _SMALL_INTEGERS.take(codes, mode="wrap")
+        return _signed(codes)
 
     def position_set(self, length: int) -> tuple[int, Indices | slice]:
         """Read how many of `length` positions were chosen, and which. A bit or more must follow for each."""
@@ -160,7 +204,9 @@ class Reader:
         if 2 * count <= length:
             return count, listed
         self._expect(count)
-        return count, np.delete(np.arange(length), listed)
+        chosen = np.ones(length, bool)
+        chosen[listed] = False
+        return count, np.flatnonzero(chosen)
 
     def end(self) -> None:
         """Raise ProtocolError if any of the blob is left."""
@@ -173,6 +219,18 @@ class Reader:
 
     def _bits(self, count: int) -> Array:
         return np.unpackbits(self.take(whole_bytes(count)), count=count)
+
+    def _unary(self, count: int) -> Indices:
+        """Read `count` numbers that are each so many zeros, and a one."""
+        bits = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))])
+        ends = bits.view(bool).nonzero()[0][:count]
+        if len(ends) < count:
+            raise ProtocolError("the vector is cut short, or a list in it does not match its count")
+        self.take(whole_bytes(int(ends[-1]) + 1))
+        numbers = ends - 1
+        numbers[0] += 1
+        numbers[1:] -= ends[:-1]
+        return numbers
 
     def _blocks(self, count: int) -> tuple[Array, Array]:
         """Read the head of a Rice list in blocks, and return each number's parameter and remainder."""

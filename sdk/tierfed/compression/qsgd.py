@@ -37,10 +37,9 @@ def encode(vector: Floats, bits: int, rng: np.random.Generator, shrink: bool) ->
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:
     """Read the values at `positions`: each bucket's unit, and then each entry's signed level."""
     units = reader.array(_buckets(length), "<f4")
-    codes = reader.rice_list(count)
     places = np.arange(length) if isinstance(positions, slice) else positions
-    values: Floats = ((codes >> 1) + 1).astype(np.float32) * units[places // BUCKET]
-    return np.negative(values, out=values, where=codes & 1 == 1)
+    values: Floats = reader.signed_list(count) * units[places // BUCKET]
+    return values
 
 
 def expected_count(length: int, bits: int) -> int:

@@ -6,11 +6,15 @@ import numpy as np
 
 from tierfed.compression import bitstream
 from tierfed.errors import ProtocolError
-from tierfed.util.arrays import Array, Floats, Indices, Mask
+from tierfed.util.arrays import Array, Floats, Indices, Mask, blocks
 
 FLOAT_BITS = 32
 _FEW_BITS = 3
 """With so few levels, spacing them up to the largest magnitude would round nearly all others down to the least."""
+_SPARSE = 0.25
+"""Up to this density, a list of positions is lighter than a mask and a sorted copy."""
+_SAMPLE_EVERY = 61
+"""A prime, so that the sample does not keep to some columns of a tensor."""
 _HEADER = Struct("<Bff")  # bits, lowest magnitude, step
 
 
@@ -28,20 +32,45 @@ def top(ranks: Floats, count: int) -> Mask:
     return chosen
 
 
+def top_positions(ranks: Floats, count: int) -> Indices:
+    """Return where `top` would mark the magnitudes of `ranks`, without a copy of them all.
+
+    A sample gives a floor that a few more than `count` should exceed, and only those compete. If too few do, all do.
+    """
+    sample = np.abs(ranks[::_SAMPLE_EVERY])
+    expected = count / _SAMPLE_EVERY
+    above = int(1.05 * expected + 4 * expected**0.5 + 4)
+    candidates = _exceeding(ranks, np.partition(sample, -above)[-above] if above < len(sample) else 0)
+    if len(candidates) < count:
+        candidates = _exceeding(ranks, 0)
+    if len(candidates) <= count:
+        return candidates
+    return candidates.compress(top(np.abs(ranks.take(candidates)), count))
+
+
+def _exceeding(ranks: Floats, floor: float) -> Indices:
+    return np.concatenate([np.flatnonzero(np.abs(ranks[block]) > floor) + block.start for block in blocks(len(ranks))])
+
+
 def encode(vector: Floats, density: float, bits: int, ranks: Floats | None) -> bytes:
     """Encode the positions of the entries that rank highest, and then their values in `bits` each."""
-    count = kept(len(vector), density)
-    if count == len(vector) and bits == FLOAT_BITS:
-        chosen = np.ones(count, bool)
-        values = vector
-    else:
-        chosen = top(np.abs(vector) if ranks is None else ranks, count)
-        values = vector[chosen]
+    positions, values = _choose(vector, kept(len(vector), density), bits, ranks)
     if bits == FLOAT_BITS:
-        return bitstream.position_set(chosen) + _HEADER.pack(bits, 0, 0) + values.astype("<f4", copy=False).tobytes()
+        return b"".join([positions, _HEADER.pack(bits, 0, 0), np.ascontiguousarray(values, "<f4").data])
     lowest, step, levels = _quantize(np.abs(values), bits)
     codes = bitstream.planes(levels | ((values < 0).astype(np.uint8) << (bits - 1)), bits)
-    return bitstream.position_set(chosen) + _HEADER.pack(bits, lowest, step) + codes
+    return positions + _HEADER.pack(bits, lowest, step) + codes
+
+
+def _choose(vector: Floats, count: int, bits: int, ranks: Floats | None) -> tuple[bytes, Floats]:
+    """Return the encoded positions of the entries to send, and their values."""
+    if count == len(vector) and bits == FLOAT_BITS:
+        return bitstream.position_set(np.ones(count, bool)), vector
+    if count <= _SPARSE * len(vector):
+        positions = top_positions(vector if ranks is None else ranks, count)
+        return bitstream.sparse_set(positions), vector.take(positions)
+    chosen = top(np.abs(vector) if ranks is None else ranks, count)
+    return bitstream.position_set(chosen), vector[chosen]
 
 
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:

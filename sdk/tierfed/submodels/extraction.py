@@ -9,6 +9,7 @@ import numpy as np
 
 from tierfed.card import Model, Tier
 from tierfed.submodels import slices
+from tierfed.submodels.placement import Placement
 from tierfed.util.arrays import Array, Indices, Mask
 
 
@@ -42,6 +43,12 @@ class Submodel(NamedTuple):
             ranks = RULES[self.rule](np.arange(size), self.key, place)
             units[group] = np.sort(np.argsort(ranks)[: kept[group]])
         return units
+
+    def placement(self, model: Model) -> Placement:
+        """Return where the submodel lies in the whole model."""
+        if self.rule == "prefix":
+            return slices.placement(model, model.tier(self.tier))
+        return slices.placement_of_units(model, self.units(model))
 
     def coordinates(self, model: Model) -> Indices:
         """Return, for each weight of the tier, its place in the whole model."""

@@ -7,12 +7,36 @@ from math import prod
 import numpy as np
 
 from tierfed.card import Axis, Model, Pattern, Shared, Tensor, Tier
+from tierfed.submodels.placement import Block, Placement
 from tierfed.util.arrays import Indices, Mask
 
 
+def placement(model: Model, tier: Tier, wide: Tier | None = None) -> Placement:
+    """Return where the tier lies in the vector of a wide tier, or by default of the whole model."""
+    return placement_of_units(model, _first_units(tier), wide)
+
+
+def placement_of_units(model: Model, units: Mapping[str, Indices], wide: Tier | None = None) -> Placement:
+    """Return where the slice lies that keeps these units of each group."""
+    sizes = wide.groups if wide else model.groups
+    blocks = []
+    for tensor in model.tensors:
+        axes = [_parts(axis, length) for length, axis in zip(tensor.shape, tensor.axes, strict=True)]
+        shape = shape_in(tensor, wide) if wide else tensor.shape
+        blocks.append(Block(shape, tuple(_positions(parts, sizes, units) for parts in axes)))
+    return Placement(blocks)
+
+
 def prefix(model: Model, tier: Tier) -> Indices:
-    """Return, for each weight of the tier in the tier's order, its place in the whole model. The places ascend."""
-    return coordinates(model, {group: np.arange(units) for group, units in tier.groups.items()})
+    """Return, for each weight of the tier in the tier's order, its place in the whole model. The places ascend.
+
+    They take eight bytes each, so `placement` is the lighter way to move a whole slice.
+    """
+    return coordinates(model, _first_units(tier))
+
+
+def _first_units(tier: Tier) -> dict[str, Indices]:
+    return {group: np.arange(units) for group, units in tier.groups.items()}
 
 
 def coordinates(model: Model, units: Mapping[str, Indices]) -> Indices:

@@ -1,0 +1,179 @@
+"""What a large model costs a real gateway and its agents in memory, disk writes and CPU, beside the last release."""
+
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import released
+from fleets import TIERFED, free_port, listening, settings, wait_for
+from runs import heading, options, row
+
+INPUTS = 784
+CLASSES = 10
+HIDDEN = {"tiny": 8, "million": 680, "twelve": 3090}
+"""The units of each of the two hidden layers."""
+BATCH = 32
+STEPS = 16
+MORE_STEPS = 80
+AGENTS = 2
+WARM_ROUNDS = 3
+MODEL = """
+from torch import nn
+def build(width):
+    units = round({hidden} * width)
+    hidden = [nn.Linear({inputs}, units), nn.ReLU(), nn.Linear(units, units), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(units, {classes}))
+"""
+JOB = f"""
+name = "large"
+[model]
+build = "model.py:build"
+input = [{INPUTS}]
+classes = {CLASSES}
+[tiers]
+large = 1.0
+medium = 0.5
+small = 0.25
+[train]
+batch = {BATCH}
+steps = {STEPS}
+[round]
+devices = {AGENTS}
+deadline = 600
+"""
+
+
+@dataclass
+class Usage:
+    """What one process took: at its peak over the whole job, and in a mean round."""
+
+    peak: int
+    written: float
+    cpu: float
+
+
+def weights_of(size: str) -> int:
+    hidden = HIDDEN[size]
+    return (INPUTS + 1) * hidden + (hidden + 1) * hidden + (hidden + 1) * CLASSES
+
+
+def write_data(out: Path) -> None:
+    """Each class is a cloud around a point of its own. The clouds overlap, so that the loss does not vanish."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(scale=0.08, size=(CLASSES, INPUTS))
+    for agent in range(AGENTS):
+        y = rng.permutation(np.arange(4096) % CLASSES)
+        np.savez(out / f"{agent}.npz", x=(centres[y] + rng.normal(size=(len(y), INPUTS))).astype(np.float32), y=y)
+
+
+def export(out: Path, size: str, environment: dict[str, str]) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    if not (out / "bundle").exists():
+        (out / "model.py").write_text(MODEL.format(hidden=HIDDEN[size], inputs=INPUTS, classes=CLASSES))
+        (out / "job.toml").write_text(JOB)
+        command = [*TIERFED, "export", out / "job.toml", "--out", out / "bundle"]
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    return out / "bundle"
+
+
+def field(pid: int, file: str, name: str) -> int:
+    return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.MULTILINE)[1])
+
+
+def spent(pid: int) -> np.ndarray:
+    """The bytes that a process has sent to the disk, and its CPU seconds."""
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
+    return np.array([field(pid, "io", "write_bytes"), ticks / 100])
+
+
+def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *keys: str) -> tuple[Usage, Usage]:
+    """Run a job to its end, with the agents on the widest tier. Return the gateway's usage, and an agent's."""
+    out = bundle.with_name("run")
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    port = free_port()
+    with ExitStack() as stack:
+
+        def start(name: str, *command: object) -> int:
+            log = stack.enter_context((out / f"{name}.log").open("w"))
+            arguments = [*TIERFED, *map(str, command), "--state", out / name]
+            process = stack.enter_context(subprocess.Popen(arguments, stdout=log, stderr=log, env=environment))
+            stack.callback(process.kill)
+            return process.pid
+
+        def logged(pattern: str) -> None:
+            wait_for(lambda: re.search(pattern, (out / "gateway.log").read_text()), 900)
+
+        overrides = settings(f"rounds={rounds}", *keys)
+        pids = [start("gateway", "broker", bundle, "--listen", f"127.0.0.1:{port}", *overrides)]
+        wait_for(lambda: listening(port))
+        for agent in range(AGENTS):
+            where = ("--mqtt", f"mqtt://127.0.0.1:{port}", "--data", data / f"{agent}.npz")
+            pids.append(start(f"agent-{agent}", "agent", "--id", f"agent-{agent}", "--tier", "large", *where))
+        marks = []
+        for number in (WARM_ROUNDS, rounds - 1):
+            logged(rf"round +{number}/")
+            marks.append(np.array([spent(pid) for pid in pids]))
+        logged("The job is done")
+        for agent in range(AGENTS):
+            wait_for(lambda agent=agent: any((out / f"agent-{agent}/models").glob("*.onnx")), 900)
+        peaks = [1024 * field(pid, "status", "VmHWM") for pid in pids]
+    each_round = (marks[1] - marks[0]) / (rounds - 1 - WARM_ROUNDS)
+    return Usage(peaks[0], *each_round[0]), Usage(max(peaks[1:]), *each_round[1:].mean(axis=0))
+
+
+def memory(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float]:
+    """Idle is the peak in the same job with a tiny model."""
+    idle, full = (run(export(out / size, size, environment), data, environment, 6) for size in ("tiny", "twelve"))
+    return {
+        f"{who}: peak above idle at 12 million weights, bytes a weight": (busy.peak - calm.peak) / weights_of("twelve")
+        for who, calm, busy in zip(("Gateway", "Agent"), idle, full, strict=True)
+    }
+
+
+def costs(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float]:
+    """The time of training is what more steps add to a round, so it is measured alike in any version."""
+    bundle = export(out / "million", "million", environment)
+    gateway, agent = run(bundle, data, environment, 24)
+    _, longer = run(bundle, data, environment, 14, f"train.steps={MORE_STEPS}")
+    training = STEPS * (longer.cpu - agent.cpu) / (MORE_STEPS - STEPS)
+    return {
+        "Gateway: written in a round, bytes a weight": gateway.written / weights_of("million"),
+        "Agent: written in a round, bytes a weight": agent.written / weights_of("million"),
+        "Gateway: CPU in a round, ms": 1e3 * gateway.cpu,
+        "Agent: CPU in a round, ms": 1e3 * agent.cpu,
+        "Agent: share of that which is training, %": 100 * training / agent.cpu,
+    }
+
+
+def main() -> None:
+    versions = released.environments()
+    parser = options(__doc__, "large")
+    parser.add_argument("--only", nargs="+", choices=["memory", "costs"], default=["memory", "costs"])
+    parser.add_argument("--versions", nargs="+", choices=versions, default=list(versions))
+    parser.add_argument("--turns", type=int, default=3, help="the costs are the median of so many runs")
+    given = parser.parse_args()
+    out = given.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    write_data(out)
+    heading("", *given.versions)
+    for measure, turns in ((memory, 1), (costs, given.turns)):
+        if measure.__name__ not in given.only:
+            continue
+        results = {name: [] for name in given.versions}
+        for name in turns * given.versions:
+            print(f"Measuring the {measure.__name__} of {name}", file=sys.stderr)
+            results[name].append(measure(out / name, out, versions[name]))
+        for figure in results[given.versions[0]][0]:
+            row(figure, *(f"{median(turn[figure] for turn in results[name]):.1f}" for name in results))
+
+
+if __name__ == "__main__":
+    main()
