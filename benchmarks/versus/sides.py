@@ -1,26 +1,22 @@
-"""The same job on each side: a server and a process for each device, on loopback, with no TLS."""
+"""The same job on each side: a server and a process for each device, on loopback, with no TLS.
+
+Each side is given a folder that `Scenario.lay_out` has filled, and its venv's `bin`.
+"""
 
 import json
 import os
-import shutil
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-
-import numpy as np
 
 from fleets import TIERFED, free_port, listening, settings
-from runs import ROOT
-from tierfed import Job
 from tierfed_broker import read_status
 from versus.processes import Processes
 from versus.relay import Relay
+from versus.scenarios import HERE, Scenario
 
-HERE = Path(__file__).parent
-MODEL = ROOT / "examples/activity/model.py"
-SECONDS_A_ROUND = 120
+SECONDS_A_ROUND = 600
 FLOWER_ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -31,95 +27,101 @@ FLOWER_ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Figures:
+    """What one run of one side came to."""
+
     accuracy: float
     updates: int
-    update_bytes: int
     all_bytes: int
     memory: int
     """Of the device that took most."""
     cpu: float
-    """A device's seconds for the whole job, from its start."""
+    """The seconds of all devices together, from their start."""
+    training: float
+    """The part of `cpu` that went to training loops."""
     wall: float
     export: float = 0.0
     """The part of `wall` that went to tierfed's export."""
-    steps_cpu: float = 0.0
-    """The part of `cpu` that went to Flower's training loop."""
 
 
-def lay_out(data: Path, out: Path) -> Path:
-    """The job's folder. Its file is returned."""
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir()
-    for path in (HERE / "job.toml", MODEL, data / "test.npz"):
-        shutil.copyfile(path, out / path.name)
-    return out / "job.toml"
+def flower_environment(programs: Path, out: Path) -> dict[str, str]:
+    places = {"FLWR_HOME": str(out), "PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": str(out / "app")}
+    return FLOWER_ENVIRONMENT | places
 
 
-def share_out(data: Path, out: Path, devices: int) -> list[Path]:
-    """The people are dealt to the devices in turn."""
-    with np.load(data / "train.npz") as train:
-        x = train["x"]
-        y = train["y"]
-        owners = np.unique(train["device"], return_inverse=True)[1] % devices
-    files = [out / f"device-{number}.npz" for number in range(devices)]
-    for number, file in enumerate(files):
-        np.savez(file, x=x[owners == number], y=y[owners == number])
-    return files
-
-
-def run_tierfed(programs: Path, job: Job, files: list[Path]) -> Figures:
-    out = files[0].parent / "tierfed"
+def run_tierfed(programs: Path, scenario: Scenario, seed: int, out: Path) -> Figures:
+    """Its cache is a new one, so export does all its work."""
     port = free_port()
-    out.mkdir()
-    with closing(Processes(out, {})) as running, closing(Relay(port)) as relay:
+    devices = _devices(scenario)
+    with closing(Processes(out, {"XDG_CACHE_HOME": str(out / "cache")})) as running, closing(Relay(port)) as relay:
         started = time.monotonic()
-        keys = settings(f"rounds={job.rounds}", f"seed={job.seed}")
-        running.start("export", *TIERFED, "export", out.parent / "job.toml", "--out", out / "bundle", *keys)
+        keys = settings(*scenario.settings(seed))
+        running.start("export", *TIERFED, "export", out / "job.toml", "--out", out / "bundle", *keys)
         running.watch_until(lambda: running.ended("export"), 300)
         export = time.monotonic() - started
-        options = ("--state", out / "state", "--listen", f"127.0.0.1:{port}", "--test", out.parent / "test.npz")
+        options = ("--state", out / "state", "--listen", f"127.0.0.1:{port}", "--test", out / "test.npz")
         running.start("broker", *TIERFED, "broker", out / "bundle", *options, "--exit-when-done")
         running.watch_until((out / "state/endpoints.json").exists, 60)
-        agent = (programs / "tierfed", "agent", "--mqtt", f"mqtt://127.0.0.1:{relay.port}", "--exit-when-done")
-        for file in files:
-            running.start(file.stem, *agent, "--id", file.stem, "--data", file, "--state", out / file.stem)
-        running.watch_until(lambda: running.ended("broker"), SECONDS_A_ROUND * job.rounds)
-        measured = _measured(running, relay, files, started)
-        status = read_status(out / "state")
+        joining = ("agent", "--mqtt", f"mqtt://127.0.0.1:{relay.port}", "--exit-when-done")
+        for name in devices:
+            own = ("--id", name, "--data", out / f"{name}.npz", "--state", out / name)
+            running.start(name, programs / "python", HERE / "timed_agent.py", out / f"{name}.seconds", *joining, *own)
+        running.watch_until(lambda: running.ended("broker"), SECONDS_A_ROUND * scenario.rounds)
+        measured = _measured(running, relay, devices, started)
+    status = read_status(out / "state")
     updates = sum(len(entry.devices) for entry in status.history)
-    return Figures(status.accuracy["large"], updates, status.traffic.updates, export=export, **measured)
+    training = sum(float(line) for name in devices for line in (out / f"{name}.seconds").read_text().split())
+    return Figures(status.accuracy["whole"], updates, training=training, export=export, **measured)
 
 
-def run_flower(programs: Path, job: Job, files: list[Path]) -> Figures:
-    out = files[0].parent / "flower"
+def run_supernodes(programs: Path, scenario: Scenario, seed: int, out: Path) -> Figures:
+    """Flower's deployment runtime."""
     port = free_port()
-    shutil.copytree(HERE / "app", out / "app")
-    shutil.copyfile(MODEL, out / "app/model.py")
+    devices = _devices(scenario)
     (out / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
-    environment = FLOWER_ENVIRONMENT | {"FLWR_HOME": str(out), "PATH": f"{programs}:{os.environ['PATH']}"}
-    with closing(Processes(out, environment)) as running, closing(Relay(port)) as relay:
+    with closing(Processes(out, flower_environment(programs, out))) as running, closing(Relay(port)) as relay:
         started = time.monotonic()
         local = ("--insecure", "--host", "127.0.0.1", "--port")
         running.start("superlink", programs / "flower-superlink", *local, port)
         running.watch_until(lambda: listening(port), 120)
         node = (programs / "flower-supernode", "--superlink", f"127.0.0.1:{relay.port}", "--max-wait-time", 60)
-        for number, file in enumerate(files):
-            running.start(file.stem, *node, *local, free_port(), "--node-config", f'data="{file}" number={number}')
-        keys = f'folder="{out}" rounds={job.rounds} seed={job.seed}'
-        running.start("run", programs / "flwr", "run", out / "app", "here", "--run-config", keys, "--stream")
-        result = out / "result.json"
-        running.watch_until(lambda: result.exists() or running.ended("run"), SECONDS_A_ROUND * (job.rounds + 1))
-        measured = _measured(running, relay, files, started)
+        for number, name in enumerate(devices):
+            running.start(name, *node, *local, free_port(), "--node-config", f"number={number}")
+        submit = (programs / "flwr", "run", out / "app", "here", "--stream")
+        running.start("server", *submit, "--run-config", f'folder="{out}"')
+        return _flower_figures(running, relay, scenario, out, started)
+
+
+def run_long_lived(programs: Path, scenario: Scenario, seed: int, out: Path) -> Figures:
+    """Flower's deprecated `start_server` and `start_client`."""
+    port = free_port()
+    with closing(Processes(out, flower_environment(programs, out))) as running, closing(Relay(port)) as relay:
+        started = time.monotonic()
+        program = (programs / "python", HERE / "long_lived.py", out)
+        running.start("server", *program, "server", port)
+        running.watch_until(lambda: listening(port), 120)
+        for number, name in enumerate(_devices(scenario)):
+            running.start(name, *program, "client", relay.port, number)
+        return _flower_figures(running, relay, scenario, out, started)
+
+
+def _devices(scenario: Scenario) -> list[str]:
+    return [f"device-{number}" for number in range(scenario.devices)]
+
+
+def _flower_figures(running: Processes, relay: Relay, scenario: Scenario, out: Path, started: float) -> Figures:
+    """Wait until the server has scored its last model."""
+    result = out / "result.json"
+    running.watch_until(lambda: result.exists() or running.ended("server"), SECONDS_A_ROUND * (scenario.rounds + 1))
+    measured = _measured(running, relay, _devices(scenario), started)
     if not result.exists():
         raise RuntimeError(f"Flower's run ended with no result; see the logs in {out}")
-    found = json.loads(result.read_text())
-    return Figures(**found | measured | {"steps_cpu": found["steps_cpu"] / len(files)})
+    return Figures(**json.loads(result.read_text()), **measured)
 
 
-def _measured(running: Processes, relay: Relay, files: list[Path], started: float) -> dict[str, float]:
+def _measured(running: Processes, relay: Relay, devices: list[str], started: float) -> dict[str, float]:
     return {
         "wall": time.monotonic() - started,
         "all_bytes": relay.bytes,
-        "memory": max(running.peaks[file.stem] for file in files),
-        "cpu": fmean(running.cpu_seconds(file.stem) for file in files),
+        "memory": max(running.peaks[name] for name in devices),
+        "cpu": sum(running.cpu_seconds(name) for name in devices),
     }
