@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, median
 
-from datasets import DATA
+from datasets import require
 from runs import ROOT, heading, options, row
 from search import described
 from versus import sides, tuning
@@ -103,8 +103,8 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true", help="choose each side's settings on validation data instead")
     given = parser.parse_args()
     scenarios = {name: SCENARIOS[name] for name in given.only if name != "merge"}
-    if scenarios and not all((DATA / name / "train.npz").is_file() for name in ("har", "mnist", "bearings")):
-        parser.error("set TIERFED_DATA to a folder whose har/, mnist/ and bearings/ hold train.npz and test.npz")
+    if scenarios:
+        require("har", "mnist", "bearings")
     out = given.out.resolve()
     flower = install(out / "flower-venv", *FLOWER)
     if any(flower.parent.glob("lib/*/site-packages/nvidia")):

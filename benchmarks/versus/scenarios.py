@@ -76,7 +76,9 @@ class Scenario:
         """Return the same job for Flower."""
         job = self.job(HERE, seed)
         shared = {key: getattr(job.train, key) for key in SHARED_KEYS}
-        scaling = {"mean": job.data.mean or 0.0, "std": job.data.std or 1.0}
+        (mean,) = job.data.mean or [0.0]
+        (std,) = job.data.std or [1.0]
+        scaling = {"mean": mean, "std": std}
         return {"seed": seed, "rounds": self.rounds, "devices": self.devices} | shared | scaling | self.flower
 
     def lay_out(self, folder: Path, seed: int, validate: bool = False) -> None:
