@@ -1,4 +1,4 @@
-"""`kill -9` for the broker, the MQTT server and agents, on a link that repeats, delays and drops messages.
+"""`kill -9` for the broker, the MQTT server, agents and C clients, on a link that repeats, delays and drops messages.
 
 Each task adds 1 to three weights of its own, of which an update carries two, so the rest passes through residuals.
 At the end, the model and the residuals together must hold each used task's marks once, and no others.
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,9 @@ from pathlib import Path
 import numpy as np
 
 import marked_agent
-from fleets import TIERFED, Process, free_port, linear_bundle, listening, settings, wait_for
+import marked_client
+import tierfed
+from fleets import TIERFED, Process, free_port, listening, settings, wait_for
 from runs import heading, options, row
 from tierfed.bundle import Bundle
 from tierfed.link.client import Link, Server
@@ -27,16 +30,32 @@ from tierfed.protocol.topics import Topics
 from tierfed_agent.storage.database import AgentStore
 from tierfed_broker.state.database import read_state
 
-AGENTS = 4
-INPUTS = 16_000
+AGENTS = ("agent-0", "agent-1")
+C_CLIENTS = ("c-0", "c-1")
+DEVICES = len(AGENTS + C_CLIENTS)
+INPUTS = 32_000
 DROP = 0.01
 REPEAT = 0.05
 DELAY = 0.03
 KEYS = (
-    f"round={{devices={AGENTS},quorum={AGENTS},deadline=8,report_every=0.5,report_slowdown=1,masked_rows=false}}",
+    f"round={{devices={DEVICES},quorum={DEVICES},deadline=8,report_every=0.5,report_slowdown=1,masked_rows=false}}",
     "round.weighting=equal",
     "compress={density=1e-9,min_values=2,bits=32,download_bits=32,adapt=false}",
 )
+MODEL = f"""
+from torch import nn
+def build():
+    model = nn.Linear({INPUTS}, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+"""
+JOB = f"""
+name = "marks"
+model = {{ build = "model.py:build", input = [{INPUTS}], task = "regression", pretrained = false }}
+tiers = {{ whole = 1.0 }}
+train = {{ steps = 1, lr = 0.5, momentum = 0, weight_decay = 0, clip = 0 }}
+"""
+"""A step at this rate removes the whole error of 1 from each marked weight."""
 
 
 class Meddler:
@@ -81,7 +100,20 @@ class Meddler:
             link.close()
 
 
-def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
+def marks_bundle(out: Path) -> Path:
+    """Export the job, with the agents' `data.npz` beside it."""
+    from tierfed_export import export
+
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    (out / "model.py").write_text(MODEL)
+    (out / "job.toml").write_text(JOB)
+    np.savez(out / "data.npz", x=np.zeros((12, INPUTS), np.float32), y=np.ones((12, 1), np.float32))
+    export(tierfed.load_job(out / "job.toml")).save(out / "bundle")
+    return out / "bundle"
+
+
+def one_run(bundle: Path, client: Path, out: Path, seed: int, kills: int) -> Counter:
     """Even seeds use Mosquitto, and odd ones the embedded server, which dies with its broker."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
@@ -102,12 +134,13 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
         wait_for(lambda: listening(port))
         meddler = stack.enter_context(closing(Meddler(port, seed)))
         agent = (sys.executable, marked_agent.__file__, url)
-        agents = [start(f"d{n}", *agent, f"d{n}", out / f"d{n}", bundle.parent / "data.npz") for n in range(AGENTS)]
-        victims |= {"Broker": [broker], "Agent": agents}
+        agents = [start(name, *agent, name, out / name, bundle.parent / "data.npz") for name in AGENTS]
+        clients = [start(name, *marked_client.command(client, url, out / name)) for name in C_CLIENTS]
+        victims |= {"Broker": [broker], "Agent": agents, "C client": clients}
 
         def tend() -> None:
             """As systemd would. What finds no server as it starts exits with 2; anything else is a crash."""
-            for process in (broker, *agents):
+            for process in (broker, *agents, *clients):
                 if process.running.poll() not in (None, 0):
                     assert process.running.returncode == 2, f"{process.command} crashed; see {out}"
                     process.start()
@@ -120,7 +153,7 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
             (victim := rng.choice(victims[kind])).close()
             victim.start()
             counts[kind] += 1
-        wait_for(lambda: tend() or len(meddler.verdicts[True]) >= AGENTS)
+        wait_for(lambda: tend() or len(meddler.verdicts[True]) >= DEVICES)
         broker.close()
         rounds = read_state(out / "state", model=False).record.rounds + 2
         broker.command = [*map(str, serve), *settings(f"rounds={rounds}", "forever=false"), "--exit-when-done"]
@@ -132,32 +165,50 @@ def one_run(bundle: Path, out: Path, seed: int, kills: int) -> Counter:
 def audit(bundle: Path, out: Path, meddler: Meddler, rounds: int) -> Counter:
     state = read_state(out / "state")
     assert (state.record.phase, state.record.rounds) == ("done", rounds)
-    found = AGENTS * (state.weights - Bundle.load(bundle).weights["main"])
-    for name, device in state.record.devices.items():
+    found = DEVICES * (state.weights - Bundle.load(bundle).weights["main"])
+    for name in AGENTS:
         with closing(AgentStore(out / name)) as store:
             kept = store.load()
-        residual = kept.settled(bool(kept.pending) and kept.pending.result.task == device.last_used).residual
+        was_used = bool(kept.pending) and kept.pending.result.task == state.record.devices[name].last_used
+        residual = kept.settled(was_used).residual
         found[residual.coordinates] += residual.values
+    for name in C_CLIENTS:
+        found += marked_client.residual(out / name, state.record.devices[name].last_used, INPUTS)
     assert np.allclose(found, found.round(), atol=1e-3)
     times = {task: found[marked_agent.marks(task)].round() for task in meddler.trained}
     counted = {task for task, marks in times.items() if marks.any()}
     lost = {task for task in counted | (meddler.verdicts[True] & meddler.trained) if times[task].min() < 1}
-    doubled = sum(1 for marks in times.values() if marks.max() > 1) + max(0, len(counted) - AGENTS * rounds)
-    return Counter(updates=len(counted), lost=len(lost) + max(0, AGENTS * rounds - len(counted)), doubled=doubled)
+    doubled = sum(1 for marks in times.values() if marks.max() > 1) + max(0, len(counted) - DEVICES * rounds)
+    return Counter(updates=len(counted), lost=len(lost) + max(0, DEVICES * rounds - len(counted)), doubled=doubled)
 
 
 def main() -> None:
     parser = options(__doc__, "kills")
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--kills", type=int, default=20, help="in each run")
+    parser.add_argument("--at-once", type=int, default=3, help="runs side by side, since each mostly waits")
     given = parser.parse_args()
     out = given.out.resolve()
     total = Counter()
-    bundle = linear_bundle(out, INPUTS)
-    for seed in range(given.runs):
-        total += (counts := one_run(bundle, out / str(seed), seed, given.kills))
-        print(seed, dict(counts), file=sys.stderr)
-    keys = ("Broker", "MQTT server", "Agent", "repeated", "delayed", "dropped", "updates", "lost", "doubled")
+    bundle = marks_bundle(out / "job")
+    client = marked_client.build(INPUTS)
+    with ThreadPoolExecutor(given.at_once) as pool:
+        runs = [pool.submit(one_run, bundle, client, out / str(seed), seed, given.kills) for seed in range(given.runs)]
+        for seed, run in enumerate(runs):
+            total += run.result()
+            print(seed, dict(run.result()), file=sys.stderr)
+    keys = (
+        "Broker",
+        "MQTT server",
+        "Agent",
+        "C client",
+        "repeated",
+        "delayed",
+        "dropped",
+        "updates",
+        "lost",
+        "doubled",
+    )
     heading("Runs finished", *(f"{key} killed" if key[0].isupper() else key.capitalize() for key in keys))
     row(given.runs, *(f"{total[key]:,}" for key in keys))
     sys.exit(bool(total["lost"] or total["doubled"]))

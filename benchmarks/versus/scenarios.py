@@ -33,10 +33,10 @@ def two_classes_each(train: Arrays, devices: int) -> np.ndarray:
 
 
 def digits(validate: bool) -> Parts:
-    """To keep tuning short, its trials train on 10,000 images."""
+    """To keep tuning short, its trials train on 6,000 images."""
     train, test = field_problems.mnist(validate)
     if validate:
-        train = {key: array[:10_000] for key, array in train.items()}
+        train = {key: array[:6_000] for key, array in train.items()}
     return train, test
 
 
@@ -104,7 +104,7 @@ SCENARIOS = {
         by_person,
         devices=4,
         rounds=20,
-        trial_rounds=6,
+        trial_rounds=5,
         rates=(0.05, 0.2, 0.8),
         flower={"strategy": "FedAvg", "lr": 0.2},
         tierfed={"lr": 0.2},
@@ -130,7 +130,7 @@ SCENARIOS = {
         two_classes_each,
         devices=9,
         rounds=50,
-        trial_rounds=50,
+        trial_rounds=25,
         rates=(0.05, 0.0125, 0.2),
         flower={"strategy": "FedAvg", "lr": 0.05},
         tierfed={},
