@@ -1,4 +1,4 @@
-"""How an emulated job's CPU time and memory grow with its devices, its parameters and each device's samples.
+"""How an emulated job's CPU time and memory grow with its devices, its weights and each device's samples.
 
 Every device trains in every round. Each run has a process of its own, and export is left out. Fixed costs flatter the
 first tenfold step, so there is a second.
@@ -16,7 +16,7 @@ import tierfed
 from runs import heading, options, row
 from tierfed_emulator import emulate
 
-BASE = {"devices": 20, "parameters": 20_000, "samples": 32}
+BASE = {"devices": 20, "weights": 20_000, "samples": 32}
 INPUTS = 90
 CLASSES = 9
 ROUNDS = 5
@@ -36,12 +36,12 @@ fleet = [{{ board = "server", count = {devices} }}]
 """
 
 
-def prepare(out: Path, devices: int, parameters: int, samples: int) -> None:
+def prepare(out: Path, devices: int, weights: int, samples: int) -> None:
     from tierfed_export import export
 
     out.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
-    hidden = parameters // (INPUTS + 1 + CLASSES)
+    hidden = weights // (INPUTS + 1 + CLASSES)
     for part, count in (("train", devices * samples), ("test", 200)):
         x = rng.standard_normal((count, INPUTS), np.float32)
         np.savez(out / f"{part}.npz", x=x, y=x[:, :CLASSES].argmax(axis=1))
@@ -74,6 +74,7 @@ def measure(out: Path, **sizes: int) -> list[float]:
 def main() -> None:
     parser = options(__doc__, "growth")
     parser.add_argument("--here", action="store_true", help="run the job that --out holds, in this process")
+    parser.add_argument("--steps", type=int, default=2, help="tenfold steps of each size")
     given = parser.parse_args()
     if given.here:
         run_here(given.out)
@@ -83,7 +84,7 @@ def main() -> None:
     row(", ".join(f"{size:,} {name}" for name, size in BASE.items()), f"{base[0]:.2f}", "", f"{base[1]:.0f}", "")
     for name, size in BASE.items():
         before = base
-        for larger in (10 * size, 100 * size):
+        for larger in (size * 10**step for step in range(1, given.steps + 1)):
             seconds, memory = found = measure(given.out / f"{larger}-{name}", **{name: larger})
             cells = f"{seconds:.2f}", f"{seconds / before[0]:.1f}", f"{memory:.0f}", f"{memory / before[1]:.1f}"
             row(f"{larger:,} {name}", *cells)

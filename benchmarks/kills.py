@@ -186,7 +186,7 @@ def main() -> None:
     parser = options(__doc__, "kills")
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--kills", type=int, default=20, help="in each run")
-    parser.add_argument("--at-once", type=int, default=3, help="runs side by side, since each mostly waits")
+    parser.add_argument("--at-once", type=int, default=5, help="runs side by side, since each mostly waits")
     given = parser.parse_args()
     out = given.out.resolve()
     total = Counter()

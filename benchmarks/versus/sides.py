@@ -52,7 +52,8 @@ def run_tierfed(programs: Path, scenario: Scenario, seed: int, out: Path) -> Fig
     """Its cache is a new one, so export does all its work."""
     port = free_port()
     devices = _devices(scenario)
-    with closing(Processes(out, {"XDG_CACHE_HOME": str(out / "cache")})) as running, closing(Relay(port)) as relay:
+    cache = {"TIERFED_EXPORT_CACHE": str(out / "cache")}
+    with closing(Processes(out, cache)) as running, closing(Relay(port)) as relay:
         started = time.monotonic()
         keys = settings(*scenario.settings(seed))
         running.start("export", *TIERFED, "export", out / "job.toml", "--out", out / "bundle", *keys)
