@@ -6,9 +6,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tierfed.cli import Command, add_json, add_settings, whole_number
+from tierfed.cli import Command, add_json, add_settings, collect_seldom, whole_number
 from tierfed.errors import RunError, UsageError
-from tierfed.util.lazy import needs_extra
+from tierfed.util.lazy import collector_paused, needs_extra
 from tierfed_broker.cli.tracking_options import add_tracking_options
 
 
@@ -57,7 +57,8 @@ def emulate(parser: ArgumentParser) -> Command:
 
 
 def _emulate(given: Namespace) -> None:
-    with needs_extra("emulator"):
+    collect_seldom()
+    with needs_extra("emulator"), collector_paused():
         from tierfed.job.loader import load_job
         from tierfed_broker.cli.progress import ProgressLines
         from tierfed_broker.cli.status_table import print_status
@@ -123,7 +124,8 @@ def compare(parser: ArgumentParser) -> Command:
 
 
 def _compare(given: Namespace) -> None:
-    with needs_extra("emulator"):
+    collect_seldom()
+    with needs_extra("emulator"), collector_paused():
         from tierfed_emulator.comparison import running
         from tierfed_emulator.comparison.showing import PAGE, print_comparison
 

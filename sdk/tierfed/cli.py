@@ -70,6 +70,11 @@ def run_as_service(package: str, stop: Callable[[], None]) -> None:
         signal.signal(number, lambda *_: stop())
 
 
+def collect_seldom() -> None:
+    """Look for garbage less often. At Python's default, a command that exports spends a tenth of its time on that."""
+    gc.set_threshold(20_000)
+
+
 def build_parser() -> ArgumentParser:
     """Build the parser, with a subcommand for each entry point."""
     purpose = "Train one model across a mixed fleet of edge devices, while their data stays on them."

@@ -39,6 +39,6 @@ def test_it_records_what_make_fx_does_both_at_first_and_from_the_shapes_that_it_
     inputs = [torch.zeros(5, 3, 7), torch.zeros(4, 3, 2)]
     wanted = described(make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs).graph)
     for _ in range(2):
-        recorder = Recorder({})
+        recorder = Recorder(lambda operator: None)
         recorder.record(step, inputs)
         assert described(recorder.graph) == wanted

@@ -9,7 +9,7 @@ from tierfed.digests import digest
 from tierfed.job import Job
 from tierfed.job.given import Given
 from tierfed.schema import Schema
-from tierfed.util.lazy import needs_extra
+from tierfed.util.lazy import collector_paused, needs_extra
 from tierfed_emulator.runs.inputs import export_inputs
 
 _EXPORTED_KEYS = {"seed", "metric", "model", "tiers", "data", "slicing", "personal", "groups", "split"}
@@ -28,7 +28,7 @@ Exports = dict[str, Exported]
 
 def export_once(job: Job, schema: Schema, exports: Exports) -> Exported:
     """Take the job's bundle from `exports` if it is there and still current, and otherwise export it into there."""
-    with needs_extra("emulator"):
+    with needs_extra("emulator"), collector_paused():
         from tierfed_emulator.runs.model_digest import model_digest
         from tierfed_export.exporter import export
 

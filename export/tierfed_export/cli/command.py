@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tierfed.boards import BOARDS
-from tierfed.cli import Command, add_settings, whole_number
+from tierfed.cli import Command, add_settings, collect_seldom, whole_number
 from tierfed.errors import RunError, UsageError
-from tierfed.util.lazy import needs_extra
+from tierfed.util.lazy import collector_paused, needs_extra
 
 
 def export(parser: ArgumentParser) -> Command:
@@ -23,6 +23,7 @@ def export(parser: ArgumentParser) -> Command:
 
 
 def _run(given: Namespace) -> None:
+    collect_seldom()
     if given.fit:
         _fit(given)
     else:
@@ -30,7 +31,7 @@ def _run(given: Namespace) -> None:
 
 
 def _fit(given: Namespace) -> None:
-    with needs_extra("export"):
+    with needs_extra("export"), collector_paused():
         from tierfed.job.loader import load_job
 
         loaded = load_job(given.job, given.settings)
@@ -47,7 +48,7 @@ def _fit(given: Namespace) -> None:
 def _export(given: Namespace) -> None:
     if given.seconds is not None or given.samples:
         raise UsageError("--seconds and --samples go with --fit BOARD")
-    with needs_extra("export"):
+    with needs_extra("export"), collector_paused():
         from tierfed.bundle import check_destination
         from tierfed.job.loader import load_job
 

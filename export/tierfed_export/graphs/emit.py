@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tierfed_export.graphs.trace import Trace, operator_name, place_of_node
 
 # The trace gives each result's type, and ONNX has no strides or devices.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_signature = cache(inspect.signature)
 
 
 def emit(trace: Trace, name: str) -> bytes:
@@ -69,7 +71,7 @@ def _rule(node: Node) -> Rule:
             "random numbers", "use Dropout, a mask such as torch.rand(shape) < p, or the job's augmentation"
         )
     try:
-        inspect.signature(RULES[operator]).bind(None, None, *node.args, **dict.fromkeys(node.kwargs.keys() - _IGNORED))
+        _signature(RULES[operator]).bind(None, None, *node.args, **dict.fromkeys(node.kwargs.keys() - _IGNORED))
     except (KeyError, TypeError):
         raise UsageError(unsupported(_layer(node), place_of_node(node))) from None
     return RULES[operator]

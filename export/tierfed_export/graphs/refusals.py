@@ -3,13 +3,11 @@
 from traceback import extract_tb
 
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tierfed_export.model.places import Place, place_of, summary
 
 GRADIENT = "the gradient of "
 """This comes before a layer's title, in the label of a node of the backward pass."""
-_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 _STAY_IN_TENSORS = "keep the values in tensors, and compute on them with torch"
 _FIXED_SHAPES = "keep shapes fixed, and multiply by a mask or use torch.where"
 _REMEDIES = {
@@ -49,12 +47,18 @@ def untraceable(layer: str, error: Exception) -> str:
     elif any(frame.name == "register_parameter" for frame in extract_tb(error.__traceback__)):
         cause = "it makes new weights each time that it runs"
         remedy = "make every layer in __init__"
-    elif isinstance(error, _NEEDS_VALUES):
+    elif _needs_values(error):
         cause = f"a shape or a branch depends on a tensor's values{f', in {place.call}' if place.call else ''}"
     else:
         cause = summary(error)
     fix = remedy or "use only torch operations, with no branch or shape that depends on a tensor's values"
     return f"{place.prefix}{layer} cannot be traced: {cause}; {fix}"
+
+
+def _needs_values(error: Exception) -> bool:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # It loads SymPy.
+
+    return isinstance(error, DataDependentOutputException | DynamicOutputShapeException | GuardOnDataDependentSymNode)
 
 
 def _name(place: Place) -> str:

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._export.utils import _get_decomp_for_cia, _is_preservable_cia_op
+from torch._ops import OpOverload
+from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
@@ -29,6 +32,9 @@ from tierfed_export.model.objectives import Tensors
 from tierfed_export.model.outputs import every_tensor_in
 from tierfed_export.model.places import Place, here, place_of
 from tierfed_export.model.rewrites import DECOMPOSITIONS, Rewrites, masks_as_given
+
+_QUESTIONS = {Tensor.dim, Tensor.is_complex, Tensor.is_floating_point, Tensor.numel, Tensor.__len__, Tensor._is_view}
+_core_decompositions = cache(_core_aten_decompositions_post_autograd)
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ def _record(network: Network, run: Callable[[Tensors], Tensors], inputs: Tensors
         outputs.extend(results)
         return list(results.values())
 
-    recorder = Recorder(_decompositions())
+    recorder = Recorder(_decomposition)
     with running(network.module, partial(_label_new_nodes, "layer")) as stack:
         try:
             recorder.record(function, list(inputs.values()))
@@ -116,10 +122,17 @@ def _record(network: Network, run: Callable[[Tensors], Tensors], inputs: Tensors
 
 
 @cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """Map each operator that has no rule to the function that writes it in simpler ones."""
-    table = core_aten_decompositions()
-    return {target: table[target] for target in table if operator_name(target) not in RULES} | DECOMPOSITIONS
+def _decomposition(operator: OpOverload) -> Callable[..., Any] | None:
+    """Return the function that writes an operator in simpler ones, if it has no rule.
+
+    This is torch's `core_aten_decompositions`, without the search through its thousands of composite operators.
+    """
+    if operator in DECOMPOSITIONS or operator_name(operator) in RULES:
+        return DECOMPOSITIONS.get(operator)
+    if operator in _core_decompositions():
+        return _core_decompositions()[operator]
+    is_composite = _is_preservable_cia_op(operator) and operator not in PRESERVED_ATEN_CIA_OPS
+    return _get_decomp_for_cia(operator) if is_composite else None
 
 
 def _label_new_nodes(key: str, label: object) -> None:
@@ -148,7 +161,7 @@ class _Labels(TorchFunctionMode):
         if func is torch.autograd.grad:
             self._enter(self._stack[0], Place())
             return result
-        if isinstance(result, torch.Size | torch.dtype | torch.device) or not running_recorder():
+        if isinstance(result, torch.Size | torch.dtype | torch.device) or func in _QUESTIONS or not running_recorder():
             return result  # No node was recorded.
         place = here()
         _label_new_nodes("place", place)

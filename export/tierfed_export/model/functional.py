@@ -79,9 +79,11 @@ class Network:
             inputs["norm"] = torch.zeros(2, self.norm_channels)
         inputs["x"] = torch.zeros(()).expand(batch, *self.schema.input)
         if graph in ("train", "distil"):
-            with torch.device("meta"):
-                targets = self.objective.targets(graph, batch)
-            inputs |= {name: torch.zeros((), dtype=like.dtype).expand(like.shape) for name, like in targets.items()}
+            with torch.random.fork_rng(devices=[]):
+                single, pair = (self.objective.targets(graph, size) for size in (1, 2))
+            for name, like in single.items():
+                shape = like.shape if like.shape == pair[name].shape else (batch, *like.shape[1:])
+                inputs[name] = torch.zeros((), dtype=like.dtype).expand(shape)
             inputs |= {mask.input: torch.zeros(()).expand(batch, *mask.shape) for mask in self.dropouts}
         return inputs
 

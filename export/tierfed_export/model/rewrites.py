@@ -106,6 +106,15 @@ def _empty(shape: Sequence[int], dtype: torch.dtype | None = None, **_: object) 
     return torch.zeros(shape, dtype=dtype)
 
 
+def _filled(value: int, shape: Sequence[int], dtype: torch.dtype | None = None, **_: object) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    return torch.full(shape, bool(value) if dtype == torch.bool else value, dtype=dtype)
+
+
+def _log_softmax_backward(gradient: Tensor, output: Tensor, axis: int, _dtype: object) -> Tensor:
+    return gradient - output.exp() * gradient.sum(axis, keepdim=True)
+
+
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch._weight_norm: weight_norm,
     functional.adaptive_avg_pool2d: _adaptive_average,
@@ -124,6 +133,10 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.new_empty.default: lambda x, shape, dtype=None, **_: _empty(shape, dtype or x.dtype),
     torch.ops.aten.linalg_vector_norm.default: _vector_norm,
     torch.ops.aten.repeat.default: _repeat,
+    # Nearly every model has these, and torch's own forms of them load SymPy.
+    torch.ops.aten.zeros.default: partial(_filled, 0),
+    torch.ops.aten.ones.default: partial(_filled, 1),
+    torch.ops.aten._log_softmax_backward_data.default: _log_softmax_backward,
 }
 
 

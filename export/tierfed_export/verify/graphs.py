@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -46,8 +46,9 @@ def probe_weights(network: Network) -> Tensor:
 
 def check_graph(network: Network, tier: str, name: str, graph: bytes, weights: Tensor) -> None:
     """Refuse a graph that does not give what torch does on random inputs, at two batch sizes."""
+    load = cache(partial(Session, graph))
     for batch in BATCHES:
-        if problem := on_every_draw(partial(_compare, network, name, graph, weights, batch)):
+        if problem := on_every_draw(partial(_compare, network, name, load, weights, batch)):
             raise UsageError(
                 find_cause(network, weights)
                 or _too_sensitive(network, tier, name, weights)
@@ -142,7 +143,9 @@ def _observe(network: Network, weights: Tensor, x: Tensor) -> tuple[Tensor, list
 _eager = partial(users_code, "the model failed on random samples", "It must take any batch of model.input")
 
 
-def _compare(network: Network, name: str, graph: bytes, weights: Tensor, batch: int, draw: int) -> str | None:
+def _compare(
+    network: Network, name: str, load: Callable[[], Session], weights: Tensor, batch: int, draw: int
+) -> str | None:
     """Run a graph and torch on one random batch, and say how they differ, if they do."""
     if name == "evaluate":  # Its ranges are reductions of the same values.
         name = "infer"
@@ -150,7 +153,7 @@ def _compare(network: Network, name: str, graph: bytes, weights: Tensor, batch: 
     with _eager():
         expected = network.run(name, inputs)
     try:
-        results = Session(graph).run({key: tensor.numpy() for key, tensor in inputs.items()})
+        results = load().run({key: tensor.numpy() for key, tensor in inputs.items()})
     except Exception as error:  # onnxruntime's errors share no base class.
         return f"onnxruntime cannot run it ({' '.join(str(error).split())[:300]})"
     for (key, wanted), found in zip(expected.items(), map(torch.tensor, results), strict=False):

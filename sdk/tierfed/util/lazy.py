@@ -1,5 +1,6 @@
 """Loading a role's code only when it is used, so that `tierfed --help` needs none of the extras."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -15,6 +16,21 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UsageError(install_line(error.name, extra)) from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Import a large package without searching its objects for garbage, which takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # Together these make every object an old one, and those are seldom searched.
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def install_line(package: str | None, extra: str) -> str:

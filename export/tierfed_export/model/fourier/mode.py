@@ -53,7 +53,7 @@ class RealArithmetic(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = name_of(func)
-        if any(map(_is_complex, tree_leaves((args, kwargs)))):
+        if _has_complex(args) or _has_complex(tuple(kwargs.values())):
             return self._on_complex(name, func, args, kwargs)
         if name in TRANSFORMS:
             parts = self._transforms[name](*args, **kwargs)
@@ -88,7 +88,7 @@ class RealArithmetic(TorchFunctionMode):
             return self._joined(self._split(args[0]).times(self._split(args[0])))
         if name in ("mul", "rmul"):
             return self._joined(self._split(args[0]).times(self._split(args[1])))
-        if name in ("div", "truediv") and not _is_complex(args[1]):
+        if name in ("div", "truediv") and not _has_complex(args[1]):
             return self._joined(Parts(*(part / args[1] for part in self._split(args[0]))))
         result = func(*args, **kwargs)
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
@@ -132,5 +132,9 @@ def _as_constant(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tens
     return torch.tensor(values)
 
 
-def _is_complex(value: object) -> bool:
-    return isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex())
+def _has_complex(value: object) -> bool:
+    """Say whether a value is complex, or is a list that holds one."""
+    if isinstance(value, Tensor):
+        with torch._C.DisableTorchFunction():  # Otherwise the question would pass through every other mode.
+            return value.is_complex()
+    return any(map(_has_complex, value)) if isinstance(value, list | tuple) else isinstance(value, complex)
