@@ -1,7 +1,10 @@
+import atexit
 import gc
 import logging
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # `make test` puts some of its tools into the virtual environment.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.prefix, "bin")), os.environ["PATH"]])
 os.environ.setdefault("PICO_SDK_PATH", str(Path(sys.prefix, "pico/usr/src/pico-sdk")))
+if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers inherit it, so the commands of one session share a cache.
+    os.environ["TIERFED_EXPORT_CACHE"] = tempfile.mkdtemp(prefix="tierfed-exports-")
+    atexit.register(shutil.rmtree, os.environ["TIERFED_EXPORT_CACHE"], ignore_errors=True)
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -6,7 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tierfed.cli import Command, add_json, add_settings, collect_seldom, whole_number
+from tierfed.cli import Command, add_json, add_no_cache, add_settings, collect_seldom, whole_number
 from tierfed.errors import RunError, UsageError
 from tierfed.util.lazy import collector_paused, needs_extra
 from tierfed_broker.cli.tracking_options import add_tracking_options
@@ -52,6 +52,7 @@ def emulate(parser: ArgumentParser) -> Command:
     add_tracking_options(parser)
     _add_workers(parser)
     add_settings(parser)
+    add_no_cache(parser)
     add_json(parser)
     return _emulate
 
@@ -65,6 +66,7 @@ def _emulate(given: Namespace) -> None:
         from tierfed_emulator import emulation
         from tierfed_emulator.baselines.results import StatusWithBaselines
         from tierfed_emulator.baselines.summary import print_baselines
+        from tierfed_export.cache.results import keeping_results
 
     with_out = ("dask", "workers", "json", "overwrite", "baselines", "tensorboard", "mlflow")
     other_mode = with_out if given.join else ("prefix", "site", "credentials")
@@ -79,18 +81,19 @@ def _emulate(given: Namespace) -> None:
     print(f"Reading the data and exporting the tiers of {job.name}", file=sys.stderr)
     logging.getLogger("tierfed_emulator.baselines").setLevel(logging.INFO)
     logging.getLogger("tierfed_export.pretrained").setLevel(logging.INFO)
-    status = emulation.emulate(
-        job,
-        given.out,
-        transport=given.transport,
-        overwrite=given.overwrite,
-        baselines=given.baselines,
-        workers=given.workers,
-        dask=given.dask,
-        progress=ProgressLines(),
-        tensorboard=given.tensorboard,
-        mlflow=given.mlflow,
-    )
+    with keeping_results(not given.no_cache):
+        status = emulation.emulate(
+            job,
+            given.out,
+            transport=given.transport,
+            overwrite=given.overwrite,
+            baselines=given.baselines,
+            workers=given.workers,
+            dask=given.dask,
+            progress=ProgressLines(),
+            tensorboard=given.tensorboard,
+            mlflow=given.mlflow,
+        )
     if given.json:
         print(status.to_json())
     else:
@@ -119,6 +122,7 @@ def compare(parser: ArgumentParser) -> Command:
     add("--target", type=float, metavar="ACCURACY", help="count costs until the widest tier has this, such as 0.85")
     _add_workers(parser)
     add_settings(parser)
+    add_no_cache(parser)
     add_json(parser)
     return _compare
 
@@ -128,23 +132,25 @@ def _compare(given: Namespace) -> None:
     with needs_extra("emulator"), collector_paused():
         from tierfed_emulator.comparison import running
         from tierfed_emulator.comparison.showing import PAGE, print_comparison
+        from tierfed_export.cache.results import keeping_results
 
     policies = {words[0]: words[1:] for words in given.policy}
     if len(policies) < len(given.policy):
         raise UsageError("two policies have the same name; give each its own")
     if unnamed := next((name for name in policies if "=" in name), None):
         raise UsageError(f"a policy starts with its name, as in --policy mine {unnamed}")
-    found = running.compare(
-        given.sources,
-        given.out,
-        policies=policies,
-        settings=given.settings,
-        seeds=given.seeds,
-        target=given.target,
-        workers=given.workers,
-        dask=given.dask,
-        progress=lambda line: print(line, file=sys.stderr),
-    )
+    with keeping_results(not given.no_cache):
+        found = running.compare(
+            given.sources,
+            given.out,
+            policies=policies,
+            settings=given.settings,
+            seeds=given.seeds,
+            target=given.target,
+            workers=given.workers,
+            dask=given.dask,
+            progress=lambda line: print(line, file=sys.stderr),
+        )
     if given.json:
         print(json.dumps(found.to_dict()))
     else:

@@ -24,6 +24,7 @@ from tierfed_export.model.passes import find_head, head_tensors
 from tierfed_export.networks import build_networks
 from tierfed_export.pretrained.scaling import schema_as_trained
 from tierfed_export.pretrained.starting import Start, start_tiers
+from tierfed_export.progress import Step
 from tierfed_export.slicing.index_groups import Groups
 from tierfed_export.slicing.tensor_roles import describe_tensors
 from tierfed_export.tier_writing import TierWriter
@@ -35,6 +36,7 @@ from tierfed_export.verify.loss import check_loss
 def export(job: Job, *, schema: Schema | None = None, progress: Callable[[str], None] | None = None) -> Bundle:
     """Make the job's bundle. `schema` is read from the job and its data, unless it is given."""
     report = progress or (lambda _: None)
+    user_code.warn_once.cache_clear()
     main = _export_model(job, schema or tierfed.data.infer_schema(job), report, in_groups=bool(job.groups))
     groups = {}
     for name in job.groups:
@@ -53,7 +55,7 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None], in_gr
     """
     check_metric(job.metric, schema)
     with seeded(job.seed), user_code.load(job, schema) as code:
-        report(f"Building {job.model.build} at each tier's width")
+        report(Step(f"Building {job.model.build} at each tier's width"))
         job = settle_tiers(code, job)
         networks, groups = _first_networks(code, job, schema)
         top, widest = next(iter(networks.items()))
@@ -75,7 +77,7 @@ def _export_model(job: Job, schema: Schema, report: Callable[[str], None], in_gr
         start = Start(job, networks) if in_groups else start_tiers(code, job, networks, groups, whole, report)
         writer = TierWriter(start.job, widest, msgspec.structs.replace(whole, order=start.order), groups, head, probe)
         for name, network in start.networks.items():
-            report(f"Writing and checking the graphs of tier {name}")
+            report(Step(f"Writing and checking the graphs of tier {name}"))
             writer.add(name, network, start.own.get(name, {}))
         models = writer.finish(report)
     if isinstance(job.model.build, Given):

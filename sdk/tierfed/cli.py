@@ -40,6 +40,11 @@ def add_settings(parser: ArgumentParser) -> None:
     parser.add_argument("--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help=meaning)
 
 
+def add_no_cache(parser: ArgumentParser) -> None:
+    """Add the `--no-cache` option."""
+    parser.add_argument("--no-cache", action="store_true", help="export afresh, and keep nothing for next time")
+
+
 def add_json(parser: ArgumentParser) -> None:
     """Add the `--json` option."""
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")

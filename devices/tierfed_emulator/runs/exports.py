@@ -11,8 +11,8 @@ from tierfed.job.given import Given
 from tierfed.schema import Schema
 from tierfed.util.lazy import collector_paused, needs_extra
 from tierfed_emulator.runs.inputs import export_inputs
-
-_EXPORTED_KEYS = {"seed", "metric", "model", "tiers", "data", "slicing", "personal", "groups", "split"}
+from tierfed_export.cache.exports import bundle_of, export_keys
+from tierfed_export.cache.results import kept_results
 
 
 class Exported(NamedTuple):
@@ -28,13 +28,9 @@ Exports = dict[str, Exported]
 
 def export_once(job: Job, schema: Schema, exports: Exports) -> Exported:
     """Take the job's bundle from `exports` if it is there and still current, and otherwise export it into there."""
-    with needs_extra("emulator"), collector_paused():
-        from tierfed_emulator.runs.model_digest import model_digest
-        from tierfed_export.exporter import export
-
     key = _key(job)
-    if key not in exports or exports[key].model != model_digest(job, schema):
-        exports[key] = Exported(export(job, schema=schema), model_digest(job, schema))
+    if key not in exports or exports[key].model != _model_digest(job, schema):
+        exports[key] = Exported(bundle_of(job, schema), _model_digest(job, schema))
     return exports[key]
 
 
@@ -44,11 +40,20 @@ def bundle_digest(bundle: Bundle) -> str:
     return digest(bundle.card.encode() + safetensors.numpy.save(bundle.weights) + source)
 
 
+def _model_digest(job: Job, schema: Schema) -> str:
+    """Digest the job's model, unless the running command keeps results and has a current digest."""
+    results = kept_results()
+    key = ("model", export_keys(job.model_copy(update={"seed": 0})), schema.encode())
+    if results and (found := results.find(key, str)):
+        return found.result
+    with needs_extra("emulator"), collector_paused():
+        from tierfed_emulator.runs.model_digest import model_digest
+
+    return results.make(key, lambda _: model_digest(job, schema), print)[0] if results else model_digest(job, schema)
+
+
 def _key(job: Job) -> str:
     """Describe all that export depends on, apart from the model's code."""
-    keys = job.model_dump_json(include=_EXPORTED_KEYS)
-    batch = job.train.batch if job.split.wanted else None  # It decides where a model is split.
-    has_noise = bool(job.privacy.epsilon)  # Export refuses some models under noise.
     models = [job.model, *(group.model for group in job.groups.values())]
     given = [id(code.value) for model in models for code in (model.build, model.loss) if isinstance(code, Given)]
-    return repr((job.folder.resolve(), keys, given, batch, has_noise, export_inputs(job)))
+    return repr((job.folder.resolve(), export_keys(job), given, export_inputs(job)))

@@ -4,13 +4,14 @@ import ast
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from tierfed.data.sources import reading
 from tierfed.job import Job
 from tierfed_broker.selection.policies.custom import OwnPolicy
 from tierfed_broker.selection.policies.custom_loader import load_policy
+from tierfed_export.cache.results import kept_results
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _OWN_PACKAGES = ("tierfed", "tierfed_agent", "tierfed_broker", "tierfed_emulator")
@@ -24,7 +25,9 @@ def load_current_policy(job: Job) -> OwnPolicy | None:
         return None
     if any(file.is_file() and file.read_bytes() != text for file, text in _loaded.items()):
         _forget_modules()
-    policy = load_policy(job.round.selection, job.locate)
+    results = kept_results()
+    with results.running(job.locate(job.round.selection.rpartition(":")[0])) if results else nullcontext():
+        policy = load_policy(job.round.selection, job.locate)
     _loaded.update({file: file.read_bytes() for file in policy_files(job)})
     return policy
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tierfed.boards import BOARDS
-from tierfed.cli import Command, add_settings, collect_seldom, whole_number
+from tierfed.cli import Command, add_no_cache, add_settings, collect_seldom, whole_number
 from tierfed.errors import RunError, UsageError
 from tierfed.util.lazy import collector_paused, needs_extra
 
@@ -19,6 +19,7 @@ def export(parser: ArgumentParser) -> Command:
     parser.add_argument("--seconds", type=float, metavar="S", help="with --fit, the time that a round may take")
     parser.add_argument("--samples", type=whole_number(1, 10**7), metavar="N", help="with --fit, a device's samples")
     add_settings(parser)
+    add_no_cache(parser)
     return _run
 
 
@@ -51,14 +52,14 @@ def _export(given: Namespace) -> None:
     with needs_extra("export"), collector_paused():
         from tierfed.bundle import check_destination
         from tierfed.job.loader import load_job
-
-        loaded = load_job(given.job, given.settings)
-        check_destination(given.out)
-
-        from tierfed_export import exporter
+        from tierfed_export.cache.exports import bundle_of, schema_of
+        from tierfed_export.cache.results import keeping_results
         from tierfed_export.cli.summary import print_summary
 
-    bundle = exporter.export(loaded, progress=lambda step: print(step, file=sys.stderr))
+    job = load_job(given.job, given.settings)
+    check_destination(given.out)
+    with keeping_results(not given.no_cache):
+        bundle = bundle_of(job, schema_of(job), lambda step: print(step, file=sys.stderr))
     bundle.save(given.out)
     print_summary(bundle)
     print(f"Wrote {given.out}")

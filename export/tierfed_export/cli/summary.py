@@ -1,6 +1,7 @@
 """What `tierfed export` prints about a bundle, or about what fits a board."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -11,7 +12,9 @@ from tierfed.card import FRONT, FROZEN, MAIN, OFFSET, Model
 from tierfed.job import Job
 from tierfed.submodels.constants import travelling_size
 from tierfed.workload import SMALLEST_BATCH, Descent, coding_for, download_bytes
-from tierfed_export.fit import Cost, Fit
+
+if TYPE_CHECKING:  # It loads torch, which a kept export does without.
+    from tierfed_export.fit import Cost, Fit
 
 _MOST_NAMES = 40
 
@@ -95,7 +98,7 @@ def _print_arenas(console: Console, model: Model, job: Job) -> None:
     console.print(table)
 
 
-def print_fit(fit: Fit, board: str) -> None:
+def print_fit(fit: "Fit", board: str) -> None:
     """Print which tiers fit the board, the widest width that does, and what limits it."""
     table = _table("width", "parameters", "RAM", "seconds", "fits")
     for name, cost in fit.tiers.items():
@@ -136,7 +139,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _time(cost: Cost) -> str:
+def _time(cost: "Cost") -> str:
     return f"{cost.seconds:,.1f}" if cost.seconds >= 1 else f"{cost.seconds:.2g}"
 
 

@@ -57,14 +57,14 @@ def result_layouts(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Layou
             if func.is_view:
                 return _run(func, args, kwargs, _without_data)
             small, large = (_run(func, args, kwargs, partial(_shrunk, batch)) for batch in _BATCHES)
-        if isinstance(small, Layout) and isinstance(large, Layout):
+        if isinstance(small, Layout):
             return _grown(small, large)
-        return [first and _grown(first, second) for first, second in zip(small, large, strict=True)]  # type: ignore[arg-type]
+        return [first and _grown(first, second) for first, second in zip(small, large, strict=True)]
     except Exception:  # Torch's own way then gives the result, or says why there is none.
         return None
 
 
-def _run(func: OpOverload, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Layouts:
+def _run(func: OpOverload, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
     converted: Any = map_aggregate((args, kwargs), convert)
     result = func(*converted[0], **converted[1])
     if isinstance(result, Tensor):

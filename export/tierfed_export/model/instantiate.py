@@ -69,8 +69,7 @@ def takes_width(source: Source, job: Job) -> bool:
 def settle_tiers(source: Source, job: Job) -> Job:
     """Return the job with its true tiers. A `build` with no width has only the first, unless the job asks for more."""
     name, width = next(iter(job.tiers.items()))
-    asks_for_tiers = "tiers" in job.model_fields_set or any(entry.tier not in (None, name) for entry in job.fleet)
-    if len(job.tiers) == 1 or asks_for_tiers or takes_width(source, job):
+    if len(job.tiers) == 1 or job.asks_for_tiers or takes_width(source, job):
         return job
     return job.model_copy(update={"tiers": {name: width}})
 

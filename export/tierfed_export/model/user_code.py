@@ -72,13 +72,13 @@ def _from_onnx_file(job: Job, schema: Schema, files: dict[str, bytes]) -> Callab
     converted = convert(path, schema.input, schema.outputs, schema.task)
     files[path.name] = converted.contents
     if converted.note:
-        _warn_once(f"{path} {converted.note}")
+        warn_once(f"{path} {converted.note}")
     return converted.build
 
 
 @cache
-def _warn_once(note: str) -> None:
-    """Log a note, though a model is loaded several times for one run."""
+def warn_once(note: str) -> None:
+    """Log a note, though a model is loaded several times for one export and its run."""
     log.warning("%s.", note)
 
 

@@ -72,6 +72,12 @@ class Job(JobKeys):
         """Whether each device ends with a model of its own."""
         return bool(self.personal.share != "all" or self.personal.merge != "average" or self.groups)
 
+    @property
+    def asks_for_tiers(self) -> bool:
+        """Whether the job lists its tiers, or pins a device to any but the first."""
+        first = next(iter(self.tiers))
+        return "tiers" in self.model_fields_set or any(entry.tier not in (None, first) for entry in self.fleet)
+
     def group_of(self, device: str) -> str:
         """Return the name that the device's model has in the card."""
         for name, group in self.groups.items():
