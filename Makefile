@@ -48,7 +48,7 @@ lint: $(if $(filter test,$(MAKECMDGOALS)),tools,$(VENV)/.dev)
 bench: tools
 	$(BENCHMARK)datasets.py har bearings spoken_digits mnist
 	$(BENCHMARK)field.py --only bearings speech mnist-one
-	$(call benchmarks,race activity spoken sleep flower firmware kills growth)
+	$(call benchmarks,race activity spoken sleep flower firmware kills growth exporting)
 
 bench-papers: $(VENV)/.dev
 	$(call benchmarks,selection mnist)

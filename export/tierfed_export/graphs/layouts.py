@@ -7,7 +7,7 @@ here, and so it still words every error.
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ def result_layouts(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Layou
     try:
         with no_dispatch(), torch._C.DisableTorchFunction():
             if func.is_view:
-                return _run(func, args, kwargs, _without_data)
+                return cast(Layouts, _run(func, args, kwargs, _without_data))
             small, large = (_run(func, args, kwargs, partial(_shrunk, batch)) for batch in _BATCHES)
         if isinstance(small, Layout):
             return _grown(small, large)
