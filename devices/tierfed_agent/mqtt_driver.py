@@ -162,3 +162,4 @@ def _work(worker: Performer, works: SimpleQueue[Work | None], events: Inbox[Fini
     while work := works.get():
         with watched(work.task.seconds):
             events.put(worker.perform(work))
+        del work  # Its weights and its residual must not outlast it.

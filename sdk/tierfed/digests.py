@@ -7,7 +7,7 @@ from tierfed.card import Blob
 DIGEST_BYTES = 8
 
 
-def digest(contents: bytes | bytearray) -> str:
+def digest(contents: bytes | bytearray | memoryview) -> str:
     """Return the start of the contents' SHA-256, in hexadecimal."""
     return sha256(contents).digest()[:DIGEST_BYTES].hex()
 

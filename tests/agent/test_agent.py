@@ -13,7 +13,6 @@ from tierfed.protocol import upload
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task
 from tierfed_agent.storage.database import AgentStore
-from tierfed_agent.storage.residual import Residual
 from tierfed_agent.tasks.train import sgd
 from tierfed_emulator import BOARDS
 
@@ -40,7 +39,7 @@ def test_what_was_trained_is_either_in_the_model_or_still_owed(project, tmp_path
     first = rig.state.weights
     changes = spy_on_training(device)
     rig.finish()
-    owed = device.state.residual.at(np.arange(len(first)))
+    owed = device.state.residual.values
     assert np.abs(owed).max() > 1e-3
     np.testing.assert_allclose(rig.state.weights - first + owed, np.sum(changes, axis=0), atol=1e-6)
 
@@ -54,12 +53,6 @@ def test_an_update_that_was_not_used_leaves_the_residual_alone(project, tmp_path
     assert before.any()
     assert np.array_equal(rig.devices["pi4-0"].state.residual.values, before)
     assert rig.messages("verdict", "pi4-0")[-1].reason == "the round had no quorum"
-
-
-def test_a_residual_follows_its_coordinates_between_slices():
-    wide = Residual().replaced(np.array([0, 1, 4, 5]), np.float32([1, 2, 3, 4]))
-    assert wide.at(np.array([4, 0, 9])).tolist() == [3, 1, 0]
-    assert wide.replaced(np.array([0, 4]), np.float32([7, 8])).at(np.array([0, 1, 4, 5])).tolist() == [7, 2, 8, 4]
 
 
 def test_an_agents_state_survives_a_restart(project, tmp_path):

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from struct import iter_unpack
 
 import numpy as np
 import pytest
@@ -234,9 +235,12 @@ def test_a_state_in_format_1_opens_whole_and_then_remembers(tmp_path):
     version, before = stored()
     with closing(AgentStore(folder)) as store:
         state = store.load()
-        assert (version, stored()[0], state.protection) == (1, 2, Protection())
+        assert (version, stored()[0], state.protection) == (1, 3, Protection())
         assert store.models_held() and store.cache.names("blob.")
         store.save(replace(state, protection=Protection(masked=True)))
-    assert stored()[1].items() >= before.items()
     with closing(AgentStore(folder)) as store:
-        assert store.load().in_run("another").protection.masked
+        state = store.load()
+    assert state.in_run("another").protection.masked
+    assert (state.run, state.last, state.pending.upload) == (before["run"], before["last"], before["upload"])
+    for name, residual in (("residual", state.residual), ("pending_residual", state.pending.residual)):
+        assert list(zip(residual.coordinates, residual.values, strict=True)) == list(iter_unpack("<If", before[name]))

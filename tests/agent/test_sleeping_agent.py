@@ -17,6 +17,7 @@ from tierfed_agent import Device, Predictor
 from tierfed_agent.client.duty_cycle import Asleep, DutyCycle
 from tierfed_agent.client.machine import Agent
 from tierfed_agent.hardware.linux import LinuxHardware
+from tierfed_agent.storage.cache import Cache
 from tierfed_agent.storage.state import AgentState
 from tierfed_agent.tasks.train import sgd
 from tierfed_broker import Broker
@@ -95,7 +96,7 @@ def test_across_sleeps_what_was_trained_is_either_in_the_model_or_still_owed(toy
     device.worker = replace(device.worker, trainer=trainer)
     rig.copies = lose_verdicts_until_the_next_wake_up
     rig.finish()
-    owed = device.state.residual.at(np.arange(len(first)))
+    owed = device.state.residual.values
     assert (len(changes), len(results_in)) == (4, 3)
     assert np.abs(owed).max() > 1e-3
     np.testing.assert_allclose(rig.state.weights - first + owed, np.sum(changes, axis=0), atol=1e-6)
@@ -128,7 +129,7 @@ def test_a_model_that_no_wake_up_can_carry_comes_in_several(toy, tmp_path):
 
     rig.copies = carry_one_part_in_each_wake_up
     rig.run_until(lambda: rig.status.rounds == 1)
-    device.cache.held = lambda tier: b""
+    device.cache.held = lambda tier: Cache().held(tier)
     assert rig.finish().devices["pi4-0"].model == "large"
     assert len(set(carried.values())) == len(carried) > 1
 

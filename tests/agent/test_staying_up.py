@@ -107,8 +107,8 @@ def test_a_rollback_after_a_bad_row_is_outlasted_and_the_mended_data_is_noticed(
 
 
 def test_the_earlier_run_comes_back_whole_after_two_wrong_switches_and_a_restart(tmp_path):
-    owed = Residual(np.array([1]), np.float32([2]))
-    own = Residual(np.array([3]), np.float32([4]))
+    owed = Residual.of(np.array([1]), np.float32([2]))
+    own = Residual.of(np.array([3]), np.float32([4]))
     with closing(AgentStore(tmp_path)) as store:
         store.save(AgentState("right", owed, last="1.9", own=own).in_run("wrong").in_run("worse"))
         away = store.load()

@@ -4,7 +4,6 @@ import os
 import resource
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing
@@ -19,9 +18,6 @@ from tierfed.bundle import Bundle
 from tierfed.catalog import Catalog
 from tierfed.errors import RunError, UsageError
 from tierfed.protocol.events import Connected
-from tierfed_agent.storage.database import AgentStore
-from tierfed_agent.storage.residual import Residual
-from tierfed_agent.storage.state import AgentState
 from tierfed_broker.coordinator.options import Options
 from tierfed_broker.gateway.gateway import Gateway
 from tierfed_broker.orders import Rollback, Switch
@@ -157,20 +153,6 @@ def test_damaged_models_and_bundle_are_written_again_and_a_damaged_version_chang
 def test_two_brokers_cannot_share_a_folder(rig):
     with pytest.raises(UsageError, match="another broker is using"):
         Gateway(rig.bundle, rig.gateway.folder, Options())
-
-
-def test_an_agent_names_its_damaged_state_and_its_full_disk(tmp_path):
-    residual = Residual(np.arange(9000), np.arange(9000, dtype=np.float32))
-    with closing(AgentStore(tmp_path)) as store:
-        store.save(AgentState("run", residual, last="1.4"))
-        store._database.execute("PRAGMA max_page_count = 1")
-        with pytest.raises(RunError, match="disk is full"):
-            store.save(AgentState("run", Residual(np.arange(90_000), np.ones(90_000, np.float32))))
-        assert store.load().last == "1.4" and np.array_equal(store.load().residual.values, residual.values)
-    with closing(sqlite3.connect(tmp_path / "agent.db")) as database, database:
-        database.execute("UPDATE state SET value = zeroblob(72000) WHERE name = 'residual'")
-    with closing(AgentStore(tmp_path)) as store, pytest.raises(UsageError, match=r"agent\.db is damaged.*delete it"):
-        store.load()
 
 
 def test_a_late_copy_of_a_task_is_not_trained_again_nor_displaces_a_result(project, tmp_path):

@@ -77,7 +77,7 @@ def test_a_device_whose_weights_are_not_what_the_gateway_believes_takes_the_whol
     rig = Rig(project, tmp_path, *ONE)
     cache = rig.devices["pi4-0"].cache
     rig.run_until(lambda: rig.status.rounds == 2)
-    cache.put("held.large", damage(cache.held("large")))
+    cache.put("held.large", damage(cache.get("held.large")))
     status = rig.finish()
     assert [task.weights in pulled(rig, "pi4-0") for task in rig.messages("task")[:4]] == [True, False, True, False]
     assert (status.rounds_failed, rig.messages("decline")) == (0, [])

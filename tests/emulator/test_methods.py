@@ -149,7 +149,7 @@ def test_a_restart_while_finishing_changes_nothing_and_more_rounds_start_it_afre
 
 def test_a_residual_stays_with_the_model_that_it_is_owed_to(tmp_path):
     store = AgentStore(tmp_path)
-    store.save(AgentState("run", Residual(np.array([3]), np.float32([1.5]), "small")))
+    store.save(AgentState("run", Residual.of(np.array([3]), np.float32([1.5]), "small")))
     residual = store.load().residual
     store.close()
     assert [residual.owed_to(tier).at(np.array([3]))[0] for tier in ("small", "medium", "")] == [1.5, 0, 0]

@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-import numpy as np
 from msgspec import structs
 
 from tierfed.card import MAIN
@@ -81,8 +80,7 @@ class Uplink:
         norms = norms_sent(task, work.model, work.blobs)
         heads = heads_sent(task, work.model, work.blobs)
         ends = time.monotonic() + SHARE_FOR_THE_FLEET * (work.meter.ends - time.monotonic())
-        weights = np.frombuffer(work.blobs[task.weights], "<f4")
-        self._tell(ParentTask(self._agent.state.run or "", task, weights, norms, heads, ends))
+        self._tell(ParentTask(self._agent.state.run or "", task, work.weights, norms, heads, ends))
         while not (work.meter.stopped or self._closing.is_set()) and time.monotonic() < work.meter.ends:
             with suppress(Empty):
                 reply = self._replies.get(timeout=0.1)

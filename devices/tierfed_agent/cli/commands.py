@@ -13,7 +13,8 @@ from tierfed.errors import UsageError
 from tierfed.util import watchdog
 from tierfed.util.lazy import needs_extra
 
-# The numbers of two of glibc's `mallopt` parameters.
+# The numbers of three of glibc's `mallopt` parameters.
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 
@@ -62,9 +63,13 @@ def _keep_process_small() -> None:
     gc.collect()  # The parser is garbage by now, and later imports can use its place.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core as it loads.
     if platform.libc_ver()[0] == "glibc":
-        # Left to itself, glibc raises this threshold, and then keeps freed arrays instead of returning them.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 << 10)
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # What one thread frees, another can use.
+        mallopt = ctypes.CDLL(None).mallopt
+        # Fresh pages cost ten times as much as the arithmetic on them, so the memory of small arrays is used again.
+        # Large ones go back to the system, since the gaps that they left would add up. On 32 bits the limit is lower.
+        if not mallopt(_M_MMAP_THRESHOLD, 6 << 20):
+            mallopt(_M_MMAP_THRESHOLD, 512 << 10)
+        mallopt(_M_TRIM_THRESHOLD, 24 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # What one thread frees, another can use.
 
 
 def _agent(given: Namespace) -> None:

@@ -437,9 +437,10 @@ class Agent:
         self._working_on = task
         self._work_ends = now + SHARE_FOR_WORK * (self._task_ends - now)
         self._meter = Meter(self._hardware, task.reserve, self._work_ends - now)
-        blobs = self._blobs.hand_over(task, self._card)
+        weights, blobs = self._blobs.hand_over(task, self._card)
         features = self._features.store
-        self._actions.append(Work(self.id, task, self._card, blobs, self.state, self._meter, features=features))
+        work = Work(self.id, task, self._card, weights, blobs, self.state, self._meter, features=features)
+        self._actions.append(work)
 
     def _ask(self, task: Task, paused: Paused, now: float) -> None:
         """Send the question of a paused task to the gateway."""
@@ -452,11 +453,13 @@ class Agent:
 
     def _resume(self, answer: bytes, now: float) -> None:
         """Give the paused task back to the worker, with the gateway's answer."""
-        assert self._task and self._card
+        assert self._task and self._card and self._paused
         self._meter = Meter(self._hardware, self._task.reserve, self._work_ends - now)
         paused = self._paused
         self._paused = None
-        self._actions.append(Work(self.id, self._task, self._card, {}, self.state, self._meter, paused, answer))
+        weights = paused.context.weights
+        work = Work(self.id, self._task, self._card, weights, {}, self.state, self._meter, paused, answer)
+        self._actions.append(work)
 
     def _drop_task(self) -> None:
         self._task = None

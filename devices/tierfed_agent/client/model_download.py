@@ -168,12 +168,12 @@ class ModelFetcher:
                 return constants.blob
             initializers = as_initializers(by_name(constants, values))
         weights = self._cache.held(file.tier)
-        if digest(weights) != parts.check:
+        if weights.digest != parts.check:
             if parts.weights.digest not in self._fetched:
                 return parts.weights
             parameters = (file.size - len(rest) - sum(map(len, initializers))) // 4
             weights = unpacked(self._fetched[parts.weights.digest], parameters, parts.check)
-        contents = b"".join([rest[: parts.at], weights, rest[parts.at :], *initializers])
+        contents = b"".join([rest[: parts.at], weights.values.data, rest[parts.at :], *initializers])
         if digest(contents) != file.digest:
             raise ProtocolError("a file's parts do not match its checksum")
         return contents

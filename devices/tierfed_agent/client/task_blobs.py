@@ -3,8 +3,6 @@
 import logging
 from functools import lru_cache
 
-import numpy as np
-
 from tierfed.card import Blob, Card, Constants, Model, Tier
 from tierfed.compression import codec, weight_delta
 from tierfed.compression.deflate import inflate
@@ -13,8 +11,9 @@ from tierfed.errors import ProtocolError
 from tierfed.protocol.graph_check import check_graph
 from tierfed.protocol.messages import Task
 from tierfed.submodels.extraction import RULES
+from tierfed.util.arrays import Floats
 from tierfed_agent.client.held_constants import HeldConstants
-from tierfed_agent.storage.cache import Cache
+from tierfed_agent.storage.cache import Cache, Held
 from tierfed_agent.task_table import TASK_KINDS, assemble
 from tierfed_agent.tasks.passes import head_lengths, norm_lengths
 
@@ -33,8 +32,10 @@ class TaskBlobs:
         self.constants = HeldConstants(cache)
         self._graphs: dict[str, bytes] = {}
         """The graphs that have been unpacked and checked, by digest."""
+        self._weights: dict[str, Floats] = {}
+        """The present task's weights, by the digest that names them."""
         self._vectors: dict[str, bytes] = {}
-        """The present task's weights, as float32, its norm statistics and its solved heads."""
+        """Its norm statistics and its solved heads."""
         self._failed_patch: str | None = None
         """The digest of a patch that did not apply, and is not to be fetched again."""
 
@@ -63,8 +64,8 @@ class TaskBlobs:
 
         A task that this agent cannot do is refused here, before anything is fetched.
         """
-        wanted = (task.weights, task.norm, task.head)
-        self._vectors = {name: vector for name, vector in self._vectors.items() if name in wanted}
+        self._weights = {name: weights for name, weights in self._weights.items() if name == task.weights}
+        self._vectors = {name: vector for name, vector in self._vectors.items() if name in (task.norm, task.head)}
         for graph in _graphs_for(task, card):
             if graph.digest not in self._graphs:
                 contents = self.cached(graph)
@@ -79,12 +80,11 @@ class TaskBlobs:
             return Blob(digest=task.norm, size=codec.dense_size(sum(norm_lengths(task, model))))
         if task.head and task.head not in self._vectors:
             return Blob(digest=task.head, size=codec.dense_size(sum(head_lengths(task, model))))
-        if task.weights in self._vectors:
+        if task.weights in self._weights:
             return None
-        held = self._cache.held(task.tier) if task.check else b""
-        if held:
-            if digest(held) == task.check:
-                self._vectors[task.weights] = held
+        if task.check and len((held := self._cache.held(task.tier)).values):
+            if held.digest == task.check:
+                self._weights[task.weights] = held.values
                 return None
             if task.patch and task.patch != self._failed_patch:
                 return Blob(digest=task.patch, size=task.patch_size)
@@ -95,14 +95,15 @@ class TaskBlobs:
         length = card.models[task.model].tier(task.tier).parameters
         if name == task.patch:
             try:
-                self._hold(task, unpacked(contents, length, task.check, self._cache.held(task.tier)))
+                self._hold(task, unpacked(contents, length, task.check, self._cache.held(task.tier).values))
             except ProtocolError as error:
                 log.info("Fetching the whole slice, since its patch does not apply: %s", error)
                 self._failed_patch = name
         elif name == task.weights and task.check:
             self._hold(task, unpacked(contents, length, task.check))
         elif name == task.weights:
-            self._vectors[name] = codec.decode(contents, length).dense().tobytes()
+            self._weights[name] = codec.decode(contents, length).dense()
+            self._weights[name].flags.writeable = False
         elif name in (task.norm, task.head):
             self._vectors[name] = contents
         elif constants := [each for each in self._constants_for(task, card) if each.blob.digest == name]:
@@ -111,35 +112,37 @@ class TaskBlobs:
             self._graphs[name] = _graph(contents)
             self._cache.put(f"blob.{name}", contents)
 
-    def hand_over(self, task: Task, card: Card) -> dict[str, bytes]:
-        """Return all that the task needs, by digest, and let go of weights that are unlikely to be needed again."""
+    def hand_over(self, task: Task, card: Card) -> tuple[Floats, dict[str, bytes]]:
+        """Return the task's weights and its other blobs by digest, and let go of those unlikely to be needed again."""
+        weights = self._weights[task.weights]
         blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
         blobs |= {each.blob.digest: self.constants.values(each) for each in self._constants_for(task, card)}
         if task.check or not TASK_KINDS[task.kind].retains_weights:
+            self._weights = {}
             self._vectors = {name: vector for name, vector in self._vectors.items() if name == task.norm}
-        return blobs
+        return weights, blobs
 
     def _constants_for(self, task: Task, card: Card) -> list[Constants]:
         """Return the constants of each tier of which the task runs a graph."""
         tiers = [tier for tier, _ in _graph_names(task, card.models[task.model])]
         return [tier.constants for tier in tiers if tier.constants and self._runs_graphs]
 
-    def _hold(self, task: Task, values: bytes) -> None:
+    def _hold(self, task: Task, weights: Held) -> None:
         """Keep weights for the task, and in the cache as the base of the next patch."""
-        self._vectors[task.weights] = values
-        self._cache.put(f"held.{task.tier}", values)
+        self._weights[task.weights] = weights.values
+        self._cache.hold(task.tier, weights)
 
 
-def unpacked(blob: bytes, length: int, check: str | None, held: bytes = b"") -> bytes:
-    """Decode compressed weights to float32, and check that they are those that the gateway has.
+def unpacked(blob: bytes, length: int, check: str | None, held: Floats | None = None) -> Held:
+    """Decode compressed weights, and check that they are those that the gateway has.
 
     `held` is the weights that a patch applies to.
     """
-    base = np.frombuffer(held, "<f4") if len(held) == 4 * length else None
-    values = weight_delta.decode(blob, length, base).astype("<f4", copy=False).tobytes()
-    if digest(values) != check:
+    base = held if held is not None and len(held) == length else None
+    weights = Held.of(weight_delta.decode(blob, length, base).astype("<f4", copy=False))
+    if weights.digest != check:
         raise ProtocolError("the weights do not match their checksum")
-    return values
+    return weights
 
 
 def _graphs_for(task: Task, card: Card) -> list[Blob]:

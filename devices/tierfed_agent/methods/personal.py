@@ -13,6 +13,7 @@ from tierfed.protocol.graph_check import with_constants
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
 from tierfed.submodels.constants import constants_of
+from tierfed.submodels.runs import Runs
 from tierfed.util.arrays import Floats
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import Keep
@@ -42,9 +43,8 @@ def _prepare(context: TaskContext) -> None:
     model = context.model
     own = context.state.own
     if len(own.values):
-        coordinates = task.submodel.coordinates(model)
-        is_own = np.isin(coordinates, own.coordinates)
-        context.weights = np.where(is_own, own.at(coordinates), context.weights)
+        context.weights = context.weights.copy()
+        own.copy_to(context.weights, Runs.of_slice(model, task.submodel.units(model)))
     if task.share:
         sizes = [prod(slices.shape_in(tensor, context.tier)) for tensor in slices.shared_tensors(model, task.share)]
         context.sent_part = SentPart(slices.shared(model, context.tier, task.share), sizes)
@@ -52,11 +52,13 @@ def _prepare(context: TaskContext) -> None:
 
 def _own_weights(context: TaskContext, trained: Floats) -> Residual | None:
     """Return the device's own weights, with the trained values of the layers that are not sent."""
-    if not context.sent_part:
+    task = context.task
+    model = context.model
+    if not (context.sent_part and task.share):
         return None
-    is_own = ~context.sent_part.mask
-    coordinates = context.task.submodel.coordinates(context.model)
-    return context.state.own.replaced(coordinates[is_own], trained[is_own])
+    shared = slices.shared_tensors(model, task.share)
+    runs = Runs.of_slice(model, task.submodel.units(model), [each for each in model.tensors if each not in shared])
+    return context.state.own.replaced(runs, trained[~context.sent_part.mask])
 
 
 def _add_class_means(context: TaskContext, draft: Draft) -> None:

@@ -32,10 +32,11 @@ from tierfed.privacy.pass_sums import PassSums
 from tierfed.privacy.words import Layout
 from tierfed.protocol import upload
 from tierfed.screening.findings import is_odd
+from tierfed.submodels.runs import Runs
 from tierfed.training.norm_statistics import NormStatistics
 from tierfed.util.arrays import Array
 from tierfed_agent.tasks.asking import Ask, Asking
-from tierfed_agent.tasks.compress import privatised, residual_owner, update_coordinates, update_of
+from tierfed_agent.tasks.compress import privatised, residual_owner, update_of, update_runs
 from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.outcome import Draft, Outcome
 
@@ -182,14 +183,14 @@ def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
         norms = {tier: NormStatistics(0, statistics.moments) for tier, statistics in norms.items()}
 
     update = update_of(context, draft.weights) if draft.change is None else draft.change
-    coordinates = update_coordinates(context)
+    runs = update_runs(context)
     residual = context.state.residual
     vote = 0.0
     if task.bound:
         update, vote = privatised(task, update)
     if task.feedback:
         residual = residual.owed_to(residual_owner(context))
-        update += residual.at(coordinates)
+        residual.add_to(update, runs)
 
     member = Member(tiers[::-1].index(context.tier), sums_by_class=task.features)
     largest_answer = 64 + MOST_MEMBERS * (1 + KEY_BYTES + TAG_BYTES + 2 * SHARE_BYTES * len(tiers))
@@ -200,13 +201,13 @@ def deliver_masked(context: TaskContext, draft: Draft) -> Asking[Outcome]:
     unsent = np.zeros_like(update)
     for band in member.bands:
         layout = Layout(context.model, band, task, context.schema.outputs)
-        sent = np.searchsorted(coordinates, layout.coordinates)
+        is_sent = runs.among(Runs.of(layout.coordinates))
         passes = _pass_sums(draft) if member.contributes_to(band) else None
-        vectors.append(layout.encode(task.masked * update[sent], norms, vote, draft.classes, passes))
-        is_unsent = np.isin(coordinates, np.setdiff1d(layout.held, layout.coordinates, assume_unique=True))
+        vectors.append(layout.encode(task.masked * update[is_sent], norms, vote, draft.classes, passes))
+        is_unsent = runs.among(Runs.of(layout.held)) & ~is_sent
         unsent[is_unsent] = task.feedback * update[is_unsent]
     if task.feedback:
-        residual = residual.replaced(coordinates, unsent)
+        residual = residual.replaced(runs, unsent)
 
     outcome = replace(draft.outcome, sections={}, residual=residual)
     survivors = yield Ask(member.mask(inbox, vectors), largest_answer, outcome.as_pending(context))

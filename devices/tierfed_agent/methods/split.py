@@ -66,6 +66,7 @@ def _train(context: TaskContext) -> Asking[Trained]:
         (gradient,) = backward.run(inputs | {"slope": activation_gradient})
         squared_norm = gateway_squared_norm + optimizer.weigh(gradient)
         optimizer.step(gradient, squared_norm)
+        del gradient  # The next one can then take its place.
         steps += 1
         context.meter.count(len(rows) * tier.train_operations)
     return Trained(optimizer.weights, steps, 0.0, sections={upload.SQUARES: SQUARES.pack(squared_norm)})

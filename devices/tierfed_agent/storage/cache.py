@@ -5,17 +5,33 @@ import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from tierfed.card import Blob
 from tierfed.digests import digest
 from tierfed.protocol.messages import Chunk, Pull
 from tierfed.protocol.transfer import BlobReceiver
+from tierfed.util.arrays import Floats
 
 CACHE = "cache-1"
 """Its folder, within an agent's state folder."""
 MOST_PARTS = 4
 """How many unfinished downloads are kept beside the present one."""
 log = logging.getLogger(__name__)
+
+
+class Held(NamedTuple):
+    """A tier's weights, with their digest."""
+
+    values: Floats
+    digest: str
+
+    @staticmethod
+    def of(values: Floats) -> "Held":
+        values.flags.writeable = False
+        return Held(values, digest(values.data))
 
 
 class Cache:
@@ -32,9 +48,14 @@ class Cache:
     def get(self, name: str) -> bytes:
         return bytes(self._entries.get(name, b""))
 
-    def held(self, tier: str) -> bytes:
-        """Return the last weights of that tier that the device was sent, as float32."""
-        return self.get(f"held.{tier}")
+    def held(self, tier: str) -> Held:
+        """Return the last weights of that tier that the device was sent."""
+        contents = self.get(f"held.{tier}")
+        return Held.of(np.frombuffer(contents, "<f4", len(contents) // 4))
+
+    def hold(self, tier: str, weights: Held) -> None:
+        """Keep a tier's weights, as the base of the next patch."""
+        self.put(f"held.{tier}", weights.values.tobytes())
 
     def put(self, name: str, contents: bytes) -> None:
         self._entries[name] = _shared(contents)
@@ -60,11 +81,35 @@ def _shared(contents: bytes) -> bytes:
 
 
 class FolderCache(Cache):
-    """A cache on disk, with a file for each entry."""
+    """A cache on disk, with a file for each entry.
+
+    The weights in use change in every round, so they stay in memory until the agent stops, sleeps or turns to another
+    tier. That halves what an SD card takes in a round, and a crash costs one whole download in place of a patch.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
+        self._in_use: dict[str, Held] = {}
+        """The weights of at most one tier."""
+
+    def held(self, tier: str) -> Held:
+        if tier not in self._in_use:
+            self.write_held()
+            self._in_use = {}
+            self._in_use[tier] = super().held(tier)
+        return self._in_use[tier]
+
+    def hold(self, tier: str, weights: Held) -> None:
+        self.drop(f"held.{tier}")
+        self.write_held()
+        self._in_use = {tier: weights}
+
+    def write_held(self) -> None:
+        """Write the weights in use, unless they are on the disk."""
+        for tier, weights in self._in_use.items():
+            if len(weights.values) and not (self._folder / f"held.{tier}").exists():
+                self.append(f"held.{tier}", weights.values.data)
 
     def get(self, name: str) -> bytes:
         with suppress(OSError):
@@ -75,7 +120,7 @@ class FolderCache(Cache):
         self.drop(name)
         self.append(name, contents)
 
-    def append(self, name: str, contents: bytes) -> None:
+    def append(self, name: str, contents: bytes | memoryview) -> None:
         try:
             with (self._folder / name).open("ab") as file:
                 file.write(contents)
@@ -83,14 +128,19 @@ class FolderCache(Cache):
             log.warning("Cannot write to %s (%s), so more will be downloaded", self._folder, error.strerror)
 
     def drop(self, name: str) -> None:
+        if name.startswith("held."):
+            self._in_use.pop(name.removeprefix("held."), None)
         (self._folder / name).unlink(missing_ok=True)
 
     def names(self, prefix: str) -> list[str]:
+        if prefix == "held.":
+            self.write_held()
         paths = sorted(self._folder.glob(f"{prefix}*"), key=lambda path: path.stat().st_mtime)
         return [path.name for path in paths]
 
     def flush(self) -> None:
         """Wait until every entry is on the disk, so that it outlasts a power cut."""
+        self.write_held()
         for path in (*self._folder.iterdir(), self._folder):
             with suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY)

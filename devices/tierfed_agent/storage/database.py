@@ -2,11 +2,9 @@
 
 import logging
 import sqlite3
-import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +13,20 @@ from tierfed.errors import ProtocolError, UsageError
 from tierfed.model_folder import replace_models
 from tierfed.protocol.messages import Result
 from tierfed.schema import Schema
+from tierfed.submodels.runs import EDGE, Runs
+from tierfed.util.arrays import Array
 from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database, saving_to
+from tierfed_agent.storage.arrays import ARRAYS, FILE, ArrayFiles, Rows
 from tierfed_agent.storage.cache import CACHE, FolderCache
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState, Keep, Pending
 
-FORMAT = 2
+FORMAT = 3
 _EARLIER = "earlier/"
 _TABLES = "CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, value BLOB)"
 _ENTRY = np.dtype([("coordinate", "<u4"), ("value", "<f4")])
-_PIECE = 4096
-"""How many entries of a residual are written at a time."""
+_VALUE = np.dtype("<f4")
 _REMEDY = (
     "delete it, and state with --require any protection that this device had joined under. It holds that, what has "
     "yet to be sent, and any personal layers; the samples and models beside it stay"
@@ -42,45 +42,56 @@ class AgentStore:
         self._models = folder / "models"
         self._claim = claim(folder, "agent")
         self._database = open_database(self._path, _TABLES, FORMAT, _REMEDY)
+        self._arrays = ArrayFiles(folder / ARRAYS)
         self.cache = FolderCache(folder / CACHE)
 
     def load(self) -> AgentState:
-        """Read the saved state, or return an empty one if there is none."""
+        """Read the saved state, or return an empty one if there is none. One in an earlier format is upgraded."""
         try:
             check_whole(self._database)
-            self._migrate()
-            rows = dict(self._database.execute("SELECT name, value FROM state"))
-            if not rows:
-                return AgentState()
-            earlier = {name.removeprefix(_EARLIER): value for name, value in rows.items() if name.startswith(_EARLIER)}
-            protection = Protection.decode(rows["protection"])
-            return replace(_read_run(rows), protection=protection, earlier=_read_run(earlier) if earlier else None)
+            version = _format_of(self._database)
+            state = self._read(version)
         except (sqlite3.Error, ProtocolError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{self._path} is damaged ({error}); {_REMEDY}") from error
+        if version < FORMAT:
+            self.save(state)
+            with suppress(sqlite3.Error):
+                self._database.execute("VACUUM")  # This gives back the pages in which the arrays lay.
+        return state
 
-    def _migrate(self) -> None:
-        """Upgrade from format 1, which knew no protection. The device takes on that of the next job to greet it."""
-        if _format_of(self._database) == FORMAT:
-            return
-        try:
-            with self._database as database:
-                nothing = Protection().encode()
-                database.execute("INSERT INTO state SELECT 'protection', ? FROM state WHERE name = 'run'", (nothing,))
-                database.execute(f"PRAGMA user_version = {FORMAT}")
-        except sqlite3.OperationalError as error:
-            raise cannot_save(self._path.parent, error) from error
+    def _read(self, version: int) -> AgentState:
+        rows = dict(self._database.execute("SELECT name, value FROM state"))
+        if not rows:
+            return AgentState()
+        earlier = {name.removeprefix(_EARLIER): value for name, value in rows.items() if name.startswith(_EARLIER)}
+        # Format 1 knew no protection. The device takes on that of the next job to greet it.
+        return replace(
+            _read_run(rows, self._arrays, version),
+            protection=Protection.decode(rows["protection"]) if version > 1 else Protection(),
+            earlier=_read_run(earlier, self._arrays, version) if earlier else None,
+        )
 
     def save(self, state: AgentState) -> None:
-        """Replace the saved state, in one transaction."""
+        """Replace the saved state: write the arrays that are new, and then commit one transaction that names them."""
+        rows, arrays = _rows_of(state, "")
+        if state.earlier:
+            earlier_rows, earlier_arrays = _rows_of(state.earlier, _EARLIER)
+            rows |= earlier_rows
+            arrays |= earlier_arrays
+        rows["protection"] = state.protection.encode()
         try:
+            rows |= self._arrays.write(arrays, self._named_files())
             with self._database as database:
                 database.execute("DELETE FROM state")
-                database.execute("INSERT INTO state VALUES ('protection', ?)", (state.protection.encode(),))
-                _write_run(database, state, "")
-                if state.earlier:
-                    _write_run(database, state.earlier, _EARLIER)
-        except sqlite3.Error as error:
+                database.executemany("INSERT INTO state VALUES (?, ?)", rows.items())
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+            self._arrays.forget_all_but(self._named_files())
+        except (sqlite3.Error, OSError) as error:
             raise cannot_save(self._path.parent, error) from error
+
+    def _named_files(self) -> set[str]:
+        """Return the files that the saved state needs."""
+        return {file for (file,) in self._database.execute("SELECT value FROM state WHERE name GLOB ?", ("*" + FILE,))}
 
     def models_held(self) -> list[str]:
         """Return the digests of the models on disk, or none if any is damaged, so that all are fetched again."""
@@ -106,6 +117,9 @@ class AgentStore:
             log.info("Holding the %s model of round %d as %s", file.tier, file.round, self._models / file.file)
 
     def close(self) -> None:
+        with suppress(sqlite3.Error, OSError):
+            self._arrays.remove_all_but(self._named_files())
+        self.cache.write_held()
         self._database.close()
         self._claim.close()
 
@@ -127,59 +141,44 @@ def _format_of(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _write_run(database: sqlite3.Connection, state: AgentState, prefix: str) -> None:
-    """Write what the device has of one run, in rows whose names start with the prefix."""
-    rows: dict[str, str | bytes | None] = {"run": state.run, "last": state.last}
-    if state.pending:
-        rows |= {"result": state.pending.result.encode(), "upload": state.pending.upload}
-    _write_weights(database, state, prefix)
-    if state.pending:
-        _write_weights(database, state.pending, f"{prefix}pending_")
-    database.executemany("INSERT INTO state VALUES (?, ?)", [(prefix + name, value) for name, value in rows.items()])
+def _rows_of(state: AgentState, prefix: str) -> tuple[Rows, dict[str, bytes | Array]]:
+    """Return the rows and the arrays of what the device has of one run, with names that start with the prefix."""
+    rows: Rows = {"run": state.run, "last": state.last}
+    arrays: dict[str, bytes | Array] = {}
+    residuals = {"residual": state.residual, "own": state.own}
+    if pending := state.pending:
+        rows["result"] = pending.result.encode()
+        arrays["upload"] = pending.upload
+        residuals |= {"pending_residual": pending.residual, "pending_own": pending.own}
+    for name, residual in residuals.items():
+        rows[f"{name}_tier"] = residual.tier
+        arrays |= {f"{name}_runs": residual.runs.edges, f"{name}_values": residual.values.astype(_VALUE, copy=False)}
+    return _prefixed(rows, prefix), _prefixed(arrays, prefix)
 
 
-def _write_weights(database: sqlite3.Connection, holder: AgentState | Pending, prefix: str) -> None:
-    """Write the error-feedback residual, and the device's own weights if it has any."""
-    _write_residual(database, holder.residual, f"{prefix}residual")
-    if len(holder.own.values):
-        _write_residual(database, holder.own, f"{prefix}own")
+def _prefixed(rows: Rows, prefix: str) -> Rows:
+    return {prefix + name: value for name, value in rows.items()}
 
 
-def _read_run(rows: dict[str, Any]) -> AgentState:
-    """Read what `_write_run` wrote, from rows without their prefix."""
+def _read_run(rows: Rows, files: ArrayFiles, version: int) -> AgentState:
+    """Read what the device has of one run, from rows without their prefix."""
+
+    def residual(name: str) -> Residual:
+        if version < 3:
+            return _residual_of_entries(rows, name, files)
+        runs = Runs(files.read(rows, f"{name}_runs", EDGE))
+        return Residual(runs, files.read(rows, f"{name}_values", _VALUE), rows[f"{name}_tier"])
+
     pending = None
     if "result" in rows:
-        result = Result.decode(rows["result"])
-        pending = Pending(
-            result, rows["upload"], _read_residual(rows, "pending_residual"), _read_own(rows, "pending_own")
-        )
-    return AgentState(rows["run"], _read_residual(rows, "residual"), pending, rows["last"], _read_own(rows, "own"))
+        upload = rows["upload"] if version < 3 else files.read(rows, "upload")
+        pending = Pending(Result.decode(rows["result"]), upload, residual("pending_residual"), residual("pending_own"))
+    return AgentState(rows["run"], residual("residual"), pending, rows["last"], residual("own"))
 
 
-def _write_residual(database: sqlite3.Connection, residual: Residual, name: str) -> None:
-    """Write a residual in pieces, because binding it whole would hold several copies in memory at once."""
-    count = len(residual.values)
-    checksum = 0
-    database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_tier", residual.tier))
-    row = database.execute("INSERT INTO state VALUES (?, zeroblob(?))", (name, count * _ENTRY.itemsize)).lastrowid
-    assert row is not None
-    with database.blobopen("state", "value", row) as blob:
-        for start in range(0, count, _PIECE):
-            entries = np.empty(min(_PIECE, count - start), _ENTRY)
-            entries["coordinate"] = residual.coordinates[start : start + _PIECE]
-            entries["value"] = residual.values[start : start + _PIECE]
-            piece = entries.tobytes()
-            blob.write(piece)
-            checksum = zlib.crc32(piece, checksum)
-    database.execute("INSERT INTO state VALUES (?, ?)", (f"{name}_check", checksum))
-
-
-def _read_own(rows: dict[str, Any], name: str) -> Residual:
-    return _read_residual(rows, name) if name in rows else Residual()
-
-
-def _read_residual(rows: dict[str, Any], name: str) -> Residual:
-    if zlib.crc32(rows[name]) != rows[f"{name}_check"]:
-        raise ValueError("the residual does not match its checksum")
-    entries = np.frombuffer(rows[name], _ENTRY)
-    return Residual(entries["coordinate"].astype(np.int64), entries["value"].copy(), rows[f"{name}_tier"])
+def _residual_of_entries(rows: Rows, name: str, files: ArrayFiles) -> Residual:
+    """Read a residual of formats 1 and 2. They have a coordinate beside each value, and no rows for no own weights."""
+    if name.endswith("own") and name not in rows:
+        return Residual()
+    entries = files.read(rows, name, _ENTRY)
+    return Residual.of(entries["coordinate"], entries["value"].copy(), rows[f"{name}_tier"])

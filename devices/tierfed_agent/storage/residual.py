@@ -4,42 +4,59 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tierfed.util.arrays import Floats, Indices
+from tierfed.submodels.runs import Runs
+from tierfed.util.arrays import Array, Floats, Indices
 
 
 @dataclass(frozen=True)
 class Residual:
     """Values at some of the whole model's coordinates: an error-feedback residual, or a device's own weights."""
 
-    coordinates: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    runs: Runs = field(default_factory=Runs)
     values: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
+    """The values are never changed in place, since the saved state knows them by their identity."""
     tier: str = ""
     """The tier whose own weights it belongs to. It is empty for the shared model."""
+
+    @staticmethod
+    def of(coordinates: Array, values: Floats, tier: str = "") -> "Residual":
+        """Make a residual from distinct coordinates in any order."""
+        if (coordinates[1:] > coordinates[:-1]).all():
+            return Residual(Runs.of(coordinates), values, tier)
+        order = np.argsort(coordinates, kind="stable")
+        return Residual(Runs.of(coordinates[order]), values[order], tier)
+
+    @property
+    def coordinates(self) -> Indices:
+        """The coordinate of each value, which takes twice the memory of the values."""
+        return self.runs.coordinates()
 
     def owed_to(self, tier: str) -> "Residual":
         """Return this residual if it is that tier's, and else an empty one: it means nothing to another model."""
         return self if tier == self.tier else Residual(tier=tier)
 
-    def at(self, coordinates: Indices) -> Floats:
-        """Return the values at a slice's coordinates, with zero where there is none."""
-        if np.array_equal(coordinates, self.coordinates):
-            return self.values
-        _, in_slice, in_residual = np.intersect1d(
-            coordinates, self.coordinates, assume_unique=True, return_indices=True
-        )
-        values = np.zeros(len(coordinates), np.float32)
-        values[in_slice] = self.values[in_residual]
-        return values
+    def add_to(self, vector: Floats, runs: Runs) -> None:
+        """Add the values that it has in a slice to that slice's vector."""
+        if runs == self.runs:
+            vector += self.values
+        elif len(self.values):
+            addends = np.zeros_like(vector)
+            self.copy_to(addends, runs)
+            vector += addends
 
-    def replaced(self, coordinates: Indices, values: Floats) -> "Residual":
+    def copy_to(self, vector: Floats, runs: Runs) -> None:
+        """Put the values that it has in a slice into that slice's vector."""
+        is_wanted = self.runs.among(runs)
+        vector[runs.among(self.runs)] = self.values if is_wanted.all() else self.values[is_wanted]
+
+    def replaced(self, runs: Runs, values: Floats) -> "Residual":
         """Return a copy with a slice's values replaced. Those outside it wait until the device holds them again."""
-        if np.array_equal(coordinates, self.coordinates):
-            return Residual(self.coordinates, values, self.tier)
-        if not len(self.coordinates):
-            return Residual(coordinates, values, self.tier)
-        outside = np.isin(self.coordinates, coordinates, invert=True)
-        return Residual(
-            np.concatenate([coordinates, self.coordinates[outside]]),
-            np.concatenate([values, self.values[outside]]),
-            self.tier,
-        )
+        if runs == self.runs:
+            return Residual(self.runs, values, self.tier)
+        both = self.runs | runs
+        if both == runs:
+            return Residual(runs, values, self.tier)
+        joined = np.empty(len(both), np.float32)
+        joined[both.among(self.runs)] = self.values
+        joined[both.among(runs)] = values
+        return Residual(both, joined, self.tier)

@@ -72,8 +72,9 @@ class AgentState:
             return self
         for ancestor in model.ancestors:
             if earlier._belongs_to(ancestor.run):
+                own = earlier.own
                 moved = Growth(ancestor, model, schema).coordinates
-                return replace(self, own=replace(earlier.own, coordinates=moved[earlier.own.coordinates]))
+                return replace(self, own=Residual.of(moved[own.coordinates], own.values, own.tier))
         return self
 
     def settled(self, used: bool) -> "AgentState":

@@ -5,20 +5,19 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tierfed.card import Model
 from tierfed.compression import codec
 from tierfed.privacy import gaussian
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
-from tierfed.submodels.extraction import Submodel
-from tierfed.util.arrays import Array, Floats, Indices
+from tierfed.submodels.runs import Runs
+from tierfed.util.arrays import Floats, blocks
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.tasks.context import TaskContext
 from tierfed_agent.tasks.curvature import rank_factors
 
-_COORDINATES = WeakValueDictionary[object, Indices]()
-"""The coordinates that some residual holds, so that neither the next task nor another emulated device needs a copy."""
+_RUNS = WeakValueDictionary[object, Runs]()
+"""The runs that some residual holds, so that neither the next task nor another emulated device works them out again."""
 
 
 def compress(context: TaskContext, trained: Floats, residual: Residual) -> tuple[dict[str, bytes], Residual]:
@@ -29,11 +28,11 @@ def compress(context: TaskContext, trained: Floats, residual: Residual) -> tuple
     task = context.task
     labels = context.labels
     sections = {}
-    held = None
+    absent = None
     update = update_of(context, trained)
     if task.mask_rows and labels is not None and not labels.all():
-        held = slices.held(context.model, context.tier, labels)
-        update[~held] = 0
+        absent = ~slices.held(context.model, context.tier, labels)
+        update[absent] = 0
         sections[upload.LABELS] = upload.encode_labels(labels)
     if task.bound:
         update, vote = privatised(task, update)
@@ -42,26 +41,40 @@ def compress(context: TaskContext, trained: Floats, residual: Residual) -> tuple
         sections[upload.UPDATE] = _encode(context, trained, update)
         return sections, residual
 
-    coordinates = update_coordinates(context)
+    runs = update_runs(context)
     residual = residual.owed_to(residual_owner(context))
-    update += residual.at(coordinates)
-    # A product, and not `np.where`: a negative value becomes -0.0, and a codec may keep that sign.
-    to_send = update if held is None else update * held.astype(np.float32)
-    sections[upload.UPDATE] = _encode(context, trained, to_send)
+    residual.add_to(update, runs)
+    if absent is None:
+        sections[upload.UPDATE] = _encode(context, trained, update)
+    else:
+        waiting = update[absent]
+        update[absent] = waiting * 0  # A negative value becomes -0.0, and a codec may keep that sign.
+        sections[upload.UPDATE] = _encode(context, trained, update)
+        update[absent] = waiting
     sent = codec.decode(sections[upload.UPDATE], len(update))
     update[sent.positions] -= sent.values
-    update *= task.feedback
-    return sections, residual.replaced(coordinates, update)
+    if task.feedback != 1:
+        update *= task.feedback
+    return sections, residual.replaced(runs, update)
 
 
 def update_of(context: TaskContext, trained: Floats) -> Floats:
     """Return how training changed the weights that the device sends."""
-    return _sent_part(context, trained - context.weights)
+    change = trained - context.weights
+    return change[context.sent_part.mask] if context.sent_part else change
 
 
-def update_coordinates(context: TaskContext) -> Indices:
-    """Return where each value of the update lies in the whole model."""
-    return _sent_part(context, _coordinates(context.task.submodel, context.model))
+def update_runs(context: TaskContext) -> Runs:
+    """Return where the values of the update lie in the whole model."""
+    task = context.task
+    model = context.model
+    key = (task.submodel, task.share, *(tier.graphs["train"].digest for tier in model.tiers))
+    runs = _RUNS.get(key)
+    if runs is None:
+        tensors = slices.shared_tensors(model, task.share) if task.share else None
+        runs = Runs.of_slice(model, task.submodel.units(model), tensors)
+        _RUNS[key] = runs
+    return runs
 
 
 def residual_owner(context: TaskContext) -> str:
@@ -79,14 +92,12 @@ def privatised(task: Task, update: Floats) -> tuple[Floats, float]:
     update, vote = gaussian.clipped(update, task.bound)
     if not task.noise:
         return update, vote
-    update = (update + task.noise * task.bound * gaussian.noise(len(update))).astype(np.float32)
+    noisy = np.empty_like(update)
+    for block in blocks(len(update)):
+        noisy[block] = update[block] + task.noise * task.bound * gaussian.noise(block.stop - block.start)
     if not task.count_noise:
-        return update, 0.0
-    return update, vote + task.count_noise * float(gaussian.noise(1)[0])
-
-
-def _sent_part(context: TaskContext, values: Array) -> Array:
-    return values[context.sent_part.mask] if context.sent_part else values
+        return noisy, 0.0
+    return noisy, vote + task.count_noise * float(gaussian.noise(1)[0])
 
 
 def _encode(context: TaskContext, trained: Floats, update: Floats) -> bytes:
@@ -100,12 +111,3 @@ def _encode(context: TaskContext, trained: Floats, update: Floats) -> bytes:
     else:
         sizes = [prod(slices.shape_in(tensor, context.tier)) for tensor in context.model.tensors]
     return task.coding.encode(update, sizes, ranks, task.seed, bool(task.feedback))
-
-
-def _coordinates(submodel: Submodel, model: Model) -> Indices:
-    key = (submodel, *(tier.graphs["train"].digest for tier in model.tiers))
-    coordinates = _COORDINATES.get(key)
-    if coordinates is None:
-        coordinates = submodel.coordinates(model)
-        _COORDINATES[key] = coordinates
-    return coordinates

@@ -54,9 +54,9 @@ def guess(context: TaskContext) -> bytes:
         return b""
     weights = context.weights
     if task.guess != tier.name and task.slice == "prefix":
-        narrow = slices.within(context.model, context.model.tier(task.guess), tier)
+        narrow = slices.placement(context.model, context.model.tier(task.guess), tier)
         weights = np.zeros_like(weights)
-        weights[narrow] = context.weights[narrow]
+        narrow.put(weights, narrow.take(context.weights))
     rng = np.random.default_rng([task.seed, 4])
     pairs = b""
     for batch in epoch(len(context.rows), task.batch, rng, MOST_GUESSES):
@@ -79,7 +79,7 @@ def measure_norms(context: TaskContext) -> dict[str, NormStatistics]:
     found = {}
     own = context.tier
     for tier in map(context.model.tier, context.task.measured_tiers):
-        weights = context.weights if tier == own else context.weights[slices.within(context.model, tier, own)]
+        weights = slices.placement(context.model, tier, own).take(context.weights)
         session = context.session(tier, "norm")
         pooled = None
         for rows in rows_to_measure(context, tier):

@@ -11,6 +11,7 @@ from tierfed.heads.layout import HeadLayout
 from tierfed.heads.sampling import rows_by_class
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
+from tierfed.submodels.placement import Placement
 from tierfed.util.arrays import Floats, Indices
 from tierfed.util.onnx_session import Graph
 from tierfed_agent.tasks.context import TaskContext
@@ -24,7 +25,7 @@ class TierPass:
     session: Graph
     inputs: dict[str, Floats]
     """Its weights, with any solved head in place, and the fleet's batch-norm statistics."""
-    positions: Indices | slice
+    placement: Placement
     """Where its weights lie among those of the task's own tier."""
 
 
@@ -59,14 +60,14 @@ def tier_passes(context: TaskContext, graph: str) -> Iterator[TierPass]:
     model = context.model
     norms = norms_sent(task, model, context.blobs)
     heads = heads_sent(task, model, context.blobs)
-    for place, tier in enumerate(map(model.tier, task.tiers)):
-        positions = slices.within(model, tier, context.tier) if place else slice(None)
-        inputs = {"weights": context.weights[positions]}
+    for tier in context.tiers:
+        placement = slices.placement(model, tier, context.tier)
+        inputs = {"weights": placement.take(context.weights)}
         if heads:
             inputs["weights"] = HeadLayout.of(model, tier).with_head(inputs["weights"], heads[tier.name])
         if norms:
             inputs["norm"] = norms[tier.name]
-        yield TierPass(tier, context.session(tier, graph), inputs, positions)
+        yield TierPass(tier, context.session(tier, graph), inputs, placement)
 
 
 def drawn_by_class(context: TaskContext) -> Indices:

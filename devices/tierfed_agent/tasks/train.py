@@ -10,9 +10,10 @@ from tierfed.data.lazy import Rows
 from tierfed.screening.guesses import MOST_GUESSES, pack_guesses
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen
+from tierfed.submodels.placement import Placement
 from tierfed.training.feeds import dropout_masks
 from tierfed.training.optimizers import optimizer_for
-from tierfed.util.arrays import Array, Floats, Indices
+from tierfed.util.arrays import Array, Floats
 from tierfed.util.onnx_session import Graph
 from tierfed_agent.tasks.context import TaskContext
 
@@ -47,6 +48,7 @@ def sgd(context: TaskContext) -> Trained:
             break
         loss, gradient, operations = gradient_of(optimizer.weights, rows)
         optimizer.step(gradient, optimizer.weigh(gradient))
+        del gradient  # The next one can then take its place.
         steps += 1
         loss_sum += loss
         context.meter.count(len(rows) * operations)
@@ -59,7 +61,7 @@ class _NestedTier:
 
     tier: Tier
     session: Graph
-    positions: Indices
+    placement: Placement
     """Where its weights lie among those of the device's own tier."""
 
 
@@ -79,7 +81,7 @@ class _Gradients:
         self.guesses = b""
         graph = "distil" if task.distil else "train"
         self._nested = [
-            _NestedTier(tier, context.session(tier, graph), slices.within(model, tier, self._tier))
+            _NestedTier(tier, context.session(tier, graph), slices.placement(model, tier, self._tier))
             for tier in map(model.tier, task.nested_tiers)
         ]
         self._noise = np.random.default_rng([task.seed, 1])
@@ -103,7 +105,7 @@ class _Gradients:
         else:
             loss, nested_gradient = self._run_nested(nested, weights, rows, inputs)
             gradient = np.zeros_like(weights)
-        gradient[nested.positions] += nested_gradient
+        nested.placement.add(gradient, nested_gradient)
         return loss, gradient, operations
 
     def _draw_nested(self) -> _NestedTier | None:
@@ -127,5 +129,5 @@ class _Gradients:
     ) -> tuple[float, Floats]:
         """Return the loss of a narrower tier, and the gradient of its weights."""
         masks = dropout_masks(nested.tier, len(rows), self._noise)
-        loss, gradient, _ = nested.session.run(inputs | masks | {"weights": weights[nested.positions]})
+        loss, gradient, _ = nested.session.run(inputs | masks | {"weights": nested.placement.take(weights)})
         return float(loss), gradient

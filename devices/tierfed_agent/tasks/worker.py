@@ -13,6 +13,7 @@ from tierfed.protocol.messages import Task, brief
 from tierfed.schema import Schema
 from tierfed.training.feeds import labels_held
 from tierfed.training.keeping import front_end_name
+from tierfed.util.arrays import Floats
 from tierfed.util.onnx_session import Session
 from tierfed_agent.data.screening import screen
 from tierfed_agent.storage.features import FeatureStore
@@ -46,8 +47,9 @@ class Work:
     device: str
     task: Task
     card: Card
+    weights: Floats
     blobs: Mapping[str, bytes]
-    """The task's weights as float32, its norm statistics and its graphs, by the digests that name them."""
+    """The task's norm statistics, constants and graphs, by the digests that name them."""
     state: AgentState
     meter: Meter
     paused: Paused | None = None
@@ -139,7 +141,7 @@ class Worker:
             task=task,
             model=work.model,
             schema=schema,
-            weights=np.frombuffer(work.blobs[task.weights], "<f4"),
+            weights=work.weights,
             data=data,
             rows=screened.rows,
             labels=labels_held(schema, used),

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from tierfed.errors import UsageError
+from tierfed.submodels.runs import EDGE, Runs
 from tierfed_agent.storage.residual import Residual
 from tierfed_agent.storage.state import AgentState
 from tierfed_broker.state.database import read_emulation
@@ -130,11 +131,10 @@ class Checkpoints:
             return Residual()
         saved = msgspec.msgpack.decode(contents, type=_SavedResidual)
         coordinates = np.flatnonzero(np.unpackbits(np.frombuffer(saved.held, np.uint8)))
-        return Residual(coordinates, np.frombuffer(saved.values, "<f4"), saved.tier)
+        return Residual.of(coordinates, np.frombuffer(saved.values, "<f4"), saved.tier)
 
 
 def _encode(residual: Residual) -> bytes:
-    held = np.zeros(residual.coordinates.max() + 1, bool)
-    held[residual.coordinates] = True
-    values = residual.values[np.argsort(residual.coordinates, kind="stable")].astype("<f4")
+    held = Runs(np.array([0, residual.runs.edges[-1]], EDGE)).among(residual.runs)
+    values = residual.values.astype("<f4", copy=False)
     return msgspec.msgpack.encode(_SavedResidual(np.packbits(held).tobytes(), values.tobytes(), residual.tier))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierfed.util.arrays import Floats, Mask
+from tierfed.util.arrays import Floats, Mask, blocks
 
 if TYPE_CHECKING:
     from tierfed.protocol.messages import Task
@@ -19,6 +19,7 @@ class Optimizer(ABC):
     """Descends on a flat vector of weights, with the settings of a task.
 
     A step has two halves, `weigh` and `step`, so that in split learning both sides can clip by their joint L2 norm.
+    It goes block by block, so that each vector passes through the processor's cache only once.
     """
 
     def __init__(self, task: "Task", start: Floats, fixed: Mask | None) -> None:
@@ -26,15 +27,16 @@ class Optimizer(ABC):
         self.weights = start.copy()
         self._task = task
         self._start = start
-        self._decay: float | Floats = task.decay
-        if fixed is not None:
-            self._decay = np.where(fixed, np.float32(0), np.float32(task.decay))
+        self._fixed = fixed
+        self._blocks = list(blocks(len(start)))
+        self._steps = 0
 
     def weigh(self, gradient: Floats) -> float:
         """Add the proximal term to the gradient in place, and return its squared L2 norm, or 0 with clipping off."""
         if self._task.proximal:
-            pull = self.weights - self._start
-            gradient += np.multiply(pull, self._task.proximal, out=pull)
+            for block in self._blocks:
+                pull = self.weights[block] - self._start[block]
+                gradient[block] += np.multiply(pull, self._task.proximal, out=pull)
         # einsum, unlike dot, starts no BLAS threads beside the limit that the user set.
         return float(np.einsum("i,i", gradient, gradient)) if self._task.clip else 0.0
 
@@ -44,13 +46,23 @@ class Optimizer(ABC):
         This overwrites `gradient`.
         """
         norm = squares**0.5
-        if 0 < self._task.clip < norm:
-            gradient *= self._task.clip / norm
-        self._descend(gradient)
+        self._steps += 1
+        for block in self._blocks:
+            part = gradient[block]
+            if 0 < self._task.clip < norm:
+                part *= self._task.clip / norm
+            self._descend(block, part)
 
     @abstractmethod
-    def _descend(self, gradient: Floats) -> None:
-        """Move the weights, with `gradient` as scratch space."""
+    def _descend(self, block: slice, gradient: Floats) -> None:
+        """Move one block of the weights, with its `gradient` as scratch space."""
+
+    def _decay(self, block: slice, out: Floats) -> Floats:
+        """Write the block's weights times the weight decay into `out`, and return that."""
+        np.multiply(self.weights[block], self._task.decay, out=out)
+        if self._fixed is not None:
+            out[self._fixed[block]] = 0
+        return out
 
 
 class SGD(Optimizer):
@@ -60,14 +72,15 @@ class SGD(Optimizer):
         super().__init__(task, start, fixed)
         self._velocity = np.zeros_like(start)
 
-    def _descend(self, gradient: Floats) -> None:
+    def _descend(self, block: slice, gradient: Floats) -> None:
         task = self._task
-        velocity = self._velocity
+        weights = self.weights[block]
+        velocity = self._velocity[block]
         velocity *= task.momentum
         velocity += gradient
         if task.decay:
-            velocity += np.multiply(self.weights, self._decay, out=gradient)
-        self.weights -= np.multiply(velocity, task.lr, out=gradient)
+            velocity += self._decay(block, out=gradient)
+        weights -= np.multiply(velocity, task.lr, out=gradient)
 
 
 class Adam(Optimizer):
@@ -81,25 +94,25 @@ class Adam(Optimizer):
         super().__init__(task, start, fixed)
         self._mean = np.zeros_like(start)
         self._mean_square = np.zeros_like(start)
-        self._steps = 0
 
-    def _descend(self, gradient: Floats) -> None:
+    def _descend(self, block: slice, gradient: Floats) -> None:
         task = self._task
-        self._steps += 1
-        self._mean *= task.momentum
-        self._mean += (1 - task.momentum) * gradient
+        weights = self.weights[block]
+        mean = self._mean[block]
+        mean_square = self._mean_square[block]
+        mean *= task.momentum
+        mean += (1 - task.momentum) * gradient
         np.square(gradient, out=gradient)
-        self._mean_square *= task.beta2
-        self._mean_square += np.multiply(gradient, 1 - task.beta2, out=gradient)
+        mean_square *= task.beta2
+        mean_square += np.multiply(gradient, 1 - task.beta2, out=gradient)
         if task.decay:
-            np.multiply(self.weights, self._decay, out=gradient)
-            self.weights -= np.multiply(gradient, task.lr, out=gradient)
+            weights -= np.multiply(self._decay(block, out=gradient), task.lr, out=gradient)
 
-        spread = np.sqrt(self._mean_square, out=gradient)
+        spread = np.sqrt(mean_square, out=gradient)
         spread /= sqrt(1 - task.beta2**self._steps)
         spread += ADAM_EPSILON
-        direction = np.divide(self._mean, spread, out=gradient)
-        self.weights -= np.multiply(direction, task.lr / (1 - task.momentum**self._steps), out=gradient)
+        direction = np.divide(mean, spread, out=gradient)
+        weights -= np.multiply(direction, task.lr / (1 - task.momentum**self._steps), out=gradient)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam}

@@ -8,6 +8,7 @@ import numpy as np
 from tierfed.errors import RunError
 from tierfed.heads.layout import HeadLayout
 from tierfed.heads.sampling import FEWEST_SUMMED, are_summable
+from tierfed.util.arrays import Floats
 from tierfed_agent.tasks import plain
 from tierfed_agent.tasks.asking import Asking
 from tierfed_agent.tasks.context import TaskContext
@@ -18,6 +19,19 @@ from tierfed_agent.tasks.procedure import Procedure, TaskKind
 
 def _run(context: TaskContext, procedure: Procedure) -> Asking[Outcome]:
     draft = yield from plain.begin(context, procedure)
+    total = _summed_gradient(context, draft.outcome)
+    head = HeadLayout.of(context.model, context.tier)
+    total[head.weight] = 0
+    total[head.bias] = 0
+    total *= -context.task.lr
+    draft.change = total
+    if context.task.masked:
+        draft.outcome.steps = 1  # The number of batches would hint at the number of its classes.
+    return (yield from plain.finish(context, procedure, draft))
+
+
+def _summed_gradient(context: TaskContext, outcome: Outcome) -> Floats:
+    """Return the sum of every tier's gradient over the task's samples, and note the steps and the loss."""
     passes = list(tier_passes(context, "gradient"))
     rows = drawn_by_class(context)
     rows = rows[are_summable(context.data.y[rows])]
@@ -28,25 +42,19 @@ def _run(context: TaskContext, procedure: Procedure) -> Asking[Outcome]:
         inputs = {"x": context.samples(batch), "y": context.data.y[batch]}
         for each in passes:
             loss, gradient = each.session.run(each.inputs | inputs)
-            total[each.positions] += gradient
+            each.placement.add(total, gradient)
+            del gradient  # The next one can then take its place.
             if each.tier == context.tier:
                 own_loss += float(loss)
         samples += len(batch)
-        draft.outcome.steps += 1
+        outcome.steps += 1
     # Under a mask, a device with nothing to sum sends zeros, since declining would tell the gateway of its classes.
     if samples < FEWEST_SUMMED and (len(rows) or not context.task.masked):
         raise RunError(context.meter.stopped or f"it has no class with {FEWEST_SUMMED} samples")
     if not np.isfinite(total).all():
         raise RunError("the model's gradient is not finite")
-
-    head = HeadLayout.of(context.model, context.tier)
-    total[head.weight] = 0
-    total[head.bias] = 0
-    draft.change = -context.task.lr * total
-    draft.outcome.loss = own_loss / samples if samples else None
-    if context.task.masked:
-        draft.outcome.steps = 1  # The number of batches would hint at the number of its classes.
-    return (yield from plain.finish(context, procedure, draft))
+    outcome.loss = own_loss / samples if samples else None
+    return total
 
 
 KIND = TaskKind(

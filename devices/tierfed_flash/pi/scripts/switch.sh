@@ -12,7 +12,7 @@ unit=$root/etc/systemd/system/tierfed.service
 
 # A newer client may convert these files to a format that the older one cannot read.
 # The recorded samples are not among them, since the user's application goes on adding to those.
-STATE_FILES="agent.db agent.db-wal agent.db-shm agent.db-journal models slot0 slot1"
+STATE_FILES="agent.db agent.db-wal agent.db-shm agent.db-journal arrays models slot0 slot1"
 
 copy_state() {
     for name in $STATE_FILES; do
