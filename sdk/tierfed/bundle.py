@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -72,7 +72,7 @@ class Bundle:
 
     job: Job
     card: Card
-    weights: dict[str, Floats]
+    weights: Mapping[str, Floats]
     """Each model's first weights."""
     graphs: dict[str, bytes]
     """ONNX graphs, layer tables and each tier's constants, by digest."""
@@ -145,7 +145,7 @@ class Bundle:
 
     def _files(self) -> dict[str, bytes]:
         """Return the contents of each of the bundle's files, by its path within the folder."""
-        weights = safetensors.numpy.save(self.weights)
+        weights = safetensors.numpy.save(dict(self.weights))
         exported = None
         if settings := self.settings:
             job = self.without_settings().job

@@ -3,6 +3,7 @@
 from hashlib import sha256
 
 from tierfed.card import Blob
+from tierfed.util.joined import Joined
 
 DIGEST_BYTES = 8
 
@@ -12,6 +13,9 @@ def digest(contents: bytes | bytearray | memoryview) -> str:
     return sha256(contents).digest()[:DIGEST_BYTES].hex()
 
 
-def describe(contents: bytes) -> Blob:
+def describe(contents: bytes | Joined) -> Blob:
     """Return the digest and size of these contents."""
-    return Blob(digest=digest(contents), size=len(contents))
+    hashed = sha256()
+    for piece in contents.pieces if isinstance(contents, Joined) else [contents]:
+        hashed.update(piece)
+    return Blob(digest=hashed.digest()[:DIGEST_BYTES].hex(), size=len(contents))

@@ -208,6 +208,7 @@ def test_a_model_that_has_forgotten_is_held_back_on_the_devices_scores(old, new,
     rig.run()
     rig.switch(new.saved(tmp_path / "bundle", "data.holdout=0.3", "rounds=1", "train.lr=1e-6", "train.refit=false"))
     biases = slices.tensor_places(rig.gateway.bundle.card.models[MAIN], new.exported.card.models[MAIN].tiers[0])
+    rig.state.weights = rig.state.weights.copy()
     rig.state.weights[biases[new.exported.card.models[MAIN].head[1]].start] -= 100
     status = rig.finish()
     assert 0.7 < status.tiers["large"].first_score.accuracy == status.versions[0].tiers["large"].score.accuracy < 1

@@ -11,9 +11,15 @@ CHANGES = np.random.default_rng(0).normal(0, 0.1, (12, 5))
 ALL = np.ones(5, bool)
 
 
+def step_of(optimizer, change, active):
+    step = change.copy()
+    optimizer(step, active)
+    return step
+
+
 def ours(name, **settings):
     optimizer = ServerOptimizer(ServerTable(optimizer=name, lr=0.1, **settings), {})
-    return sum(optimizer(change, ALL) for change in CHANGES)
+    return sum(step_of(optimizer, change, ALL) for change in CHANGES)
 
 
 def in_torch(kind, **settings):
@@ -42,16 +48,16 @@ def test_an_optimizer_agrees_with_torchs(name, settings, kind, theirs):
 def test_two_adaptive_steps_by_hand(name, variance):
     optimizer = ServerOptimizer(ServerTable(optimizer=name), {})
     held = ALL[:1]
-    assert optimizer(np.array([2.0]), held) == pytest.approx(0.01 * 0.2 / 0.201)
-    assert optimizer(np.array([-1.0]), held) == pytest.approx(0.01 * 0.08 / (variance**0.5 + 0.001))
+    assert step_of(optimizer, np.array([2.0]), held) == pytest.approx(0.01 * 0.2 / 0.201)
+    assert step_of(optimizer, np.array([-1.0]), held) == pytest.approx(0.01 * 0.08 / (variance**0.5 + 0.001))
 
 
 @pytest.mark.parametrize("name", ["fedavgm", "fedadagrad", "fedadam", "fedyogi"])
 def test_rounds_in_which_nobody_held_a_coordinate_leave_no_trace_on_it(name):
     gappy, steady = (ServerOptimizer(ServerTable(optimizer=name), {}) for _ in range(2))
     for change in CHANGES:
-        assert gappy(change, ALL)[2:] == pytest.approx(steady(change, ALL)[2:])
-        gappy(change[:2], np.arange(5) < 2)
+        assert step_of(gappy, change, ALL)[2:] == pytest.approx(step_of(steady, change, ALL)[2:])
+        step_of(gappy, change, np.arange(5) < 2)
 
 
 @pytest.mark.parametrize(("momentum", "proximal"), [(0, 0), (0.9, 0), (0, 2.0)])

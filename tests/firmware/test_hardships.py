@@ -85,7 +85,7 @@ class Handing:
         tier = self._project.model.tier("small")
         weights = np.concatenate([np.zeros(tier.parameters - 4), [number] * 4])
         contents = self._project.exported.graphs[tier.table.blob.digest]
-        model = layer_table.model_blob(contents, number, np.ones((2, tier.norm_channels)), weights)
+        model = layer_table.model_blob(contents, number, np.ones((2, tier.norm_channels)), weights)[:]
         sent = self._send(Offer(catalog=describe(model).digest, size=len(model)))
         for pull in (Pull.decode(packet.payload) for packet in sent if packet.kind == "pull"):
             for chunk in serve(model, pull, 1024):

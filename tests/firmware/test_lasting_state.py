@@ -282,7 +282,7 @@ class Trickle:
 
     def __init__(self, board, number):
         self.board = board
-        self.model = layer_table.model_blob(MODEL.table, 1, None, np.full(48, number))
+        self.model = layer_table.model_blob(MODEL.table, 1, None, np.full(48, number))[:]
         self.sent = 0
 
     def offer(self, most):

@@ -52,10 +52,16 @@ def skewed(project, folder, large, small, *settings, samples=None, **options):
 
 @pytest.fixture
 def rounds(monkeypatch):
-    """Every round that closes, in order."""
+    """Every round that closes, in order, with the mean changes that it had before they were merged."""
     closed = []
     commit = machine.commit
-    monkeypatch.setattr(machine, "commit", lambda round, registry: closed.append(round) or commit(round, registry))
+
+    def keep_and_commit(round, registry):
+        round.partials = round.aggregator.partials()
+        closed.append(round)
+        return commit(round, registry)
+
+    monkeypatch.setattr(machine, "commit", keep_and_commit)
     return closed
 
 
@@ -64,7 +70,7 @@ def first(rounds, name):
 
 
 def gradient_of(round):
-    mean, divisors = round.aggregator.partials()[""]
+    mean, divisors = round.partials[""]
     return mean * divisors / UNIT
 
 

@@ -164,8 +164,9 @@ def test_a_rare_class_gets_all_its_samples_into_the_sums():
     assert rows.tolist() == rows_by_class(labels, 64, 7).tolist() != rows_by_class(labels, 64, 8).tolist()
 
 
-@pytest.mark.parametrize("scale", [1e-9, 1e4])
-def test_a_step_is_orthogonal_and_a_share_of_its_tensor_whatever_the_gradient(scale):
+@pytest.mark.parametrize(("scale", "bands"), [(1e-9, 1), (1e4, 1), (1, 2)])
+def test_a_step_is_orthogonal_and_a_share_of_its_tensor_whatever_the_gradient(scale, bands, monkeypatch):
+    monkeypatch.setattr("tierfed_broker.aggregation.muon.MOST_ROWS", 6 // bands)
     shapes = {"body": (6, 40), "weight": (2, 6), "bias": (2,)}
     tensors = tuple(Tensor(name=name, shape=shape, axes=(None,) * len(shape)) for name, shape in shapes.items())
     figures = dict.fromkeys(["norm_channels", "activations", "train_operations", "infer_operations"], 0)
@@ -173,8 +174,9 @@ def test_a_step_is_orthogonal_and_a_share_of_its_tensor_whatever_the_gradient(sc
     model = Model(groups={}, tensors=tensors, layers=(), tiers=(tier,), head=("weight", "bias"))
     rng = np.random.default_rng(0)
     weights, change = rng.normal(size=(2, 254)).astype(np.float32)
-    step = Muon(model, weights, 0.05, {})(scale * change, np.ones(254, bool))
-    left, _, right = np.linalg.svd(change[:240].reshape(6, 40), full_matrices=False)
+    step = scale * change
+    Muon(model, weights, 0.05, {})(step, np.ones(254, bool))
+    left, _, right = np.linalg.svd(change[:240].reshape(bands, -1, 40), full_matrices=False)
     expected = 0.05 * np.sqrt(np.mean(weights[:240] ** 2) * 40) * (left @ right)
-    np.testing.assert_allclose(step[:240].reshape(6, 40), expected, atol=2e-3)
+    np.testing.assert_allclose(step[:240].reshape(bands, -1, 40), expected, atol=2e-3)
     assert not step[240:].any()

@@ -102,7 +102,7 @@ class ScriptedBoard:
         return result, upload.unpack(blob)
 
     def offer(self, model, threshold=None):
-        blob = self.stock(layer_table.model_blob(model.table, 1, None, model.weights.ravel(), threshold))
+        blob = self.stock(layer_table.model_blob(model.table, 1, None, model.weights.ravel(), threshold)[:])
         return self.send(Offer(catalog=blob.digest, size=blob.size))
 
 

@@ -44,8 +44,8 @@ class Partial:
     """The sum of those devices' votes on the clipping bound of differential privacy."""
 
 
-Optimizer = Callable[[Array, Mask], Array]
-"""A server optimizer. Given the mean change of the coordinates that were held, and their mask, it gives a step."""
+Optimizer = Callable[[Floats, Mask], None]
+"""A server optimizer. It turns each coordinate's mean change into its step, in place, where the mask is true."""
 
 
 class Aggregator(Protocol):
@@ -61,13 +61,13 @@ class Aggregator(Protocol):
         """Take in a sum of updates. `weight` and `scale` act as those of an `Update` do."""
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        """Return the mean change and the divisors for each group of devices that is averaged alone."""
+        """Return the mean change and the divisors for each group of devices that is averaged alone, until `merge`."""
 
     def close(self) -> Mapping[str, str]:
         """End the round's intake, and return each device whose update is rejected, with the reason."""
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
-        """Return the new model. The old one is untouched, so a round that fails costs nothing."""
+        """Return the new model, which takes the place of the sums. The old one is untouched."""
 
     def influence(self) -> dict[str, float]:
         """Return for each tier the sum of its updates' L2 norms, each times its weight in the average."""

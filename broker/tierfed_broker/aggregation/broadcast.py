@@ -49,7 +49,7 @@ class BroadcastWeights:
     @cached_property
     def check(self) -> str:
         """The digest of the decoded weights, which is the same whichever form they came in."""
-        return digest(self.values.astype("<f4", copy=False).tobytes())
+        return digest(self.values.astype("<f4", copy=False).data)
 
 
 @dataclass(frozen=True)

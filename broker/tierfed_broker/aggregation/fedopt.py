@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierfed.job.tables.server import ServerTable
-from tierfed.util.arrays import Array, Floats, Mask
+from tierfed.util.arrays import Array, Floats, Indices, Mask, blocks
 
 ADAPTIVE_LR = 0.01
 """The default learning rate of FedAdagrad, FedAdam and FedYogi."""
@@ -30,21 +30,29 @@ class ServerOptimizer:
     moments: dict[str, Floats]
     """The saved moments, updated in place. Each optimizer has its own, so that a job can switch between them."""
 
-    def __call__(self, change: Array, active: Mask) -> Array:
-        """Return the step of the `active` coordinates, given their mean change."""
+    def __call__(self, change: Floats, active: Mask) -> None:
+        """Turn the mean change of the `active` coordinates into their step."""
+        if self.settings.optimizer == "sgd":
+            if self.settings.lr:
+                change *= self.settings.lr
+            return
+        for block in blocks(len(change)):
+            places = block.start + np.flatnonzero(active[block])
+            change[places] = self._step(change[places], places, len(change))
+
+    def _step(self, change: Floats, places: Indices, length: int) -> Array:
+        """Return the step of these coordinates, and update their moments."""
         settings = self.settings
         name = settings.optimizer
-        if name == "sgd":
-            return (settings.lr or 1.0) * change
         beta1 = self._beta1
-        momentum = self._moment("momentum", len(active))
+        momentum = self._moment("momentum", length)
         if name == "fedavgm":
-            momentum[active] = beta1 * momentum[active] + change
-            return (settings.lr or 1.0) * momentum[active]
-        momentum[active] = beta1 * momentum[active] + (1 - beta1) * change
-        variance = self._moment("variance", len(active))
-        variance[active] = np.maximum(0, _VARIANCES[name](variance[active], change**2, settings.beta2))
-        step: Array = (settings.lr or ADAPTIVE_LR) * momentum[active] / (np.sqrt(variance[active]) + settings.eps)
+            momentum[places] = beta1 * momentum[places] + change
+            return (settings.lr or 1.0) * momentum[places]
+        momentum[places] = beta1 * momentum[places] + (1 - beta1) * change
+        variance = self._moment("variance", length)
+        variance[places] = np.maximum(0, _VARIANCES[name](variance[places], change**2, settings.beta2))
+        step: Array = (settings.lr or ADAPTIVE_LR) * momentum[places] / (np.sqrt(variance[places]) + settings.eps)
         return step
 
     @property
@@ -54,4 +62,7 @@ class ServerOptimizer:
         return 0.0 if self.settings.optimizer == "fedadagrad" else 0.9
 
     def _moment(self, kind: str, length: int) -> Floats:
-        return self.moments.setdefault(f"{self.settings.optimizer}.{kind}", np.zeros(length, np.float32))
+        name = f"{self.settings.optimizer}.{kind}"
+        if name not in self.moments:
+            self.moments[name] = np.zeros(length, np.float32)
+        return self.moments[name]

@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import repeat
 
 import numpy as np
 
 from tierfed.card import Model
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import Submodel, frozen
-from tierfed.util.arrays import Array, Floats, Indices, Mask
+from tierfed.submodels.placement import Placement
+from tierfed.util.arrays import Array, Floats, Indices, Mask, blocks
 from tierfed_broker.aggregation import Optimizer, Partial, Update
 from tierfed_broker.aggregation.broadcast import BroadcastWeights
-
-_BLOCK = 1 << 16
-"""So many values stay in the processor's cache from one operation to the next."""
+from tierfed_broker.aggregation.coordinate_sums import CoordinateSums
 
 
 class PartitionedAverage:
@@ -37,63 +37,72 @@ class PartitionedAverage:
         self._weights = weights
         self._sent = weights if sent is None else sent
         self._shares = shares or {}
-        self._coordinates = cache(lambda submodel: submodel.coordinates(model))
+        self._placement = placement = cache(lambda submodel: submodel.placement(model))
         self._starts: dict[Submodel, BroadcastWeights] = {}
-        self._groups = defaultdict[str, _GroupSums](lambda: _GroupSums(len(weights)))
+        self._groups = defaultdict[str, _GroupSums](lambda: _GroupSums(len(weights), placement))
 
     def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
         if submodel not in self._starts:
             sizes = slices.sizes(self._model, self._model.tier(submodel.tier))
-            self._starts[submodel] = BroadcastWeights(self._sent[self._coordinates(submodel)], sizes)
+            self._starts[submodel] = BroadcastWeights(self._placement(submodel).take(self._sent), sizes)
         return self._starts[submodel]
 
     def add(self, update: Update) -> None:
         change = update.change
         tier = update.submodel.tier
-        is_whole_model = change.length == len(self._weights)
-        submodel = None if is_whole_model else update.submodel
         sums = self._groups[tier if self._shares else ""]
         factor = update.weight * update.scale
-        held_coordinates = None
+        held: Mask | float = 1.0
         if update.labels is not None:
             held = slices.held(self._model, self._model.tier(tier), update.labels)
             change = replace(change, values=change.values * held[change.positions])
-            held_coordinates = self._coordinates(update.submodel)[held]
-        places = self._coordinates(submodel)[change.positions] if submodel else change.positions
-        _add_scaled(sums.changes, places, change.values, np.float32(factor))
-        sums.holders.add(update.weight, submodel, held_coordinates)
+        _add_scaled(sums.changes, self._placement(update.submodel), change.positions, change.values, np.float32(factor))
+        sums.holders.add(update.weight * held, update.submodel)
         if update.stretch != 1:
-            sums.stretches.add(update.weight * (update.stretch - 1), submodel, held_coordinates)
+            sums.stretches.add(update.weight * (update.stretch - 1) * held, update.submodel)
         sums.weight += update.weight
         sums.l2_norms[tier] += abs(factor) * change.magnitude * update.stretch
 
     def add_partial(self, partial: Partial, weight: float, scale: float) -> None:
         sums = self._groups[partial.group if self._shares else ""]
-        coordinates = self._coordinates(partial.submodel)
         divisors = weight * partial.divisors
         values = scale * divisors * partial.mean.dense()
-        sums.changes[coordinates] += values
-        sums.holders.add(divisors, partial.submodel, coordinates)
+        self._placement(partial.submodel).add(sums.changes, values)
+        sums.holders.add(divisors, partial.submodel)
         sums.weight += float(divisors.max())
         sums.l2_norms[partial.group or partial.submodel.tier] += float(np.linalg.norm(values))
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
-        return {name: sums.mean(self._coordinates) for name, sums in sorted(self._groups.items())}
+        means = {}
+        for name, sums in sorted(self._groups.items()):
+            mean = sums.changes.copy()
+            sums.divide(mean)
+            means[name] = (mean, sums.holders.whole())
+        return means
 
     def close(self) -> Mapping[str, str]:
         return {}
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
-        change, active = combined(self.partials(), self._shares)
+        change, active = self._mean_change()
         fixed = frozen(self._model, self._model.tiers[0])
         if fixed is not None:
-            active = active & ~fixed
-        if active.all():
-            step = optimizer(change, active) if optimizer else change
-            return np.add(self._weights, step, out=change).astype(np.float32, copy=False)
-        weights = self._weights.copy()
-        weights[active] += optimizer(change[active], active) if optimizer else change[active]
-        return weights
+            active &= ~fixed
+        if optimizer:
+            optimizer(change, active)
+        for block in blocks(len(change)):
+            change[block] += self._weights[block]
+            np.copyto(change[block], self._weights[block], where=~active[block])
+        return change
+
+    def _mean_change(self) -> tuple[Floats, Mask]:
+        """Return each coordinate's mean change, and whether anyone held it. The mean may take the place of the sums."""
+        if len(self._groups) > 1:
+            return combined(self.partials(), self._shares)
+        (sums,) = self._groups.values()
+        mean = sums.changes
+        del sums.changes
+        return mean, sums.divide(mean)
 
     def influence(self) -> dict[str, float]:
         total = sum(self._shares.get(name, 1.0) for name in self._groups)
@@ -104,80 +113,56 @@ class PartitionedAverage:
         }
 
 
-def _add_scaled(total: Floats, places: Indices | slice, values: Floats, factor: np.float32) -> None:
-    """Add `factor * values` to `total` at those places. A slice stands for every place."""
-    if isinstance(places, slice):
-        for start in range(0, len(values), _BLOCK):
-            total[start : start + _BLOCK] += factor * values[start : start + _BLOCK]
+def _add_scaled(
+    total: Floats, placement: Placement, positions: Indices | slice, values: Floats, factor: np.float32
+) -> None:
+    """Add `factor * values` to `total`, at these positions of a slice. Python's `slice` stands for all of them."""
+    if not isinstance(positions, slice):
+        np.add.at(total, placement.locate(positions), factor * values)
+    elif placement.is_whole:
+        for block in blocks(len(values)):
+            total[block] += factor * values[block]
     else:
-        np.add.at(total, places, factor * values)
+        placement.add(total, factor * values)
 
 
-def combined(partials: Mapping[str, tuple[Array, Array]], shares: Mapping[str, float]) -> tuple[Array, Mask]:
+def combined(partials: Mapping[str, tuple[Array, Array]], shares: Mapping[str, float]) -> tuple[Floats, Mask]:
     """Return each coordinate's mean change over the groups, and whether anyone held it."""
-    (mean, divisors), *others = partials.values()
+    (first, divisors), *others = partials.values()
     if not others:
-        return mean, divisors > 0
-    change, total = np.zeros((2, len(mean)))
-    for name, (mean, divisors) in partials.items():
-        share = shares.get(name, 1.0)
-        change += share * mean
-        total += np.where(divisors > 0, share, 0.0)
-    held = total > 0
-    return change / np.where(held, total, 1), held
-
-
-class _CoordinateSums:
-    """A sum for each coordinate. Devices that hold one submodel share a term, so a sparse update costs little."""
-
-    def __init__(self, length: int) -> None:
-        self.used = False
-        self._length = length
-        self._everywhere = 0.0
-        self._by_coordinate: Array | None = None
-        self._by_submodel = defaultdict[Submodel, float](float)
-
-    def add(self, value: float | Array, submodel: Submodel | None, only: Indices | None) -> None:
-        """Add a value at the coordinates `only`, or else at all of the submodel's, or else everywhere."""
-        self.used = True
-        if only is not None:
-            if self._by_coordinate is None:
-                self._by_coordinate = np.zeros(self._length)
-            self._by_coordinate[only] += value
-        elif submodel:
-            self._by_submodel[submodel] += float(value)
-        else:
-            self._everywhere += float(value)
-
-    def total(self, coordinates: Callable[[Submodel], Indices]) -> Array:
-        """Return each coordinate's sum, or one number if it is the same for all."""
-        if self._by_coordinate is not None:
-            total = self._by_coordinate + self._everywhere
-        elif self._by_submodel:
-            total = np.full(self._length, self._everywhere)
-        else:
-            return np.array(self._everywhere)
-        for submodel, value in self._by_submodel.items():
-            total[coordinates(submodel)] += value
-        return total
+        return first, divisors > 0
+    change = np.empty(len(first), np.float32)
+    held = np.empty(len(first), bool)
+    for block in blocks(len(first)):
+        weighted, total = np.zeros((2, block.stop - block.start))
+        for name, (mean, divisors) in partials.items():
+            share = shares.get(name, 1.0)
+            weighted += share * mean[block]
+            total += np.where(divisors[block] > 0, share, 0.0)
+        held[block] = total > 0
+        change[block] = weighted / np.where(held[block], total, 1)
+    return change, held
 
 
 class _GroupSums:
     """The running sums of one group of devices that is averaged alone."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, placement: Callable[[Submodel], Placement]) -> None:
         self.changes = np.full(length, 0, np.float32)  # Pages that are first read, and then written, fault twice.
-        self.holders = _CoordinateSums(length)
-        self.stretches = _CoordinateSums(length)
+        self.holders = CoordinateSums(length, placement)
+        self.stretches = CoordinateSums(length, placement)
         self.weight = 0.0
         self.l2_norms = defaultdict[str, float](float)
         """For each tier, the weighted sum of its updates' L2 norms."""
 
-    def mean(self, coordinates: Callable[[Submodel], Indices]) -> tuple[Array, Array]:
-        """Return each coordinate's mean change, and the total weight of its holders."""
-        holders = self.holders.total(coordinates)
-        divisors = np.where(holders > 0, holders, 1).astype(np.float32)
-        mean = self.changes / divisors
-        if self.stretches.used:
-            mean *= 1 + self.stretches.total(coordinates) / divisors
-        return mean, np.broadcast_to(holders, len(mean))
+    def divide(self, changes: Floats) -> Mask:
+        """Turn the summed changes into their mean, in place. Return the coordinates that anyone held."""
+        held = np.empty(len(changes), bool)
+        stretches = self.stretches.in_blocks() if self.stretches.used else repeat(None)
+        for block, holders, stretch in zip(blocks(len(changes)), self.holders.in_blocks(), stretches, strict=False):
+            held[block] = holders > 0
+            divisors = np.where(holders > 0, holders, 1).astype(np.float32)
+            changes[block] /= divisors
+            if stretch is not None:
+                changes[block] *= 1 + stretch / divisors
+        return held

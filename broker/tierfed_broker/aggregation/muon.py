@@ -5,12 +5,13 @@ A step's size is a share of its tensor's own, whatever the gradient's, so one ra
 """
 
 from dataclasses import dataclass
+from math import ceil, sqrt
 
 import numpy as np
 
 from tierfed.card import Model
 from tierfed.submodels import slices
-from tierfed.util.arrays import Array, Floats, Mask
+from tierfed.util.arrays import Floats, Mask, blocks
 
 MOMENTUM = 0.7
 NOISE_FLOOR = 0.03
@@ -19,6 +20,10 @@ VECTOR_SIZE = 0.1
 """Biases, gains and shifts move as if this were their root mean square."""
 LEAST_SIZE = 0.1
 """A matrix that starts at zero moves as if its root mean square were this, over the root of its inputs."""
+MOST_ROWS = 1024
+"""A matrix that is larger both ways is orthogonalised in bands, since the cost grows with the cube of its rows."""
+_COLUMNS = 512
+"""So many columns of a matrix are multiplied at a time, which keeps the temporary arrays small."""
 
 
 @dataclass(frozen=True)
@@ -32,38 +37,54 @@ class Muon:
     moments: dict[str, Floats]
     """The saved moments, which are updated in place."""
 
-    def __call__(self, change: Array, active: Mask) -> Array:
-        """Return the step of the `active` coordinates, given their mean descent direction."""
-        momentum = self.moments.setdefault("muon.momentum", np.zeros(len(active), np.float32))
-        momentum[active] = MOMENTUM * momentum[active] + (1 - MOMENTUM) * change
-        ahead = np.zeros(len(active), np.float32)  # Nesterov's look ahead.
-        ahead[active] = MOMENTUM * momentum[active] + (1 - MOMENTUM) * change
-        step = np.zeros(len(active), np.float32)
+    def __call__(self, change: Floats, active: Mask) -> None:
+        """Turn the mean descent direction of the `active` coordinates into their step."""
+        self._look_ahead(change, active)
         places = slices.tensor_places(self.model, self.model.tiers[0])
         for tensor in self.model.tensors:
-            place = places[tensor.name]
-            moves = ahead[place] != 0
+            direction = change[places[tensor.name]]
+            moves = direction != 0
             if tensor.name in (self.model.head or ()) or not moves.any():
+                direction[:] = 0
                 continue
-            direction = ahead[place].astype(np.float64)
             size = VECTOR_SIZE
             if len(tensor.shape) > 1:
                 matrix = direction.reshape(tensor.shape[0], -1)
-                direction = _orthogonalised(matrix).ravel()
-                size = max(_rms(self.weights[place]), LEAST_SIZE / matrix.shape[1] ** 0.5)
-            step[place] = self.rate * size / _rms(direction[moves]) * direction
-        return step[active]
+                wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+                for band in np.array_split(wide, ceil(len(wide) / MOST_ROWS)):
+                    _orthogonalise(band)
+                rms = sqrt(_squares(self.weights[places[tensor.name]]) / tensor.size)
+                size = max(rms, LEAST_SIZE / sqrt(matrix.shape[1]))
+            direction *= np.float64(self.rate * size / sqrt(_squares(direction, moves) / np.count_nonzero(moves)))
+
+    def _look_ahead(self, change: Floats, active: Mask) -> None:
+        """Update the momentum, and put Nesterov's look ahead in place of the change."""
+        momentum = self.moments.setdefault("muon.momentum", np.zeros(len(active), np.float32))
+        for block in blocks(len(change)):
+            fresh = (1 - MOMENTUM) * change[block]
+            np.copyto(momentum[block], MOMENTUM * momentum[block] + fresh, where=active[block])
+            change[block] = np.where(active[block], MOMENTUM * momentum[block] + fresh, 0)
 
 
-def _orthogonalised(matrix: Array) -> Array:
-    """Return the matrix with its singular values raised toward one."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    squares, directions = np.linalg.eigh(matrix @ matrix.T)
+def _orthogonalise(wide: Floats) -> None:
+    """Raise the singular values of a matrix toward one, in place. It has no more rows than columns."""
+    columns = np.array_split(wide, ceil(wide.shape[1] / _COLUMNS), axis=1)
+    gram = np.zeros((len(wide), len(wide)))
+    for part in columns:
+        precise = part.astype(np.float64)
+        gram += precise @ precise.T
+    if not gram.any():
+        return
+    squares, directions = np.linalg.eigh(gram)
     singular = np.sqrt(np.maximum(squares, 0))
-    raised: Array = (directions / (singular + NOISE_FLOOR * singular[-1])) @ (directions.T @ matrix)
-    return raised
+    np.matmul(directions / (singular + NOISE_FLOOR * singular[-1]), directions.T, out=gram)
+    for part in columns:
+        part[:] = gram @ part
 
 
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+def _squares(values: Floats, counted: Mask | None = None) -> float:
+    """Return the sum of the squares of the values that are counted, or by default of all."""
+    total = 0.0
+    for block in blocks(len(values)):
+        total += np.square(values[block], dtype=np.float64).sum(where=True if counted is None else counted[block])
+    return total

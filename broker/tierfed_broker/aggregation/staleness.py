@@ -22,7 +22,7 @@ def aged(update: Update, age: int, base: Floats, current: Floats, model: Model, 
     scale = update.scale * discount(age, settings)
     if settings.mode != "per-arrival":
         return replace(update, scale=scale)
-    coordinates = update.submodel.coordinates(model)
-    toward = base[coordinates] - current[coordinates] + update.change.dense()
-    change = codec.decode(codec.encode(toward), len(toward))
+    placement = update.submodel.placement(model)
+    toward = placement.take(base) - placement.take(current) + update.change.dense()
+    change = codec.Sparse(len(toward), slice(None), toward)
     return replace(update, change=change, scale=scale * settings.mixing)

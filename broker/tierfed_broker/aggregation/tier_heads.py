@@ -5,6 +5,8 @@ The common head is still averaged. A tier starts from that until one of its devi
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from tierfed.card import Model, Tier
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import Submodel
@@ -25,7 +27,7 @@ def with_head(weights: Floats, model: Model, tier: Tier, kept: Mapping[str, Floa
 
 def _head(model: Model, tier: Tier) -> Indices:
     """Return the coordinates of the tier's head in the whole model."""
-    return slices.prefix(model, tier)[slices.shared(model, tier, "head")]
+    return slices.placement(model, tier).locate(np.flatnonzero(slices.shared(model, tier, "head")))
 
 
 class TierHeads(PartitionedAverage):

@@ -14,9 +14,9 @@ import numpy as np
 from tierfed.card import Model
 from tierfed.job.tables.server import FEWEST_HOLDERS, ServerTable
 from tierfed.submodels import slices
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import Array, Floats, Mask
 from tierfed_broker.aggregation import Update
-from tierfed_broker.aggregation.heterofl import PartitionedAverage
+from tierfed_broker.aggregation.heterofl import PartitionedAverage, combined
 from tierfed_broker.state.records import DeviceRecord
 
 BLOCK = 1 << 14
@@ -46,7 +46,7 @@ class TrimmedMean(PartitionedAverage):
         if update.labels is not None:
             values[~slices.held(self._model, self._model.tier(update.submodel.tier), update.labels)] = np.nan
         self._rows[update.device] = np.full(len(self._weights), np.nan, np.float32)
-        self._rows[update.device][self._coordinates(update.submodel)] = values
+        self._placement(update.submodel).put(self._rows[update.device], values)
 
     def close(self) -> Mapping[str, str]:
         return dict.fromkeys(self._reject_by_cosine(self._devices), "it opposes the fleet's")
@@ -76,7 +76,8 @@ class TrimmedMean(PartitionedAverage):
 
     def partials(self) -> dict[str, tuple[Array, Array]]:
         """Return each coordinate's trimmed mean and number of holders. One with too few holders counts as unheld."""
-        mean, holders = np.zeros((2, len(self._weights)), np.float32)
+        mean = np.zeros(len(self._weights), np.float32)
+        holders = np.zeros_like(mean)
         accepted = [row for name, row in self._rows.items() if name not in self._rejected]
         ranks = np.arange(len(accepted))[:, None]
         for start in range(0, len(mean), BLOCK):
@@ -90,6 +91,9 @@ class TrimmedMean(PartitionedAverage):
             mean[block] = np.where(middle, ordered, 0).sum(axis=0) / np.maximum(middle.sum(axis=0), 1)
             holders[block] = np.where(enough, count, 0)
         return {"": (mean, holders)}
+
+    def _mean_change(self) -> tuple[Floats, Mask]:
+        return combined(self.partials(), {})
 
 
 def _direction(row: Array) -> Array:

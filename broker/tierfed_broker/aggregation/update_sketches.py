@@ -49,7 +49,7 @@ class UpdateSketches:
         change = update.change
         model = self.model
         if self._scores_diversity or self.job.round.selection == "fedcg":
-            coordinates = update.submodel.coordinates(model)[change.positions]
+            coordinates = update.submodel.placement(model).locate(change.indices)
             summaries[f"sketch/{update.device}"] = sketch(coordinates, change.values)
         if self.job.compress.curvature:
             layers = slices.layer_of_each(model, model.tier(update.submodel.tier))
@@ -63,8 +63,7 @@ class UpdateSketches:
         """Take in a round's average change. Each tier has the direction of its own coordinates."""
         if not self._scores_diversity:
             return
-        whole = np.zeros(len(active), np.float32)
-        whole[active] = change
+        whole = np.where(active, change, 0)
         for tier in self.model.tiers:
             coordinates = slices.prefix(self.model, tier)
             new = sketch(coordinates, whole[coordinates])

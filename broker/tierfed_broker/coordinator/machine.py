@@ -225,6 +225,8 @@ class Coordinator:
         record.joules, record.battery_joules = self._options.energy()
         self._round = None
         round.close()
+        for method in self._methods:
+            method.closing(round)
         outcome = commit(round, self._registry)
         for method in self._methods:
             method.closed(round, outcome)

@@ -25,6 +25,7 @@ from tierfed.protocol.messages import (
     Verdict,
 )
 from tierfed.protocol.transfer import serve
+from tierfed.util.joined import Joined
 from tierfed_broker.methods.assembly import Setup
 from tierfed_broker.models.distribution import AvailableModels, ModelDistributor
 from tierfed_broker.models.static_blobs import StaticBlobs
@@ -170,6 +171,7 @@ class Messaging:
             self.send(name, Done(rounds=self._record.rounds))
 
     def _serve(self, name: str, pull: Pull, round: Round | None) -> None:
+        contents: bytes | Joined
         if round and pull.blob in round.blobs:
             part = "weights"
             contents = round.blobs[pull.blob]

@@ -48,7 +48,7 @@ def fixed_values(bundle: Bundle, name: str, tier: Tier) -> dict[str, Floats]:
     model = bundle.card.models[name]
     tier = model.tier(tier.name)
     values = bundle.constants(tier)
-    weights = bundle.weights[name][slices.prefix(model, tier)]
+    weights = slices.placement(model, tier).take(bundle.weights[name])
     for tensor, place in zip(model.tensors, slices.tensor_places(model, tier).values(), strict=True):
         if tensor.role == "frozen":
             values[FROZEN + tensor.name] = weights[place].reshape(slices.shape_in(tensor, tier))

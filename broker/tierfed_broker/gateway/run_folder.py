@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tierfed.bundle import Bundle, check_destination
@@ -12,6 +13,7 @@ from tierfed_broker.gateway.backups import BUNDLE, install_bundle, replacing_mod
 from tierfed_broker.gateway.job_changes import describe, not_excluding, record_changes
 from tierfed_broker.gateway.noted_orders import apply_noted, read_noted, write_noted
 from tierfed_broker.gateway.resuming import remember_command, resume
+from tierfed_broker.gateway.stored_weights import StoredWeights
 from tierfed_broker.models.folders import MODELS
 from tierfed_broker.models.onnx_writer import write_models
 from tierfed_broker.orders import Include, Order
@@ -76,6 +78,7 @@ class RunFolder:
             stage_bundle(self.path, self.bundle, self.record)
         self.save()
         install_bundle(self.path, self.record.bundles)
+        self.bundle = replace(self.bundle, weights=StoredWeights(self.path / BUNDLE, self.bundle.weights))
 
     def save(self, thorough: bool = True, emulation: Iterable[tuple[str, bytes]] = ()) -> None:
         """Save the state in one transaction, and then remove the files of the versions that it no longer keeps."""

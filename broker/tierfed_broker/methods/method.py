@@ -93,6 +93,9 @@ class Method(EligibilityRule):
         """Act on a new round, whose tasks are sent only after the actions that this returns."""
         return ()
 
+    def closing(self, round: Round) -> None:
+        """Look at a round whose sums are complete, before they are merged."""
+
     def closed(self, round: Round, outcome: Outcome) -> None:
         """Act on a round that has closed, before the state is saved."""
 

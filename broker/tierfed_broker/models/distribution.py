@@ -11,6 +11,7 @@ from tierfed.catalog import Catalog, ModelFile, Offered, Parts
 from tierfed.digests import describe
 from tierfed.job import Job
 from tierfed.protocol.messages import RESERVE_MARGIN, Decline, Offer
+from tierfed.util.joined import Joined
 from tierfed.workload import constants_lacking, make_plan
 from tierfed_broker.models.best_tier import PromotedScores
 from tierfed_broker.selection.operator_rules import bytes_left
@@ -25,11 +26,11 @@ class AvailableModels:
     """The finished models that a gateway can hand out."""
 
     catalog: Catalog
-    files: Mapping[str, bytes]
+    files: Mapping[str, bytes | Joined]
     """The contents of each file by digest, with the blobs of those that come in parts."""
     parts: Mapping[str, Parts] = field(default_factory=dict)
     """How to put together each file that comes in parts, by its digest."""
-    for_tables: Mapping[str, bytes] = field(default_factory=dict)
+    for_tables: Mapping[str, Joined] = field(default_factory=dict)
     """The models for the C client, by tier."""
     scores: PromotedScores = field(default_factory=PromotedScores)
 
@@ -38,7 +39,7 @@ class ModelDistributor:
     """Decides which model each device is offered, and keeps track of those that are still fetching."""
 
     def __init__(self, model: Model, job: Job, clock: Callable[[float], float]) -> None:
-        self.blobs: dict[str, bytes] = {}
+        self.blobs: dict[str, bytes | Joined] = {}
         self._model = model
         self._job = job
         self._clock = clock
@@ -96,7 +97,7 @@ class ModelDistributor:
             self._with_constants.add(offer.catalog)
         return offer
 
-    def _make_offer(self, tier: str, contents: bytes, further_bytes: int) -> Offer:
+    def _make_offer(self, tier: str, contents: bytes | Joined, further_bytes: int) -> Offer:
         """Make a blob ready to be pulled, and return its offer. `further_bytes` are those of the files it lists."""
         blob = describe(contents)
         self.blobs[blob.digest] = contents

@@ -32,7 +32,7 @@ class Evaluator:
         if bundle.job.is_personal:
             raise UsageError("personal models stay on their devices, which score them; leave out the test data")
         self.path = str(path.resolve()) if path else None
-        self._bundle = bundle
+        self._bundle = replace(bundle, weights={})  # It would keep the first weights in memory for nothing.
         self._parts = self._in_parts(test)
         self._revision_read = self._revision()
         self._threads = threads

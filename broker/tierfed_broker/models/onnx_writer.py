@@ -1,26 +1,27 @@
 """Writing each tier as an ONNX model that stands alone: unscaled data in, logits or predictions out."""
 
 import json
-import tempfile
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 import onnx
 from msgspec.structs import replace
 
 from tierfed.bundle import Bundle
-from tierfed.card import MAIN
+from tierfed.card import MAIN, Blob, Tier
 from tierfed.catalog import Catalog, ModelFile, Parts
 from tierfed.compression.codec import FLOAT_BITS
 from tierfed.compression.deflate import deflate
-from tierfed.digests import digest
-from tierfed.protocol.graph_check import with_constants
+from tierfed.digests import describe
+from tierfed.protocol.graph_check import as_initializers, with_constants
 from tierfed.submodels import layer_table, slices
 from tierfed.submodels.constants import as_it_travels, by_name, decode, table_weights
 from tierfed.util.atomic_write import write_atomically
-from tierfed.util.onnx_session import fold_constants
+from tierfed.util.joined import Joined
 from tierfed_broker.aggregation.broadcast import BroadcastWeights, named
 from tierfed_broker.models.distribution import AvailableModels
-from tierfed_broker.state.gateway_state import GatewayState, TierModel
+from tierfed_broker.models.folding import folded, keep_only_x
+from tierfed_broker.state.gateway_state import GatewayState
 
 
 def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
@@ -31,19 +32,16 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     files = []
     for name, tier in state.record.tiers.items():
         if tier.version or tier.promoted is not None:
-            contents = standalone(bundle, state, name)
             file = f"{name}.onnx"
-            is_up_to_date = (folder / file).is_file() and (folder / file).read_bytes() == contents
-            if not is_up_to_date:
-                write_atomically(folder / file, contents)
+            blob = _write(folder / file, standalone(bundle, state, name))
             files.append(
                 ModelFile(
                     file=file,
                     tier=name,
                     format="onnx",
                     round=tier.version or 0,
-                    digest=digest(contents),
-                    size=len(contents),
+                    digest=blob.digest,
+                    size=blob.size,
                     score=tier.score,
                     held_back=state.record.held_back(name) if tier.promoted is None else None,
                 )
@@ -52,6 +50,18 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
     if files:
         catalog.save(folder)
     return catalog
+
+
+def _write(path: Path, contents: bytes) -> Blob:
+    """Write a file unless it is up to date, and describe it."""
+    if not (path.is_file() and _hash_of(path) == sha256(contents).digest()):
+        write_atomically(path, contents)
+    return describe(contents)
+
+
+def _hash_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").digest()
 
 
 def in_parts(available: AvailableModels, own: Catalog, bundle: Bundle, state: GatewayState) -> AvailableModels:
@@ -67,26 +77,27 @@ def in_parts(available: AvailableModels, own: Catalog, bundle: Bundle, state: Ga
         tier = model.tier(file.tier)
         if file in own.files and (tier.constants or bundle.job.compress.weight_bits < FLOAT_BITS):
             weights = BroadcastWeights(state.usable[file.tier].weights, slices.sizes(model, tier))
-            graph = _with_constants(bundle.graphs[tier.graphs["infer"].digest], state.usable[tier.name])
-            contents = _with_facts(graph, bundle, state, tier.name)
-            head, _, tail = contents.partition(weights.values.astype("<f4").tobytes())
-            rest_blob, rest_bytes = named(deflate(head + tail))
+            start, values = as_initializers({"weights": weights.values})
+            rest = _without_weights(bundle, state, tier) + start
+            rest_blob, rest_bytes = named(deflate(rest))
             weights_blob, weights_bytes = weights.whole
+            pieces = [rest, values]
             travelling = None
             if tier.constants:
                 travelling, sent = as_it_travels(tier.constants, bundle.graphs[tier.constants.blob.digest])
-                contents = with_constants(contents, by_name(travelling, decode(travelling, sent)))
+                pieces += as_initializers(by_name(travelling, decode(travelling, sent)))
+            contents = Joined(pieces)
             del blobs[file.digest]
-            file = replace(file, digest=digest(contents), size=len(contents))
+            file = replace(file, digest=describe(contents).digest, size=len(contents))
             parts[file.digest] = Parts(
-                rest=rest_blob, at=len(head), weights=weights_blob, check=weights.check, constants=travelling
+                rest=rest_blob, at=len(rest), weights=weights_blob, check=weights.check, constants=travelling
             )
             blobs |= {file.digest: contents, rest_blob.digest: rest_bytes, weights_blob.digest: weights_bytes}
         files.append(file)
     return AvailableModels(replace(available.catalog, files=tuple(files)), blobs, parts)
 
 
-def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
+def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, Joined]:
     """Return each tier's newest usable model as a blob for the C client, which runs layer tables."""
     blobs = {}
     model = bundle.card.models[MAIN]
@@ -103,8 +114,20 @@ def for_tables(bundle: Bundle, state: GatewayState) -> dict[str, bytes]:
 
 def standalone(bundle: Bundle, state: GatewayState, tier: str) -> bytes:
     """Return a tier's usable model as an ONNX file, with its columns, labels and threshold as metadata."""
-    model = _with_constants(bundle.graph(bundle.card.models[MAIN].tier(tier), "infer"), state.usable[tier])
-    return _with_facts(_folded(model), bundle, state, tier)
+    own = bundle.card.models[MAIN].tier(tier)
+    model, large = folded(
+        bundle.graphs[own.graphs["infer"].digest], bundle.constants(own) | state.usable[tier].inputs()
+    )
+    return with_constants(_with_facts(model, bundle, state, tier), large)
+
+
+def _without_weights(bundle: Bundle, state: GatewayState, tier: Tier) -> bytes:
+    """Return a tier's file with its batch-norm statistics. Its weights and constants have yet to follow."""
+    model = onnx.load_from_string(bundle.graphs[tier.graphs["infer"].digest])
+    keep_only_x(model.graph)
+    if (norm := state.usable[tier.name].norm) is not None:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(norm, "norm"))
+    return _with_facts(model, bundle, state, tier.name)
 
 
 def _with_facts(model: onnx.ModelProto, bundle: Bundle, state: GatewayState, tier: str) -> bytes:
@@ -119,24 +142,3 @@ def _with_facts(model: onnx.ModelProto, bundle: Bundle, state: GatewayState, tie
     }
     onnx.helper.set_model_props(model, {name: json.dumps(fact) for name, fact in facts.items() if fact is not None})
     return bytes(model.SerializeToString(deterministic=True))
-
-
-def _with_constants(graph: bytes, usable: TierModel) -> onnx.ModelProto:
-    """Turn the graph's inputs for weights and batch-norm statistics into constants, and leave `x` as its only one."""
-    model = onnx.load_from_string(graph)
-    constants = usable.inputs()
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
-    for entry in [entry for entry in model.graph.input if entry.name != "x"]:
-        model.graph.input.remove(entry)
-    return model
-
-
-def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Have onnxruntime fold the constants, so that each layer holds its own weights."""
-    with tempfile.TemporaryDirectory() as scratch:
-        fold_constants(model.SerializeToString(), Path(scratch, "model.onnx"))
-        folded = onnx.load(Path(scratch, "model.onnx"))
-    # onnxruntime lists every operator set that it knows, which other runtimes would refuse.
-    del folded.opset_import[:]
-    folded.opset_import.extend(model.opset_import)
-    return folded

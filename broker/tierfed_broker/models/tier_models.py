@@ -28,14 +28,17 @@ class TierModels:
     def model(self) -> Model:
         return self.card.models[MAIN]
 
-    def at_final_precision(self, weights: Floats) -> Floats:
+    def at_final_precision(self, weights: Floats, in_place: bool = False) -> Floats:
         """Quantize the whole model as it is kept and handed out."""
-        return quantize(weights, self.model, max(FINAL_BITS, self.job.compress.weight_bits))
+        return quantize(weights, self.model, max(FINAL_BITS, self.job.compress.weight_bits), in_place)
 
     def with_tier(self, tier: Tier, own: Floats) -> Floats:
-        """Return the whole model, with a tier's own weights in place of its slice."""
+        """Return the whole model, with a tier's own weights in place of its slice. For the widest, that is `own`."""
+        placement = slices.placement(self.model, tier)
+        if placement.is_whole:
+            return own
         weights = self.state.weights.copy()
-        weights[slices.prefix(self.model, tier)] = own
+        placement.put(weights, own)
         return weights
 
     def newest_weights(self, tier: Tier) -> Floats:
@@ -43,21 +46,25 @@ class TierModels:
         state = self.state
         if tier.name in state.finishing:
             return state.finishing[tier.name]
-        return with_head(state.weights, self.model, tier, state.personal)[slices.prefix(self.model, tier)]
+        return slices.placement(self.model, tier).take(with_head(state.weights, self.model, tier, state.personal))
 
     def make_from_shared(self) -> None:
         """Make a model from the shared weights, for each tier that needs no batch-norm calibration."""
         state = self.state
-        if state.record.personal:
+        tiers = [tier for tier in self.model.tiers if not tier.norm_channels]
+        if state.record.personal or not tiers:
             return
-        for tier in self.model.tiers:
-            if not tier.norm_channels:
-                weights = with_head(state.weights, self.model, tier, state.personal)
-                self.make_usable(tier, self.at_final_precision(weights), state.record.rounds, None)
+        for tier in tiers:
+            state.usable.pop(tier.name, None)  # The new models take the memory of the old.
+        common = self.at_final_precision(state.weights)
+        for tier in tiers:
+            own = with_head(state.weights, self.model, tier, state.personal)
+            weights = common if own is state.weights else self.at_final_precision(own)
+            self.make_usable(tier, weights, state.record.rounds, None)
 
     def make_usable(self, tier: Tier, weights: Floats, version: int, norm: Floats | None) -> None:
         """Keep a tier's slice of these weights as its newest model, and score it if the gateway has test data."""
-        self.keep(tier, TierModel(weights[slices.prefix(self.model, tier)], norm), version, "trained")
+        self.keep(tier, TierModel(slices.placement(self.model, tier).take(weights), norm), version, "trained")
 
     def keep(self, tier: Tier, usable: TierModel, version: int, head: Head) -> None:
         """Make this the tier's newest model, and score it if the gateway has test data."""

@@ -1,8 +1,10 @@
 """One open round: its tasks, the uploads on their way in, and closing it."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from zlib import crc32
 
@@ -60,7 +62,9 @@ class Round:
     def __post_init__(self) -> None:
         self.alarms = Alarms(self.open)
         clipping = self.stage.clipping(self.context) or Clipping(self.context.record, self.context.job)
-        self.sums = RoundSums(self.context, self.aggregator, self.suspects, self.assignments, self._weighed, clipping)
+        # In a cycle with its sums, a closed round would hold its copies of the model until garbage was next collected.
+        weigh = partial(type(self)._weighed, weakref.proxy(self))
+        self.sums = RoundSums(self.context, self.aggregator, self.suspects, self.assignments, weigh, clipping)
         self._longest_reach = 0.0
         self._may_close_early = False
 

@@ -209,6 +209,6 @@ def _first(length: int, change: codec.Sparse) -> codec.Sparse:
     """Return the C client's change without its end, where the frozen weights lie."""
     if length == change.length:
         return change
-    positions = np.arange(change.length)[change.positions]
+    positions = change.indices
     is_kept = positions < length
     return codec.Sparse(length, positions[is_kept], change.values[is_kept])

@@ -13,7 +13,7 @@ from tierfed.job import Job
 from tierfed.protocol.messages import Task, rounded
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import Submodel
-from tierfed.util.arrays import Array, Mask
+from tierfed.util.arrays import Floats, Mask
 from tierfed.workload import constants_lacking
 from tierfed_broker.aggregation.fedopt import ServerOptimizer
 from tierfed_broker.rounds.context import RunContext
@@ -156,9 +156,9 @@ class Train(TrainingStage):
         context = round.context
         state = context.state
 
-        def server_step(change: Array, active: Mask) -> Array:
+        def server_step(change: Floats, active: Mask) -> None:
             context.sketches.follow(change, active)
-            return ServerOptimizer(context.job.server, state.moments)(change, active)
+            ServerOptimizer(context.job.server, state.moments)(change, active)
 
         state.weights = round.aggregator.merge(server_step)
         state.traces |= round.sums.sketched
@@ -196,10 +196,10 @@ class FineTune(TrainingStage):
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         context = round.context
         merged = round.aggregator.merge()
-        context.state.finishing[self.tier.name] = merged[slices.prefix(context.model, self.tier)]
+        context.state.finishing[self.tier.name] = slices.placement(context.model, self.tier).take(merged).copy()
         if not self.tier.norm_channels:
             models = context.tier_models
-            models.make_usable(self.tier, models.at_final_precision(merged), context.record.rounds, None)
+            models.make_usable(self.tier, models.at_final_precision(merged, in_place=True), context.record.rounds, None)
         super().commit(round, registry)
 
 

@@ -1,4 +1,8 @@
-"""A gateway's state on disk: named parts, each with a checksum. A save is one transaction, of those that changed."""
+"""A gateway's state on disk: named parts, each with a checksum. A save is one transaction, of those that changed.
+
+The part of a long array lists its pieces, which have a table of their own. A save adds the new pieces before it deletes
+the old. They then land on pages that were free already, which SQLite does not copy to its journal.
+"""
 
 import json
 import secrets
@@ -14,19 +18,29 @@ from tierfed.digests import digest
 from tierfed.errors import UsageError
 from tierfed.util.atomic_write import sync
 from tierfed.util.sqlite import cannot_save, check_whole, claim, open_database
+from tierfed_broker.state.array_pieces import PieceWriter, read_pieces
 from tierfed_broker.state.gateway_state import GatewayState
 from tierfed_broker.state.privacy_ledger_file import LEDGER, LedgerFile
 from tierfed_broker.state.records import RunRecord
 
-FORMAT = 5
+FORMAT = 6
 DATABASE = "gateway.db"
 VERSIONS = "versions"
-_TABLES = """
+_PIECES_TABLE = "CREATE TABLE IF NOT EXISTS pieces (digest TEXT PRIMARY KEY, contents BLOB)"
+_TABLES = f"""
+{_PIECES_TABLE};
 CREATE TABLE IF NOT EXISTS parts (name TEXT PRIMARY KEY, digest TEXT, contents BLOB);
 CREATE TABLE IF NOT EXISTS emulation (name TEXT PRIMARY KEY, contents BLOB)
 """
+_WRITE_PART = """
+INSERT INTO parts VALUES (?, ?, ?)
+ON CONFLICT (name) DO UPDATE SET digest = excluded.digest, contents = excluded.contents
+"""
+"""A row is changed where it lies. `REPLACE` would move it to the end, and touch more pages."""
 _COPY = "copy"
 """A part that marks a backup or a version. Devices may have gone on since, so a run from it begins a new era."""
+_LONG = 1024
+"""An array of more values than this is stored in pieces."""
 
 
 class NoRun(UsageError):
@@ -41,6 +55,7 @@ class GatewayStore:
         self._claim = claim(folder, "broker")
         self._digests: dict[str, str] = {}
         """The checksum of each part as it is on disk."""
+        self._pieces = PieceWriter()
         self.ledger = LedgerFile(folder)
         try:
             self._database = _open(folder / DATABASE)
@@ -52,6 +67,8 @@ class GatewayStore:
         """Return the saved state, brought up to the privacy ledger, or None if the folder holds no run."""
         state = _read(self._database, self.folder / DATABASE, model=True, thorough=True)
         self._digests = dict(self._database.execute("SELECT name, digest FROM parts"))
+        if _format(self._database) == FORMAT:
+            self._pieces = PieceWriter(name for (name,) in self._database.execute("SELECT digest FROM pieces"))
         if state and _COPY in self._digests:
             state.record.era = new_era()
         if state:
@@ -65,25 +82,31 @@ class GatewayStore:
         """
         record = state.record
         written = {}
+        pieces = self._pieces.following()
         devices = record.devices if thorough else state.changed_devices
         rounds = [entry.round for entry in record.history if thorough or entry.round in state.changed_rounds]
         kept = {f"round/{entry.round}" for entry in record.history} | {f"device/{name}" for name in record.devices}
         try:
             self.ledger.write(record)  # It goes first, so that a crash never leaves it behind the model.
             with self._database as database:
-                for name, contents in _parts(state, devices, rounds):
+                database.execute("BEGIN IMMEDIATE")
+                if _format(database) < FORMAT:  # Later formats add fields that have defaults, and the table of pieces.
+                    database.execute(_PIECES_TABLE)
+                    database.execute(f"PRAGMA user_version = {FORMAT}")
+                # A list, so that every new piece is in before any row is changed and its pages are freed.
+                for name, contents in list(_parts(state, devices, rounds, pieces, database)):
                     kept.add(name)
                     checksum = digest(contents)
                     if checksum != self._digests.get(name):
                         written[name] = checksum
-                        database.execute("REPLACE INTO parts VALUES (?, ?, ?)", (name, checksum, contents))
+                        database.execute(_WRITE_PART, (name, checksum, contents))
+                database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
                 gone = self._digests.keys() - kept
                 database.executemany("DELETE FROM parts WHERE name = ?", [(name,) for name in gone])
-                database.executemany("REPLACE INTO emulation VALUES (?, ?)", emulation)
-                if _format(database) < FORMAT:  # Each later format only adds fields that have defaults.
-                    database.execute(f"PRAGMA user_version = {FORMAT}")
+                pieces.delete_unused(database)
         except (sqlite3.Error, OSError) as error:
             raise cannot_save(self.folder, error) from error
+        self._pieces = pieces
         self._digests |= written
         for name in gone:
             del self._digests[name]
@@ -108,14 +131,13 @@ def write_copy(path: Path, state: GatewayState, devices: Iterable[str]) -> None:
     """Write the state as a whole database, which can stand in for `gateway.db`."""
     partial = path.with_name(".partial")
     rounds = [entry.round for entry in state.record.history]
-    parts = (*_parts(state, devices, rounds), (_COPY, b""))
-    rows = ((name, digest(contents), contents) for name, contents in parts)
     try:
         partial.unlink(missing_ok=True)
         with closing(_open(partial)) as database:
             database.execute("PRAGMA journal_mode = OFF")
             with database:
-                database.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
+                parts = (*_parts(state, devices, rounds, PieceWriter(), database), (_COPY, b""))
+                database.executemany(_WRITE_PART, ((name, digest(contents), contents) for name, contents in parts))
         partial.replace(path)
         sync(path.parent)
     except sqlite3.Error as error:
@@ -169,7 +191,9 @@ def remedy(path: Path) -> str:
 
 
 def _open(path: Path) -> sqlite3.Connection:
-    return open_database(path, _TABLES, FORMAT, remedy(path))
+    database = open_database(path, _TABLES, FORMAT, remedy(path))
+    database.execute("PRAGMA secure_delete = FAST")  # Some builds would write zeros over every piece that is deleted.
+    return database
 
 
 def _format(database: sqlite3.Connection) -> int:
@@ -185,16 +209,30 @@ def _is_only_record(database: sqlite3.Connection) -> bool:
     return _format(database) == 1 and not is_copy
 
 
-def _parts(state: GatewayState, devices: Iterable[str], rounds: Iterable[int]) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and contents of the summary, of these devices and rounds, and of every array."""
+def _parts(
+    state: GatewayState,
+    devices: Iterable[str],
+    rounds: Iterable[int],
+    pieces: PieceWriter,
+    database: sqlite3.Connection,
+) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and contents of the summary, of these devices and rounds, and of every array.
+
+    The pieces of the long arrays go into the database meanwhile.
+    """
     record = state.record
     yield "summary", msgspec.json.encode(msgspec.structs.replace(record, devices={}, history=[]))
     for name in devices:
         yield f"device/{name}", msgspec.json.encode(record.devices[name])
     for round in rounds:
         yield f"round/{round}", msgspec.json.encode(record.entry(round))
+    for model in state.models():
+        model.flags.writeable = False
     for name, array in state.arrays().items():
-        yield f"array/{name}", array.astype("<f4", copy=False).tobytes()
+        if array.size > _LONG:
+            yield f"pieces/{name}", pieces.write(array, database)
+        else:
+            yield f"array/{name}", array.astype("<f4", copy=False).tobytes()
 
 
 def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool = False) -> GatewayState | None:
@@ -205,21 +243,32 @@ def _read(database: sqlite3.Connection, path: Path, model: bool, thorough: bool 
     try:
         if thorough:
             check_whole(database)
-        rows = database.execute("SELECT * FROM parts WHERE ? OR name NOT LIKE 'array/%'", (model,)).fetchall()
-        if not rows:
+        with database:
+            database.execute("BEGIN")  # A running gateway must not save between the parts and their pieces.
+            kinds = _parts_by_kind(database, model)
+            listings = kinds["pieces"]
+            by_listing = {listing: read_pieces(listing, database) for listing in set(listings.values())}
+        if not any(kinds.values()):
             return None
-        kinds: dict[str, dict[str, bytes]] = {"summary": {}, "device": {}, "round": {}, "array": {}, _COPY: {}}
-        for name, expected, contents in sorted(rows):
-            if digest(contents) != expected:
-                raise ValueError(f"{name} does not match its checksum")
-            kind, _, rest = name.partition("/")
-            kinds[kind][rest] = contents
         fields = json.loads(kinds["summary"][""]) | {
             "devices": {name: json.loads(text) for name, text in kinds["device"].items()},
             "history": [json.loads(kinds["round"][round]) for round in sorted(kinds["round"], key=int)],
         }
         record = msgspec.convert(fields, RunRecord)
         arrays = {name: np.frombuffer(contents, "<f4") for name, contents in kinds["array"].items()}
-        return GatewayState.from_arrays(record, arrays)
+        arrays |= {name: by_listing[listing] for name, listing in listings.items()}
+        return GatewayState.from_arrays(record, dict(sorted(arrays.items())))
     except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({str(error).splitlines()[0]}); {remedy(path)}") from error
+
+
+def _parts_by_kind(database: sqlite3.Connection, model: bool) -> dict[str, dict[str, bytes]]:
+    """Read and check the parts. Without `model`, those of arrays are left out."""
+    kinds: dict[str, dict[str, bytes]] = {kind: {} for kind in ("summary", "device", "round", "array", "pieces", _COPY)}
+    query = "SELECT * FROM parts WHERE ? OR NOT (name LIKE 'array/%' OR name LIKE 'pieces/%')"
+    for name, expected, contents in sorted(database.execute(query, (model,))):
+        if digest(contents) != expected:
+            raise ValueError(f"{name} does not match its checksum")
+        kind, _, rest = name.partition("/")
+        kinds[kind][rest] = contents
+    return kinds

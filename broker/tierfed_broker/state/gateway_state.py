@@ -9,10 +9,11 @@ import numpy as np
 from msgspec import structs
 
 from tierfed.card import MAIN, Card
-from tierfed.digests import digest
+from tierfed.digests import describe
 from tierfed.job import Job
 from tierfed.scoring import Score
 from tierfed.util.arrays import Floats
+from tierfed.util.joined import Joined
 from tierfed_broker.state.records import RunRecord, TierRecord
 
 _VECTORS = ("finishing", "moments", "traces", "owed", "sent", "personal", "fitted")
@@ -39,7 +40,10 @@ class TierModel:
 
 @dataclass
 class GatewayState:
-    """A run's record, with all of its arrays."""
+    """A run's record, with all of its arrays.
+
+    Models are replaced and never changed in place, so they may share their memory, and a save knows them by identity.
+    """
 
     record: RunRecord
     weights: Floats
@@ -95,6 +99,11 @@ class GatewayState:
                 arrays |= {f"{kind}/{tier}/{name}": array for name, array in vars(model).items() if array is not None}
         return arrays
 
+    def models(self) -> list[Floats]:
+        """Return the arrays that are never changed in place."""
+        tiers = [model.weights for kind in _MODELS for model in getattr(self, kind).values()]
+        return [self.weights, *self.finishing.values(), *tiers]
+
     @classmethod
     def from_arrays(cls, record: RunRecord, arrays: Mapping[str, Floats]) -> Self:
         """Rebuild a state from its record and what `arrays` returned."""
@@ -130,11 +139,11 @@ def first_state(job: Job, card: Card, first: Mapping[str, Floats], run: str) -> 
     record = RunRecord(
         name=job.name,
         run=run,
-        bundle=digest(json.dumps(identity).encode() + weights.tobytes()),
+        bundle=describe(Joined([json.dumps(identity).encode(), weights.data])).digest,
         rounds_planned=job.rounds,
         personal=job.is_personal,
         accuracy={tier.name: None for tier in tiers},
         rmse={tier.name: None for tier in tiers},
         tiers={tier.name: TierRecord(width=tier.width, parameters=tier.all_parameters) for tier in tiers},
     )
-    return GatewayState(record, weights, personal=personal)
+    return GatewayState(record, weights.view(), personal=personal)

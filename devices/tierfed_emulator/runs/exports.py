@@ -37,7 +37,7 @@ def export_once(job: Job, schema: Schema, exports: Exports) -> Exported:
 def bundle_digest(bundle: Bundle) -> str:
     """Digest all that a bundle holds, apart from its job. The card names each graph by its digest."""
     source = repr(sorted(bundle.source.items())).encode()
-    return digest(bundle.card.encode() + safetensors.numpy.save(bundle.weights) + source)
+    return digest(bundle.card.encode() + safetensors.numpy.save(dict(bundle.weights)) + source)
 
 
 def _model_digest(job: Job, schema: Schema) -> str:

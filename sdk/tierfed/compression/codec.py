@@ -37,6 +37,11 @@ class Sparse:
                 return float(squares**0.5)
             return float(np.linalg.norm(self.values.astype(np.float64)))
 
+    @property
+    def indices(self) -> Indices:
+        """The positions as an array, even if they are all."""
+        return np.arange(self.length) if isinstance(self.positions, slice) else self.positions
+
     def dense(self) -> Floats:
         vector = np.zeros(self.length, np.float32)
         vector[self.positions] = self.values

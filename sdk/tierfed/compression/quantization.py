@@ -28,11 +28,11 @@ def extra_bits(size: float) -> float:
     return max(0.0, log2(LARGE_TENSOR / max(size, 1)) / 2)
 
 
-def quantize(weights: Floats, model: Model, bits: int) -> Floats:
+def quantize(weights: Floats, model: Model, bits: int, in_place: bool = False) -> Floats:
     """Return the whole model quantized, with a power of two as each tensor's step. Frozen tensors stay as they are."""
     if bits == FLOAT_BITS:
         return weights
-    rounded = np.empty_like(weights)
+    rounded = weights if in_place else np.empty_like(weights)
     start = 0
     for tensor in model.tensors:
         place = slice(start, start + tensor.size)

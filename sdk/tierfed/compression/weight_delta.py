@@ -7,7 +7,7 @@ time, so that little memory is needed beyond the weights.
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from math import frexp
+from math import frexp, isfinite
 from struct import Struct
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ def _encode_run(values: Floats, held: Floats | None) -> bytes:
     """Encode one run in the shortest form that gives it back exactly."""
     if held is not None and _are_same_bits(values, held):
         return _RUN.pack(len(values), _Form.HELD, 0)
-    if quantized := _as_integers(values):
+    if quantized := as_integers(values):
         form = _Form.INTEGERS
         integers, exponent = quantized
         changes = None if held is None else _changes(integers, held, exponent)
@@ -156,9 +156,12 @@ def _apply(run: _Run, held: Floats | None, out: Floats) -> None:
         out[:] = held
 
 
-def _as_integers(values: Floats) -> tuple[Array, int] | None:
+def as_integers(values: Floats) -> tuple[Array, int] | None:
     """Return the integers and the exponent of the coarsest quantization that gives these very bits, or None."""
-    exponent = max(frexp(_largest(values))[1] - _INTEGER_BITS, LEAST_EXPONENT)
+    largest = _largest(values)
+    if not isfinite(largest):
+        return None
+    exponent = max(frexp(largest)[1] - _INTEGER_BITS, LEAST_EXPONENT)
     integers = (values * np.float32(2.0**-exponent)).astype(np.int32)
     bits = int(np.bitwise_or.reduce(integers)) or 1
     spare = (bits & -bits).bit_length() - 1

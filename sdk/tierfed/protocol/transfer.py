@@ -7,6 +7,7 @@ from tierfed.card import Blob
 from tierfed.digests import digest
 from tierfed.errors import ProtocolError
 from tierfed.protocol.messages import MAX_WINDOW, Chunk, Pull
+from tierfed.util.joined import Joined
 
 FIRST_RETRY_INTERVAL = 3.0
 LONGEST_RETRY_INTERVAL = 60.0
@@ -18,7 +19,7 @@ def chunk_for(link: float | None, largest: int) -> int:
     return min(largest, max(SMALLEST_CHUNK, int(link or largest)))
 
 
-def serve(contents: bytes, pull: Pull, largest_chunk: int) -> Iterator[Chunk]:
+def serve(contents: bytes | Joined, pull: Pull, largest_chunk: int) -> Iterator[Chunk]:
     """Yield the range that a pull asks for, in chunks that the MQTT broker carries."""
     size = min(pull.size, largest_chunk)
     end = min(len(contents), pull.offset + pull.count * pull.size)

@@ -15,6 +15,7 @@ from tierfed.schema import Schema
 from tierfed.submodels.branches import Array, Term, place
 from tierfed.submodels.front_end import FrontEnd
 from tierfed.util.arrays import Floats
+from tierfed.util.joined import Joined
 
 MAGIC = b"TFL1"
 MAGIC_WITH_FLAGS = b"TFL2"
@@ -327,9 +328,9 @@ def with_scaling(table: bytes, scaling: bytes) -> bytes:
 
 def model_blob(
     table: bytes, rounds: int, norm: Floats | None, weights: Floats, threshold: float | None = None
-) -> bytes:
+) -> Joined:
     """Return a finished model as the C client stores it. An autoencoder's ends with its threshold, or 0 for none."""
     arrays = [weights] if norm is None else [norm.ravel(), weights]
     if _HEADER.unpack_from(table)[_FLAGS_FIELD] & Flag.AUTOENCODER:
         arrays.append(np.array([threshold or 0], np.float32))
-    return table + struct.pack("<I", rounds) + np.concatenate(arrays, dtype="<f4").tobytes()
+    return Joined([table, struct.pack("<I", rounds), *(np.ascontiguousarray(array, "<f4").data for array in arrays)])

@@ -14,9 +14,9 @@ from tierfed.job import Job
 from tierfed.privacy import gaussian
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import Submodel
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import Array, Floats, Mask
 from tierfed_broker.aggregation import Partial, Update
-from tierfed_broker.aggregation.heterofl import PartitionedAverage
+from tierfed_broker.aggregation.heterofl import PartitionedAverage, combined
 from tierfed_broker.methods.dp.budget import DPRoundParams
 
 CLIP_RATE = 0.2
@@ -49,7 +49,7 @@ class DPFedAvg(PartitionedAverage):
         params = self._params
         holders = np.zeros(len(self._weights))
         for tier, count in params.holders.items():
-            holders[self._coordinates(Submodel(tier))] += count
+            self._placement(Submodel(tier)).add(holders, count)
         shared = slices.shared(self._model, self._model.tiers[0], self._job.personal.share)
         holders = np.where(shared, holders, 0.0)
         total = self._groups[""].changes.astype(np.float64)
@@ -57,6 +57,9 @@ class DPFedAvg(PartitionedAverage):
             total += params.update_noise * params.clip * gaussian.noise(len(total))
         mean = (total / np.maximum(holders, 1)).astype(np.float32)
         return {"": (mean, holders)}
+
+    def _mean_change(self) -> tuple[Floats, Mask]:
+        return combined(self.partials(), {})
 
     def influence(self) -> dict[str, float]:
         """Return nothing, since no noise covers the updates' L2 norms."""

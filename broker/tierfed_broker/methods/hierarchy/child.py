@@ -8,7 +8,7 @@ A gradient is no such change: it holds only at the weights where it was taken, a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 import numpy as np
@@ -20,6 +20,7 @@ from tierfed.job.compatibility import CAPABILITIES, SITES, reason_against
 from tierfed.protocol import upload
 from tierfed.protocol.messages import Task
 from tierfed.submodels import slices
+from tierfed.util.arrays import Array
 from tierfed_broker.aggregation.heterofl import combined
 from tierfed_broker.aggregation.staleness import discount
 from tierfed_broker.methods.hierarchy.events import ParentNews, ParentReply, ParentTask, ParentTaskDropped
@@ -210,6 +211,8 @@ class ChildGateway(Method):
     """Hands the parent's tasks to the plan, and turns each closed round into a reply."""
 
     plan: ChildPlan
+    _partials: dict[str, tuple[Array, Array]] = field(default_factory=dict)
+    """The mean changes and the divisors of the round that is being closed."""
 
     def hear(self, event: MethodEvent) -> None:
         plan = self.plan
@@ -223,12 +226,15 @@ class ChildGateway(Method):
                 plan.parent.online = event.online
                 plan.parent.done = plan.parent.done or event.done
 
+    def closing(self, round: Round) -> None:
+        self._partials = round.aggregator.partials() if round.stage.trains and round.accepted else {}
+
     def closed(self, round: Round, outcome: Outcome) -> None:
         plan = self.plan
         task = plan.task_behind(round.stage)
         if outcome == "committed" and isinstance(round.stage, Train):
             owed = plan.context.state.owed
-            for group, (mean, _) in round.aggregator.partials().items():
+            for group, (mean, _) in self._partials.items():
                 owed[group] = (owed.get(group, 0) + mean).astype(np.float32)
             if not task:
                 plan.parent.alone += 1
@@ -238,6 +244,7 @@ class ChildGateway(Method):
             plan.reply(self._result(round, task))
         elif task:
             plan.reply(ParentReply(task.id, failure="too few of its devices answered"))
+        self._partials = {}
 
     def take_actions(self) -> Sequence[MethodAction]:
         replies = self.plan.replies
@@ -265,14 +272,16 @@ class ChildGateway(Method):
     def _sum_sections(self, round: Round, task: Task) -> dict[str, bytes]:
         state = round.context.state
         model = round.context.model
-        held = slices.prefix(model, model.tier(task.tier))
+        placement = slices.placement(model, model.tier(task.tier))
         is_owed = isinstance(round.stage, Train)
         sections = {}
-        for group, (mean, divisors) in round.aggregator.partials().items():
-            change = np.where(divisors > 0, state.owed[group] if is_owed else mean, 0)[held].astype(np.float32)
+        for group, (mean, divisors) in self._partials.items():
+            change = placement.take(np.where(divisors > 0, state.owed[group] if is_owed else mean, 0)).astype(
+                np.float32
+            )
             mean_name, divisors_name = upload.sum_sections(group)
             sections[mean_name] = task.coding.encode(change)
-            sections[divisors_name] = upload.encode_divisors(divisors[held])
+            sections[divisors_name] = upload.encode_divisors(placement.take(divisors))
             if is_owed:
                 state.sent[group] = np.where(divisors > 0, codec.decode(sections[mean_name], len(change)).dense(), 0)
                 self.plan.parent.awaited = task.id

@@ -28,7 +28,7 @@ class FedGH(PartitionedAverage):
             assert update.means
             labels, means = update.means
             in_head = slices.shared(self._model, self._model.tier(update.submodel.tier), "head")
-            head = self._coordinates(update.submodel)[in_head]
+            head = update.submodel.coordinates(self._model)[in_head]
             matrix, bias = np.split(head, [classes * means.shape[1]])  # Both are coordinates. A head may have no bias.
             logits = means @ weights[matrix].reshape(classes, -1).T
             if len(bias):

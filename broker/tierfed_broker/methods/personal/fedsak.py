@@ -61,12 +61,12 @@ class FedSAK(PartitionedAverage):
     def start(self, device: str, submodel: Submodel) -> BroadcastWeights:
         sent = quantize(self._weights_of(device), self._model, self._job.compress.weight_bits)
         sizes = slices.sizes(self._model, self._model.tier(submodel.tier))
-        return BroadcastWeights(sent[self._coordinates(submodel)], sizes)
+        return BroadcastWeights(self._placement(submodel).take(sent), sizes)
 
     def add(self, update: Update) -> None:
         super().add(update)
         weights = self._weights_of(update.device)
-        weights[self._coordinates(update.submodel)] += update.change.dense()
+        self._placement(update.submodel).add(weights, update.change.dense())
         self._trained[update.device] = weights, update.submodel.tier
 
     def merge(self, optimizer: Optimizer | None = None) -> Floats:
@@ -80,7 +80,7 @@ class FedSAK(PartitionedAverage):
 
     def _couple(self, tier: Tier, present: list[Floats], absent: list[str]) -> None:
         """Take the trace-norm step on `present`, in place. As in the paper, biases and gains are not coupled."""
-        coordinates = self._coordinates(Submodel(tier.name))
+        coordinates = slices.prefix(self._model, tier)
         copies = [*present, *map(self._weights_of, absent)]
         shared = slices.shared_tensors(self._model, self._job.personal.share)
         start = 0

@@ -82,7 +82,7 @@ class PersonalModels(Method):
         context = self._context
         model = context.card.models[group]
         weights = quantize(context.state.personal[f"first/{group}"], model, context.job.compress.weight_bits)
-        return weights[submodel.coordinates(model)]
+        return submodel.placement(model).take(weights)
 
 
 def with_bare_graph(graphs: dict[str, bytes]) -> dict[str, bytes]:

@@ -65,7 +65,7 @@ class PassStage(Stage):
 
     def model_sent(self, round: Round) -> TierModel:
         """Return the tier's model as the round's devices ran it."""
-        return TierModel(round.sent[slices.prefix(round.context.model, self.tier)], self.norm(round.context))
+        return TierModel(slices.placement(round.context.model, self.tier).take(round.sent), self.norm(round.context))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

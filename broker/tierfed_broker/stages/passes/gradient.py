@@ -105,7 +105,9 @@ class Probe(_HalfOfRound):
             context.state.fitted[f"round/{tier.name}"] = least_squares_head(sums).ravel()
             has_every_class = (sums.counts > 0)[class_shares(context) > 0].all()
             if has_every_class and record.rounds and context.wants_model(record.rounds):
-                model = TierModel(round.sent[slices.prefix(context.model, tier)], held_norm(context.state, tier))
+                model = TierModel(
+                    slices.placement(context.model, tier).take(round.sent), held_norm(context.state, tier)
+                )
                 keep_solved(context, tier, model, sums)
 
 

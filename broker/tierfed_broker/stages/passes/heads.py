@@ -11,7 +11,6 @@ from tierfed.heads.features import FeatureSums
 from tierfed.heads.layout import HeadLayout
 from tierfed.protocol.messages import Task
 from tierfed.scoring.metric import class_names
-from tierfed.submodels import slices
 from tierfed.util.arrays import Array, Floats
 from tierfed_broker.aggregation.solved_heads import calibrated_scale, discriminant_head
 from tierfed_broker.models.promotion import meets_target
@@ -94,15 +93,15 @@ class SolveHead(FeaturePass, FinishedPassStage):
 
     def weights(self, context: RunContext) -> Floats:
         """The trained head has learnt how common each class is. Its bias is moved to how much each should count."""
-        weights = super().weights(context)
         shares = class_shares(context)
         present = shares > 0
         layout = HeadLayout.of(context.model, self.tier)
         logs = np.log(class_priors(context)[present] / shares[present])
         shifts = np.zeros(len(shares))
         shifts[present] = logs - logs.min()
-        weights[slices.prefix(context.model, self.tier)[layout.bias]] += layout.by_row(shifts)
-        return weights
+        own = context.state.usable[self.tier.name].weights.copy()
+        own[layout.bias] += layout.by_row(shifts)
+        return context.tier_models.with_tier(self.tier, own)
 
     def configure(self, round: Round, member: Candidate, task: Task) -> Task:
         return replace(super().configure(round, member, task), fit=True)

@@ -1,0 +1,59 @@
+"""A sum for each coordinate of the model, such as the total weight of the devices that hold it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tierfed.submodels.extraction import Submodel
+from tierfed.submodels.placement import Placement
+from tierfed.util.arrays import Array, blocks
+
+
+class CoordinateSums:
+    """Devices that hold one submodel share a term, so a sparse update costs little, and no long array is kept."""
+
+    def __init__(self, length: int, placement: Callable[[Submodel], Placement]) -> None:
+        self.used = False
+        self._length = length
+        self._placement = placement
+        self._everywhere = 0.0
+        self._by_submodel = defaultdict[Submodel, float](float)
+        self._by_coordinate: Array | None = None
+
+    def add(self, value: float | Array, submodel: Submodel) -> None:
+        """Add one number at all of the submodel's coordinates, or a number of its own at each."""
+        self.used = True
+        placement = self._placement(submodel)
+        if isinstance(value, np.ndarray):
+            if self._by_coordinate is None:
+                self._by_coordinate = np.zeros(self._length)
+            placement.add(self._by_coordinate, value)
+        elif placement.is_whole:
+            self._everywhere += value
+        else:
+            self._by_submodel[submodel] += value
+
+    def in_blocks(self) -> Iterator[Array]:
+        """Yield the sums of each of the model's `blocks`, or one number for a block if it is the same for all."""
+        terms = [(value, self._packed_mask(submodel)) for submodel, value in self._by_submodel.items()]
+        for block in blocks(self._length):
+            total = np.array(self._everywhere)
+            if self._by_coordinate is not None:
+                total = self._by_coordinate[block] + total
+            for value, mask in terms:
+                total = total + value * np.unpackbits(mask[block.start // 8 :], count=block.stop - block.start)
+            yield total
+
+    def whole(self) -> Array:
+        """Return every coordinate's sum."""
+        total = np.empty(self._length)
+        for block, sums in zip(blocks(self._length), self.in_blocks(), strict=True):
+            total[block] = sums
+        return total
+
+    def _packed_mask(self, submodel: Submodel) -> Array:
+        """Mark the submodel's coordinates, with a bit for each."""
+        is_held = np.zeros(self._length, bool)
+        self._placement(submodel).add(is_held, True)
+        return np.packbits(is_held)
