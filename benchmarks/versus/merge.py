@@ -1,7 +1,7 @@
 """Merging 100 updates of a million weights, on one side, in that side's venv. It prints its figures as JSON.
 
-Each side starts from updates as they came off the network. They are all in memory while it is timed. For its peak
-memory they are made one at a time, as if arriving, and kept only if the side needs to keep them.
+Each side starts from encoded updates, as it has cut them out of their messages. They are all in memory while it is
+timed. For its peak memory they are made one at a time, as if arriving, and kept only if the side needs to keep them.
 """
 
 import json
@@ -34,6 +34,7 @@ def flower(tensors: float) -> Side:
 def tierfed(density: float) -> Side:
     from tierfed.card import Model, Tensor, Tier
     from tierfed.compression import codec
+    from tierfed.protocol import upload
     from tierfed.submodels.extraction import Submodel
     from tierfed_broker.aggregation import Update
     from tierfed_broker.aggregation.heterofl import PartitionedAverage
@@ -50,7 +51,7 @@ def tierfed(density: float) -> Side:
             average.add(Update("d", Submodel(tier.name), codec.decode(blob, WEIGHTS), samples, None))
         return average.merge()
 
-    return lambda vector, samples: (codec.encode(vector, density, bits), samples), merge
+    return lambda vector, samples: (upload.aligned(codec.encode(vector, density, bits)), samples), merge
 
 
 def measure(side: Side) -> dict[str, float]:

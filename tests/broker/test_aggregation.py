@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tierfed.card import Axis, Model, Tensor, Tier
 from tierfed.compression import codec
@@ -36,3 +37,28 @@ def test_a_holder_that_sent_nothing_still_counts():
 
 def test_a_row_belongs_only_to_the_devices_with_its_label():
     assert merged((WIDE, [2, 2, 9, 9], 1, [True, False]), (NARROW, [4, 4], 1, None)) == [13, 22, 34, 40]
+
+
+@pytest.mark.parametrize("shares", [None, {"wide": 1.0, "narrow": 3.0}])
+def test_a_model_of_many_blocks_is_averaged_as_plain_arrays_would_be(shares):
+    units = 100_003
+    wide = tier("wide", units)
+    narrow = tier("narrow", 40_001)
+    tensor = Tensor(name="w", shape=(2, units), axes=(None, Axis(group="g")))
+    model = Model(groups={"g": units}, tensors=(tensor,), layers=(), tiers=(wide, narrow))
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal(2 * units, np.float32)
+    average = PartitionedAverage(model, weights, shares)
+    sums = {name: np.zeros((2, 2 * units)) for name in ("wide", "narrow")}
+    cohort = [(wide, "prefix", 1.0), (wide, "prefix", 0.05), (narrow, "prefix", 1.0), (narrow, "random", 0.05)]
+    for weight, (held, rule, density) in enumerate(cohort, 1):
+        submodel = Submodel(held.name, rule, key=7)
+        change = codec.decode(codec.encode(rng.standard_normal(held.parameters, np.float32), density), held.parameters)
+        average.add(Update("d", submodel, change, weight, None))
+        sums[held.name][:, submodel.coordinates(model)] += weight * np.stack([change.dense(), np.ones(held.parameters)])
+    changes, holders = sums["wide"] + sums["narrow"]
+    expected = changes / holders
+    if shares:
+        of_wide, of_narrow = (changes / np.maximum(holders, 1) for changes, holders in sums.values())
+        expected = np.where(sums["narrow"][1] > 0, (of_wide + 3 * of_narrow) / 4, of_wide)
+    np.testing.assert_allclose(average.merge(), weights + expected, atol=1e-5)

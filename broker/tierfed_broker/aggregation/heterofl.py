@@ -92,7 +92,8 @@ class PartitionedAverage:
             optimizer(change, active)
         for block in blocks(len(change)):
             change[block] += self._weights[block]
-            np.copyto(change[block], self._weights[block], where=~active[block])
+            if not active[block].all():
+                np.copyto(change[block], self._weights[block], where=~active[block])
         return change
 
     def _mean_change(self) -> tuple[Floats, Mask]:
@@ -121,7 +122,8 @@ def _add_scaled(
         np.add.at(total, placement.locate(positions), factor * values)
     elif placement.is_whole:
         for block in blocks(len(values)):
-            total[block] += factor * values[block]
+            part = total[block]
+            part += factor * values[block]
     else:
         placement.add(total, factor * values)
 

@@ -19,6 +19,7 @@ UNARY_BITS = 3
 _PARAMETER_BITS = 5
 _IN_BLOCKS = 1 << _PARAMETER_BITS
 _COUNT = Struct("<I")
+_PLACE_VALUES = 1 << np.arange(32, dtype=np.uint32)
 
 
 def whole_bytes(bits: int) -> int:
@@ -140,6 +141,31 @@ def largest_set_size(length: int, count: int) -> int:
     return _COUNT.size + min(whole_bytes(length), 5 * count) + 3
 
 
+def _numbers(ends: Indices, shifts: int | Array, remainders: Array) -> Indices:
+    """Put a Rice list's numbers together."""
+    numbers = ends - 1
+    numbers[0] += 1
+    numbers[1:] -= ends[:-1]
+    numbers <<= shifts
+    numbers += remainders
+    return numbers
+
+
+def _positions(ends: Indices, shifts: int | Array, remainders: Array) -> Indices:
+    """Return the positions whose gaps are a Rice list's numbers."""
+    if not isinstance(shifts, int):
+        gaps = _numbers(ends, shifts, remainders)
+        gaps[1:] += 1
+        return np.cumsum(gaps, out=gaps)
+    # Each end is already the sum of the quotients so far, and of one more for each earlier number.
+    rest = remainders.astype(np.int64)
+    rest[1:] += 1 - (1 << shifts)
+    np.add.accumulate(rest, out=rest)
+    ends <<= shifts
+    ends += rest
+    return ends
+
+
 class Reader:
     """A reader takes a blob apart from its start. Nothing is allocated for a part until the blob is seen to hold it."""
 
@@ -161,26 +187,15 @@ class Reader:
     def planes(self, count: int, width: int) -> Array:
         """Read `count` numbers that `planes` encoded."""
         bits = self._bits(count * width).reshape(width, count)
-        numbers: Array = np.zeros(count, np.uint8 if width <= 8 else np.uint32)
-        for plane in bits[::-1]:
-            numbers += numbers
-            numbers |= plane
+        place_values = _PLACE_VALUES[:width]
+        numbers: Array = np.einsum("ij,i->j", bits, place_values.astype(np.uint8) if width <= 8 else place_values)
         return numbers
 
     def rice_list(self, count: int) -> Indices:
         """Read `count` numbers that `rice_list` encoded."""
         if not count:
             return np.zeros(0, np.int64)
-        self._expect(count)
-        form = int(self.take(1)[0])
-        if form > _IN_BLOCKS:
-            raise ProtocolError("the vector has an unknown Rice parameter")
-        shifts, remainders = self._blocks(count) if form == _IN_BLOCKS else (form, self.planes(count, form))
-        numbers = self._unary(count)
-        if form:
-            numbers <<= shifts
-            numbers += remainders
-        return numbers
+        return _numbers(*self._rice_parts(count))
 
     def signed_list(self, count: int) -> Floats:
         """Read `count` integers that `signed_list` encoded, as floats."""
@@ -196,9 +211,7 @@ class Reader:
             raise ProtocolError(f"the vector has {count:,} entries where {length:,} are expected")
         if count == length:
             return count, slice(None)
-        listed = self.rice_list(min(count, length - count))
-        listed[1:] += 1
-        np.cumsum(listed, out=listed)
+        listed = _positions(*self._rice_parts(min(count, length - count))) if count else np.zeros(0, np.int64)
         if len(listed) and not 0 <= listed[-1] < length:
             raise ProtocolError("the vector has a position past its end")
         if 2 * count <= length:
@@ -220,17 +233,19 @@ class Reader:
     def _bits(self, count: int) -> Array:
         return np.unpackbits(self.take(whole_bytes(count)), count=count)
 
-    def _unary(self, count: int) -> Indices:
-        """Read `count` numbers that are each so many zeros, and a one."""
-        bits = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))])
-        ends = bits.view(bool).nonzero()[0][:count]
+    def _rice_parts(self, count: int) -> tuple[Indices, int | Array, Array]:
+        """Read a Rice list. Return where each unary quotient ends, the parameter or each one's, and the remainders."""
+        self._expect(count)
+        form = int(self.take(1)[0])
+        if form > _IN_BLOCKS:
+            raise ProtocolError("the vector has an unknown Rice parameter")
+        shifts, remainders = self._blocks(count) if form == _IN_BLOCKS else (form, self.planes(count, form))
+        unary = np.unpackbits(self._rest[: whole_bytes(UNARY_BITS * (count + BLOCK))])
+        ends = unary.view(bool).nonzero()[0][:count]
         if len(ends) < count:
             raise ProtocolError("the vector is cut short, or a list in it does not match its count")
         self.take(whole_bytes(int(ends[-1]) + 1))
-        numbers = ends - 1
-        numbers[0] += 1
-        numbers[1:] -= ends[:-1]
-        return numbers
+        return ends, shifts, remainders
 
     def _blocks(self, count: int) -> tuple[Array, Array]:
         """Read the head of a Rice list in blocks, and return each number's parameter and remainder."""

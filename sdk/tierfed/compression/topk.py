@@ -76,7 +76,7 @@ def _choose(vector: Floats, count: int, bits: int, ranks: Floats | None) -> tupl
 def decode(reader: bitstream.Reader, count: int, positions: Indices | slice, length: int) -> Floats:
     bits, lowest, step = reader.fields(_HEADER)
     if bits == FLOAT_BITS:
-        return reader.array(count, "<f4").copy()  # In the blob they are not aligned, which makes arithmetic slow.
+        return np.require(reader.array(count, "<f4"), requirements="A")  # Unaligned, arithmetic would be slow.
     if not 1 <= bits <= 8:
         raise ProtocolError(f"the vector has values of {bits} bits")
     magnitudes = np.float32(lowest) + np.arange(1 << (bits - 1), dtype=np.float32) * np.float32(step)

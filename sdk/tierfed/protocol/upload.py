@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -97,8 +98,17 @@ def unpack(blob: bytes) -> dict[str, bytes]:
         at = start + size
         if at > len(blob) or name in sections:
             raise ProtocolError("the upload has a section that is cut short or repeated")
-        sections[name] = blob[start:at]
+        sections[name] = aligned(memoryview(blob)[start:at]) if name == UPDATE else blob[start:at]
     return sections
+
+
+def aligned(vector: bytes | memoryview) -> bytes:
+    """Copy an encoded vector to where it ends on a multiple of four bytes.
+
+    Any float32 values are its end, so they are then used where they lie. The result is a view, which reads as bytes do.
+    """
+    padding = -len(vector) % 4
+    return cast(bytes, memoryview(b"".join([bytes(padding), vector]))[padding:])
 
 
 def labels_size(classes: int) -> int:
