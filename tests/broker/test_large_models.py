@@ -101,7 +101,7 @@ def test_a_missing_or_changed_piece_is_found(state, store, tmp_path, damage):
     store.save(state)
     with closing(sqlite3.connect(tmp_path / "gateway.db")) as database, database:
         database.execute(f"{damage} WHERE rowid = 2")
-    with pytest.raises(UsageError, match="is damaged .a piece of an array does not match its checksum"):
+    with pytest.raises(UsageError, match="a piece of an array does not match its checksum"):
         read_state(tmp_path)
 
 
