@@ -9,6 +9,7 @@ from pathlib import Path
 from tierfed.cli import Command, add_service_options, add_settings, run_as_service, whole_number
 from tierfed.errors import UsageError
 from tierfed.util import watchdog
+from tierfed.util.allocator import tune_allocator
 from tierfed.util.lazy import needs_extra
 from tierfed_broker.cli import rotate, site
 from tierfed_broker.cli.tracking_options import add_tracking_options
@@ -60,6 +61,7 @@ def _dispatch(parser: ArgumentParser, given: Namespace) -> None:
 
 def _serve(given: Namespace) -> None:
     """Run the gateway until it stops, and then print its status."""
+    tune_allocator()
     watchdog.start()
     with needs_extra("broker"):
         from tierfed_broker.admin.client import read_status
