@@ -193,13 +193,22 @@ class FineTune(TrainingStage):
     def lr_share(self, round: Round) -> float:
         return self.rate
 
+    def as_sent(self, weights: Floats, context: RunContext) -> Floats:
+        """Keep only the tier's slice, among zeros. Pages that are never written take no memory."""
+        placement = slices.placement(context.model, self.tier)
+        sent = np.zeros(len(weights), np.float32)
+        placement.put(sent, placement.take(super().as_sent(weights, context)))
+        return sent
+
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         context = round.context
         merged = round.aggregator.merge()
-        context.state.finishing[self.tier.name] = slices.placement(context.model, self.tier).take(merged).copy()
+        own = slices.placement(context.model, self.tier).take(merged)
+        context.state.finishing[self.tier.name] = own
         if not self.tier.norm_channels:
             models = context.tier_models
-            models.make_usable(self.tier, models.at_final_precision(merged, in_place=True), context.record.rounds, None)
+            final = models.at_final_precision(merged, in_place=own is not merged)
+            models.make_usable(self.tier, final, context.record.rounds, None)
         super().commit(round, registry)
 
 
