@@ -132,7 +132,7 @@ SCENARIOS = {
         rounds=50,
         trial_rounds=25,
         rates=(0.05, 0.0125, 0.2),
-        flower={"strategy": "FedAvg", "lr": 0.05},
+        flower={"strategy": "FedAdam", "eta": 0.03, "tau": 0.001, "lr": 0.05, "norm": "group"},
         tierfed={},
         keys=("model.input=[1,1024]", "model.classes=9"),
         is_skewed=True,
