@@ -12,7 +12,7 @@ from tierfed.boards import Board, find_board
 from tierfed.errors import UsageError
 from tierfed.link.client import KEEPALIVE
 from tierfed.protocol.messages import PROTOCOL, WITHOUT_PASSES
-from tierfed.util.onnx_session import CPU, Session, check_providers
+from tierfed.util.onnx_session import CPU, Session, check_providers, release_memory
 from tierfed_agent.client.consent import Consent
 from tierfed_agent.client.duty_cycle import DutyCycle
 from tierfed_agent.client.machine import Agent
@@ -87,7 +87,7 @@ class Device:
         # A task uses a training graph and a norm graph, and loaded graphs are most of an agent's memory.
         sessions = lru_cache(maxsize=2)(partial(Session, threads=threads, providers=providers))
         local_data = LocalData(None if data is None else Path(data), self._samples)
-        self._worker = Worker(local_data, sessions, trainer, assemble=assemble)
+        self._worker = Worker(local_data, sessions, trainer, assemble=assemble, release_memory=release_memory)
         # Gradient rounds would pass over a trainer of the user's own, and a solved head would replace its work.
         self._protocol = PROTOCOL if trainer is sgd else WITHOUT_PASSES
 

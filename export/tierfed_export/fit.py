@@ -16,6 +16,7 @@ from tierfed.protocol.messages import Report
 from tierfed.schema import Schema
 from tierfed.workload import PLAIN_SGD, USEFUL_BATCH, full_plan, pace, ram_bytes, round_seconds
 from tierfed_export.graphs import costs
+from tierfed_export.graphs.emit import emit
 from tierfed_export.graphs.trace import trace
 from tierfed_export.layer_table import NoTable, with_table
 from tierfed_export.model import user_code
@@ -134,7 +135,7 @@ def _search(low: Cost | None, high: Cost, step: float, cost: Callable[[float], C
 def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) -> Callable[[float], Tier]:
     """Return a function that gives the costs of a tier of any width.
 
-    Costs come from traces, which hold no data. No graph is written or run.
+    Costs come from traces, which hold no data. Only an agent's memory takes a run of the training graph.
     """
     networks, groups = build_networks(code, job, schema)
     names = {width: name for name, width in job.tiers.items()}
@@ -154,9 +155,13 @@ def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) 
         network = network_at(width)
         if job.slicing.units == "prefix":
             network = with_constants(network, network.first_weights(), network.frozen, {})
-        tier = costs.tier(network, name, width, {graph: trace(network, graph) for graph in ("train", "infer")})
+        traces = {graph: trace(network, graph) for graph in ("train", "infer")}
+        tier = costs.tier(network, name, width, traces)
+        if not firmware:
+            step_bytes = costs.step_bytes(network, emit(traces["train"], "train"), job.train.batch)
+            return structs.replace(tier, step_bytes=step_bytes)
         try:
-            return with_table(tier, network)[0] if firmware else tier
+            return with_table(tier, network)[0]
         except NoTable as error:
             raise UsageError(f"a microcontroller cannot run this model: {error}") from error
 

@@ -117,7 +117,10 @@ class TierWriter:
         self._front_ends[name] = front_end
         graphs["evaluate"], activations = with_ranges(graphs["infer"], front_end.in_float if front_end else ())
         tier = costs.tier(network, name, self._job.tiers[name], traces, front_end.costs if front_end else None)
-        return msgspec.structs.replace(tier, groups=self._groups.units[name], activations=activations), graphs
+        given = front_end.ends_in(graphs["train"]) if front_end else ()
+        step_bytes = costs.step_bytes(network, graphs["train"], self._job.train.batch, given)
+        units = self._groups.units[name]
+        return msgspec.structs.replace(tier, groups=units, activations=activations, step_bytes=step_bytes), graphs
 
     def _with_tables(self, model: Model) -> Model:
         """Give each tier its layer table for the C client. If that cannot run the model, `no_table` says why."""

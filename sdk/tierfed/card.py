@@ -30,12 +30,28 @@ OFFSET = "offset/"
 Shared = Literal["all", "extractor", "head", "none"]
 """Which layers leave a device in a personal job."""
 
-# Weights, the round's starting copy, gradient, momentum, residual and one working copy, all float32.
-TRAINING_BYTES_PER_PARAMETER = 24
+BYTES_IN_VECTORS = 16
+"""For each parameter: the weights, the round's starting copy, momentum and the residual, all float32."""
+TRAINING_BYTES_PER_PARAMETER = BYTES_IN_VECTORS + 8
+"""The runtime holds the gradient twice, by tensors and as a vector."""
+IDLE_AGENT_BYTES = 72_000_000
+"""An agent that has joined a job and has no samples, on 64-bit Linux."""
+RUNTIME_BYTES = 28_000_000
+"""What an agent grows by for any task: the runtime's code, loaded graphs, and the allowance."""
+_ALLOWANCE = 3_000_000
+_MOST_KEPT_BY_MALLOC = 24_000_000
+"""An agent keeps the memory of freed arrays for the next ones: that of about two vectors, and at most this."""
 BYTES_PER_CONSTANT = 6
 """An agent holds a constant as float32, and for a moment also in the 16 bits in which it came."""
+_BYTES_PER_CONSTANT_AT_THE_END = 9
+"""The finished model's file is put together beside them, once their graphs have all been loaded."""
 BYTES_BESIDE_FEATURES = 64
 """About what an agent stores with a sample's features, to find and to check them."""
+
+
+def beyond_allowance(size: int) -> int:
+    """Return what a task's own figure has to count of an overhead. `RUNTIME_BYTES` covers that of a small model."""
+    return max(0, size - _ALLOWANCE)
 
 
 def after_front_end(graph: str) -> str:
@@ -218,6 +234,11 @@ class Tier(Record, frozen=True, kw_only=True):
     infer_operations: int
     activation_bytes: int
     """Memory that training holds for each sample of a batch."""
+    step_bytes: tuple[tuple[int, int], ...] = ()
+    """Some batch sizes in ascending order, each with the memory that onnxruntime takes for a training step.
+
+    Earlier bundles have none.
+    """
     dropouts: tuple[Dropout, ...] = ()
     graphs: dict[str, Blob]
     table: Table | None = None
@@ -247,6 +268,11 @@ class Tier(Record, frozen=True, kw_only=True):
         return BYTES_PER_CONSTANT * self.constants.count() if self.constants else 0
 
     @property
+    def vectors_ram(self) -> int:
+        """The bytes that an agent needs for its copies of the weights, outside the runtime."""
+        return BYTES_IN_VECTORS * self.parameters + min(8 * self.all_parameters, _MOST_KEPT_BY_MALLOC)
+
+    @property
     def front_end_ram(self) -> int:
         """The bytes that an agent needs to run the fixed front end."""
         return self.front_end.memory if self.front_end else 0
@@ -264,8 +290,22 @@ class Tier(Record, frozen=True, kw_only=True):
 
     def ram(self, batch: int) -> int:
         """Return the bytes that training needs, beyond the runtime and the data."""
-        fixed = self.parameters * TRAINING_BYTES_PER_PARAMETER + self.constants_ram + self.front_end_ram
-        return fixed + batch * self.activation_bytes
+        tensors = self.parameters * TRAINING_BYTES_PER_PARAMETER + batch * self.activation_bytes
+        with_gaps = self.vectors_ram + self._step_ram(batch)
+        training = max(tensors, beyond_allowance(with_gaps)) + self.constants_ram + self.front_end_ram
+        finishing = _BYTES_PER_CONSTANT_AT_THE_END * self.constants.count() + self.vectors_ram if self.constants else 0
+        return max(training, beyond_allowance(finishing))
+
+    def _step_ram(self, batch: int) -> int:
+        """Interpolate `step_bytes`. Beyond their last batch, they grow in proportion."""
+        low = 0
+        at_low = self.step_bytes[0][1] if self.step_bytes else 0
+        for high, at_high in self.step_bytes:
+            if batch <= high:
+                return at_low + (at_high - at_low) * (batch - low) // (high - low)
+            low = high
+            at_low = at_high
+        return at_low * batch // max(1, low)
 
     def arena(self, batch: int, copies: int = 0) -> int:
         """Return exactly the bytes that the C client needs.

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from math import ceil, inf, sqrt
 from typing import Literal, NamedTuple
 
-from tierfed.card import Model, Tier
+from tierfed.agent_memory import Extras
+from tierfed.card import IDLE_AGENT_BYTES, RUNTIME_BYTES, Model, Tier
 from tierfed.compression.codec import FLOAT_BITS, Coding
 from tierfed.compression.quantization import extra_bits
 from tierfed.job import Job
@@ -79,6 +80,7 @@ class Descent(NamedTuple):
 
 
 PLAIN_SGD = Descent()
+NO_EXTRAS = Extras()
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Plan:
     """If this is set, `steps` counts the batches of that pass."""
     ahead: int = 0
     """The samples up to which the device makes features, beyond those that its steps need."""
+    extras: Extras = NO_EXTRAS
 
 
 class Load(NamedTuple):
@@ -268,7 +271,8 @@ def full_plan(tier: Tier, tiers: Sequence[Tier], job: Job) -> Plan:
     if not epochs and not train.steps:
         epochs = 1
     coding = coding_for(tier, job, job.compress.density)
-    return Plan(tier, train.batch, train.lr, epochs, train.steps or 0, coding, nested, descent=Descent.of(job))
+    plan = Plan(tier, train.batch, train.lr, epochs, train.steps or 0, coding, nested, descent=Descent.of(job))
+    return replace(plan, extras=Extras.of(tier, tiers, job))
 
 
 def coding_for(tier: Tier, job: Job, density: float) -> Coding:
@@ -414,7 +418,14 @@ def ram_bytes(plan: Plan, report: Report) -> int:
     batch = min(plan.batch, report.samples)
     if report.runs_tables:
         return plan.tier.arena(batch, plan.descent.copies)
-    return plan.descent.agent_ram(plan.tier, batch) + sum(tier.constants_ram for tier in plan.nested)
+    training = plan.descent.agent_ram(plan.tier, batch)
+    return plan.extras.added_to(training) + sum(tier.constants_ram for tier in plan.nested)
+
+
+def agent_peak(tier: Tier, model: Model, job: Job) -> int:
+    """Return the most memory that an agent's process takes at this tier, apart from its samples."""
+    task = ram_bytes(full_plan(tier, model.tiers, job), Report(samples=job.train.batch))
+    return IDLE_AGENT_BYTES + RUNTIME_BYTES + task
 
 
 def _fits(plan: Plan, report: Report) -> bool:

@@ -13,6 +13,7 @@ from tierfed.protocol import upload
 from tierfed.protocol.events import Packet
 from tierfed.protocol.messages import Task
 from tierfed_agent.storage.database import AgentStore
+from tierfed_agent.storage.state import Keep
 from tierfed_agent.tasks.train import sgd
 from tierfed_emulator import BOARDS
 
@@ -118,3 +119,22 @@ def test_a_task_that_it_cannot_do_is_declined(project, tmp_path, change):
     rig.copies = alter_first
     status = rig.finish()
     assert (status.rounds, status.rounds_failed, len(rig.messages("decline"))) == (1, 1, 1)
+
+
+def test_a_large_model_is_put_together_only_between_tasks(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("tierfed_agent.client.model_download.MOST_BESIDE_A_TASK", 100)
+    rig = Rig(project, tmp_path, *ONE, "rounds=2", "forever=true")
+    device = rig.devices["pi4-0"]
+    waited = []
+    kept = []
+
+    def handle(event, now, handle=device.handle):
+        actions = handle(event, now)
+        waited.append(device._models.is_waiting)
+        kept.extend(device._meter for action in actions if isinstance(action, Keep))
+        return actions
+
+    device.handle = handle
+    device.hardware.board = replace(device.hardware.board, speed=1e6)
+    rig.run_until(lambda: kept or rig.status.rounds > 8)
+    assert any(waited) and kept == [None]

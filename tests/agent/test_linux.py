@@ -1,10 +1,15 @@
+import gc
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
 from tierfed import UsageError
+from tierfed.card import RUNTIME_BYTES
 from tierfed_agent import LinuxHardware, Readings
+from tierfed_agent.hardware import linux
+from tierfed_agent.storage.memory import note_held
 
 
 def machine(root, files):
@@ -19,7 +24,8 @@ def test_no_reading_means_unknown(tmp_path):
     assert machine(tmp_path, {}).read() == Readings()
 
 
-def test_a_laptop(tmp_path):
+def test_a_laptop(tmp_path, monkeypatch):
+    monkeypatch.setattr(linux, "bytes_held_for_tasks", lambda: 0)
     battery = {"BAT0/type": "Battery", "BAT0/capacity": 61, "BAT0/status": "Charging"}
     mouse = {"hid/type": "Battery", "hid/scope": "Device", "hid/capacity": 5}
     zones = {"sys/class/thermal/thermal_zone0/temp": 48500, "sys/class/thermal/thermal_zone1/temp": -213000}
@@ -76,3 +82,25 @@ def test_a_battery_command():
     assert LinuxHardware(battery_command=f"{python} -c 'exit(1)'").read().battery is None
     with pytest.raises(UsageError, match="cannot run"):
         LinuxHardware(battery_command="no-such-program")
+
+
+def test_a_limit_on_the_process_leaves_out_what_it_holds_and_its_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(linux, "bytes_resident", lambda: 70_000_000)
+    monkeypatch.setattr(linux, "SAMPLE_BYTES", {})
+    hardware = LinuxHardware(root=tmp_path, process_memory=200_000_000)
+    assert hardware.read().memory == 130_000_000 - RUNTIME_BYTES
+    monkeypatch.setattr(linux, "bytes_resident", lambda: 190_000_000)  # What a task takes is the next one's again.
+    linux.SAMPLE_BYTES[tmp_path] = 30_000_000
+    assert hardware.read().memory == 100_000_000 - RUNTIME_BYTES
+    assert LinuxHardware(root=tmp_path, process_memory=1).read().memory == 0
+
+
+def test_weights_that_stay_for_the_next_task_count_as_free(tmp_path):
+    gc.collect()
+    hardware = machine(tmp_path, {"proc/meminfo": "MemAvailable: 2 kB"})
+    before = hardware.read().memory
+    weights = np.zeros(1000, np.float32)
+    note_held(weights)
+    assert hardware.read().memory == before + 4000
+    del weights
+    assert hardware.read().memory == before

@@ -3,9 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from support.projects import TRAINED_ONLY, fleet
 from support.virtual import Rig
+from tierfed.protocol.messages import Report
+from tierfed.workload import full_plan, ram_bytes
 from tierfed_broker.selection.context import SelectionContext
 from tierfed_broker.selection.policies import oort
 from tierfed_broker.selection.policies.built_in import SELECTIONS
@@ -134,3 +137,16 @@ def test_a_tier_with_nobody_in_the_cohort_is_measured_by_the_next_wider(project,
     rig.run_until(lambda: rig.status.rounds == 2)
     rig.gateway.close()
     assert [rig.messages("task", device)[1].measure for device in rig.devices] == duties
+
+
+def test_a_large_tiers_memory_follows_its_steps_and_the_jobs_methods(project):
+    steps = ((8, 100_000_000), (32, 160_000_000))
+    tier = structs.replace(project.model.tiers[0], parameters=10_000_000, step_bytes=steps)
+    in_step = [round((tier.ram(batch) - tier.vectors_ram) / 1e6) + 3 for batch in (2, 8, 20, 32, 64)]
+    assert in_step == [100, 100, 130, 160, 320]
+
+    def needed(*settings):
+        return ram_bytes(full_plan(tier, [tier], project.bundle(*settings).job), Report(samples=100))
+
+    assert needed() == tier.ram(32)
+    assert needed("privacy.secure_aggregation=true") > 70 * tier.parameters

@@ -1,7 +1,7 @@
 """Whether a device may be chosen for a stage, and if not, why not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
@@ -11,7 +11,7 @@ from tierfed.job import Job
 from tierfed.protocol.messages import Report
 from tierfed.screening.findings import WRONG_DATA, Severity
 from tierfed.util import time_of_day
-from tierfed.workload import SMALLEST_BATCH, Descent, make_plan
+from tierfed.workload import SMALLEST_BATCH, full_plan, make_plan, ram_bytes
 from tierfed_broker.selection import operator_rules
 from tierfed_broker.selection.affording import Affording
 from tierfed_broker.selection.candidate import Candidate, Demand, Ineligible
@@ -167,6 +167,7 @@ class EligibilityCheck:
         if report.runs_tables and not tier.table:
             return f"the C client cannot run this model: {model.no_table}"
         batch = min(SMALLEST_BATCH, self.job.train.batch)
-        needed = tier.arena(batch) if report.runs_tables else Descent.of(self.job).agent_ram(tier, batch)
+        plan = replace(full_plan(tier, model.tiers, self.job), batch=batch)
+        needed = tier.arena(batch) if report.runs_tables else ram_bytes(plan, report)
         what = f"the front of {tier.name}" if tier.cut else tier.name
         return f"too little memory: {report.memory:,} bytes are free, and {what} needs {needed:,}"

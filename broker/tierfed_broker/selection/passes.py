@@ -1,7 +1,10 @@
 """Planning a task that goes once over some samples: a census, sums, or one gradient."""
 
+from bisect import bisect
+from functools import partial
 from math import ceil
 
+from tierfed.agent_memory import forward_ram
 from tierfed.card import Model, Tier
 from tierfed.compression.codec import FLOAT_BITS, Coding
 from tierfed.heads import arena
@@ -15,8 +18,6 @@ from tierfed.submodels.layer_table import MOST_CLASSES
 from tierfed.workload import MESSAGE_BYTES, PassCost, Plan, coding_for, in_timely_batches, keeping_of
 from tierfed_broker.selection.candidate import Pass
 
-FORWARD_BYTES_PER_PARAMETER = 12
-"""An agent holds the weights as they came, as they are run, and as the runtime has arranged them."""
 DENSER = 5
 FINER_BITS = 2
 """Under skew the devices' gradients mostly cancel, so each is sent so many times denser, with these further bits."""
@@ -68,12 +69,11 @@ def _largest_batch(work: Pass, tier: Tier, model: Model, report: Report, job: Jo
         sums = 2 * layout.classes
         if work.by_class:
             sums += FeatureSums.vector_length(layout) + layout.folded + COLUMNS * layout.classes
-    fixed = FORWARD_BYTES_PER_PARAMETER * tier.parameters + tier.constants_ram + tier.front_end_ram
+    room = report.memory - 4 * sums
+    ram = partial(forward_ram, tier, summed_features=HeadLayout.of(model, tier).folded if work.by_class else 0)
     if work.gradient:
-        fixed = tier.ram(0) + sum(other.constants_ram for other in model.tiers if other.width < tier.width)
-    # A forward pass lets go of each activation once the next is made.
-    each = tier.activation_bytes if work.gradient else tier.activation_bytes // 2
-    return min(job.train.batch, max(0, report.memory - fixed - 4 * sums) // max(1, each))
+        room -= sum(other.constants_ram for other in model.tiers if other.width < tier.width)
+    return bisect(range(1, job.train.batch + 1), room, key=tier.ram if work.gradient else ram)
 
 
 def _arena(work: Pass, tier: Tier, model: Model) -> int:

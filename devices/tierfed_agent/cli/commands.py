@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -11,12 +10,8 @@ from pathlib import Path
 from tierfed.cli import Command, add_json, add_service_options, run_as_service, whole_number
 from tierfed.errors import UsageError
 from tierfed.util import watchdog
+from tierfed.util.allocator import tune_allocator
 from tierfed.util.lazy import needs_extra
-
-# The numbers of three of glibc's `mallopt` parameters.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_M_ARENA_MAX = -8
 
 
 def agent(parser: ArgumentParser) -> Command:
@@ -43,7 +38,7 @@ def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
     add("--profile", metavar="BOARD", help="a board's name, or a file from `tierfed profile`")
     add("--battery-file", type=Path, metavar="FILE", help="a file that holds the battery's percentage")
     add("--battery-command", metavar="COMMAND", help="a command that prints the battery's percentage")
-    add("--memory", type=whole_number(1, 10**7), metavar="MB", help="offer at most this much for training")
+    add("--memory", type=whole_number(1, 10**7), metavar="MB", help="keep the whole process within this")
     add("--threads", type=whole_number(1, 256), default=1, metavar="N", help="threads for training; by default 1")
     add("--provider", action="append", metavar="NAME", help="an onnxruntime provider; repeat it, best first")
     add("--keepalive", type=whole_number(1, 65535), default=30, metavar="SECONDS", help="for MQTT; by default 30")
@@ -57,19 +52,11 @@ def _add_agent_options(parser: ArgumentParser, state_required: bool) -> None:
 
 def _keep_process_small() -> None:
     """Save memory by settings for the whole process, which `Device` leaves to an application that embeds it."""
-    import ctypes
     import gc
 
     gc.collect()  # The parser is garbage by now, and later imports can use its place.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core as it loads.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        # Fresh pages cost ten times as much as the arithmetic on them, so the memory of small arrays is used again.
-        # Large ones go back to the system, since the gaps that they left would add up. On 32 bits the limit is lower.
-        if not mallopt(_M_MMAP_THRESHOLD, 6 << 20):
-            mallopt(_M_MMAP_THRESHOLD, 512 << 10)
-        mallopt(_M_TRIM_THRESHOLD, 24 << 20)
-        mallopt(_M_ARENA_MAX, 1)  # What one thread frees, another can use.
+    tune_allocator()
 
 
 def _agent(given: Namespace) -> None:
@@ -85,7 +72,7 @@ def _agent(given: Namespace) -> None:
         given.data,
         credentials=given.credentials,
         tier=given.tier,
-        hardware=LinuxHardware(given.battery_file, given.battery_command, memory),
+        hardware=LinuxHardware(given.battery_file, given.battery_command, process_memory=memory),
         profile=given.profile,
         threads=given.threads,
         providers=given.provider or ["CPUExecutionProvider"],

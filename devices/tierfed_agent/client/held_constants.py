@@ -7,8 +7,8 @@ from tierfed.digests import digest
 from tierfed.errors import ProtocolError
 from tierfed.protocol.messages import MAX_NAMES
 from tierfed.submodels.constants import decode, travelling_size
-from tierfed_agent.hardware.unpacked import UNPACKED
 from tierfed_agent.storage.cache import Cache
+from tierfed_agent.storage.memory import UNPACKED
 
 MAX_CONSTANTS_BYTES = 1 << 30
 
@@ -42,10 +42,20 @@ class HeldConstants:
     def join(self, tiers: Sequence[Tier]) -> None:
         """Take up the tiers of a card, and let go of all other constants."""
         self._tiers = [tier for tier in tiers if tier.constants]
-        for values in (self._values, UNPACKED):
-            for name in values.keys() - self.digests:
-                del values[name]
+        self._forget_all_but(self.digests)
         self._fetched = {name.removeprefix("blob.") for name in self._cache.names("blob.")} | self._values.keys()
+
+    def make_room(self, needed: Sequence[Constants]) -> None:
+        """Let go of other tiers' constants, since no plan counts them. Emulated devices share theirs, and keep them."""
+        if self._cache.is_on_disk:
+            wanted = {constants.blob.digest for constants in needed}
+            cached = {name.removeprefix("blob.") for name in self._cache.names("blob.")} if self._values else set()
+            self._forget_all_but(wanted | (self._values.keys() - cached))
+
+    def _forget_all_but(self, wanted: set[str]) -> None:
+        for values in (self._values, UNPACKED):
+            for name in values.keys() - wanted:
+                values.pop(name, None)
 
     def values(self, constants: Constants) -> bytes:
         """Return constants as float32, or nothing if they have to be fetched. Impossible ones raise ProtocolError."""

@@ -52,6 +52,7 @@ from tierfed_agent.client.task_blobs import MAX_CARD_BYTES, TaskBlobs
 from tierfed_agent.hardware.interface import Hardware
 from tierfed_agent.storage.cache import Cache, KeptDownload
 from tierfed_agent.storage.features import FeatureStore
+from tierfed_agent.storage.memory import note_held
 from tierfed_agent.storage.protection import Protection
 from tierfed_agent.storage.state import AgentState, Keep, Pending
 from tierfed_agent.tasks.meter import AT_THE_RESERVE, Meter
@@ -187,6 +188,8 @@ class Agent:
                     self._tick(now)
         except ProtocolError as error:
             log.warning("%s ignored a message: %s", self.id, error)
+        if self._models.is_waiting and not self._wake_up.is_over:
+            self._take_models(now)
         if now >= self._wake_up.ends_at and not self._wake_up.is_over:
             self._fall_asleep(0, now)
         if self._download:
@@ -203,6 +206,9 @@ class Agent:
 
     def _save(self, state: AgentState) -> None:
         self.state = state
+        note_held(state.residual.values)
+        if state.pending:
+            note_held(state.pending.residual.values)
         self._actions.append(Save(state))
 
     def _on_connected(self, now: float) -> None:
@@ -259,12 +265,17 @@ class Agent:
     def _on_chunk(self, chunk: Chunk, now: float) -> None:
         """Pass a chunk to the download of finished models, or else to that of the card or the task."""
         if self._models.wants(chunk):
-            if keep := self._models.receive(chunk, now):
-                self._actions.append(keep)
-            if not self._models.busy:
-                self._report(now)
+            self._models.receive(chunk, now)
+            self._take_models(now)
         elif self._download:
             self._take(self._download, chunk, now)
+
+    def _take_models(self, now: float) -> None:
+        """Go on with the finished models, if a blob of theirs is whole."""
+        if keep := self._models.go_on(now, beside_a_task=bool(self._meter or self._paused)):
+            self._actions.append(keep)
+        if not self._models.busy:
+            self._report(now)
 
     def _serve_upload(self, pull: Pull) -> None:
         pending = self.state.pending

@@ -1,6 +1,7 @@
 """Fetching the finished models that a gateway offers, beside whatever task is running."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from math import inf
 
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from tierfed_agent.storage.state import Keep
 
 MAX_CATALOG_BYTES = 4 << 20
 MAX_MODEL_BYTES = 256 << 20
+MOST_BESIDE_A_TASK = 1 << 20
+"""The bytes of files that are put together even while a task is at work."""
 GIVE_UP_AFTER = 60.0
 """The seconds of silence after which a download is dropped. The gateway offers again after the next report."""
 
@@ -60,8 +63,13 @@ class ModelFetcher:
         return self._download is not None
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether a blob is whole, and has yet to be taken up."""
+        return self._download is not None and self._download.complete
+
+    @property
     def wake_at(self) -> float:
-        return self._download.retry_at if self._download else inf
+        return self._download.retry_at if self._download and not self.is_waiting else inf
 
     def suits(self, job: Schema) -> bool:
         """Say whether the device's models take a job's inputs and give its outputs, as far as is known."""
@@ -81,6 +89,9 @@ class ModelFetcher:
 
     def set_aside(self) -> None:
         """Put the blobs that have come into the cache, since an offer may take more than one wake-up."""
+        if self._download and self.is_waiting:
+            with suppress(ProtocolError):
+                self._fetched[self._download.blob.digest] = self._download.contents()
         for name, contents in self._fetched.items():
             self._cache.put(f"offered.{name}", contents)
 
@@ -92,20 +103,35 @@ class ModelFetcher:
         if self._download and self._download.blob == blob:
             self._drop()
 
-    def receive(self, chunk: Chunk, now: float) -> Keep | None:
-        """Take a chunk, and return the models once all of them are there."""
+    def receive(self, chunk: Chunk, now: float) -> None:
+        """Take a chunk. Once its blob is whole, nothing more happens until `go_on`."""
         assert self._download
         self._heard_at = now
         try:
             if pull := self._download.receive(chunk, now):
                 self._send(pull)
-            return self._take(self._download, now) if self._download.complete else None
+        except ProtocolError as error:
+            self._decline(str(error))
+
+    def go_on(self, now: float, beside_a_task: bool) -> Keep | None:
+        """Take up a blob that is whole, and return the models once all of them are there.
+
+        Large files wait for a task to end, since its plan has no memory to put them together.
+        """
+        if not (self._download and self.is_waiting):
+            return None
+        if beside_a_task and self._catalog and sum(file.size for file in self._catalog.files) > MOST_BESIDE_A_TASK:
+            return None
+        try:
+            return self._take(self._download, now)
         except ProtocolError as error:
             self._decline(str(error))
             return None
 
     def tick(self, now: float) -> None:
         """Pull again after a timeout, or drop the download after a long silence."""
+        if self.is_waiting:
+            return
         if now >= self._heard_at + GIVE_UP_AFTER:
             self._drop()
         elif self._download and now >= self._download.retry_at:
@@ -162,6 +188,7 @@ class ModelFetcher:
         rest = inflate(self._fetched[parts.rest.digest], file.size)
         initializers = []
         if constants := parts.constants:
+            self._constants.make_room([constants])
             if contents := self._fetched.pop(constants.blob.digest, None):
                 self._constants.take(constants, contents)
             if not (values := self._constants.values(constants)):

@@ -14,6 +14,7 @@ from tierfed.submodels.extraction import RULES
 from tierfed.util.arrays import Floats
 from tierfed_agent.client.held_constants import HeldConstants
 from tierfed_agent.storage.cache import Cache, Held
+from tierfed_agent.storage.memory import note_held
 from tierfed_agent.task_table import TASK_KINDS, assemble
 from tierfed_agent.tasks.passes import head_lengths, norm_lengths
 
@@ -72,7 +73,10 @@ class TaskBlobs:
                 if not contents:
                     return graph
                 self._graphs[graph.digest] = _graph(contents)
-        for constants in self._constants_for(task, card):
+        needed = self._constants_for(task, card)
+        if needed:
+            self.constants.make_room(needed)
+        for constants in needed:
             if not self.constants.values(constants):
                 return constants.blob
         model = card.models[task.model]
@@ -115,6 +119,7 @@ class TaskBlobs:
     def hand_over(self, task: Task, card: Card) -> tuple[Floats, dict[str, bytes]]:
         """Return the task's weights and its other blobs by digest, and let go of those unlikely to be needed again."""
         weights = self._weights[task.weights]
+        note_held(weights)
         blobs = {graph.digest: self._graphs[graph.digest] for graph in _graphs_for(task, card)} | self._vectors
         blobs |= {each.blob.digest: self.constants.values(each) for each in self._constants_for(task, card)}
         if task.check or not TASK_KINDS[task.kind].retains_weights:

@@ -10,11 +10,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from tierfed.card import RUNTIME_BYTES
 from tierfed.errors import UsageError
 from tierfed_agent.hardware.interface import Readings
-from tierfed_agent.hardware.unpacked import bytes_unpacked
+from tierfed_agent.storage.memory import SAMPLE_BYTES, bytes_held_for_tasks, bytes_resident
 
 COMMAND_TIMEOUT = 5.0
+SLOW_POLL = 2.0
+"""The seconds between runs of a battery's command, and between looks for a battery where there is none."""
 _BATTERY_TEXT = re.compile(
     r"(?:[a-z_ ]+[:=])?\s*(?P<percent>\d+(?:[.,]\d*)?)\s*%?[\s,;]*(?P<state>charging|discharging|mains)?"
     r"(?:[\s,;]*solar\s*(?P<watts>\d{1,6}(?:[.,]\d*)?)\s*W?)?",
@@ -32,19 +35,25 @@ class LinuxHardware:
         battery_command: str | None = None,
         memory: int | None = None,
         root: Path = Path("/"),
+        *,
+        process_memory: int | None = None,
     ) -> None:
         """Take the battery from a file or a command if one is given, and else from the kernel.
 
         Either gives a percentage, then optionally `charging`, `discharging` or `mains`, then optionally `solar` and
-        the panel's watts. `memory` caps the free bytes reported. `root` is where `sys` and `proc` lie.
+        the panel's watts. `memory` caps the bytes that are offered for a task. With `process_memory`, they are so few
+        that the whole process stays within that. `root` is where `sys` and `proc` lie.
         """
         if battery_file and battery_command:
             raise UsageError("give --battery-file or --battery-command, not both")
         self._file = Path(battery_file) if battery_file else None
         self._command = _split_command(battery_command) if battery_command else None
         self._memory_limit = memory
+        self._process_limit = process_memory
+        self._idle_bytes: int | None = None
+        """The process's memory at the first reading, without any samples."""
         self._root = root
-        self._poll_every = 2.0 if battery_command else 0.1
+        self._poll_every = SLOW_POLL if battery_command else 0.1
         self._charge: float | None = None
         self._poll_at = 0.0
         self._complaint = ""
@@ -68,7 +77,7 @@ class LinuxHardware:
         """Read the battery and power supply, and remember the charge until the next poll."""
         power = self._hat() if self._file or self._command else self._power_supplies()
         self._charge = power.battery
-        self._poll_at = self.clock() + self._poll_every
+        self._poll_at = self.clock() + (SLOW_POLL if power.battery is None and not self._file else self._poll_every)
         return power
 
     def _hat(self) -> Readings:
@@ -114,12 +123,17 @@ class LinuxHardware:
         )
 
     def _memory(self) -> int | None:
-        found = re.search(r"MemAvailable:\s*(\d+) kB", _text(self._root / "proc/meminfo"))
-        if not found:
-            return self._memory_limit
-        # A plan counts its constants, so those that are in memory already must not count against it again.
-        available = int(found[1]) * 1024 + bytes_unpacked()
-        return available if self._memory_limit is None else min(available, self._memory_limit)
+        """Return the bytes that a task may take: the least that the system and the user's limits leave."""
+        offers = [] if self._memory_limit is None else [self._memory_limit]
+        if found := re.search(r"MemAvailable:\s*(\d+) kB", _text(self._root / "proc/meminfo")):
+            # What a plan counts and is in memory already must not count against it again.
+            offers.append(int(found[1]) * 1024 + bytes_held_for_tasks())
+        if self._process_limit is not None:
+            samples = sum(SAMPLE_BYTES.values())
+            if self._idle_bytes is None:
+                self._idle_bytes = bytes_resident() - samples
+            offers.append(max(0, self._process_limit - self._idle_bytes - samples - RUNTIME_BYTES))
+        return min(offers, default=None)
 
     def _load(self) -> float | None:
         found = re.match(r"\d+\.\d+", _text(self._root / "proc/loadavg"))

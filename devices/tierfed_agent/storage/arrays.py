@@ -40,6 +40,8 @@ class ArrayFiles:
         self._folder = folder
         self._written: dict[int, _Written] = {}
         """What the files hold, by each array's identity."""
+        self._synced: set[Path] = set()
+        """The files whose names are known to be on the disk."""
 
     def write(self, arrays: Mapping[str, bytes | Array], named: set[str]) -> Rows:
         """Return the rows for these arrays, once all are on the disk. The files that are `named` stay as they are."""
@@ -90,13 +92,15 @@ class ArrayFiles:
         return next(file for file in files if file not in taken)
 
     def _overwrite(self, path: Path, contents: memoryview) -> None:
-        self._folder.mkdir(exist_ok=True)
-        path.touch()
-        with path.open("r+b") as file:
+        is_new = not path.exists()
+        if is_new:
+            self._folder.mkdir(exist_ok=True)
+        with path.open("wb" if is_new else "r+b") as file:
             file.write(contents)
             file.truncate()
             file.flush()
             os.fsync(file.fileno())
-        # Even a name that exists may be one that a killed agent never synced.
-        sync(self._folder)
-        sync(self._folder.parent)
+        if is_new or path not in self._synced:  # A name that exists may be one that a killed agent never synced.
+            sync(self._folder)
+            sync(self._folder.parent)
+            self._synced.add(path)

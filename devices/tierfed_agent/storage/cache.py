@@ -42,6 +42,8 @@ class Cache:
     Summaries of samples are under `drift.`.
     """
 
+    is_on_disk = False
+
     def __init__(self) -> None:
         self._entries: dict[str, bytes | bytearray] = {}
 
@@ -86,6 +88,8 @@ class FolderCache(Cache):
     The weights in use change in every round, so they stay in memory until the agent stops, sleeps or turns to another
     tier. That halves what an SD card takes in a round, and a crash costs one whole download in place of a patch.
     """
+
+    is_on_disk = True
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -64,6 +64,8 @@ class TaskContext:
     """Marks the error-feedback residual, if a method trains something other than the whole model."""
     front_ends: FrontEnds | None = None
     """Keeps the features of the model's fixed front end, if it has one."""
+    release_memory: Callable[[], None] = lambda: None
+    """Has the runtime give back what its runs have taken."""
 
     @property
     def tier(self) -> Tier:

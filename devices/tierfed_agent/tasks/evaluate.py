@@ -104,7 +104,7 @@ def score(context: TaskContext, norm: Floats | None) -> Tally:
         meter.count(len(x) * tier.infer_operations)
         return output
 
-    found = tally(context.schema, predict, context.data.take(context.held_out), context.task.batch)
+    found = tally(context.schema, predict, context.data.view(context.held_out), context.task.batch)
     if not np.isfinite(found.error):
         raise RunError("the model's outputs are not finite")
     return found

@@ -48,6 +48,7 @@ def finish(context: TaskContext, procedure: Procedure, draft: Draft) -> Asking[O
         check_labels(context, draft.guesses)
     if context.front_ends and context.task.ahead:
         context.front_ends.run_ahead(context.tiers, context.used_rows, context.task.ahead)
+    context.release_memory()
     return (yield from as_asking(procedure.deliver(context, procedure, draft)))
 
 

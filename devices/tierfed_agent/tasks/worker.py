@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tierfed.card import Card, Model
+from tierfed.card import FRONT, Card, Model
 from tierfed.data import Dataset
 from tierfed.errors import RunError, TierfedError
 from tierfed.protocol.messages import Task, brief
@@ -73,6 +73,10 @@ class Finished:
     keep: Keep | None = None
 
 
+def _keep_memory() -> None:
+    """An emulator's process goes straight on to another device's task."""
+
+
 @dataclass(frozen=True)
 class Worker:
     """Carries out tasks on the device's samples. No result depends on an earlier task."""
@@ -83,6 +87,8 @@ class Worker:
     trainer: Trainer = sgd
     assemble: Callable[[Task, Trainer], Procedure] = field(kw_only=True)
     """Chooses the procedure for a task. It is `tierfed_agent.task_table.assemble`."""
+    release_memory: Callable[[], None] = field(default=_keep_memory, kw_only=True)
+    """Has the runtime give back what its runs have taken."""
 
     def perform(self, work: Work) -> Finished:
         """Run a task to its next question for the gateway, or to its end.
@@ -97,6 +103,9 @@ class Worker:
         except Exception as error:
             log.debug("Task %s failed", work.task.id, exc_info=True)
             return Finished(brief(f"{type(error).__name__}: {error}"), work.meter.usage)
+        finally:
+            if work.task.model != FRONT:  # Split learning pauses in every step.
+                self.release_memory()
 
     def _advance(self, work: Work) -> Finished:
         if work.paused:
@@ -132,7 +141,7 @@ class Worker:
         if not len(data):
             raise RunError("it has no samples")
         screened = screen(data, schema, task, work.device)
-        used = data.take(screened.rows) if len(screened.rows) < len(data) else data
+        used = data.view(screened.rows) if len(screened.rows) < len(data) else data
         graphs = TaskGraphs(self.sessions, work.blobs)
         if any(tier.front_end for tier in work.model.tiers):
             graphs.front_ends = _front_ends(work, data, graphs)
@@ -152,6 +161,7 @@ class Worker:
             state=work.state,
             blobs=work.blobs,
             front_ends=graphs.front_ends,
+            release_memory=self.release_memory,
         )
 
 

@@ -11,7 +11,7 @@ from tierfed.bundle import Bundle
 from tierfed.card import FRONT, FROZEN, MAIN, OFFSET, Model
 from tierfed.job import Job
 from tierfed.submodels.constants import travelling_size
-from tierfed.workload import SMALLEST_BATCH, Descent, coding_for, download_bytes
+from tierfed.workload import SMALLEST_BATCH, Descent, agent_peak, coding_for, download_bytes
 
 if TYPE_CHECKING:  # It loads torch, which a kept export does without.
     from tierfed_export.fit import Cost, Fit
@@ -26,12 +26,14 @@ def print_summary(bundle: Bundle) -> None:
     table = _table("width", "parameters", "operations", "RAM", "down", "up")
     for tier in bundle.card.models[MAIN].tiers:
         up = coding_for(tier, job, job.compress.density).expected_size(tier.parameters)
-        sizes = map(decimal, (Descent.of(job).agent_ram(tier, job.train.batch), download_bytes(tier, job), up))
+        sizes = map(decimal, (agent_peak(tier, bundle.card.models[MAIN], job), download_bytes(tier, job), up))
         parameters = f"{tier.all_parameters:,}"
         table.add_row(tier.name, f"{tier.width:g}", parameters, _rounded(tier.train_operations), *sizes)
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
-    console.print(f"Operations train one sample; RAM is for batch {job.train.batch}; down and up are per round.")
+    console.print(
+        f"Operations train one sample; RAM is an agent's peak at batch {job.train.batch}; down and up are per round."
+    )
     _print_constants(console, bundle.card.models[MAIN])
     if front_end := bundle.card.models[MAIN].tiers[0].front_end:
         kept = f"An agent runs it once a sample, and keeps {decimal(front_end.size)} of features."

@@ -1,6 +1,7 @@
 """What a tier costs for each sample, read from its traces."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -11,10 +12,14 @@ from torch.fx.node import map_arg
 from tierfed.card import FrontEnd, Tier
 from tierfed_export.graphs.builder import BATCH, grows
 from tierfed_export.graphs.operators.layout import RESHAPES
+from tierfed_export.graphs.runtime_memory import Lifetimes
 from tierfed_export.graphs.trace import Trace, operator_name
 from tierfed_export.model.frozen.constants import describe_constants
 from tierfed_export.model.functional import Network
 
+_MARGIN = 1.08
+_COPIES_OF_A_BATCH = 2
+"""A batch and its dropout masks lie outside the runtime, and are copied as they are made."""
 _VIEWS = {*RESHAPES, "permute", "expand", "slice", "select", "split_with_sizes"}
 
 
@@ -40,6 +45,24 @@ def tier(
         front_end=front_end,
         constants=describe_constants(network),
     )
+
+
+def step_bytes(network: Network, train: bytes, batch: int, given: Collection[str] = ()) -> tuple[tuple[int, int], ...]:
+    """Return the memory of a training step at some batch sizes around the job's, after any tensors that are `given`.
+
+    Where the gaps fall is a matter of chance, and changes with the runtime's version. So each figure is the worst of
+    some neighbouring batches, each followed by a smaller one as at the end of an epoch, and has a margin.
+    """
+    inputs = [{name: tensor.numpy() for name, tensor in network.inputs("train", size).items()} for size in (1, 2)]
+    lifetimes = Lifetimes.of(train, inputs, given)
+    input_bytes = sum(inputs[1][name].nbytes - array.nbytes for name, array in inputs[0].items())
+
+    def at(size: int) -> int:
+        worst = max(lifetimes.memory(share * size, 0.9 * share * size) for share in (0.9, 1, 1.1))
+        return int(_MARGIN * worst) + _COPIES_OF_A_BATCH * size * input_bytes
+
+    sizes = sorted({max(1, int(batch * 2**power)) for power in range(-4, 4)})
+    return tuple(zip(sizes, accumulate(map(at, sizes), max), strict=True))
 
 
 def operations(trace: Trace) -> int:

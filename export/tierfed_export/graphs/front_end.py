@@ -108,6 +108,10 @@ class FoundFrontEnd:
     """The tensors of the `infer` graph that lie before any weight, frozen or not. int8 leaves them in float."""
     sample_bytes: int
 
+    def ends_in(self, graph: bytes) -> set[str]:
+        """Name the tensors of a whole graph that are the front end's outputs."""
+        return {name for name, found in _Graph(graph, self.frozen).fingerprints.items() if found in self.ends}
+
     def added_to(self, tier: Tier, blobs: Mapping[str, bytes]) -> tuple[Tier, dict[str, bytes]]:
         """Return the tier with the front end's graph and the rest of each other one, and those graphs by digest."""
         graphs = {}

@@ -119,6 +119,7 @@ def _candidate(network: Network, tier: Tier, cut: CutPoint, operations: int, val
         train_operations=operations + 2 * (operations - fixed_operations),
         infer_operations=operations,
         activation_bytes=4 * values,
+        step_bytes=(),
         activations=0,
         graphs={},
         table=None,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tierfed.data.lazy import Rows, concatenate, select
+from tierfed.data.lazy import LazyArray, Rows, concatenate, select
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array
 
@@ -59,6 +59,10 @@ class Dataset:
         rows = indices if isinstance(indices, np.ndarray | slice) else np.asarray(indices, np.int64)
         owners = None if self.owners is None else select(self.owners, rows)
         return Dataset(select(self.x, rows), self.y[rows], owners, reach=self.reach)
+
+    def view(self, indices: Array) -> "Dataset":
+        """Return the given rows alone, without a copy of their inputs. Those are gathered as they are indexed."""
+        return replace(self, x=self.x if isinstance(self.x, LazyArray) else LazyArray([self.x])).take(indices)
 
     def thinned(self) -> "Dataset":
         """Return enough of a log's windows for statistics: each reading about once, or in a short log more often."""

@@ -25,7 +25,12 @@ FEWEST_READINGS = 16
 
 
 def extremes(x: Rows, channels: int, channels_last: bool = False) -> Array:
-    """Return `[2, samples, channels]`: the least and the greatest value that each sample has in each channel."""
+    """Return `[2, samples, channels]`: the least and the greatest value that each sample has in each channel.
+
+    For a table, whose channels have one value each, that is a view of `x`.
+    """
+    if isinstance(x, np.ndarray) and x.dtype == np.float32 and x.size == len(x) * channels:
+        return np.broadcast_to(x.reshape(len(x), channels), (2, len(x), channels))
     ends = np.empty((2, len(x), channels), np.float32)
     start = 0
     for block in blocks(x):
@@ -45,13 +50,19 @@ def glitched(data: Dataset, schema: Schema, limit: float = 0.0) -> Mask:
         return marked
     classes = _classes(data, schema)
     inputs = extremes(data.x, schema.channels, schema.channels_last)
-    inputs[:, :, _channels_of_codes(schema)] = np.nan  # A rare code is no glitch.
+    is_reading = np.ones(schema.channels, bool)
+    is_reading[_channels_of_codes(schema)] = False  # A rare code is no glitch.
     if limit:
-        magnitudes = np.abs((inputs - np.array(schema.mean)) / np.array(schema.std))
-        marked |= _unless_typical((magnitudes > limit).any(axis=(0, 2)), classes)
+        mean = np.array(schema.mean)
+        std = np.array(schema.std)
+        by_sample = blocks(inputs.swapaxes(0, 1))
+        over = [((np.abs((block - mean) / std) > limit) & is_reading).any(axis=(1, 2)) for block in by_sample]
+        marked |= _unless_typical(np.concatenate(over), classes)
+    channels = [inputs[:, :, channel] for channel in np.flatnonzero(is_reading & _may_hold_a_leap(inputs))]
     if schema.task == "regression":
-        inputs = np.concatenate([inputs, extremes(data.y, schema.outputs)], axis=2)
-    for channel in np.moveaxis(inputs[:, :, _may_hold_a_leap(inputs)], 2, 0):
+        targets = extremes(data.y, schema.outputs)
+        channels += [targets[:, :, channel] for channel in np.flatnonzero(_may_hold_a_leap(targets))]
+    for channel in channels:
         for apart in _beyond_each_leap(channel.astype(np.float64)):
             marked |= _unless_typical(apart, classes)
     if schema.task == "autoencoder":

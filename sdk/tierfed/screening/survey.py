@@ -95,19 +95,23 @@ class Readings:
     def of(data: Dataset, schema: Schema, left_out: Mask) -> "Readings":
         lows, highs = extremes(data.x, schema.channels, schema.channels_last)
         unused = left_out | (data.y > 0) if schema.task == "autoencoder" else left_out
-        used = data.take(np.flatnonzero(~unused)) if unused.any() else data
+        used = data.view(np.flatnonzero(~unused)) if unused.any() else data
         inputs = Moments(schema.channels)
         inputs.add(used.thinned().x, schema.channels_last)
         targets = Moments(schema.outputs)
         if schema.has_targets:
             targets.add(used.y)
         classes = _count_classes(schema)
+        is_sound = ~left_out[:, None]
         return Readings(
             samples=len(data),
             left_out=int(left_out.sum()),
             ends=np.stack([np.fmin.reduce(lows), np.fmax.reduce(highs)]),
             sound_ends=np.stack(
-                [np.fmin.reduce(lows[~left_out], initial=np.nan), np.fmax.reduce(highs[~left_out], initial=np.nan)]
+                [
+                    np.fmin.reduce(lows, initial=np.nan, where=is_sound),
+                    np.fmax.reduce(highs, initial=np.nan, where=is_sound),
+                ]
             ),
             inputs=inputs,
             targets=targets,

@@ -5,7 +5,7 @@ import numpy as np
 from tierfed.card import Tier
 from tierfed.data import Dataset
 from tierfed.data.keyed import batch_of
-from tierfed.data.lazy import Rows
+from tierfed.data.lazy import Rows, blocks
 from tierfed.schema import Schema
 from tierfed.training.augment import add_noise, crop_and_flip
 from tierfed.util.arrays import Array, Floats, Indices, Mask
@@ -18,7 +18,8 @@ def labels_held(schema: Schema, data: Dataset) -> Mask | None:
     held = np.zeros(schema.outputs, bool)
     held[data.y] = True
     if schema.task == "next-token":
-        held[data.x[:, 0].astype(np.int64)] = True
+        for block in blocks(data.x):
+            held[block[:, 0].astype(np.int64)] = True
     elif schema.task == "masked-token":
         held[schema.mask_token] = True
     return held

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 CPU = ("CPUExecutionProvider",)
+FIRST_REGION = 16 << 20
+"""The bytes of the arena's first region, which it never gives back."""
 _FATAL_ONLY = 4  # Failures arrive as exceptions, so the log would only repeat them.
 
 # One arena for all sessions: a device runs them in turn, so each would only hold memory that another could use.
@@ -25,7 +28,9 @@ onnxruntime.create_and_register_allocator(
     onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     ),
-    onnxruntime.OrtArenaCfg({"initial_chunk_size_bytes": 16 << 20}),
+    onnxruntime.OrtArenaCfg(
+        {"initial_chunk_size_bytes": FIRST_REGION, "initial_growth_chunk_size_bytes": 2 * FIRST_REGION}
+    ),
 )
 
 
@@ -68,8 +73,8 @@ class Session:
         self.inputs: tuple[str, ...] = tuple(entry.name for entry in self._session.get_inputs())
         """The names of the inputs that a run must be given."""
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
-        outputs: list[Array] = self._session.run(None, {name: np.asarray(inputs[name]) for name in inputs})
+    def run(self, inputs: Mapping[str, ArrayLike], options: onnxruntime.RunOptions | None = None) -> list[Array]:
+        outputs: list[Array] = self._session.run(None, {name: np.asarray(inputs[name]) for name in inputs}, options)
         return outputs
 
     def given(self, constants: Mapping[str, Array]) -> Graph:
@@ -90,9 +95,30 @@ class _WithConstants:
         return self._session.run({**inputs, **self._constants})
 
 
+def release_memory() -> None:
+    """Give the arena's unused regions back to the system. The runtime does that only at the end of a run."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    _identity().run({"x": np.zeros(1, np.float32)}, options)
+
+
+@cache
+def _identity() -> Session:
+    """Load the smallest graph, which gives back its float input `x`."""
+    graph = b'\n\x10\n\x01x\x12\x01y"\x08Identity\x12\x01gZ\t\n\x01x\x12\x04\n\x02\x08\x01b\x03\n\x01y'
+    return Session(b"\x08\t:%" + graph + b"B\x02\x10\x14")
+
+
 def fold_constants(graph: bytes, destination: Path) -> None:
     """Write the graph with its constant parts worked out, in standard operators only."""
     options = _options(1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(destination)
+    onnxruntime.InferenceSession(graph, options, providers=list(CPU))
+
+
+def write_as_run(graph: bytes, destination: Path) -> None:
+    """Write the graph as this machine's runtime runs it, with some nodes fused into operators of its own."""
+    options = _options(1)
     options.optimized_model_filepath = str(destination)
     onnxruntime.InferenceSession(graph, options, providers=list(CPU))
