@@ -21,7 +21,6 @@ from tierfed_export.graphs.trace import Trace, operator_name, place_of_node
 
 # The trace gives each result's type, and ONNX has no strides or devices.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_signature = cache(inspect.signature)
 
 
 def emit(trace: Trace, name: str) -> bytes:
@@ -70,11 +69,19 @@ def _rule(node: Node) -> Rule:
         raise Unsupported(
             "random numbers", "use Dropout, a mask such as torch.rand(shape) < p, or the job's augmentation"
         )
-    try:
-        _signature(RULES[operator]).bind(None, None, *node.args, **dict.fromkeys(node.kwargs.keys() - _IGNORED))
-    except (KeyError, TypeError):
-        raise UsageError(unsupported(_layer(node), place_of_node(node))) from None
+    if operator not in RULES or not _takes(RULES[operator], len(node.args), frozenset(node.kwargs.keys() - _IGNORED)):
+        raise UsageError(unsupported(_layer(node), place_of_node(node)))
     return RULES[operator]
+
+
+@cache
+def _takes(rule: Rule, count: int, names: frozenset[str]) -> bool:
+    """Say whether a rule takes so many arguments by position, and others by these names."""
+    try:
+        inspect.signature(rule).bind(None, None, *range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 @contextmanager

@@ -21,7 +21,6 @@ from tierfed.job import Job
 from tierfed.job.given import Given, was_given
 from tierfed.schema import Schema
 from tierfed.util.names import suggest
-from tierfed_export.model.from_onnx.conversion import convert
 from tierfed_export.model.given import as_build
 from tierfed_export.model.places import place_of, summary
 
@@ -64,6 +63,8 @@ def _find_build(job: Job, schema: Schema, imports: ExitStack, files: dict[str, b
 
 def _from_onnx_file(job: Job, schema: Schema, files: dict[str, bytes]) -> Callable[..., object]:
     """Convert the ONNX file that `model.build` names. It joins `files`."""
+    from tierfed_export.model.from_onnx.conversion import convert  # Other models are spared the time to load it.
+
     path = job.locate(job.model.build)
     if not path.is_file():
         raise UsageError(f"model.build: there is no file {path}; its path is relative to the job file")
