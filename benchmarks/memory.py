@@ -63,7 +63,6 @@ CASES = (
     Case("CNN"),
     Case("CNN", "batch 96", ("train.batch=96",)),
     Case("ResNet-18", "batch 8", ("train.batch=8",)),
-    Case("ResNet-18"),
     Case("ResNet-18, frozen"),
     Case("MobileNetV1"),
     Case("DeepConvLSTM"),

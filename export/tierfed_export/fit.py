@@ -158,7 +158,7 @@ def _measurer(code: user_code.Source, job: Job, schema: Schema, firmware: bool) 
         traces = {graph: trace(network, graph) for graph in ("train", "infer")}
         tier = costs.tier(network, name, width, traces)
         if not firmware:
-            step_bytes = costs.step_bytes(network, emit(traces["train"], "train"), job.train.batch)
+            step_bytes = costs.step_bytes(network, emit(traces["train"], "train"))
             return structs.replace(tier, step_bytes=step_bytes)
         try:
             return with_table(tier, network)[0]

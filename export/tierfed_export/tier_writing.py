@@ -118,7 +118,7 @@ class TierWriter:
         graphs["evaluate"], activations = with_ranges(graphs["infer"], front_end.in_float if front_end else ())
         tier = costs.tier(network, name, self._job.tiers[name], traces, front_end.costs if front_end else None)
         given = front_end.ends_in(graphs["train"]) if front_end else ()
-        step_bytes = costs.step_bytes(network, graphs["train"], self._job.train.batch, given)
+        step_bytes = costs.step_bytes(network, graphs["train"], given)
         units = self._groups.units[name]
         return msgspec.structs.replace(tier, groups=units, activations=activations, step_bytes=step_bytes), graphs
 

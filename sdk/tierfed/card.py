@@ -234,10 +234,10 @@ class Tier(Record, frozen=True, kw_only=True):
     infer_operations: int
     activation_bytes: int
     """Memory that training holds for each sample of a batch."""
-    step_bytes: tuple[tuple[int, int], ...] = ()
+    step_bytes: tuple[tuple[int, int], ...] | msgspec.UnsetType = msgspec.UNSET
     """Some batch sizes in ascending order, each with the memory that onnxruntime takes for a training step.
 
-    Earlier bundles have none.
+    Earlier bundles do not say, and nor does the card that devices get, by which a child gateway knows its parent's job.
     """
     dropouts: tuple[Dropout, ...] = ()
     graphs: dict[str, Blob]
@@ -298,14 +298,16 @@ class Tier(Record, frozen=True, kw_only=True):
 
     def _step_ram(self, batch: int) -> int:
         """Interpolate `step_bytes`. Beyond their last batch, they grow in proportion."""
+        if not self.step_bytes:
+            return 0
         low = 0
-        at_low = self.step_bytes[0][1] if self.step_bytes else 0
+        at_low = self.step_bytes[0][1]
         for high, at_high in self.step_bytes:
             if batch <= high:
                 return at_low + (at_high - at_low) * (batch - low) // (high - low)
             low = high
             at_low = at_high
-        return at_low * batch // max(1, low)
+        return at_low * batch // low
 
     def arena(self, batch: int, copies: int = 0) -> int:
         """Return exactly the bytes that the C client needs.

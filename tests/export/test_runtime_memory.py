@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from tierfed.card import MAIN
 from tierfed_export import export
 
@@ -37,3 +40,4 @@ def test_a_steps_memory_is_just_above_what_the_runtime_takes_and_gives_back(make
     taken, kept = map(int, printed.split())
     assert 50e6 < taken <= dict(tier.step_bytes)[32] <= 1.4 * taken
     assert kept < 20e6
+    assert b"step_bytes" not in replace(tier, step_bytes=UNSET).encode()  # An earlier card keeps its digest.

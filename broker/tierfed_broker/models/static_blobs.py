@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from tierfed.card import FRONT, Blob, Card, Tier
@@ -28,7 +29,7 @@ class StaticBlobs:
             if tier.constants:
                 constants, contents = as_it_travels(tier.constants, graphs[tier.constants.blob.digest])
                 self.blobs[constants.blob.digest] = contents
-            return replace(tier, graphs=travelling, table=None, constants=constants)
+            return replace(tier, graphs=travelling, table=None, constants=constants, step_bytes=UNSET)
 
         models = {
             name: replace(model, tiers=tuple(map(deflated, model.tiers)), order={})

@@ -17,6 +17,7 @@ from tierfed_export.graphs.trace import Trace, operator_name
 from tierfed_export.model.frozen.constants import describe_constants
 from tierfed_export.model.functional import Network
 
+_BATCHES = (2, 4, 8, 16, 32, 64, 128, 256)
 _MARGIN = 1.08
 _COPIES_OF_A_BATCH = 2
 """A batch and its dropout masks lie outside the runtime, and are copied as they are made."""
@@ -47,8 +48,8 @@ def tier(
     )
 
 
-def step_bytes(network: Network, train: bytes, batch: int, given: Collection[str] = ()) -> tuple[tuple[int, int], ...]:
-    """Return the memory of a training step at some batch sizes around the job's, after any tensors that are `given`.
+def step_bytes(network: Network, train: bytes, given: Collection[str] = ()) -> tuple[tuple[int, int], ...]:
+    """Return the memory of a training step at some batch sizes, after any tensors that are `given`.
 
     Where the gaps fall is a matter of chance, and changes with the runtime's version. So each figure is the worst of
     some neighbouring batches, each followed by a smaller one as at the end of an epoch, and has a margin.
@@ -61,8 +62,7 @@ def step_bytes(network: Network, train: bytes, batch: int, given: Collection[str
         worst = max(lifetimes.memory(share * size, 0.9 * share * size) for share in (0.9, 1, 1.1))
         return int(_MARGIN * worst) + _COPIES_OF_A_BATCH * size * input_bytes
 
-    sizes = sorted({max(1, int(batch * 2**power)) for power in range(-4, 4)})
-    return tuple(zip(sizes, accumulate(map(at, sizes), max), strict=True))
+    return tuple(zip(_BATCHES, accumulate(map(at, _BATCHES), max), strict=True))
 
 
 def operations(trace: Trace) -> int:

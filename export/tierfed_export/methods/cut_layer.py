@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from msgspec import UNSET
 from msgspec.structs import replace
 from rich.filesize import decimal
 from torch import Tensor
@@ -119,7 +120,7 @@ def _candidate(network: Network, tier: Tier, cut: CutPoint, operations: int, val
         train_operations=operations + 2 * (operations - fixed_operations),
         infer_operations=operations,
         activation_bytes=4 * values,
-        step_bytes=(),
+        step_bytes=UNSET,
         activations=0,
         graphs={},
         table=None,
