@@ -40,6 +40,10 @@ class Extras(NamedTuple):
         if job.is_personal:
             each += 4 * _FLOAT
         held = each * tier.parameters
+        if job.train.gradient_rounds and job.model.task == "classification":
+            # A gradient round runs the narrower tiers too, in part where a residual would otherwise lie.
+            narrower = sum(other.parameters for other in tiers if other.width < tier.width)
+            held += max(0, _FORWARD * narrower - _FLOAT * tier.parameters // 2)
         if tier.parameters < whole:
             held += _FOR_MOVING_SLICES[job.slicing.units] * whole
         return Extras(held, tier.vectors_ram + int(_for_encoding(job) * tier.parameters) + tier.constants_ram)
