@@ -71,7 +71,7 @@ def test_export_is_spared_until_something_that_it_reads_changes(folder):
     assert again == summary and not has_torch
     assert USED in lines and warning.splitlines()[0] in lines
 
-    settings = ["rounds=7", "train.batch=8", "compress.download_bits=4", "data.split=iid"]
+    settings = ["rounds=7", "train.lr=0.3", "compress.download_bits=4", "data.split=iid"]
     _, lines, has_torch = run(folder, line + "".join(f" --set {setting}" for setting in settings))
     assert USED in lines and not has_torch
     assert export(load_job(folder / "job.toml", settings)).is_in(folder / "bundle")
@@ -96,8 +96,9 @@ def test_emulate_and_compare_are_spared_too_and_no_cache_leaves_the_cache_alone(
     assert not (folder / "cache").exists()
 
 
-def test_the_key_has_every_table_that_export_reads(folder, monkeypatch):
-    job = load_job(folder / "job.toml", ["model.pretrained=false", "split.board=stm32f4"])
+@pytest.mark.parametrize("setting", ["rounds=1", "split.board=stm32f4"])
+def test_the_key_has_all_that_export_reads_of_a_job(folder, monkeypatch, setting):
+    job = load_job(folder / "job.toml", ["model.pretrained=false", setting])
     read = set()
 
     def noting(table, name):

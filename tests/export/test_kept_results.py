@@ -76,9 +76,14 @@ def place(tmp_path):
 
 
 IN_A_THREAD = "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(Path('a.txt').read_text).result()"
+THROUGH_SCRATCH = (
+    "(lambda scratch: Path(__import__('shutil').copy('a.txt', scratch.name)).read_text())"
+    "(__import__('tempfile').TemporaryDirectory())"
+)
 CHANGES = {
     "a file": ("open('a.txt').read()", Place.rewrite_with_the_same_times),
     "a file that a thread reads": (IN_A_THREAD, lambda place: place.write("a.txt", "2")),
+    "a file that is copied to scratch": (THROUGH_SCRATCH, lambda place: place.write("a.txt", "2")),
     "a file that appears": ("1 + Path('new').exists()", lambda place: place.write("new", "")),
     "a file's size": ("os.path.getsize('a.txt')", lambda place: place.write("a.txt", "11")),
     "a link": ("Path('latest').resolve().read_text()", Place.relink),

@@ -24,7 +24,9 @@ _BEYOND_SIGHT = {
     "builtins.input": "asks for input",
     "load in onnxruntime": "loads a file in onnxruntime",
 }
-_EVENTS = {*_BEYOND_SIGHT, "import", "open", "os.listdir", "os.scandir", "read", "stat", "variable", "search"}
+_NEW_SCRATCH = "tempfile.mkdtemp"
+_WITH_A_PATH = {"open", "os.listdir", "os.scandir", "os.remove", "read", "stat"}
+_EVENTS = {*_BEYOND_SIGHT, *_WITH_A_PATH, _NEW_SCRATCH, "import", "variable", "search"}
 _ASKING_THE_KIND = {"exists", "lexists", "is_dir", "isdir", "islink", "is_symlink", "resolve", "realpath", "mkdir"}
 """Through these functions, code learns only what kind of thing a path is."""
 _watches: list["Watch"] = []
@@ -40,6 +42,7 @@ class Watch:
         """What the code has done that cannot be followed, such as `starts a program`."""
         self._environment = environment
         self._other_threads: set[int | None] = set()
+        self._scratch: tuple[str, ...] = ()
         self._noting = threading.local()
 
     @contextmanager
@@ -61,12 +64,20 @@ class Watch:
         self._noting.now = True
         try:
             callers = list(_callers())
-            if event == "search" or not _is_loading_a_library(callers):
+            if event == _NEW_SCRATCH:
+                self._scratch += (_absolute(args[0]),)
+            elif event == "search" or not (_is_loading_a_library(callers) or self._is_scratch(event, args, callers)):
                 self._note(event, args, callers)
         except Exception as error:
             self.doubt = self.doubt or f"reads something that cannot be followed ({error})"
         finally:
             self._noting.now = False
+
+    def _is_scratch(self, event: str, args: tuple[Any, ...], callers: list[FrameType]) -> bool:
+        """Say whether an event only concerns a temporary folder, which holds nothing from before and leaves nothing."""
+        if any(frame.f_globals.get("__name__") == "tempfile" for frame in callers):
+            return True
+        return bool(self._scratch) and event in _WITH_A_PATH and _absolute(args[0]).startswith(self._scratch)
 
     def _note(self, event: str, args: tuple[Any, ...], callers: list[FrameType]) -> None:
         found = self.facts
