@@ -16,7 +16,7 @@ import tierfed
 from runs import heading, options, row
 from tierfed_emulator import emulate
 
-BASE = {"devices": 20, "weights": 20_000, "samples": 32}
+BASE = {"devices": 5, "weights": 20_000, "samples": 32}
 INPUTS = 90
 CLASSES = 9
 ROUNDS = 5

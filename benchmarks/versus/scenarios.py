@@ -106,7 +106,7 @@ SCENARIOS = {
         rounds=20,
         trial_rounds=5,
         rates=(0.05, 0.2, 0.8),
-        flower={"strategy": "FedAvg", "lr": 0.2},
+        flower={"strategy": "FedAvg", "lr": 0.8},
         tierfed={"lr": 0.2},
     ),
     "large": Scenario(
