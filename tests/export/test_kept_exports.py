@@ -112,4 +112,4 @@ def test_the_key_has_all_that_export_reads_of_a_job(folder, monkeypatch, setting
     read.clear()
     key = export_keys(job)
     left_out = {(table, name) for table, name in by_export - read if f"'{name}':" not in key}
-    assert ("TrainTable", "batch") in by_export and not left_out
+    assert ("ModelTable", "build") in by_export and not left_out

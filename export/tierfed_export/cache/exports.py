@@ -55,9 +55,10 @@ class _Kept(msgspec.Struct):
 
 def export_keys(job: Job) -> str:
     """Describe all that export reads of a job."""
+    batch = job.train.batch if job.split.wanted else None  # It decides where a model is split.
     has_noise = bool(job.privacy.epsilon)  # Export refuses some models under noise.
     keys = job.model_dump(include=_KEYS, exclude=_UNREAD)
-    return repr((job.folder, keys, job.asks_for_tiers, job.train.batch, has_noise, job.compress.weight_bits))
+    return repr((job.folder, keys, job.asks_for_tiers, batch, has_noise, job.compress.weight_bits))
 
 
 def schema_of(job: Job) -> Schema:

@@ -18,9 +18,9 @@ from tierfed_export.model.frozen.constants import describe_constants
 from tierfed_export.model.functional import Network
 
 _BATCHES = (2, 4, 8, 16, 32, 64, 128, 256)
-_MARGIN = 1.08
+_MARGIN = 1.06
 _COPIES_OF_A_BATCH = 2
-"""A batch and its dropout masks lie outside the runtime, and are copied as they are made."""
+"""Beside the runtime's inputs, augmentation makes so many copies of the samples."""
 _VIEWS = {*RESHAPES, "permute", "expand", "slice", "select", "split_with_sizes"}
 
 
@@ -60,7 +60,7 @@ def step_bytes(network: Network, train: bytes, given: Collection[str] = ()) -> t
 
     def at(size: int) -> int:
         worst = max(lifetimes.memory(share * size, 0.9 * share * size) for share in (0.9, 1, 1.1))
-        return int(_MARGIN * worst) + _COPIES_OF_A_BATCH * size * input_bytes
+        return int(_MARGIN * worst) + size * (input_bytes + _COPIES_OF_A_BATCH * inputs[0]["x"].nbytes)
 
     return tuple(zip(_BATCHES, accumulate(map(at, _BATCHES), max), strict=True))
 
