@@ -193,6 +193,7 @@ def remedy(path: Path) -> str:
 def _open(path: Path) -> sqlite3.Connection:
     database = open_database(path, _TABLES, FORMAT, remedy(path))
     database.execute("PRAGMA secure_delete = FAST")  # Some builds would write zeros over every piece that is deleted.
+    database.execute("PRAGMA cache_size = 256")  # Pages. A save's small parts fit, so the journal is synced less often.
     return database
 
 
