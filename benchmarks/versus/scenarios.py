@@ -32,14 +32,6 @@ def two_classes_each(train: Arrays, devices: int) -> np.ndarray:
     return (train["y"] + at_random(train, 2)) % devices
 
 
-def digits(validate: bool) -> Parts:
-    """To keep tuning short, its trials train on 6,000 images."""
-    train, test = field_problems.mnist(validate)
-    if validate:
-        train = {key: array[:6_000] for key, array in train.items()}
-    return train, test
-
-
 @dataclass(frozen=True)
 class Scenario:
     """A model, its data and a fleet in which every device takes part in every round."""
@@ -52,7 +44,7 @@ class Scenario:
     devices: int
     rounds: int
     trial_rounds: int
-    """The rounds of a trial in tuning."""
+    """The rounds of a trial in tuning. Each is a whole one: a rate that suits a few steps may not suit a thousand."""
     rates: tuple[float, ...]
     """The learning rates that tuning tries."""
     flower: Choice
@@ -112,14 +104,14 @@ SCENARIOS = {
     "large": Scenario(
         "A million weights",
         HERE / "digits_model.py",
-        digits,
+        field_problems.mnist,
         at_random,
         devices=2,
         rounds=4,
-        trial_rounds=3,
+        trial_rounds=1,
         rates=(0.0125, 0.05, 0.2),
-        flower={"strategy": "FedAvg", "lr": 0.2},
-        tierfed={"lr": 0.2},
+        flower={"strategy": "FedAvg", "lr": 0.05},
+        tierfed={"lr": 0.05},
         keys=("model.input=[1,28,28]", "model.classes=10", "data.mean=33.3", "data.std=78.6"),
         against=("start_client", "SuperNode"),
     ),
