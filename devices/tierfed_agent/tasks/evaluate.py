@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from tierfed.card import Tier
+from tierfed.card import Tier, beyond_allowance
 from tierfed.data.lazy import Rows
 from tierfed.errors import RunError
 from tierfed.scoring import Tally, tally
@@ -18,6 +18,7 @@ from tierfed.training.norm_statistics import NormStatistics, pool_ranges
 from tierfed.util.arrays import Array, Floats, Indices
 from tierfed_agent.tasks.context import TaskContext
 
+MOST_BATCHES_SCORED_AT_ONCE = 8
 MOST_RANGED_WHEN_FROZEN = 64
 """The most samples on which a device runs frozen layers again, for the ranges of the activations within them."""
 
@@ -104,10 +105,23 @@ def score(context: TaskContext, norm: Floats | None) -> Tally:
         meter.count(len(x) * tier.infer_operations)
         return output
 
-    found = tally(context.schema, predict, context.data.view(context.held_out), context.task.batch)
+    found = tally(context.schema, predict, context.data.view(context.held_out), _scoring_batch(context))
     if not np.isfinite(found.error):
         raise RunError("the model's outputs are not finite")
     return found
+
+
+def _scoring_batch(context: TaskContext) -> int:
+    """Return the batch to score in. Each run copies the weights, so larger batches are quicker where those dominate.
+
+    The task is planned with the memory to train, and so has room for activations where two copies of the weights lay.
+    """
+    tier = context.tier
+    batch = context.task.batch
+    if tier.front_end:
+        return batch
+    room = beyond_allowance(8 * tier.parameters)
+    return batch * min(MOST_BATCHES_SCORED_AT_ONCE, 1 + room // max(1, batch * tier.activation_bytes))
 
 
 def measure_ranges(context: TaskContext, norm: Floats | None) -> Floats | None:
