@@ -12,7 +12,8 @@ from tierfed.job import Job
 _FLOAT = 4
 _FOR_EACH_VALUE_SENT = 34
 """Choosing and encoding the largest entries works on their positions, as int64."""
-_TO_SEND_ALL = 12
+_TO_SEND_ALL = 8
+"""Three copies of the update as bytes, less the residual that such a job does without."""
 _FOR_TERNARY = 8
 _FOR_MASKS = 56
 _FOR_CURVATURE = 28

@@ -19,7 +19,7 @@ def load_model(contents: bytes, format: str, threads: int = 1) -> Predict:
         return _TFLite(contents, threads)
     from tierfed.util.onnx_session import Session
 
-    session = Session(contents, threads)
+    session = Session(contents, threads, has_weights=True)
     return lambda x: session.run({"x": x})[0]
 
 

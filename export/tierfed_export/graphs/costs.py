@@ -18,7 +18,7 @@ from tierfed_export.model.frozen.constants import describe_constants
 from tierfed_export.model.functional import Network
 
 _BATCHES = (2, 4, 8, 16, 32, 64, 128, 256)
-_MARGIN = 1.06
+_MARGIN = 1.08
 _COPIES_OF_A_BATCH = 2
 """Beside the runtime's inputs, augmentation makes so many copies of the samples."""
 _VIEWS = {*RESHAPES, "permute", "expand", "slice", "select", "split_with_sizes"}

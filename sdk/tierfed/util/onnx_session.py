@@ -42,9 +42,13 @@ def check_providers(providers: Sequence[str]) -> None:
             raise UsageError(f"this onnxruntime has no provider {provider!r}; {suggest(provider, available)}")
 
 
-def _options(threads: int) -> onnxruntime.SessionOptions:
+def _options(threads: int, has_weights: bool = False) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if not has_weights:
+        # A blocked layout needs weights that are in the graph. Without them it only reorders the activations around
+        # each pooling, and upsets the order of the nodes, which takes up to half as much memory again.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
@@ -60,8 +64,11 @@ class Graph(Protocol):
 class Session:
     """A loaded graph. Threads may share one."""
 
-    def __init__(self, graph: bytes, threads: int = 1, providers: Sequence[str] = CPU) -> None:
-        options = _options(threads)
+    def __init__(
+        self, graph: bytes, threads: int = 1, providers: Sequence[str] = CPU, has_weights: bool = False
+    ) -> None:
+        """A finished model `has_weights` of its own. A tier's graphs take theirs as inputs."""
+        options = _options(threads, has_weights)
         # Planned reuse holds buffers for later, and a memory pattern is made anew for each batch size. The arena
         # alone is as fast as either, in two thirds of the memory.
         options.enable_mem_reuse = False
@@ -118,7 +125,7 @@ def fold_constants(graph: bytes, destination: Path) -> None:
 
 
 def write_as_run(graph: bytes, destination: Path) -> None:
-    """Write the graph as this machine's runtime runs it, with some nodes fused into operators of its own."""
+    """Write the graph as the runtime runs it, with some nodes fused into operators of its own."""
     options = _options(1)
     options.optimized_model_filepath = str(destination)
     onnxruntime.InferenceSession(graph, options, providers=list(CPU))
