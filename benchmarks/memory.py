@@ -141,9 +141,11 @@ def main() -> None:
     heading("Model", "Weights", "Estimate, MB", "Peak, MB", "Estimate over peak")
     for case in (CASES[place] for place in given.cases):
         bundle = exported(case.model, out)
-        peak, samples, _ = run(case, bundle, out / "run", "--tier", case.tier)
-        peak -= samples
         estimate = estimates(case, bundle)[case.tier]
+        # With memory to spare, a narrow tier's agent would also run the widest forward, to finish it.
+        limit = () if case.tier == "large" else ("--memory", ceil(estimate) + 1)
+        peak, samples, _ = run(case, bundle, out / "run", "--tier", case.tier, *limit)
+        peak -= samples
         weights = Bundle.load(bundle).card.models[MAIN].tier(case.tier).all_parameters
         verdicts.append(peak <= estimate <= MOST_OVER * peak)
         name = ", ".join(filter(None, (case.model, case.remark)))

@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from tierfed.agent_memory import forward_ram
 from tierfed.bundle import Bundle
-from tierfed.card import FRONT, FROZEN, MAIN, OFFSET, Model
+from tierfed.card import FRONT, FROZEN, IDLE_AGENT_BYTES, MAIN, OFFSET, RUNTIME_BYTES, Model
 from tierfed.job import Job
 from tierfed.submodels.constants import travelling_size
 from tierfed.workload import SMALLEST_BATCH, Descent, agent_peak, coding_for, download_bytes
@@ -34,6 +35,7 @@ def print_summary(bundle: Bundle) -> None:
     console.print(
         f"Operations train one sample; RAM is an agent's peak at batch {job.train.batch}; down and up are per round."
     )
+    _print_forward_ram(console, bundle.card.models[MAIN], job)
     _print_constants(console, bundle.card.models[MAIN])
     if front_end := bundle.card.models[MAIN].tiers[0].front_end:
         kept = f"An agent runs it once a sample, and keeps {decimal(front_end.size)} of features."
@@ -55,6 +57,14 @@ def print_summary(bundle: Bundle) -> None:
             console.print(f"{heading}: {_listed(names)}")
     if schema.characters:
         console.print(f"Vocabulary: {schema.outputs:,} tokens, for the characters {schema.characters[:200]!r}")
+
+
+def _print_forward_ram(console: Console, model: Model, job: Job) -> None:
+    """Print what an agent of a narrow tier takes to help finish the widest, if that is clearly more than its own."""
+    widest = model.tiers[0]
+    forward = IDLE_AGENT_BYTES + RUNTIME_BYTES + forward_ram(widest, job.train.batch)
+    if len(model.tiers) > 1 and forward > 1.1 * agent_peak(model.tiers[-1], model, job):
+        console.print(f"An agent that has {decimal(forward)} also runs {widest.name} forward, to finish it.")
 
 
 def _print_constants(console: Console, model: Model) -> None:
