@@ -127,7 +127,7 @@ class Results:
             if _has_changed_since(file, self._began_ns):
                 return f"{file} changed meanwhile"
             seen.files[file] = facts.signature(file)
-            if "." not in name:
+            if "." not in name and name not in sys.stdlib_module_names:
                 seen.modules.setdefault((name, search_path), facts.origin(name, search_path))
         return None
 
