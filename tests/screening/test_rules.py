@@ -51,6 +51,20 @@ def test_a_code_for_no_reading_needs_only_a_small_leap():
     assert np.flatnonzero(glitched(data, TABLE)).tolist() == list(range(40))
 
 
+def test_glitches_are_found_in_any_column_of_a_wide_table():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 2000)).astype(np.float32)
+    x[rng.random(x.shape) < 0.1] = np.nan
+    x[:, 1000] *= rng.random(100) < 0.5
+    x[[3, 40, 77], [0, 1000, 1999]] = 500
+    data = Dataset(x, np.arange(100) % 2)
+    assert np.flatnonzero(glitched(data, Schema(task="classification", input=(2000,), outputs=2))).tolist() == [
+        3,
+        40,
+        77,
+    ]
+
+
 def test_a_target_can_be_a_glitch():
     data = Dataset(table(0).x, np.random.default_rng(0).normal(20, 3, (200, 1)).astype(np.float32))
     data.y[3] = 65535

@@ -1,4 +1,5 @@
 import re
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -27,6 +28,18 @@ def test_any_numeric_layout_becomes_float32(path, x):
     assert_array_equal(data.x, X.astype(np.float32), strict=True)
     assert data.x.flags.c_contiguous
     assert data.owners.tolist() == [7, 3]
+
+
+@pytest.mark.parametrize("kind", ["u1", ">i2"])
+def test_many_small_integers_become_float32_only_a_batch_at_a_time(path, kind):
+    x = np.random.default_rng(0).integers(-300, 300, (1024, 64, 64)).astype(kind)
+    np.savez(path, x=x, y=np.arange(1024) % 2)
+    tracemalloc.start()
+    data = read_data(path, replace(SCHEMA, input=(1, 64, 64)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.2 * x.nbytes
+    assert_array_equal(data.take([9, 4]).x[:], x[[9, 4], None].astype(np.float32), strict=True)
 
 
 @pytest.mark.parametrize("y", [[1.0, 0.0], [[1], [0]], [True, False], ["Walk", "sit"], [b"walk", b"sit"]])

@@ -31,7 +31,8 @@ class Dataset:
     x: Rows
     """float32 `[N, *input]`, unscaled, with NaN for a missing value.
 
-    A log's windows, clips and images are gathered only when they are indexed, so take them a batch at a time.
+    A log's windows, clips, images and large arrays of small integers are gathered only when they are indexed, so take
+    them a batch at a time.
     """
     y: Array
     """int64 `[N]` for classification, and int64 `[N, *input]` for tokens.

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from tierfed.data.limits import BLOCK, check_size
-from tierfed.data.samples import NUMBER_KINDS, Samples, check_shapes, from_arrays
+from tierfed.data.samples import NUMBER_KINDS, Samples, check_shapes, from_arrays, stays_narrow
 from tierfed.data.tokens import BYTES_PER_TOKEN
 from tierfed.data.wording import listing
 from tierfed.errors import UsageError
@@ -59,7 +59,7 @@ def read_npz(path: Path, schema: Schema) -> Samples:
             check_size(path, prod(shape) // schema.input[0], BYTES_PER_TOKEN * prod(shape))
         rows = 0 if schema.has_tokens else shape[0]
         check_size(path, rows, sum(member.memory for member in members.values()))
-        x = members["x"].read(as_float32=True)
+        x = members["x"].read(as_float32=not stays_narrow(members["x"].dtype, prod(shape)))
         y, owners = (members[name].read() if name in members else None for name in ("y", "device"))
     return from_arrays(x, y, owners, schema, str(path))
 

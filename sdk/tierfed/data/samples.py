@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from tierfed.data.dataset import Dataset, Remark
 from tierfed.data.labels import UNLABELLED, Labels, label_numbers
-from tierfed.data.lazy import Rows
+from tierfed.data.lazy import LazyArray, Rows
 from tierfed.data.limits import BLOCK
 from tierfed.data.tokens import check_token_shape, windows
 from tierfed.data.wording import quote
@@ -18,6 +19,7 @@ from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Floats
 
 NUMBER_KINDS = "biuf"
+_MANY_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,11 @@ def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema,
     """Check arrays from any source, and bring them into the schema's shapes."""
     check_shapes(x.shape, None if y is None else y.shape, schema, place)
     if schema.has_tokens:
-        inputs, tokens = windows(_floats(x, "x", place), schema, place)
-        return Samples(inputs, tokens, None if owners is None else _owners(owners, len(inputs), place))
+        texts, tokens = windows(_floats(x, "x", place), schema, place)
+        return Samples(texts, tokens, None if owners is None else _owners(owners, len(texts), place))
     rows = len(x)
-    inputs = _floats(x.reshape(rows, *schema.input), "x", place)
+    x = x.reshape(rows, *schema.input)
+    inputs: Rows = LazyArray([_AsFloats(x)]) if stays_narrow(x.dtype, x.size) else _floats(x, "x", place)
     if owners is not None:
         owners = _owners(owners, rows, place)
     if y is None or not schema.has_targets:
@@ -114,6 +117,24 @@ def from_arrays(x: Array, y: Array | None, owners: Array | None, schema: Schema,
                 "give 1 for each label that a sample has, and 0 for the others"
             )
     return Samples(inputs, targets, owners)
+
+
+def stays_narrow(dtype: np.dtype[Any], size: int) -> bool:
+    """Say whether inputs stay as they are stored: many integers of one or two bytes, as pixels and raw readings are."""
+    return dtype.kind in "biu" and dtype.itemsize <= 2 and size >= _MANY_VALUES
+
+
+class _AsFloats:
+    """Integers that become float32 as their rows are gathered."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, integers: Array) -> None:
+        self._integers = integers
+        self.shape = integers.shape
+
+    def __getitem__(self, rows: Any) -> Any:
+        return self._integers[rows].astype(np.float32)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tierfed.data.dataset import Dataset
 from tierfed.data.lazy import Rows, blocks
+from tierfed.data.limits import BLOCK
 from tierfed.data.scaling import by_channel
 from tierfed.schema import Schema
 from tierfed.util.arrays import Array, Mask
@@ -84,11 +85,25 @@ def _channels_of_codes(schema: Schema) -> list[int]:
 
 
 def _may_hold_a_leap(ends: Array) -> Mask:
-    """Mark the channels that vary, in enough samples. A wide table may have thousands that do not."""
-    if ends.shape[1] <= FEWEST_READINGS:
-        return np.zeros(ends.shape[2], bool)
-    varies: Mask = np.fmin.reduce(ends[0]) != np.fmax.reduce(ends[1])
-    return varies
+    """Mark the channels that are worth a closer look. A wide table has thousands, so they are sifted many at a time."""
+    _, samples, channels = ends.shape
+    if samples <= FEWEST_READINGS:
+        return np.zeros(channels, bool)
+    step = max(1, BLOCK // samples)
+    return np.concatenate([_has_the_least_leap(ends[:, :, at : at + step]) for at in range(0, channels, step)])
+
+
+def _has_the_least_leap(ends: Array) -> Mask:
+    """Mark the channels in which `_beyond_each_leap` would find a leap if every value were a code."""
+    lows, highs = np.array(ends.swapaxes(1, 2), np.float64, order="C")
+    middles = np.sort((lows + highs) / 2)  # NaN goes last.
+    counts = np.count_nonzero(~np.isnan(middles), axis=1, keepdims=True)
+    medians = np.take_along_axis(middles, np.hstack([(counts - 1) // 2, counts // 2]), 1).mean(axis=1, keepdims=True)
+    rising = np.sort(np.nan_to_num(np.fmax(np.abs(lows - medians), np.abs(highs - medians))))
+    at_rest = np.count_nonzero(rising == 0, axis=1, keepdims=True)
+    first = at_rest + np.maximum(FEWEST_READINGS, (rising.shape[1] - at_rest) / 2)
+    leaps: Mask = (rising[:, 1:] >= LEAP_TO_A_CODE * rising[:, :-1]) & (np.arange(1, rising.shape[1]) >= first)
+    return np.any(leaps, axis=1)
 
 
 def _beyond_each_leap(ends: Array) -> list[Mask]:

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import ceil, prod
+from math import ceil, isnan, prod
 
 import numpy as np
 
@@ -167,4 +167,4 @@ def _level(moments: Array) -> Level:
 
 
 def _finite(value: float) -> float:
-    return float(np.clip(np.nan_to_num(float(value), nan=LARGEST), -LARGEST, LARGEST))
+    return LARGEST if isnan(value) else min(max(float(value), -LARGEST), LARGEST)
