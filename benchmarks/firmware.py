@@ -1,76 +1,124 @@
-"""The C client on a Cortex-M4: flash, RAM and instructions for each example tier. Needs QEMU and the ARM compiler."""
+"""The C client on a Cortex-M4, beside the last release: flash, RAM and instructions. Needs QEMU and Arm's gcc."""
 
+import argparse
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-import tierfed
-from datasets import DATA
-from firmware_sizes import PARTS, core_size, flash_size
-from runs import ROOT, files, heading, options, row
+import released
+from firmware_sizes import PARTS, core_size
+from runs import ROOT, heading, row
 from tierfed.bundle import Bundle
-from tierfed.card import MAIN, Tier
-from tierfed.submodels.slices import prefix
-from tierfed.workload import SMALLEST_BATCH, USEFUL_BATCH
+from tierfed.card import MAIN
+from tierfed.job import Job
+from tierfed.workload import USEFUL_BATCH
 from tierfed_export import export
-from tierfed_flash import building
 
 INSTRUCTIONS_A_TICK = 40
-EXAMPLES = {"bearings": "bearings", "activity": "har", "digits": None, "mnist": "mnist"}
-"""With the folder of each one's data."""
+MODELS = {
+    "activity small": ("examples/activity/model.py:build", 0.125, (6, 128), 6),
+    "activity medium": ("examples/activity/model.py:build", 0.5, (6, 128), 6),
+    "bearings small": ("examples/bearings/model.py:build", 0.25, (1, 1024), 9),
+    "MLP 64-32-10": ("benchmarks/firmware_models.py:mlp", 1, (64,), 10),
+    "8x8 CNN, no norm": ("benchmarks/firmware_models.py:plain_cnn", 1, (1, 8, 8), 10),
+    "ResNet-8, width 0.25": ("tierfed_export.zoo:resnet8", 0.25, (3, 32, 32), 10),
+    "DS-CNN, width 0.25": ("tierfed_export.zoo:ds_cnn", 0.25, (1, 49, 10), 12),
+    "Awkward shapes": ("benchmarks/firmware_models.py:awkward", 1, (3, 150), 5),
+}
+"""Each has its function, width, input and classes."""
+_BUILD = """
+import sys
+from pathlib import Path
+from tierfed_flash import building
+sources = [*sorted(building.CORE.glob("*.c")), *sorted(Path(sys.argv[1]).iterdir())]
+print(building.for_chip("stm32f4", sources, sys.argv[2:]))
+"""
 
 
-def bundle_of(example: str, out: Path) -> Bundle:
-    data = files(DATA / EXAMPLES[example]) if EXAMPLES[example] else []
-    export(tierfed.load_job(ROOT / "examples" / example / "job.toml", data)).save(out / example)
-    return Bundle.load(out / example)
+class Counts(NamedTuple):
+    """The instructions for one sample: to predict, and to train in each memory plan."""
+
+    predict: float
+    lean: float
+    with_room: float
+    one_at_a_time: float | None = None
 
 
-def instructions(bundle: Bundle, tier: Tier) -> tuple[float, float, float]:
-    """For each sample: to predict, to train with no room for the gradient, and to train with room."""
-    sources = [*sorted(building.CORE.glob("*.c")), *sorted(Path(__file__).with_name("counter").iterdir())]
+def counter(environment: dict[str, str], *flags: str) -> Path:
+    """Compile the counting program with the core, and the compiler's flags, that this environment's tierfed has."""
+    command = [sys.executable, "-c", _BUILD, Path(__file__).with_name("counter"), *flags]
+    return Path(subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.strip())
+
+
+def instructions(program: Path, bundle: Bundle) -> Counts | None:
+    """Run the counting program on a bundle's one tier. Return None if its core cannot read the layer table."""
+    (tier,) = bundle.card.models[MAIN].tiers
     table = bundle.graphs[tier.table.blob.digest]
-    weights = bundle.weights[MAIN][prefix(bundle.card.models[MAIN], tier)]
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "given").write_bytes(struct.pack("<II", USEFUL_BATCH, len(table)) + table + weights.tobytes())
+        given = struct.pack("<II", USEFUL_BATCH, len(table)) + table + bundle.weights[MAIN].tobytes()
+        Path(scratch, "given").write_bytes(given)
         machine = ["qemu-system-arm", "-M", "mps2-an386", "-nodefaults", "-display", "none", "-serial", "stdio"]
-        loading = ["-kernel", building.for_chip("stm32f4", sources), "-device", "loader,file=given,addr=0x21000000"]
+        loading = ["-kernel", program, "-device", "loader,file=given,addr=0x21000000"]
         command = [*machine, *loading, "-icount", "shift=0", "-no-reboot"]
         said = subprocess.run(command, cwd=scratch, capture_output=True, check=True, timeout=600).stdout
-    predict, lean, roomy = (int(ticks, 16) * INSTRUCTIONS_A_TICK for ticks in said.split())
-    return predict, lean / USEFUL_BATCH, roomy / USEFUL_BATCH
+    if not said:
+        return None
+    predict, *batches = (int(ticks, 16) * INSTRUCTIONS_A_TICK for ticks in said.split())
+    return Counts(predict, *(count / USEFUL_BATCH for count in batches))
+
+
+def print_flash() -> None:
+    heading("Bytes of flash", "Cortex-M4", "Cortex-M0")
+    chips = ("stm32f4", "nrf51")
+    least = [core_size(chip, parts=()) for chip in chips]
+    row("The least core, with the small kernels", *(f"{size:,}" for size in least))
+    row("The least core, with the fast kernels", *(f"{core_size(chip, ['TF_FAST']):,}" for chip in chips))
+    others = [part for part in PARTS if part != "TF_FAST"]
+    row("Every part, with the small kernels", *(f"{core_size(chip, others):,}" for chip in chips))
+    row("Every part, with the fast kernels", *(f"{core_size(chip):,}" for chip in chips))
+    print("\nOn the Cortex-M4, each part adds:")
+    print(", ".join(f"`{part}` {core_size(chips[0], [part]) - least[0]:,}" for part in others))
+
+
+def print_models(names: list[str]) -> None:
+    before, now = released.environments().values()
+    programs = counter(before), counter(now, "-DTF_FAST=0"), counter(now)
+    print(f"\nThe cells of three figures are {released.COMMIT}, the small kernels and the fast ones.")
+    heading(
+        *("Model", "Parameters", f"Lean arena at batch {USEFUL_BATCH}: whole, or with accumulation"),
+        *("Instructions for each multiply-add, with room", "The same, lean", "One at a time, fast"),
+        "Instructions to predict, fast",
+    )
+    for name in names:
+        build, width, input, classes = MODELS[name]
+        model = {"build": build, "input": input, "classes": classes}
+        bundle = export(Job(name="firmware", model=model, tiers={"only": width}, folder=ROOT))
+        (tier,) = bundle.card.models[MAIN].tiers
+        multiply_adds = tier.train_operations / 2
+        counts = [instructions(program, bundle) for program in programs]
+        fast = counts[-1]
+        row(
+            name,
+            f"{tier.parameters:,}",
+            f"{tier.arena(USEFUL_BATCH, accumulates=False):,} / {tier.arena(USEFUL_BATCH):,}",
+            " / ".join(f"{count.with_room / multiply_adds:.2f}" if count else "none" for count in counts),
+            " / ".join(f"{count.lean / multiply_adds:.2f}" if count else "none" for count in counts),
+            f"{fast.one_at_a_time / multiply_adds:.2f}" if fast.one_at_a_time else "",
+            f"{fast.predict / 1e3:,.0f} k",
+        )
 
 
 def main() -> None:
-    parser = options(__doc__, "firmware")
-    parser.add_argument("--only", nargs="+", choices=EXAMPLES, default=list(EXAMPLES))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=["flash", *MODELS], default=["flash", *MODELS])
     given = parser.parse_args()
-    heading("Chip", "Least core, bytes of flash", *(f"`{part}` adds" for part in PARTS), "Whole core", "Whole image")
-    for chip in ("stm32f4", "nrf51"):
-        least = core_size(chip, parts=())
-        added = [core_size(chip, [part]) - least for part in PARTS]
-        sizes = (least, *added, core_size(chip), flash_size(building.image(chip)))
-        row(chip, *(f"{size:,}" for size in sizes))
-    heading(
-        *("Tier", "Parameters", "Model in flash", f"Lean arena, batch {SMALLEST_BATCH}", "Of which not activations"),
-        *(f"Batch {USEFUL_BATCH}", "Predict", "Train, lean", "With room", "For each multiply-add"),
-    )
-    for example in given.only:
-        bundle = bundle_of(example, given.out)
-        for tier in bundle.card.models[MAIN].tiers:
-            counts = instructions(bundle, tier)
-            table = tier.table
-            stored = table.blob.size + 4 * (1 + 2 * tier.norm_channels + tier.parameters)
-            beyond = tier.arena(SMALLEST_BATCH) - table.fixed - SMALLEST_BATCH * table.each
-            row(
-                f"{example} {tier.name}",
-                *(f"{size:,}" for size in (tier.parameters, stored, tier.arena(SMALLEST_BATCH))),
-                f"{beyond / tier.parameters:.2f} a parameter",
-                f"{tier.arena(USEFUL_BATCH):,}",
-                *(f"{count / 1e3:,.0f} k" for count in counts),
-                f"{2 * counts[2] / tier.train_operations:.1f}",
-            )
+    if "flash" in given.only:
+        print_flash()
+    if names := [name for name in given.only if name in MODELS]:
+        print_models(names)
 
 
 if __name__ == "__main__":

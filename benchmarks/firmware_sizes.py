@@ -1,13 +1,22 @@
-"""Measuring the flash and RAM that the C client takes. Needs the ARM compiler."""
+"""Measuring the flash that the C client takes. Needs the ARM compiler."""
 
 import re
 import subprocess
 from collections.abc import Collection
-from pathlib import Path
 
 from tierfed_flash import building
 
-PARTS = ("TF_PASSES", "TF_FRONT_END", "TF_ADAM", "TF_MULTI_LABEL", "TF_BRANCHES", "TF_AUTOENCODER", "TF_SLEEP")
+PARTS = (
+    "TF_PASSES",
+    "TF_FRONT_END",
+    "TF_ADAM",
+    "TF_MULTI_LABEL",
+    "TF_BRANCHES",
+    "TF_AUTOENCODER",
+    "TF_SLEEP",
+    "TF_ACCUMULATE",
+    "TF_FAST",
+)
 """The switches of the optional parts. Split learning has one too, and is counted with the core."""
 
 
@@ -19,19 +28,7 @@ def core_size(chip: str, parts: Collection[str] = PARTS) -> int:
     functions = re.findall(r"\b(tf_\w+)\(", (building.CORE / "tierfed.h").read_text())
     kept = [f"-Wl,--entry={functions[0]}", *(f"-Wl,--undefined={name}" for name in functions)]
     switches = ["-DTF_SPLIT=1", *(f"-D{part}={int(part in parts)}" for part in PARTS)]
-    return flash_size(building.for_chip(chip, sorted(building.CORE.glob("*.[ch]")), [*kept, *switches]))
-
-
-def flash_size(elf: Path) -> int:
-    """Count the bytes of flash that an image takes."""
-    text, data, *_ = _size(elf).splitlines()[1].split()
+    elf = building.for_chip(chip, sorted(building.CORE.glob("*.[ch]")), [*kept, *switches])
+    sizes = subprocess.run(["arm-none-eabi-size", elf], capture_output=True, text=True, check=True).stdout
+    text, data, *_ = sizes.splitlines()[1].split()
     return int(text) + int(data)
-
-
-def variables_size(elf: Path) -> int:
-    """Count the bytes of RAM that an image takes beside the stack and the arena."""
-    return sum(map(int, re.findall(r"^\.(?:data|bss) +(\d+)", _size(elf, "-A"), re.MULTILINE)))
-
-
-def _size(elf: Path, *options: str) -> str:
-    return subprocess.run(["arm-none-eabi-size", *options, elf], capture_output=True, text=True, check=True).stdout

@@ -11,25 +11,31 @@
 /* The batch size and the table's size, then the table and the weights. */
 #define GIVEN ((uint32_t *)0x21000000u)
 
-static void print(uint32_t number) {
+TF_ONCE static void print(uint32_t number) {
     for (int shift = 28; shift >= 0; shift -= 4) REGISTER(UART) = (uint8_t) "0123456789abcdef"[number >> shift & 15];
     REGISTER(UART) = '\n';
 }
 
-static void run(tf_pass *pass, uint8_t mode, uint32_t rows) {
+/* Returns the ticks that a pass takes from here to its end. */
+static uint32_t finish(tf_pass *pass, void (*begin)(tf_pass *pass)) {
+    uint32_t before = REGISTER(TIMER + 4);
+    for (begin(pass); pass->phase != TF_ENDED;) tf_pass_step(pass);
+    return before - REGISTER(TIMER + 4);
+}
+
+/* Returns the ticks that so many random samples take. */
+static uint32_t run(tf_pass *pass, uint8_t mode, uint32_t rows) {
     uint32_t ticks = 0, before;
     pass->mode = mode;
     pass->capacity = rows;
     for (pass->rows = 0; pass->rows < rows; ticks += before - REGISTER(TIMER + 4)) {
-        float *x = tf_sample(pass);
+        float *x = tf_input(pass, pass->rows);
         for (uint32_t i = 0; i < pass->shape.values; i++) x[i] = tf_share(tf_mix(i + 77777 * pass->rows)) - 0.5f;
         memset(tf_target(pass, pass->rows), 0, 4 * pass->shape.targets);
         before = REGISTER(TIMER + 4);
         tf_pass_take(pass);
     }
-    before = REGISTER(TIMER + 4);
-    for (tf_pass_begin(pass); pass->phase != TF_ENDED;) tf_pass_step(pass);
-    print(ticks + before - REGISTER(TIMER + 4));
+    return ticks + finish(pass, tf_pass_begin);
 }
 
 static void count(void) {
@@ -39,11 +45,18 @@ static void count(void) {
     pass.weights = weights;
     pass.known = spare;
     pass.work = WORK;
-    run(&pass, TF_INFER, 1);
+    print(run(&pass, TF_INFER, 1));
     pass.sgd = (tf_sgd){.lr = 0.01f, .decay = 5e-4f, .clip = 1, .weights = weights};
-    run(&pass, TF_TRAIN, GIVEN[0]);
+    print(run(&pass, TF_TRAIN, GIVEN[0]));
     pass.sgd.gradient = spare;
-    run(&pass, TF_TRAIN, GIVEN[0]);
+    print(run(&pass, TF_TRAIN, GIVEN[0]));
+#if TF_ACCUMULATE
+    if (pass.shape.norm_channels) return;
+    uint32_t ticks = 0;
+    for (pass.whole = GIVEN[0]; pass.earlier < pass.whole; pass.earlier++) ticks += run(&pass, TF_TRAIN, 1);
+    pass.rows = 0;
+    print(ticks + finish(&pass, tf_pass_finish));
+#endif
 }
 
 void start(void);

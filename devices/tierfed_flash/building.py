@@ -11,7 +11,7 @@ from tierfed.util.names import suggest
 from tierfed_flash import pico_sdk
 from tierfed_flash.bare_metal import STOCK_IMAGES, TARGETS, find_target
 from tierfed_flash.build_cache import cached, run, version
-from tierfed_flash.chips import CHIPS, Chip
+from tierfed_flash.chips import CHIPS, KB, Chip
 
 FIRMWARE = (Path(__file__).parent / "firmware").resolve()
 CORE = FIRMWARE / "core"
@@ -34,7 +34,11 @@ _SMALL = (
     "-Wl,--gc-sections",
 )
 _FREESTANDING = ("-nostartfiles", "-Wl,--nmagic")
-_INNER_LOOPS = (CORE / "tf_linear.c",)
+_INNER_LOOPS = ("linear", "linear_fast", "depthwise", "sliding", "patch", "product", "planes_fast")
+_OTHER_LOOPS = ("vectors", "activations", "norm", "sgd", "input", "join", "transposed", "survey")
+_ROOM_FOR_FAST = 128 * KB
+_WITHOUT_ANNEX = {"TF_FAST": False, "TF_ACCUMULATE": False}
+"""With these switches, the stock image of a chip that has an annex does without it."""
 _BARE_METAL = PORTS / "bare-metal"
 
 
@@ -74,14 +78,27 @@ def image(
 
     target = TARGETS[chip]
     symbols |= {"ram_address": target.ram.address, "ram_size": target.ram.size, "stack_size": target.stack}
+    placing = "in_image.ld"
+    if layout.annex and not _WITHOUT_ANNEX.items() <= (switches or {}).items():
+        placing = "in_annex.ld"
+        symbols |= {"annex_address": layout.annex.address, "annex_size": layout.annex.size}
     folders = dict.fromkeys((CORE, PORTS / "common", _BARE_METAL, PORTS / target.architecture.folder, PORTS / chip))
     sources = [path for path in _files(*folders) if path != _BARE_METAL / "main.c"]
     linking = [f"-Wl,--defsym={name}={value:#x}" for name, value in symbols.items()]
-    return for_chip(chip, [*sources, main, _BARE_METAL / "image.ld"], [*defines, *linking])
+    return for_chip(chip, [*sources, main, _BARE_METAL / placing, _BARE_METAL / "image.ld"], [*defines, *linking])
+
+
+def image_beside_samples(chip: str, size: int, arena: int | None = None) -> Path:
+    """Compile the fastest stock image that leaves room for so many bytes of samples."""
+    is_crowded = chip in CHIPS and CHIPS[chip].samples_reach_annex(size)
+    return image(chip, arena=arena, switches=_WITHOUT_ANNEX if is_crowded else None)
 
 
 def _defines(chip: Chip, switches: Mapping[str, bool]) -> list[str]:
-    """List the flags that define the flash layout and the switches. Only a chip with flash for its state sleeps."""
+    """List the flags that define the flash layout and the switches.
+
+    Only a chip with flash for its state sleeps, and only one with room for them has the fast kernels.
+    """
     defines = chip.defines
     for name, region in (("STATE", chip.state), ("LOG", chip.log)):
         if region:
@@ -90,7 +107,8 @@ def _defines(chip: Chip, switches: Mapping[str, bool]) -> list[str]:
     for name in switches:
         if name not in known:
             raise UsageError(f"the C client has no switch {name!r}; {suggest(name, known)}")
-    chosen = {"TF_SLEEP": chip.state is not None, **switches}
+    has_room = (chip.annex or chip.image).size >= _ROOM_FOR_FAST
+    chosen = {"TF_SLEEP": chip.state is not None, "TF_FAST": has_room, **switches}
     return [*defines, *(f"-D{name}={int(is_on)}" for name, is_on in chosen.items())]
 
 
@@ -98,9 +116,11 @@ def for_chip(chip: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> P
     """Compile any sources into an ELF file, as the chip's image is compiled.
 
     The inner loops are optimized for speed only on a chip with an FPU: without one, unrolling would gain nothing.
+    With the fast kernels, so are the other loops over a batch.
     """
     target = find_target(chip)
-    fast = _INNER_LOOPS if "-mfloat-abi=hard" in target.flags else ()
+    names = _INNER_LOOPS if "-DTF_FAST=0" in flags else _INNER_LOOPS + _OTHER_LOOPS
+    fast = [CORE / f"tf_{name}.c" for name in names if "-mfloat-abi=hard" in target.flags]
     options = [*target.flags, *target.architecture.flags, *_SMALL, *_FREESTANDING, *flags]
     return compiled(target.architecture.compiler, sources, options, f"{chip}.elf", fast=fast)
 
@@ -108,7 +128,7 @@ def for_chip(chip: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> P
 def compiled(
     compiler: str, sources: Sequence[Path], flags: Sequence[str], name: str, *, fast: Sequence[Path] = ()
 ) -> Path:
-    """Compile and link C files with libm. A `.ld` source is the linker script, and the `fast` sources get -O2.
+    """Compile and link C files with libm. `.ld` sources are the linker scripts, and the `fast` sources get -O2.
 
     Headers are found beside any source, in the core and in `ports/common`.
     """

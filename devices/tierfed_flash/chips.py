@@ -42,6 +42,8 @@ class Chip:
 
     This and `log` may lie at the end of `image` or `samples`. A board goes without one that those have grown into.
     """
+    annex: Region | None = None
+    """The end of `samples` takes code that is too large for `image`, which then holds only the vector table."""
 
     @property
     def regions(self) -> dict[str, Region]:
@@ -56,6 +58,10 @@ class Chip:
             for name, region in self.regions.items()
             for part, number in region._asdict().items()
         ]
+
+    def samples_reach_annex(self, size: int) -> bool:
+        """Say whether so many bytes of samples would leave no room for code in the annex."""
+        return bool(self.annex and self.annex.overlaps(Region(self.samples.address, size)))
 
     def check_fit(self, region: str, contents: bytes) -> None:
         """Refuse contents that are too large for the region of that name."""
@@ -85,6 +91,7 @@ CHIPS = {
             settings=Region(0x0800_C000, 4 * KB),
             slots=(Region(0x0801_0000, 64 * KB), Region(0x0802_0000, 64 * KB)),
             samples=Region(0x0804_0000, 768 * KB),
+            annex=Region(0x080E_0000, 128 * KB),
         ),
         Chip(
             "nrf51",

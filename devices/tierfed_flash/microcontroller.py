@@ -62,7 +62,7 @@ def _loading(
 ) -> list[Step]:
     via, load = _loader(chip, via, port)
     if image is None and chip.name in STOCK_IMAGES:
-        image = building.image(chip.name)
+        image = building.image_beside_samples(chip.name, samples_size)
     image_parts = [] if image is None else _image_parts(chip, image, samples_size)
     parts = sorted([*records, *image_parts], key=lambda part: part.address)
     way = f"{via} at {port}" if port else via
@@ -79,6 +79,8 @@ def _part(chip: Chip, region: str, name: str, contents: bytes) -> Part:
 def _name_samples(chip: Chip, size: int) -> str:
     """Name the samples for the step's description, which says if they take the place of what the board keeps."""
     written = Region(chip.samples.address, size)
+    if chip.samples_reach_annex(size):
+        return "the samples, in place of the fast kernels; pass this --data whenever you flash this board"
     kept = {"its sample log": chip.log, "its sleep state": chip.state}
     displaced = [name for name, region in kept.items() if region and region.overlaps(written)]
     return f"the samples, in place of {' and '.join(displaced)}" if displaced else "the samples"
@@ -87,10 +89,15 @@ def _name_samples(chip: Chip, size: int) -> str:
 def _image_parts(chip: Chip, path: Path, samples_size: int) -> list[Part]:
     if chip.processor in PROCESSORS:
         return esp_image(chip, path)
-    image = arm_image(chip, path)
+    image, *annex = arm_image(chip, path)
+    if annex and chip.samples_reach_annex(samples_size):
+        raise UsageError(
+            f"{path} has code at {annex[0].address:#x}, where these samples would lie; give fewer samples, "
+            "or build it with the switches TF_FAST and TF_ACCUMULATE off"
+        )
     if chip.processor in uf2.FAMILIES:
         pico_images.check_file_system(chip, image.contents, samples_size)
-    return [image]
+    return [image, *annex]
 
 
 def _check_network(order: Order, board: str) -> None:

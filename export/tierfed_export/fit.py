@@ -83,7 +83,7 @@ def fit_board(job: Job, board: Board | str, *, seconds: float | None = None, sam
         samples=samples or _samples_per_device(job, schema), memory=board.memory, speed=board.speed, link=board.link
     )
     if firmware:
-        report = structs.replace(report, can="table")
+        report = structs.replace(report, can="table,accumulate")
     with seeded(job.seed), user_code.load(job, schema) as code:
         job = settle_tiers(code, job)
         tier_at = _measurer(code, job, schema, firmware)

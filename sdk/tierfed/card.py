@@ -309,14 +309,17 @@ class Tier(Record, frozen=True, kw_only=True):
             at_low = at_high
         return at_low * batch // low
 
-    def arena(self, batch: int, copies: int = 0) -> int:
+    def arena(self, batch: int, copies: int = 0, accumulates: bool = True) -> int:
         """Return exactly the bytes that the C client needs.
 
-        Momentum takes one further copy of the weights, and so does FedProx.
+        Momentum takes one further copy of the weights, and so does FedProx. A client that `accumulates` gradients can
+        take the samples one at a time, for the price of one more copy, unless the tier has a batch norm or is split.
         """
         table = self.table
         assert table
         work = table.fixed + max(batch * table.each, table.slack + table.each)
+        if accumulates and not (self.norm_channels or self.cut):
+            work = min(work, table.fixed + table.each + max(table.slack, 4 * self.table_parameters))
         return table.blob.size + 4 * (2 + copies) * self.table_parameters + 8 * self.norm_channels + work
 
     def pass_arena(self, vectors: int, sums: int, backward: bool = False) -> int:

@@ -417,7 +417,7 @@ def ram_bytes(plan: Plan, report: Report) -> int:
     """Return the memory that the device needs for the plan."""
     batch = min(plan.batch, report.samples)
     if report.runs_tables:
-        return plan.tier.arena(batch, plan.descent.copies)
+        return plan.tier.arena(batch, plan.descent.copies, report.accumulates)
     training = plan.descent.agent_ram(plan.tier, batch)
     return plan.extras.added_to(training) + sum(tier.constants_ram for tier in plan.nested)
 

@@ -70,7 +70,9 @@ def test_an_agent_is_planned_a_further_vector(toy):
     ("batch", "copies", "betas"), [(16, 2, (0.9, 0.999)), (8, 2, (0.9, 0.999)), (8, 1, (0, 0.999)), (4, 0, (0, 0))]
 )
 def test_a_board_gives_up_one_moment_after_the_other(toy, batch, copies, betas):
-    report = Report(can="table", tier="large", samples=100, memory=toy.model.tiers[0].arena(batch, copies))
+    report = Report(
+        can="table", tier="large", samples=100, memory=toy.model.tiers[0].arena(batch, copies, accumulates=False)
+    )
     plan = make_plan(report, toy.model, toy.bundle(ADAM).job)
     assert (plan.descent[:3], ram_bytes(plan, report)) == (("adam", *betas), report.memory)
     assert plan.lr == pytest.approx(0.1 * (plan.batch / 16) ** 0.5)

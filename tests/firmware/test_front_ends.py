@@ -148,7 +148,7 @@ def listener():
 
 def test_features_are_computed_once_where_there_is_room_and_training_is_the_same(listener):
     model, x, y = listener
-    least = model.tier.arena(8)
+    least = model.tier.arena(8, accumulates=False)
     updates = []
     steps = []
     for arena in (least, least + 8 * 4 * 57, least + 16 * 4 * 57):
@@ -159,7 +159,7 @@ def test_features_are_computed_once_where_there_is_room_and_training_is_the_same
     # Of 64 passes through the front end, room for half of the clips saves 24, and room for all of them 48.
     assert steps[0] - steps[2] == pytest.approx(2 * (steps[0] - steps[1]), rel=0.1)
     assert steps[0] - steps[2] >= 48 * 14 / 4  # A step does at most four of a clip's 14 frames.
-    board = ScriptedBoard(x, y, least - 4)
+    board = ScriptedBoard(x, y, model.tier.arena(8) - 4)
     assert only(board.send(board.task(model, "train")), "decline")[0].reason == "the task does not fit its arena"
 
 

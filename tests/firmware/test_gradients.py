@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from support.probe import probe
+from support.probe import KERNELS, probe
 from support.tables import BATCH, CLASSES, NOISE, Written, compare, head, tabulated
 from tierfed.submodels import layer_table
 from tierfed_export.layer_table import NoTable
@@ -157,9 +157,13 @@ def test_a_layer_that_the_c_client_lacks_is_named(layer, message):
         tabulated([layer, *head(16)], input=(2, 8))
 
 
-@pytest.mark.parametrize("name", ["signal", "strided", "uneven", "dense norms", "pooled front", "frozen norms"])
+@pytest.mark.parametrize(
+    "name", ["signal", "image", "keywords", "strided", "uneven", "dense norms", "pooled front", "frozen norms"]
+)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_a_damaged_table_is_refused_or_stays_within_its_memory(name):
     shape, layers = MODELS[name]
-    (accepted,) = probe("fuzz-table", (tabulated(layers(), input=shape)[2], 2000))
-    assert 200 < int.from_bytes(accepted, "little") < 1800
+    table = tabulated(layers(), input=shape)[2]
+    for flags in KERNELS.values():
+        (accepted,) = probe("fuzz-table", (table, 2000), flags=flags)
+        assert 200 < int.from_bytes(accepted, "little") < 1800

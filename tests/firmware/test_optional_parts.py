@@ -17,7 +17,18 @@ from tierfed_export.zoo import Spectrum
 from tierfed_flash.building import compiled
 
 X = np.random.default_rng(0).standard_normal((8, 1, 6))
-PARTS = ("SPLIT", "PASSES", "FRONT_END", "ADAM", "MULTI_LABEL", "BRANCHES", "AUTOENCODER", "SLEEP")
+PARTS = (
+    "SPLIT",
+    "PASSES",
+    "FRONT_END",
+    "ADAM",
+    "MULTI_LABEL",
+    "BRANCHES",
+    "AUTOENCODER",
+    "SLEEP",
+    "ACCUMULATE",
+    "FAST",
+)
 LEFT_OUT = [f"-DTF_{part}=0" for part in PARTS]
 
 
@@ -38,7 +49,7 @@ def declined(board, model, kind, **fields):
 def test_a_whole_build_reports_every_part():
     (report,) = only(ScriptedBoard(X, np.zeros(8)).greet("run"), "report")
     assert report.adam
-    words = ("split", "count", "transpose", "front-end", "multi-label", "branches", "autoencoder")
+    words = ("split", "count", "transpose", "front-end", "multi-label", "branches", "autoencoder", "accumulate")
     assert all(map(report.knows, words))
 
 

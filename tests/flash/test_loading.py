@@ -11,6 +11,7 @@ import zlib
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -189,6 +190,17 @@ def test_a_blank_board_loaded_through_gdb_joins_and_takes_a_new_identity(board, 
             assert "tier" not in heard("pump-8", samples=9)
     finally:
         server.close()
+
+
+def test_samples_that_reach_the_stm32s_annex_get_an_image_that_does_without_it(project, tmp_path):
+    chip = CHIPS["stm32f4"]
+    order = replace(ORDER, data=project.shard(tmp_path, 0, 9), bundle=project.folder / "bundle")
+    assert "its annex" in steps(order, "stm32f4", "gdb", ":1", None)[0].says
+    with patch.object(samples, "from_order", return_value=bytes(chip.annex.address - chip.samples.address + 1)):
+        says = steps(order, "stm32f4", "gdb", ":1", None)[0].says
+        assert "in place of the fast kernels" in says and "its annex" not in says
+        with pytest.raises(UsageError, match="has code at 0x80e0000, where these samples would lie"):
+            steps(order, "stm32f4", "gdb", ":1", building.image("stm32f4"))
 
 
 def test_the_command_ends_once_the_broker_has_seen_the_board(project, tmp_path):

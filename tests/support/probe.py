@@ -11,12 +11,14 @@ from tierfed_flash.bridge.peer import Peer
 from tierfed_flash.building import CORE, compiled
 
 SANITIZED = ("-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+KERNELS = {"fast": (), "small": ("-DTF_FAST=0",)}
+"""The flags that choose each set of kernels."""
 
 
 @cache
-def program():
+def program(*flags):
     own = Path(__file__).parents[1] / "firmware" / "core"
-    return compiled("cc", [*sorted(CORE.glob("*.c")), *sorted(own.glob("*.c"))], SANITIZED, "probe")
+    return compiled("cc", [*sorted(CORE.glob("*.c")), *sorted(own.glob("*.c"))], (*SANITIZED, *flags), "probe")
 
 
 def _framed(argument):
@@ -26,16 +28,17 @@ def _framed(argument):
     return struct.pack("<I", len(data)) + data
 
 
-def run(command, *calls):
+def run(command, *calls, flags=()):
     given = b"".join(_framed(argument) for call in calls for argument in call)
-    done = subprocess.run([program(), command, str(len(calls[0]))], input=given, capture_output=True, timeout=200)
+    words = [program(*flags), command, str(len(calls[0]))]
+    done = subprocess.run(words, input=given, capture_output=True, timeout=200)
     assert done.returncode == 0, done.stderr[-4000:].decode(errors="replace")
     return done
 
 
-def probe(command, *calls):
+def probe(command, *calls, flags=()):
     """All the arrays that the calls gave. An int goes as a uint32, a float as a float64, and an array as float32."""
-    out = run(command, *calls).stdout
+    out = run(command, *calls, flags=flags).stdout
     arrays = []
     at = 0
     while at < len(out):

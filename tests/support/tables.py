@@ -1,12 +1,13 @@
 """Layer tables of small models, and the C trainer set beside torch on them."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
-from support.probe import probe
+from support.probe import KERNELS, probe
 from tierfed.card import Tier
 from tierfed.compression import codec
 from tierfed.schema import Schema
@@ -70,7 +71,10 @@ class Tabulated:
         ].numpy()
 
     def update(self, board, kind="train", **fields):
-        return codec.decode(board.work(self, kind, **fields)[1]["update"], len(self.weights)).dense()
+        return self.decoded(board.work(self, kind, **fields)[1])
+
+    def decoded(self, sections):
+        return codec.decode(sections["update"], len(self.weights)).dense()
 
 
 def dropout_masks(network, stages):
@@ -82,15 +86,13 @@ def dropout_masks(network, stages):
 
 
 def compare(network, stages, contents, measured, x, y, labels=None, tolerance=1e-5):
-    """An autoencoder's `y` is its `x`, which the C client takes from the sample itself."""
+    """Compare both sets of kernels. An autoencoder's `y` is its `x`, which the C client takes from the sample."""
     is_autoencoder = network.schema.task == "autoencoder"
     targets = np.zeros((BATCH, 1 + x[0].numel())) if is_autoencoder else y
     weights = (network.first_weights() + 0.1 * torch.randn(network.parameters)) * torch.randn(network.parameters).sign()
     for _, variance in network.stored_statistics:
         network.unpack(weights)[variance].abs_()
     mask = b"" if labels is None else np.packbits(labels).tobytes()
-    *arrays, sizes, _ = probe("learn", (contents, weights, x, targets, mask, NOISE))
-    loss, gradient, moments, outputs = (np.frombuffer(array, "<f4") for array in arrays)
     inputs = {
         "weights": weights,
         "x": x,
@@ -99,13 +101,18 @@ def compare(network, stages, contents, measured, x, y, labels=None, tolerance=1e
     }
     wanted = network.run("train", inputs | dict(dropout_masks(network, stages)))
     assert wanted["gradient"].abs().max() > 0.01
-    np.testing.assert_allclose(gradient, wanted["gradient"], rtol=0, atol=tolerance)
-    np.testing.assert_allclose(loss, wanted["loss"], rtol=tolerance)
     with torch.no_grad():
         if network.norm_channels:
             inputs |= network.run("norm", inputs)
-            np.testing.assert_allclose(moments, inputs["norm"].ravel(), rtol=tolerance, atol=tolerance)
         wanted_outputs = network.run("infer", inputs)["output"].ravel()
-        np.testing.assert_allclose(outputs, wanted_outputs, rtol=tolerance, atol=tolerance)
     fixed = measured.fixed - 4 * layer_table.HISTOGRAM_FLOATS if is_autoencoder else measured.fixed
-    assert tuple(np.frombuffer(sizes, "<u4")) == (fixed, measured.each, measured.forward)
+    for kernels, flags in KERNELS.items():
+        *arrays, sizes, _ = probe("learn", (contents, weights, x, targets, mask, NOISE), flags=flags)
+        loss, gradient, moments, outputs = (np.frombuffer(array, "<f4") for array in arrays)
+        check = partial(np.testing.assert_allclose, err_msg=f"the {kernels} kernels")
+        check(gradient, wanted["gradient"], rtol=0, atol=tolerance)
+        check(loss, wanted["loss"], rtol=tolerance)
+        if network.norm_channels:
+            check(moments, inputs["norm"].ravel(), rtol=tolerance, atol=tolerance)
+        check(outputs, wanted_outputs, rtol=tolerance, atol=tolerance)
+        assert tuple(np.frombuffer(sizes, "<u4")) == (fixed, measured.each, measured.forward)

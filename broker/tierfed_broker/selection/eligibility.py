@@ -168,6 +168,6 @@ class EligibilityCheck:
             return f"the C client cannot run this model: {model.no_table}"
         batch = min(SMALLEST_BATCH, self.job.train.batch)
         plan = replace(full_plan(tier, model.tiers, self.job), batch=batch)
-        needed = tier.arena(batch) if report.runs_tables else ram_bytes(plan, report)
+        needed = tier.arena(batch, accumulates=report.accumulates) if report.runs_tables else ram_bytes(plan, report)
         what = f"the front of {tier.name}" if tier.cut else tier.name
         return f"too little memory: {report.memory:,} bytes are free, and {what} needs {needed:,}"

@@ -100,6 +100,12 @@ static bool spares_residual(tf_training *training, size_t *spare) {
     return true;
 }
 
+/* Says whether a task's batches may go in parts, which they can if no sample's result depends on the others. */
+static bool may_go_in_parts(const tf_training *training) {
+    const tf_pass *pass = &training->pass;
+    return TF_ACCUMULATE && pass->capacity > 1 && !pass->shape.norm_channels && !tf_is_client_half(&pass->shape);
+}
+
 const char *tf_arena_lay_out(tf_client *client) {
     const tf_message *task = &client->task;
     tf_training *training = &client->training;
@@ -133,12 +139,22 @@ const char *tf_arena_lay_out(tf_client *client) {
     if (has_squares) vectors++;
     if (has_proximal) vectors++;
     uint64_t need = shape->bytes / 4 + vectors * parameters + 2 * shape->norm_channels + sum_floats + weight_floats;
+    /* If the batch does not fit, its samples go one at a time. The sum of their gradients lies before the work area,
+     * and between batches a blob may outgrow the weights into it.
+     */
+    uint32_t batch = pass->capacity;
+    uint32_t summed = 0;
+    if (may_go_in_parts(training) && need + work > client->config->arena_size / 4) {
+        pass->capacity = 1;
+        summed = trains ? parameters : 0;
+        work = tf_max(least_work, summed + shape->fixed + shape->each);
+    }
     need += work;
     if (need > client->config->arena_size / 4 || need > UINT32_MAX / 4) return "the task does not fit its arena";
     if (need > client->arena.limit / 4) tf_arena_evict_model(client);
 
     /* What is spare goes to the counts by class or the residual, then to a copy of the weights, and then to the
-     * gradient.
+     * gradient or to larger parts.
      */
     size_t spare = client->arena.limit / 4 - (size_t)need;
     training->bin_bits = 0;
@@ -151,7 +167,14 @@ const char *tf_arena_lay_out(tf_client *client) {
         holds_weights = true;
         spare -= parameters;
     }
-    bool keeps_gradient = trains && task->clip > 0 && spare >= parameters;
+    bool goes_in_parts = TF_ACCUMULATE && pass->capacity < batch;
+    bool keeps_gradient = trains && !goes_in_parts && task->clip > 0 && spare >= parameters;
+    if (goes_in_parts && !tf_has_spectra(shape)) { /* Kept features would save more than larger parts. */
+        uint32_t further = (uint32_t)(spare / shape->each < batch ? spare / shape->each : batch - 1);
+        pass->capacity += further;
+        work += further * shape->each;
+    }
+    if (TF_ACCUMULATE) pass->whole = goes_in_parts && training->kind <= TF_POLL ? batch : 0;
 
     float *start = client->config->arena;
     training->residual = start + shape->bytes / 4;
@@ -192,8 +215,10 @@ const char *tf_arena_lay_out(tf_client *client) {
     if (TF_PASSES) training->sums = (tf_sums){.room = next};
     next += class_floats + sum_floats;
     pass->weights = pass->sgd.weights = training->weights = next;
-    pass->work = next + weight_floats;
-    training->blob_end = 4 * ((size_t)(pass->work - start) + slack(shape));
-    training->end = 4 * ((size_t)(pass->work - start) + (size_t)work);
+    next += weight_floats;
+    if (summed) pass->sgd.gradient = next;
+    pass->work = next + summed;
+    training->blob_end = 4 * ((size_t)(next - start) + slack(shape));
+    training->end = 4 * ((size_t)(next - start) + (size_t)work);
     return NULL;
 }

@@ -7,11 +7,20 @@
 
 #include "tierfed.h"
 
-/* TF_ONCE keeps a function from being inlined, where its copies would cost flash and gain nothing. */
+/* TF_ONCE keeps a function from being inlined, where its copies would cost flash and gain nothing. TF_INLINE has one
+ * inlined even in a build for size, so that each copy is compiled for its own constant arguments.
+ *
+ * TF_PIN hides a pointer's or a counter's value from the optimizer, and takes no instruction. Otherwise it would work
+ * out all of a loop's addresses beforehand, and run out of registers.
+ */
 #ifdef __GNUC__
 #define TF_ONCE __attribute__((noinline))
+#define TF_INLINE static inline __attribute__((always_inline))
+#define TF_PIN(variable) __asm__("" : "+r"(variable))
 #else
 #define TF_ONCE
+#define TF_INLINE static inline
+#define TF_PIN(variable) (void)(variable)
 #endif
 
 /* Says whether two strings are the same. */

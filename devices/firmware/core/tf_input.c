@@ -61,19 +61,32 @@ static void spread_codes(const tf_shape *shape, float *x) {
     }
 }
 
+/* A missing value is NaN, and becomes the mean. */
+static inline float or_mean(float scaled) { return scaled == scaled ? scaled : 0; }
+
 /* Standardizes a sample whose channels come first, and adds any noise. Codes stay as they are. */
 static void scale(const tf_shape *shape, float *x, float noise, uint32_t key) {
     const tf_table *table = shape->table;
     uint32_t run = shape->values / table->scales;
     uint32_t at = 0;
+    bool is_plain = !tf_has_codes(table) && !(noise > 0);
+    if (TF_FAST && is_plain && run == 1) { /* Each of a table's columns has its own mean. */
+        for (const float *mean = tf_means(table), *end = mean + table->scales; mean < end; mean++, x++)
+            *x = or_mean((*x - *mean) * (1 / mean[table->scales]));
+        return;
+    }
     for (const float *mean = tf_means(table); mean < tf_means(table) + table->scales; mean++) {
         float centre = *mean;
         float inverse = 1 / mean[table->scales];
+        if (TF_FAST && is_plain) {
+            TF_REPEAT(run, (*x = or_mean((*x - centre) * inverse), x++));
+            continue;
+        }
         for (uint32_t end = at + run; at < end; at++) {
             if (tf_holds_codes(table, tf_channel_of(table, at, false))) continue;
             float value = (x[at] - centre) * inverse;
             if (noise > 0) value += noise * bell(tf_mix(key + at));
-            x[at] = value == value ? value : 0; /* A missing value is NaN, and becomes the mean. */
+            x[at] = or_mean(value);
         }
     }
 }
@@ -95,7 +108,7 @@ void tf_prepare(const tf_pass *pass) {
     const tf_dims *dims = &table->input;
     float *x = tf_sample(pass);
     float *y = tf_target(pass, pass->rows);
-    uint32_t key = tf_key(pass, FIRST_STREAM + pass->rows);
+    uint32_t key = tf_key(pass, FIRST_STREAM + tf_place_of(pass, pass->rows));
     bool augments = pass->mode <= TF_POLL;
     if (table->flags & TF_READS_CHANNELS_LAST) tf_transpose(x, tf_plane(dims), dims->channels);
     if (augments && table->crop) {

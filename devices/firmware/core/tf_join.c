@@ -62,7 +62,7 @@ uint32_t tf_join(const tf_pass *pass, uint32_t row) {
     const tf_table *table = pass->shape.table;
     bool back = pass->phase == TF_LINEAR_BACK;
     uint32_t products = 0;
-    if (!back) memset(tf_z(&pass->view, row, 0), 0, sizeof(float) * tf_volume(&pass->view.stage->mid));
+    if (!back) tf_clear(tf_z(&pass->view, row, 0), tf_volume(&pass->view.stage->mid));
     for (const tf_term *term = tf_terms(table); term < tf_terms_end(table); term++)
         if (term->stage == pass->index) products += run_term(pass, term, row, back);
     return 2 * products;

@@ -1,16 +1,12 @@
-/* Dense layers and convolutions, where nearly all the time goes.
+/* Dense layers and convolutions in the small kernels. tf_linear_fast.c has the fast ones.
  *
  * The inputs under the filter are gathered into a patch, which makes each position a dense layer. The loops then take
  * four rows at once, so that a value that is loaded serves four products.
  */
+#include "tf_filter.h"
 #include "tf_pass.h"
 
-TF_ONCE float tf_sum(const float *values, uint32_t count) {
-    float sum = 0;
-    for (const float *end = values + count; values < end;) sum += *values++;
-    return sum;
-}
-
+#if !TF_FAST
 /* This plans the dot products of one shared vector with one or four rows. */
 typedef struct {
     /* There are `lanes` rows of `count` values, which start `gap` apart. */
@@ -55,12 +51,6 @@ TF_ONCE static void dots(const products *plan, const float *shared, const float 
     }
 }
 
-TF_ONCE float tf_dot(const float *a, const float *b, uint32_t count) {
-    float sum = 0;
-    for (const float *end = a + count; a < end;) sum += *a++ * *b++;
-    return sum;
-}
-
 /* Adds to `sum` so many rows that lie `gap` apart, each times its factor. The factors lie `apart`. */
 TF_ONCE static void add_rows(float *sum, uint32_t count, const float *rows, uint32_t gap, uint32_t lines,
                              const float *factors, uint32_t apart) {
@@ -82,36 +72,12 @@ TF_ONCE static void add_rows(float *sum, uint32_t count, const float *rows, uint
     }
 }
 
-/* A span is the places along one axis that fall within the input: `count` of them from number `from`, the first at
- * input `at`.
- */
-typedef struct {
-    uint32_t from, count, at;
-} span;
-
-/* Returns the span of `most` places, which start at input `start` and go on by `step`. */
-TF_ONCE static span inside(int32_t start, uint32_t step, uint32_t most, int32_t inputs) {
-    uint32_t from = start < 0 ? ((uint32_t)-start + step - 1) / step : 0;
-    uint32_t to = start < inputs ? tf_min(most, ((uint32_t)(inputs - start) + step - 1) / step) : 0;
-    return (span){from, to > from ? to - from : 0, (uint32_t)start + from * step};
-}
-
-/* Returns the taps of the filter that fall within the input, for one output. */
-static span taps(const tf_window *window, uint32_t output, int32_t inputs) {
-    return inside((int32_t)(output * window->stride) - window->pad, window->dilation, window->size, inputs);
-}
-
-/* Returns the outputs for which one tap of the filter falls within the input. */
-static span outputs(const tf_window *window, uint32_t tap, uint32_t most, int32_t inputs) {
-    return inside((int32_t)(tap * window->dilation) - window->pad, window->stride, most, inputs);
-}
-
 /* Copies a group's inputs under the filter into the patch, or with `back` adds the patch to them. */
 TF_ONCE static void move_patch(const tf_stage *stage, uint32_t position, float *inputs, float *patch, bool back) {
     const tf_window *down = stage->filter;
     const tf_window *across = down + 1;
-    span y = taps(down, position / stage->mid.width, stage->in.height);
-    span x = taps(across, position % stage->mid.width, stage->in.width);
+    tf_span y = tf_taps_of(down, position / stage->mid.width, stage->in.height);
+    tf_span x = tf_taps_of(across, position % stage->mid.width, stage->in.width);
     uint32_t width = stage->in.width;
     uint32_t plane = tf_plane(&stage->in);
     uint32_t area = (uint32_t)down->size * across->size;
@@ -197,14 +163,14 @@ void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, f
     uint32_t produced = tf_volume(&stage->mid);
     const float *inputs = view->in + group * (volume / stage->groups);
     const float *z = tf_z(view, 0, channel);
-    memset(gradient, 0, sizeof *gradient * lanes * fan_in);
+    if (!tf_is_adding(pass)) tf_clear(gradient, lanes * fan_in);
     if (tf_dense(stage)) {
         add_rows(gradient, fan_in, inputs, volume, pass->rows, z, produced);
         return;
     }
     for (uint32_t tap = 0; tap < area; tap++) {
-        span y = outputs(down, tap / across->size, stage->mid.height, stage->in.height);
-        span x = outputs(across, tap % across->size, stage->mid.width, stage->in.width);
+        tf_span y = tf_outputs_of(down, tap / across->size, stage->mid.height, stage->in.height);
+        tf_span x = tf_outputs_of(across, tap % across->size, stage->mid.width, stage->in.width);
         /* The plan's lines are the samples, so a one-dimensional signal needs no further loop. */
         products plan = {lanes, x.count, view->plane, across->stride, pass->rows, volume, produced};
         for (uint32_t line = 0; x.count && line < y.count; line++) {
@@ -215,3 +181,4 @@ void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, f
         }
     }
 }
+#endif

@@ -15,6 +15,9 @@ static float distance_from_label(const float *out, uint32_t label, float *back, 
     return tf_dot(back, back, count) / 4;
 }
 
+/* Returns the samples that the loss is a mean of. The size of a batch that goes in parts is known only at its end. */
+static inline float averaged(const tf_pass *pass) { return tf_accumulates(pass) ? 1 : (float)pass->rows; }
+
 static bool is_unmasked(const tf_pass *pass, uint32_t label) { return !pass->mask || tf_bit(pass->mask, label); }
 
 /* Returns one sample's cross-entropy, and writes its share of the batch's gradient to `back`.
@@ -33,7 +36,7 @@ static float cross_entropy(const float *out, uint32_t label, float *back, uint32
     for (uint32_t i = 0; i < count; i++) {
         float error = back[i] / total;
         if (i == label) error -= 1;
-        back[i] = is_unmasked(pass, i) ? error / (float)pass->rows : 0;
+        back[i] = is_unmasked(pass, i) ? error / averaged(pass) : 0;
     }
     return tf_log(total) - picked;
 }
@@ -87,7 +90,7 @@ uint32_t tf_take_loss(tf_pass *pass, uint32_t row) {
     const float *out = pass->view.out + row * count;
     const float *y = tf_target(pass, row);
     float *back = tf_carried(pass) + row * count;
-    float share = 1 / (float)pass->rows;
+    float share = 1 / averaged(pass);
     float loss;
     if (tf_is_multi_label(table)) loss = binary_cross_entropy(out, y, tf_label_weights(table), back, count, share);
     else if (tf_has_one_logit(table) && tf_is_gradient(pass->mode)) loss = distance_from_sign(*out, *y, back);

@@ -3,29 +3,31 @@
  */
 #include "tf_pass.h"
 
-/* The members of a set are `count` planes. From one to the next, the row and the channel rise by `next_row` and
- * `next_channel`.
+/* Returns how many sets a sample has, or 0 if a set is a channel of every sample. With no norm either would do, and
+ * the fast kernels take a whole sample.
  */
-typedef struct {
-    uint32_t row, channel;
-    uint32_t next_row, next_channel;
-    uint32_t count;
-} members;
-
-static members members_of(const tf_pass *pass, uint32_t set) {
-    const tf_stage *stage = pass->view.stage;
-    if (stage->norm != TF_GROUP_NORM) return (members){0, set, 1, 0, pass->rows};
-    uint32_t count = (uint32_t)stage->mid.channels / stage->norm_groups;
-    return (members){set / stage->norm_groups, set % stage->norm_groups * count, 0, 1, count};
+static inline uint32_t sets_in_sample(const tf_stage *stage) {
+    if (TF_FAST && !stage->norm) return 1;
+    return stage->norm == TF_GROUP_NORM ? stage->norm_groups : 0;
 }
 
-/* Loops over a set, with `member.row` and `member.channel` at each of its planes in turn. */
-#define EACH(member, all) \
-    for (members member = all; member.count--; member.row += member.next_row, member.channel += member.next_channel)
+static tf_planes members_of(const tf_pass *pass, uint32_t set) {
+    uint32_t sets = sets_in_sample(pass->view.stage);
+    if (!sets) return (tf_planes){0, set, 1, 0, pass->rows};
+    uint32_t count = pass->view.stage->mid.channels / sets;
+    return (tf_planes){set / sets, set % sets * count, 0, 1, count};
+}
+
+/* Loops over a set in the largest parts that the kernels take. Only a group norm's planes differ in their gains. */
+#define EACH_PART(part, all)                                                 \
+    tf_planes part = all;                                                    \
+    if (!TF_FAST || pass->view.stage->norm == TF_GROUP_NORM) part.count = 1; \
+    for (uint32_t done = 0; done < all.count;                                \
+         done += part.count, part.row += all.next_row, part.channel += all.next_channel)
 
 uint32_t tf_sets(const tf_pass *pass) {
     const tf_stage *stage = pass->view.stage;
-    return stage->norm == TF_GROUP_NORM ? pass->rows * stage->norm_groups : stage->mid.channels;
+    return sets_in_sample(stage) ? pass->rows * sets_in_sample(stage) : stage->mid.channels;
 }
 
 /* Adds one channel of the batch to the calibrated statistics. The pooled variance includes the gap between the two
@@ -40,15 +42,6 @@ static void pool_moments(const tf_pass *pass, uint32_t at, float mean, float var
     *variances += share * (variance - *variances) + share * (1 - share) * gap * gap;
 }
 
-/* Adds one plane, which is a `sum` task's whole batch, to the statistics that the task measures. */
-static void pool_plane(const tf_pass *pass, uint32_t at, const float *z) {
-    uint32_t plane = pass->view.plane;
-    float mean = tf_sum(z, plane) / (float)plane;
-    float squares = 0;
-    for (uint32_t i = 0; i < plane; i++) squares += (z[i] - mean) * (z[i] - mean);
-    pool_moments(pass, at, mean, squares / (float)plane);
-}
-
 /* Says whether the stage's statistics are stored ones, so that no gradient flows through them. */
 static bool has_constant_statistics(const tf_pass *pass) {
     uint8_t norm = pass->view.stage->norm;
@@ -56,14 +49,15 @@ static bool has_constant_statistics(const tf_pass *pass) {
 }
 
 /* Standardizes one set's planes of `z` in place, and keeps the inverse of their standard deviation. */
-static void normalize(const tf_pass *pass, uint32_t set, members all) {
+static void normalize(const tf_pass *pass, uint32_t set, tf_planes all) {
     const tf_view *view = &pass->view;
     bool batched = view->stage->norm == TF_BATCH_NORM;
     uint32_t at = view->first_moment + set;
-    uint32_t plane = view->plane;
+    uint32_t gap = all.next_row ? tf_volume(&view->stage->mid) : view->plane;
+    tf_runs planes = {tf_z(view, all.row, all.channel), view->plane, all.count, gap};
+    float size = (float)(all.count * view->plane);
     float mean = 0;
     float variance = 0;
-    float size = (float)(all.count * plane);
     /* A mean that is known beforehand has its variance `apart` floats further on. */
     const float *known = batched && pass->mode >= TF_INFER ? pass->known + at : NULL;
     uint32_t apart = pass->shape.norm_channels;
@@ -71,28 +65,25 @@ static void normalize(const tf_pass *pass, uint32_t set, members all) {
         known = pass->weights + tf_statistics(view->stage) + set;
         apart = view->stage->mid.channels;
     }
-    if (TF_PASSES && batched && pass->mode == TF_SUM && pass->moments) pool_plane(pass, at, tf_z(view, 0, set));
-    if (known) mean = *known;
-    else EACH(member, all) mean += tf_sum(tf_z(view, member.row, member.channel), plane) / size;
-    EACH(member, all) {
-        float *z = tf_z(view, member.row, member.channel);
-        for (uint32_t i = 0; i < plane; i++) z[i] -= mean;
-        if (!known) variance += tf_dot(z, z, plane) / size;
+    bool measures = batched && (pass->mode == TF_MEASURE || (TF_PASSES && pass->mode == TF_SUM && pass->moments));
+    if (!known || measures) {
+        mean = tf_runs_sum(&planes) / size;
+        variance = tf_runs_squares(&planes, mean) / size;
     }
-    if (known) variance = known[apart];
-    if (batched && pass->mode == TF_MEASURE) pool_moments(pass, at, mean, variance);
+    if (measures) pool_moments(pass, at, mean, variance);
+    if (known) {
+        mean = *known;
+        variance = known[apart];
+    }
     float inverse = 1 / sqrtf(variance + view->stage->eps);
     if (!tf_is_forward_only(&pass->shape)) view->inverses[set] = inverse;
-    EACH(member, all) {
-        float *z = tf_z(view, member.row, member.channel);
-        for (uint32_t i = 0; i < plane; i++) z[i] *= inverse;
-    }
+    tf_runs_rescale(&planes, mean, inverse);
 }
 
 uint32_t tf_set_forward(const tf_pass *pass, uint32_t set) {
-    members all = members_of(pass, set);
+    tf_planes all = members_of(pass, set);
     if (pass->view.stage->norm) normalize(pass, set, all);
-    EACH(member, all) tf_plane_forward(pass, member.row, member.channel);
+    EACH_PART(part, all) tf_planes_forward(pass, &part);
     return all.count * pass->view.plane;
 }
 
@@ -100,32 +91,25 @@ uint32_t tf_set_forward(const tf_pass *pass, uint32_t set) {
 uint32_t tf_set_back(const tf_pass *pass, uint32_t set) {
     const tf_view *view = &pass->view;
     const tf_stage *stage = view->stage;
-    members all = members_of(pass, set);
+    tf_planes all = members_of(pass, set);
     uint32_t plane = view->plane;
-    float mean = 0;
-    float along = 0;
     float size = (float)(all.count * plane);
     float factor = stage->scale * (stage->norm ? view->inverses[set] : 1);
-    EACH(member, all) {
-        tf_drop(pass, tf_carried(pass), member.row, member.channel);
+    tf_flow flow = {0, 0, 1, 0, 0};
+    EACH_PART(gated, all) {
+        flow.sum = flow.dot = 0;
+        tf_planes_gate(pass, &gated, &flow);
         if (!stage->norm) continue;
-        const float *back = tf_plane_back(pass, member.row, member.channel);
-        float sum = tf_sum(back, plane);
-        float dot = tf_dot(back, tf_z(view, member.row, member.channel), plane);
-        float share = tf_entry(pass, TF_GAIN, member.channel) / size;
-        view->sums[member.channel] += sum;
-        view->sums[stage->mid.channels + member.channel] += dot;
+        float share = tf_entry(pass, TF_GAIN, gated.channel) / size;
+        view->sums[gated.channel] += flow.sum;
+        view->sums[stage->mid.channels + gated.channel] += flow.dot;
         if (has_constant_statistics(pass)) continue;
-        mean += share * sum;
-        along += share * dot;
+        flow.offset -= factor * share * flow.sum;
+        flow.along += factor * share * flow.dot;
     }
-    mean *= factor;
-    along *= factor;
-    EACH(member, all) {
-        const float *back = tf_plane_back(pass, member.row, member.channel);
-        float *z = tf_z(view, member.row, member.channel);
-        float gain = factor * tf_entry(pass, TF_GAIN, member.channel);
-        for (uint32_t i = 0; i < plane; i++) z[i] = gain * back[i] - mean - along * z[i];
+    EACH_PART(part, all) {
+        flow.gain = factor * tf_entry(pass, TF_GAIN, part.channel);
+        tf_planes_spread(pass, &part, &flow);
     }
     return all.count * plane;
 }

@@ -16,7 +16,7 @@
 #define ABILITIES                                                                                                      \
     "train,poll,measure,evaluate,predict,table,transpose" WORD_IF(TF_SPLIT, "split")                                   \
         WORD_IF(TF_FRONT_END, "front-end") WORD_IF(TF_MULTI_LABEL, "multi-label") WORD_IF(TF_BRANCHES, "branches")   \
-            WORD_IF(TF_AUTOENCODER, "autoencoder")
+            WORD_IF(TF_AUTOENCODER, "autoencoder") WORD_IF(TF_ACCUMULATE, "accumulate")
 /* Until the gateway greets it, the device reports at intervals that double. */
 #define FIRST_JOIN_INTERVAL 1000u
 #define LONGEST_JOIN_INTERVAL 30000u

@@ -10,11 +10,11 @@ static void enter(tf_pass *pass, uint8_t phase, uint32_t index) {
     const tf_stage *stage = pass->view.stage;
     pass->phase = phase;
     pass->item = 0;
-    if (phase == TF_PLANES_BACK && stage->norm) memset(pass->view.sums, 0, 8u * stage->mid.channels);
+    if (phase == TF_PLANES_BACK && stage->norm) tf_clear(pass->view.sums, 2u * stage->mid.channels);
     if (phase == TF_LINEAR_BACK) {
-        size_t size = sizeof(float) * pass->rows * tf_volume(&stage->in);
-        if (!tf_owns_z(stage)) memcpy(tf_carried(pass), pass->view.z, size);
-        else if (!tf_has_branches(pass->shape.table)) memset(tf_carried(pass), 0, size);
+        uint32_t size = pass->rows * tf_volume(&stage->in);
+        if (!tf_owns_z(stage)) tf_copy(tf_carried(pass), pass->view.z, size);
+        else if (!tf_has_branches(pass->shape.table)) tf_clear(tf_carried(pass), size);
     }
 }
 
@@ -29,15 +29,20 @@ void tf_pass_add(tf_pass *pass) {
     if (pass->shape.eager_stages) {
         tf_look_at(pass, 0);
         for (uint32_t channel = 0; channel < pass->view.stage->mid.channels; channel++)
-            tf_plane_forward(pass, pass->rows, channel);
+            tf_planes_forward(pass, &(tf_planes){pass->rows, channel, 0, 0, 1});
     }
     pass->rows++;
 }
 
 void tf_pass_begin(tf_pass *pass) {
-    pass->loss = pass->squares = 0;
+    if (!tf_place_of(pass, 0)) {
+        pass->loss = pass->squares = 0;
+        if (tf_accumulates(pass) && pass->mode == TF_TRAIN) tf_clear(pass->sgd.gradient, pass->shape.table->parameters);
+    }
     enter(pass, TF_LINEAR, pass->shape.eager_stages);
 }
+
+void tf_pass_finish(tf_pass *pass) { enter(pass, TF_SIZE, pass->shape.first); }
 
 /* Returns how many items the present phase has at the present stage. */
 static uint32_t items(const tf_pass *pass) {
@@ -48,6 +53,9 @@ static uint32_t items(const tf_pass *pass) {
     case TF_LOSS: return pass->rows;
 #if TF_SPLIT
     case TF_ANSWERED: return 0;
+#endif
+#if TF_ACCUMULATE
+    case TF_ADD_UP:
 #endif
     case TF_SIZE:
     case TF_STEP: return stage->mid.channels;
@@ -65,6 +73,12 @@ static uint8_t phase_after_forward(const tf_pass *pass) {
     return pass->mode <= TF_POLL || tf_is_gradient(pass->mode) ? TF_LOSS : TF_ENDED;
 }
 
+/* Returns the phase that follows the backward pass. */
+static uint8_t phase_after_backward(const tf_pass *pass) {
+    if (tf_accumulates(pass)) return TF_ADD_UP;
+    return pass->sgd.clip > 0 ? TF_SIZE : TF_STEP;
+}
+
 /* Goes back through the next stage from `index` on that reads `pass->value`, or else on to the stage that gave it. */
 static void enter_reader(tf_pass *pass, uint32_t index) {
     uint32_t reader = tf_next_reader(pass->shape.table, pass->value, index);
@@ -75,7 +89,7 @@ static void enter_reader(tf_pass *pass, uint32_t index) {
 /* Starts to add up the gradient of a value, all of whose readers have their own by now. */
 static void gather_gradient(tf_pass *pass, uint32_t value) {
     const tf_shape *shape = &pass->shape;
-    memset(tf_carried(pass), 0, sizeof(float) * pass->rows * tf_value_size(shape, shape->table, value));
+    tf_clear(tf_carried(pass), pass->rows * tf_value_size(shape, shape->table, value));
     pass->value = (uint8_t)value;
     enter_reader(pass, value);
 }
@@ -96,7 +110,7 @@ static void move_on(tf_pass *pass) {
 #endif
     case TF_LOSS: enter(pass, tf_goes_back(pass->mode) ? TF_PLANES_BACK : TF_ENDED, index); break;
     case TF_PLANES_BACK:
-        if (index <= first) enter(pass, pass->sgd.clip > 0 ? TF_SIZE : TF_STEP, index);
+        if (index <= first) enter(pass, phase_after_backward(pass), index);
         else if (tf_has_branches(pass->shape.table)) gather_gradient(pass, index);
         else enter(pass, TF_LINEAR_BACK, index);
         break;
@@ -104,9 +118,9 @@ static void move_on(tf_pass *pass) {
         if (tf_has_branches(pass->shape.table)) enter_reader(pass, index + 1);
         else enter(pass, TF_PLANES_BACK, index - 1);
         break;
-    default: /* TF_SIZE and TF_STEP each go through all the stages that learn. */
+    default: /* TF_ADD_UP, TF_SIZE and TF_STEP each go through all the stages that learn. */
         if (!is_last) enter(pass, pass->phase, index + 1);
-        else enter(pass, (uint8_t)(pass->phase + 1), first);
+        else enter(pass, tf_is_adding(pass) ? TF_ENDED : (uint8_t)(pass->phase + 1), first);
     }
 }
 
@@ -122,12 +136,13 @@ uint32_t tf_pass_step(tf_pass *pass) {
     case TF_PLANES_BACK: return 8 * tf_set_back(pass, item);
     case TF_LOSS: return tf_take_loss(pass, item);
     }
-    bool learns = pass->phase >= TF_SIZE;
+    bool learns = pass->phase >= TF_ADD_UP;
     if (!learns && tf_joins(stage)) return tf_join(pass, item);
     if (!learns && tf_is_transposed(stage)) return tf_transposed(pass, item);
     uint32_t done = learns ? tf_learn(pass, item) : tf_linear(pass, item);
     uint32_t times = done * (learns ? pass->rows * pass->view.plane : stage->mid.channels);
     pass->item = item + done;
     if (!tf_has(stage, TF_WEIGHT)) return 16;
+    if (TF_ACCUMULATE && !times) times = done; /* A batch that came in parts has no rows left. */
     return 16 + tf_min(times, 0xffff) * tf_min(tf_fan_in(stage), 0xffff);
 }

@@ -8,13 +8,16 @@
 #define TF_PASS_H
 
 #include "tf_table.h"
+#include "tf_vectors.h"
 
 /* These are the modes of a pass. TF_POLL finds the loss without learning, and TF_MEASURE is batch-norm calibration.
  * Those before inference normalize by the batch, unless the norm is frozen. Training alone has dropout.
  */
 enum { TF_TRAIN, TF_POLL, TF_MEASURE, TF_INFER, TF_SUM, TF_GRADIENT, TF_COUNT };
-/* These are its phases: forward, the loss, backward, the gradient's L2 norm, and the step of the weights. */
-enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_SIZE, TF_STEP, TF_ENDED };
+/* These are its phases: forward, the loss, backward, the gradient's L2 norm, and the step of the weights. A part of a
+ * batch ends with TF_ADD_UP, which adds its gradient to that of the earlier parts.
+ */
+enum { TF_LINEAR, TF_PLANES, TF_LOSS, TF_PLANES_BACK, TF_LINEAR_BACK, TF_ADD_UP, TF_SIZE, TF_STEP, TF_ENDED };
 /* In place of the loss, a client half waits at its cut layer. Then it goes on as a loss with no rows would. */
 enum { TF_CUT = TF_ENDED + 1, TF_ANSWERED };
 /* In place of the loss, a `sum` task adds its sample to the sums. tf_sums.c does that phase. */
@@ -28,6 +31,14 @@ static inline bool tf_is_gradient(uint8_t mode) { return TF_PASSES && mode == TF
 static inline bool tf_is_count(uint8_t mode) { return TF_PASSES && mode == TF_COUNT; }
 /* Says whether a mode has a backward pass, and so gives an update. */
 static inline bool tf_goes_back(uint8_t mode) { return mode == TF_TRAIN || tf_is_gradient(mode); }
+
+/* Says whether the batch goes through the model in parts. Losses and gradients are then sums until it is over. */
+static inline bool tf_accumulates(const tf_pass *pass) { return TF_ACCUMULATE && pass->whole; }
+static inline bool tf_is_adding(const tf_pass *pass) { return TF_ACCUMULATE && pass->phase == TF_ADD_UP; }
+/* Returns the number that a row has in its whole batch, on which its random draws depend. */
+static inline uint32_t tf_place_of(const tf_pass *pass, uint32_t row) {
+    return TF_ACCUMULATE ? pass->earlier + row : row;
+}
 
 /* Says whether the table is the device's half of a split model. */
 static inline bool tf_is_client_half(const tf_shape *shape) { return TF_SPLIT && shape->note; }
@@ -79,6 +90,8 @@ void tf_pass_take(tf_pass *pass);
 void tf_pass_add(tf_pass *pass);
 /* Starts the pass, once the batch has all its samples. */
 void tf_pass_begin(tf_pass *pass);
+/* Starts the step of the weights, once all the parts of a batch have been added up. */
+void tf_pass_finish(tf_pass *pass);
 /* Does one unit, and returns about how many multiplications it took. The outputs end in `view.out`. */
 uint32_t tf_pass_step(tf_pass *pass);
 
@@ -98,24 +111,61 @@ float tf_unscaled(const tf_table *table, uint32_t output, float value);
 /* tf_loss.c: Adds one sample to the batch's loss, and returns about how many multiplications that took. */
 uint32_t tf_take_loss(tf_pass *pass, uint32_t row);
 
-/* tf_linear.c: Goes forward or back, as the phase says, at some positions of one sample, and returns how many. */
+/* tf_linear.c or tf_linear_fast.c: Goes forward or back, as the phase says, at some of the batch's positions, and
+ * returns how many.
+ */
 uint32_t tf_linear(const tf_pass *pass, uint32_t place);
-/* Computes the gradient of the weights of one channel, or of TF_LANES channels of a convolution's group. */
+/* Computes the gradient of the weights of up to TF_LANES channels of a group. In TF_ADD_UP it adds it. */
 void tf_linear_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, float *gradient);
-float tf_sum(const float *values, uint32_t count);
-float tf_dot(const float *a, const float *b, uint32_t count);
+
+/* tf_linear_fast.c: Does the same for a dense layer, but only for `count` of each channel's weights from `first` on. */
+void tf_dense_gradient(const tf_pass *pass, uint32_t channel, uint32_t lanes, uint32_t first, uint32_t count,
+                       float *gradient);
+/* Returns the share that up to TF_LANES samples have in the squared L2 norm of a dense layer's weight gradient. */
+float tf_dense_squares(const tf_pass *pass, uint32_t row, uint32_t count);
+
+/* tf_depthwise.c: Goes forward or back at up to `most` positions of one sample, and returns how many. */
+uint32_t tf_depthwise(const tf_pass *pass, uint32_t row, uint32_t first, uint32_t most);
 
 /* tf_transposed.c: Goes forward or back from one of the batch's input planes, and returns the multiplications. */
 uint32_t tf_transposed(const tf_pass *pass, uint32_t plane);
 /* Computes the gradient of `count` of the stage's weights, from its `first` on. */
 void tf_transposed_gradient(const tf_pass *pass, uint32_t first, uint32_t count, float *gradient);
 
-/* tf_planes.c: Takes one plane of `z` through the gain, activation, pool and dropout, to the stage's output. */
-void tf_plane_forward(const tf_pass *pass, uint32_t row, uint32_t channel);
-/* Takes one plane of `tf_carried` back to the norm's output, and returns that gradient, which lies in scratch. */
-const float *tf_plane_back(const tf_pass *pass, uint32_t row, uint32_t channel);
-/* Applies dropout to one plane of the stage's output, or with the same draws to that of its gradient. */
+/* tf_activations.c: Applies dropout to one plane of the output, or with the same draws to that of its gradient. */
 void tf_drop(const tf_pass *pass, float *values, uint32_t row, uint32_t channel);
+
+/* These give any activation but ReLU, and its derivative. */
+float tf_activated(const tf_stage *stage, float x);
+float tf_derivative(const tf_stage *stage, float x);
+
+/* These are `count` planes of `z`. From one to the next, row and channel rise by `next_row` and `next_channel`. */
+typedef struct {
+    uint32_t row, channel;
+    uint32_t next_row, next_channel;
+    uint32_t count;
+} tf_planes;
+
+/* Loops over planes, with `plane.row` and `plane.channel` at each in turn. */
+#define TF_EACH_PLANE(plane, all) \
+    for (tf_planes plane = all; plane.count--; plane.row += plane.next_row, plane.channel += plane.next_channel)
+
+/* A flow is one channel's gradient on its way back through a norm, where it is `g` at the norm's output. */
+typedef struct {
+    /* These are the sums of `g`, and of `g * z`. */
+    float sum, dot;
+    /* At the norm's input, the gradient is `gain * g + offset - along * z`. */
+    float gain, offset, along;
+} tf_flow;
+
+/* tf_planes.c or tf_planes_fast.c: Takes planes of `z` through the gain, activation, pool and dropout, to the stage's
+ * output. The small kernels take one plane, and the fast ones any that share a gain and a shift.
+ */
+void tf_planes_forward(const tf_pass *pass, const tf_planes *planes);
+/* Takes `tf_carried` back through those. With a norm, it finds the flow's sums, which must start at zero. */
+void tf_planes_gate(const tf_pass *pass, const tf_planes *planes, tf_flow *flow);
+/* After that, overwrites the planes of `z` with their gradient. */
+void tf_planes_spread(const tf_pass *pass, const tf_planes *planes, tf_flow *flow);
 
 /* tf_norm.c: Returns the number of sets in the stage. A set is the planes that are normalized together. */
 uint32_t tf_sets(const tf_pass *pass);

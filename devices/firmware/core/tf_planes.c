@@ -1,54 +1,11 @@
-/* Activations, pools and dropout. The backward pass recomputes what it needs from `z`, so nothing else is kept. */
+/* The small kernels' gain, activation and pool, a plane at a time. tf_planes_fast.c has the fast ones.
+ *
+ * The backward pass recomputes what it needs from `z`, so nothing else is kept.
+ */
+#include "tf_filter.h"
 #include "tf_pass.h"
 
-TF_ONCE static float sigmoid(float x) { return 1 / (1 + tf_exp(-x)); }
-
-static float clamped(float x) {
-    if (x < 0) return 0;
-    return x > 6 ? 6 : x;
-}
-
-/* Applies any activation but ReLU. */
-TF_ONCE static float activated(const tf_stage *stage, float x) {
-    switch (stage->activation) {
-    case TF_RELU6: return clamped(x);
-    case TF_SIGMOID: return sigmoid(x);
-    case TF_TANH: return 2 * sigmoid(2 * x) - 1;
-    case TF_SILU: return x * sigmoid(x);
-    case TF_HARDSWISH: return x * clamped(x + 3) / 6;
-#if TF_BRANCHES
-    case TF_HARDSIGMOID: return clamped(x + 3) / 6;
-    case TF_ELU: return x > 0 ? x : stage->slope * (tf_exp(x) - 1);
-#endif
-    default: return x;
-    }
-}
-
-/* Returns the derivative of any activation but ReLU. */
-TF_ONCE static float derivative_at(const tf_stage *stage, float x) {
-    float s;
-    switch (stage->activation) {
-    case TF_RELU6: return x > 0 && x < 6 ? 1.0f : 0.0f;
-    case TF_SIGMOID:
-        s = sigmoid(x);
-        return s * (1 - s);
-    case TF_TANH:
-        s = sigmoid(2 * x);
-        return 4 * s * (1 - s);
-    case TF_SILU:
-        s = sigmoid(x);
-        return s * (1 + x * (1 - s));
-    case TF_HARDSWISH:
-        if (x <= -3) return 0;
-        return x >= 3 ? 1 : x / 3 + 0.5f;
-#if TF_BRANCHES
-    case TF_HARDSIGMOID: return x > -3 && x < 3 ? 1.0f / 6 : 0;
-    case TF_ELU: return x > 0 ? 1 : stage->slope * tf_exp(x);
-#endif
-    default: return 1;
-    }
-}
-
+#if !TF_FAST
 /* A neuron is what takes one channel from `z` to the activation's output. */
 typedef struct {
     const tf_stage *stage;
@@ -59,27 +16,15 @@ typedef struct {
 /* Returns the neuron's output. ReLU is the usual activation, so it is spared a call. */
 static inline float forward(const neuron *self, float z) {
     float x = self->gain * z + self->shift;
-    if (self->stage->activation != TF_RELU) return activated(self->stage, x);
+    if (self->stage->activation != TF_RELU) return tf_activated(self->stage, x);
     return x < 0 ? x * self->stage->slope : x;
 }
 
 /* Returns the derivative of the neuron's activation. */
 static inline float backward(const neuron *self, float z) {
     float x = self->gain * z + self->shift;
-    if (self->stage->activation != TF_RELU) return derivative_at(self->stage, x);
+    if (self->stage->activation != TF_RELU) return tf_derivative(self->stage, x);
     return x > 0 ? 1 : self->stage->slope;
-}
-
-typedef struct {
-    uint32_t from, to;
-} span;
-
-/* Returns the inputs that one output of a pool covers along an axis. */
-static span covered(const tf_window *window, uint32_t at, uint32_t inputs, uint32_t outputs) {
-    if (!window->stride) return (span){at * inputs / outputs, ((at + 1) * inputs + outputs - 1) / outputs};
-    uint32_t from = at * window->stride;
-    uint32_t pad = window->pad;
-    return (span){tf_max(from, pad) - pad, tf_min(tf_max(from + window->size, pad) - pad, inputs)};
 }
 
 /* Fills `out`, or with `back` adds each of `out` to the places that it came from. A max pool follows only activations
@@ -89,9 +34,9 @@ static void pool(neuron self, float *out, float *back) {
     const tf_stage *stage = self.stage;
     uint32_t width = stage->mid.width;
     for (uint32_t line = 0; line < stage->out.height; line++) {
-        span y = covered(stage->pool, line, stage->mid.height, stage->out.height);
+        tf_range y = tf_covered(stage->pool, line, stage->mid.height, stage->out.height);
         for (uint32_t column = 0; column < stage->out.width; column++, out++) {
-            span x = covered(stage->pool + 1, column, width, stage->out.width);
+            tf_range x = tf_covered(stage->pool + 1, column, width, stage->out.width);
             uint32_t first = y.from * width + x.from;
             uint32_t end = y.to * width;
             uint32_t count = x.to - x.from;
@@ -124,19 +69,6 @@ static void pool(neuron self, float *out, float *back) {
     }
 }
 
-void tf_drop(const tf_pass *pass, float *values, uint32_t row, uint32_t channel) {
-    const tf_stage *stage = pass->view.stage;
-    if (pass->mode != TF_TRAIN || !(stage->dropout > 0)) return;
-    uint32_t key = tf_key(pass, pass->index);
-    uint32_t count = pass->view.pooled;
-    uint32_t plane = row * stage->mid.channels + channel;
-    values += plane * count;
-    for (uint32_t i = 0; i < count; i++) {
-        uint32_t place = stage->flags & TF_DROPS_CHANNELS ? plane : plane * count + i;
-        values[i] = tf_share(tf_mix(key + place)) < stage->dropout ? 0 : values[i] / (1 - stage->dropout);
-    }
-}
-
 /* Takes one plane forward into `out`. With `back`, `out` is a gradient, and is taken backward into `back`. */
 TF_ONCE static void through(const tf_pass *pass, uint32_t row, uint32_t channel, float *out, float *back) {
     const tf_view *view = &pass->view;
@@ -145,7 +77,7 @@ TF_ONCE static void through(const tf_pass *pass, uint32_t row, uint32_t channel,
     neuron self = {view->stage, z, tf_entry(pass, TF_GAIN, channel), tf_entry(pass, TF_SHIFT, channel)};
     out += (row * view->stage->mid.channels + channel) * view->pooled;
     if (view->stage->pooling) {
-        if (back) memset(back, 0, sizeof *back * view->plane);
+        if (back) tf_clear(back, view->plane);
         pool(self, out, back);
     } else if (back) {
         while (z < end) *back++ = *out++ * backward(&self, *z++);
@@ -154,12 +86,24 @@ TF_ONCE static void through(const tf_pass *pass, uint32_t row, uint32_t channel,
     }
 }
 
-void tf_plane_forward(const tf_pass *pass, uint32_t row, uint32_t channel) {
-    through(pass, row, channel, pass->view.out, NULL);
-    tf_drop(pass, pass->view.out, row, channel);
+void tf_planes_forward(const tf_pass *pass, const tf_planes *planes) {
+    through(pass, planes->row, planes->channel, pass->view.out, NULL);
+    tf_drop(pass, pass->view.out, planes->row, planes->channel);
 }
 
-const float *tf_plane_back(const tf_pass *pass, uint32_t row, uint32_t channel) {
-    through(pass, row, channel, tf_carried(pass), pass->work);
-    return pass->work;
+void tf_planes_gate(const tf_pass *pass, const tf_planes *planes, tf_flow *flow) {
+    tf_drop(pass, tf_carried(pass), planes->row, planes->channel);
+    if (!pass->view.stage->norm) return;
+    through(pass, planes->row, planes->channel, tf_carried(pass), pass->work);
+    flow->sum = tf_sum(pass->work, pass->view.plane);
+    flow->dot = tf_dot(pass->work, tf_z(&pass->view, planes->row, planes->channel), pass->view.plane);
 }
+
+void tf_planes_spread(const tf_pass *pass, const tf_planes *planes, tf_flow *flow) {
+    through(pass, planes->row, planes->channel, tf_carried(pass), pass->work);
+    const float *back = pass->work;
+    float *z = tf_z(&pass->view, planes->row, planes->channel);
+    float gain = flow->gain, offset = flow->offset, along = flow->along;
+    for (float *end = z + pass->view.plane; z < end; z++) *z = gain * *back++ + offset - along * *z;
+}
+#endif

@@ -6,6 +6,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Define this as 0 for the small kernels, which take less flash and stack than the fast ones, and more time. */
+#ifndef TF_FAST
+#define TF_FAST 1
+#endif
+
+/* Define this as 0 to leave out gradient accumulation, by which a model with no batch norm trains in less RAM. It
+ * changes tf_client, so the application must be compiled with the same value.
+ */
+#ifndef TF_ACCUMULATE
+#define TF_ACCUMULATE 1
+#endif
+
 /* Define this as 0 to leave out split learning, and its flash. */
 #ifndef TF_SPLIT
 #define TF_SPLIT 1

@@ -8,8 +8,8 @@
 #include "tf_port.h"
 
 #define TF_BUFFER_IN 64
-/* A sleeper has more to report. */
-#define TF_BUFFER_OUT (TF_SLEEP ? 588 : 492)
+/* A sleeper has more to report, and so has a client that accumulates gradients. */
+#define TF_BUFFER_OUT ((TF_SLEEP ? 588 : 492) + (TF_ACCUMULATE ? 12 : 0))
 #define TF_TOKEN 33
 #define TF_MOST_CLASSES 256
 #define TF_MOST_BANDS 16
@@ -176,6 +176,8 @@ typedef struct {
     tf_shape shape;
     /* The batch has room for `capacity` samples, and holds `rows`. */
     uint32_t capacity, rows;
+    /* A batch that goes in parts has up to `whole` samples, of which `earlier` are done. Otherwise both are zero. */
+    uint32_t whole, earlier;
     /* The samples that calibration has pooled into `moments`. */
     uint32_t seen;
     /* The seed of the batch's random draws. */

@@ -31,11 +31,28 @@ static bool has_target_band(const tf_table *table) {
     return table->regression && !tf_is_multi_label(table) && !tf_is_autoencoder(table);
 }
 
+static inline float greater(float a, float b) { return b > a ? b : a; }
+
+/* Says whether a whole channel stays within the limit and the peak so far, which is quicker than scaling each value. */
+static bool is_usual(const tf_training *training, const float *x, uint32_t count, uint32_t channel) {
+    const tf_table *table = training->pass.shape.table;
+    const float *mean = tf_means(table) + channel % table->scales;
+    float farthest = 0;
+    TF_REPEAT(count, farthest = greater(farthest, fabsf(*x++ - *mean)));
+    farthest /= fabsf(mean[table->scales]);
+    return farthest <= training->limit && farthest <= fabsf(training->survey.header.peak);
+}
+
 bool tf_is_beyond(tf_training *training, const float *x) {
     const tf_shape *shape = &training->pass.shape;
     tf_survey *survey = &training->survey;
     bool beyond = false;
+    uint32_t plane = TF_FAST && !(shape->table->flags & TF_READS_CHANNELS_LAST) ? tf_plane(&shape->table->input) : 1;
     for (uint32_t at = 0; at < shape->values; at++) {
+        if (plane > 1 && at % plane == 0 && is_usual(training, x + at, plane, at / plane)) {
+            at += plane - 1;
+            continue;
+        }
         float value = scaled_input(shape->table, x, at);
         if (fabsf(value) > training->limit) beyond = true;
         if (fabsf(value) > fabsf(survey->header.peak)) {

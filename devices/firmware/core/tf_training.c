@@ -186,7 +186,7 @@ static void end_batch(tf_client *client) {
     }
     if (!tf_finite(training->losses)) training->part = UPLOAD;
     float operations_each = tf_goes_back(pass->mode) ? table->train_operations : table->infer_operations;
-    tf_meter_count(client, (float)pass->rows * operations_each);
+    tf_meter_count(client, (float)tf_place_of(pass, pass->rows) * operations_each);
     if (TF_SPLIT) training->squares = pass->squares;
     training->in_batch = false;
     training->epoch_has_batch = true;
@@ -216,13 +216,38 @@ static void begin_batch(tf_client *client) {
     training->batches++;
     pass->noise = tf_mix(task->seed) + training->batches;
     pass->rows = 0;
+    if (TF_ACCUMULATE) pass->earlier = 0;
     pass->phase = TF_ENDED;
 }
 
-/* Starts the batch's pass if no more samples will come, or drops the batch if none came. */
-static void start_if_full(tf_training *training) {
+/* Ends a batch that has gone in parts. Training has yet to take its step. */
+static void end_parts(tf_client *client) {
+    tf_pass *pass = &client->training.pass;
+    pass->loss /= (float)pass->earlier;
+    if (pass->mode == TF_TRAIN) tf_pass_finish(pass);
+    else end_batch(client);
+}
+
+/* Goes on from a pass that has ended: to the next part of its batch, to the step, or to the batch's end. */
+static void end_pass(tf_client *client) {
+    tf_training *training = &client->training;
     tf_pass *pass = &training->pass;
-    if (pass->rows == pass->capacity || (pass->rows && !training->left)) tf_pass_begin(pass);
+    if (!tf_accumulates(pass) || !pass->rows) {
+        end_batch(client);
+        return;
+    }
+    pass->earlier += pass->rows;
+    pass->rows = 0;
+    if (pass->earlier == pass->whole || !training->left) end_parts(client);
+}
+
+/* Starts the pass if it can take no more samples, or drops the batch if none came. */
+static void start_if_full(tf_client *client) {
+    tf_training *training = &client->training;
+    tf_pass *pass = &training->pass;
+    bool is_full = pass->rows == pass->capacity || (tf_accumulates(pass) && pass->earlier + pass->rows == pass->whole);
+    if (is_full || (pass->rows && !training->left)) tf_pass_begin(pass);
+    else if (!training->left && tf_place_of(pass, 0)) end_parts(client);
     else if (!training->left) training->in_batch = false;
 }
 
@@ -244,7 +269,7 @@ static void load(tf_client *client) {
         training->left--;
     }
     if (training->cursor++ == last) training->left = 0;
-    if (!is_transforming(pass)) start_if_full(training);
+    if (!is_transforming(pass)) start_if_full(client);
 }
 
 void tf_training_begin(tf_client *client) {
@@ -294,7 +319,7 @@ bool tf_training_work(tf_client *client) {
         }
         if (training->in_batch && is_transforming(pass)) {
             spent += tf_features_step(client);
-            if (!is_transforming(pass)) start_if_full(training);
+            if (!is_transforming(pass)) start_if_full(client);
             continue;
         }
         if (training->in_batch && pass->phase != TF_ENDED) {
@@ -302,7 +327,8 @@ bool tf_training_work(tf_client *client) {
             spent += tf_min(is_summing ? tf_sums_step(client) : tf_pass_step(pass), BUDGET);
             if (has_guesses(training)) tf_note_guesses(training);
             if (pass->phase != TF_ENDED) continue;
-            end_batch(client);
+            end_pass(client);
+            if (TF_ACCUMULATE && training->in_batch) continue;
             return false;
         }
         spent += 16 + 8 * pass->shape.values;

@@ -49,7 +49,7 @@ uint32_t tf_transposed(const tf_pass *pass, uint32_t plane) {
 
 void tf_transposed_gradient(const tf_pass *pass, uint32_t first, uint32_t count, float *gradient) {
     for (uint32_t i = 0; i < count; i++) {
-        gradient[i] = 0;
+        if (!tf_is_adding(pass)) gradient[i] = 0;
         for (uint32_t row = 0; row < pass->rows; row++) gradient[i] += sweep(pass, row, first + i);
     }
 }

@@ -25,7 +25,7 @@ class Firmware:
         self._device = device
         self._chip = device.entry.board
         self._samples = samples.encode(schema, device.data, CHIPS[self._chip])
-        self._image = building.image(self._chip, arena=device.hardware.board.memory)
+        self._image = building.image_beside_samples(self._chip, len(self._samples), device.hardware.board.memory)
         self._ended = Event()
 
     def stop(self) -> None:

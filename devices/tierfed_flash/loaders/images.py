@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tierfed.errors import UsageError
-from tierfed_flash.chips import Chip
+from tierfed_flash.chips import Chip, Region
 from tierfed_flash.loaders import pico_images, uf2
 
 _LARGEST = 256 << 20
@@ -35,8 +35,11 @@ def read_file(path: Path) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def arm_image(chip: Chip, path: Path) -> Part:
-    """Read an Arm chip's image from an ELF file, a UF2 file or a raw binary, and check that the chip would start it."""
+def arm_image(chip: Chip, path: Path) -> list[Part]:
+    """Read an Arm chip's image from an ELF file, a UF2 file or a raw binary, and check that the chip would start it.
+
+    Any code in the chip's annex is a second part.
+    """
     file = read_file(path)
     region = chip.image
     try:
@@ -48,6 +51,26 @@ def arm_image(chip: Chip, path: Path) -> Part:
             pieces = [(region.address, file)]
     except ValueError as error:
         raise UsageError(f"{path} {error}") from None
+    annex = []
+    if chip.annex and (far := [piece for piece in pieces if piece[0] >= chip.annex.address]):
+        annex = [Part("its annex", chip.annex.address, _joined(far, chip.annex, chip, path))]
+        pieces = [piece for piece in pieces if piece not in far]
+    image = _joined(pieces, region, chip, path)
+    parts = [Part(f"the image {path.name}", region.address, image), *annex]
+    if chip.processor in uf2.FAMILIES:
+        built_for = pico_images.processor_of(image)
+        if built_for and built_for != chip.processor:
+            raise UsageError(f"{path} is built for the {built_for.upper()}, not for the {chip.name}")
+        would_start = built_for is not None
+    else:
+        would_start = _has_vectors(parts)
+    if not would_start:
+        raise UsageError(f"the {chip.name} would not start from {path}; give an ELF, UF2 or raw image built for it")
+    return parts
+
+
+def _joined(pieces: list[tuple[int, bytes]], region: Region, chip: Chip, path: Path) -> bytes:
+    """Return a region's contents from the pieces of a file, which must lie within it. Gaps are left erased."""
     image = bytearray()
     for address, contents in sorted(pieces):
         if address < region.address or address + len(contents) > region.end:
@@ -58,16 +81,7 @@ def arm_image(chip: Chip, path: Path) -> Part:
         offset = address - region.address
         image = image.ljust(offset, b"\xff")
         image[offset : offset + len(contents)] = contents
-    if chip.processor in uf2.FAMILIES:
-        built_for = pico_images.processor_of(image)
-        if built_for and built_for != chip.processor:
-            raise UsageError(f"{path} is built for the {built_for.upper()}, not for the {chip.name}")
-        would_start = built_for is not None
-    else:
-        would_start = _has_vectors(image, region.address)
-    if not would_start:
-        raise UsageError(f"the {chip.name} would not start from {path}; give an ELF, UF2 or raw image built for it")
-    return Part(f"the image {path.name}", region.address, bytes(image))
+    return bytes(image)
 
 
 def _segments(elf: bytes) -> Iterator[tuple[int, bytes]]:
@@ -84,7 +98,7 @@ def _segments(elf: bytes) -> Iterator[tuple[int, bytes]]:
         raise ValueError("is cut short") from None
 
 
-def _has_vectors(image: bytearray, address: int) -> bool:
+def _has_vectors(parts: list[Part]) -> bool:
     """Say whether the image has a reset vector. A Cortex-M starts at the Thumb address in the image's second word."""
-    reset = int.from_bytes(image[4:8], "little")
-    return reset % 2 == 1 and address < reset < address + len(image)
+    reset = int.from_bytes(parts[0].contents[4:8], "little")
+    return reset % 2 == 1 and any(part.address < reset < part.address + len(part.contents) for part in parts)

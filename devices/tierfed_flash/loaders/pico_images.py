@@ -15,7 +15,7 @@ _ARDUINO_TABLE = struct.Struct("<4I")
 _ARDUINO_TABLE_OFFSET = 0x2FF0
 
 
-def processor_of(image: bytearray) -> str | None:
+def processor_of(image: bytes) -> str | None:
     """Name the processor whose boot ROM would start the image, if there is one."""
     if _has_second_stage(image):
         return "rp2040"
@@ -50,7 +50,7 @@ def _file_system(chip: Chip, image: bytes) -> Region | None:
     return Region(start, end - start) if is_table and start < end else None
 
 
-def _has_image_definition(image: bytearray) -> bool:
+def _has_image_definition(image: bytes) -> bool:
     """Say whether the image starts with the block that marks an RP2350's program, and for its Arm cores."""
     for offset in range(0, _SEARCHED_BY_ROM, 4):
         if image.startswith(_BLOCK_START + _IMAGE_TYPE_ITEM, offset):
@@ -59,7 +59,7 @@ def _has_image_definition(image: bytearray) -> bool:
     return False
 
 
-def _has_second_stage(image: bytearray) -> bool:
+def _has_second_stage(image: bytes) -> bool:
     """Say whether the image has a second-stage bootloader.
 
     The RP2040's ROM runs the first 252 bytes only if their CRC-32/MPEG-2 follows them.

@@ -119,7 +119,7 @@ class _Tasks:
 
 def _first_that_fits(names: Sequence[str], report: Report) -> Tier:
     for tier in map(known_model.tier, names):
-        needed = tier.arena(SAMPLES, _MOMENTUM_COPIES) if report.runs_tables else tier.ram(SAMPLES)
+        needed = tier.arena(SAMPLES, _MOMENTUM_COPIES, report.accumulates) if report.runs_tables else tier.ram(SAMPLES)
         if report.memory is None or needed <= report.memory:
             return tier
     raise RunError(f"it has {report.memory:,} bytes for training, and the test needs {needed:,}")

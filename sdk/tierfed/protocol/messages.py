@@ -199,6 +199,11 @@ class Report(Control, frozen=True, kw_only=True):
         return self.knows("table")
 
     @property
+    def accumulates(self) -> bool:
+        """Whether it is a C client that can add up a batch's gradient from parts, to save memory."""
+        return self.knows("accumulate")
+
+    @property
     def relays(self) -> bool:
         """Whether it is a child gateway."""
         return self.knows("relay")

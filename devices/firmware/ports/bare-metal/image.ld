@@ -1,23 +1,24 @@
 /* tierfed_flash/building.py defines the addresses and sizes. RAM holds the stack, the variables and then the arena. */
 ENTRY(on_reset)
 
-MEMORY {
-    FLASH (rx) : ORIGIN = image_address, LENGTH = image_size
-    RAM (rwx) : ORIGIN = ram_address, LENGTH = ram_size
-}
+MEMORY { RAM (rwx) : ORIGIN = ram_address, LENGTH = ram_size }
 
 PHDRS {
+    vectors PT_LOAD FLAGS(5);
     code PT_LOAD FLAGS(5);
     data PT_LOAD FLAGS(6);
 }
 
 SECTIONS {
-    .text : {
+    .vectors : {
         KEEP(*(.vectors.core))
         KEEP(*(.vectors.chip))
+    } > FLASH :vectors
+
+    .text : {
         *(.text .text.* .rodata .rodata.* .srodata .srodata.*)
         . = ALIGN(4);
-    } > FLASH :code
+    } > CODE :code
 
     .stack (NOLOAD) : {
         stack_start = .;
@@ -29,14 +30,14 @@ SECTIONS {
         data_start = .;
         *(.ram_code .data .data.* .sdata .sdata.*)
         . = ALIGN(8);
-    } > RAM AT > FLASH :data
+    } > RAM AT > CODE :data
     data_source = LOADADDR(.data);
 
     /* picolibc keeps errno and the like in thread-local variables. There is one thread. */
     .tdata : ALIGN_WITH_INPUT {
         *(.tdata .tdata.*)
         . = ALIGN(8);
-    } > RAM AT > FLASH :data
+    } > RAM AT > CODE :data
     .tbss (NOLOAD) : { *(.tbss .tbss.*) } > RAM AT > RAM :NONE
     thread_start = ADDR(.data) + SIZEOF(.data);
     data_end = thread_start + SIZEOF(.tdata);
