@@ -43,8 +43,8 @@ _MOST_KEPT_BY_MALLOC = 24_000_000
 """An agent keeps the memory of freed arrays for the next ones: that of about two vectors, and at most this."""
 BYTES_PER_CONSTANT = 6
 """An agent holds a constant as float32, and for a moment also in the 16 bits in which it came."""
-_BYTES_PER_CONSTANT_AT_THE_END = 9
-"""The finished model's file is put together beside them, once their graphs have all been loaded."""
+_MOST_LEFT_BY_CONSTANTS = 48_000_000
+"""Unpacking them and running their layers leaves gaps of about their size in memory, and at most this."""
 BYTES_BESIDE_FEATURES = 64
 """About what an agent stores with a sample's features, to find and to check them."""
 
@@ -293,8 +293,13 @@ class Tier(Record, frozen=True, kw_only=True):
         tensors = self.parameters * TRAINING_BYTES_PER_PARAMETER + batch * self.activation_bytes
         with_gaps = self.vectors_ram + self._step_ram(batch)
         training = max(tensors, beyond_allowance(with_gaps)) + self.constants_ram + self.front_end_ram
-        finishing = _BYTES_PER_CONSTANT_AT_THE_END * self.constants.count() + self.vectors_ram if self.constants else 0
-        return max(training, beyond_allowance(finishing))
+        return max(training, beyond_allowance(self._finishing_ram))
+
+    @property
+    def _finishing_ram(self) -> int:
+        """The bytes that an agent needs to put the finished model's file together, beside the tier's constants."""
+        size = 4 * self.constants.count() if self.constants else 0
+        return 2 * size + min(size, _MOST_LEFT_BY_CONSTANTS) + self.vectors_ram
 
     def _step_ram(self, batch: int) -> int:
         """Interpolate `step_bytes`. Beyond their last batch, they grow in proportion."""
