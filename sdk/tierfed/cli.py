@@ -11,7 +11,7 @@ import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import entry_points, version
 from typing import NoReturn
 
@@ -78,6 +78,20 @@ def run_as_service(package: str, stop: Callable[[], None]) -> None:
 def collect_seldom() -> None:
     """Look for garbage less often. At Python's default, a command that exports spends a tenth of its time on that."""
     gc.set_threshold(20_000)
+
+
+@cache
+def exit_quickly() -> None:
+    """Spare the process's exit the destructors of the C++ libraries that are loaded by now. Torch's take 0.15 s.
+
+    Python still shuts down in full, and so does any library that is loaded later. Only glibc offers this.
+    """
+    if sys.platform == "linux":
+        import ctypes
+
+        library = ctypes.CDLL(None)
+        if hasattr(library, "on_exit"):
+            library.on_exit(library._exit, None)
 
 
 def build_parser() -> ArgumentParser:

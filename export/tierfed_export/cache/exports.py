@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from tierfed.bundle import Bundle
 from tierfed.card import Card
+from tierfed.cli import exit_quickly
 from tierfed.data import infer_schema
 from tierfed.job import Job
 from tierfed.job.trained import starting_trained
@@ -82,6 +83,7 @@ def bundle_of(job: Job, schema: Schema, progress: Progress = lambda _: None) -> 
         results.tell("Nothing that export reads has changed, so its last result is used. --no-cache exports afresh.")
         return found.repeat(progress).bundle_for(job)
     export = _exporter()
+    exit_quickly()  # This is a command, and none of the model's code has run.
     kept, doubt = results.make(key, lambda say: _Kept.of(export(job, schema=schema, progress=say), job), progress)
     if doubt:
         results.tell(f"This export is not kept for next time, since {doubt}.")

@@ -82,6 +82,12 @@ def signature(path: str) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def changed_at(signature: str) -> int:
+    """Return the nanosecond at which a file of this signature last changed, or 0 if there was no file."""
+    last = signature.rpartition(" ")[2]
+    return int(last) if last.isdecimal() else 0
+
+
 def contents_of(path: str) -> str:
     try:
         with Path(path).open("rb") as file:

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -86,11 +85,11 @@ class Results:
             result = compute(report)
         if watch.doubt:
             return result, f"your code {watch.doubt}"
-        seen = deepcopy(watch.facts)
+        if not watch.facts.hold(self._environment):
+            return result, "a file changed meanwhile"
+        seen = msgspec.structs.replace(watch.facts, files=dict(watch.facts.files), modules=dict(watch.facts.modules))
         if doubt := self._add_modules(seen):
             return result, doubt
-        if not seen.hold(self._environment):
-            return result, "a file changed meanwhile"
         try:
             encoded = msgspec.Raw(msgspec.msgpack.encode(result))
             store.write(name, msgspec.msgpack.encode(_Entry(seen, transcript, encoded)))
@@ -124,9 +123,9 @@ class Results:
                 continue
             if not (libraries.is_installed(file) or libraries.is_own(name) or name in self._first_modules):
                 return f"{name} was imported earlier"
-            if _has_changed_since(file, self._began_ns):
-                return f"{file} changed meanwhile"
             seen.files[file] = facts.signature(file)
+            if facts.changed_at(seen.files[file]) >= self._began_ns:
+                return f"{file} changed meanwhile"
             if "." not in name and name not in sys.stdlib_module_names:
                 seen.modules.setdefault((name, search_path), facts.origin(name, search_path))
         return None
@@ -163,10 +162,3 @@ def _users_modules() -> set[str]:
     files = libraries.module_files()
     others = (name for name in files if not (libraries.is_own(name) or name.startswith(_SCRIPTS)))
     return {name for name in others if not libraries.is_known(name, files[name])}
-
-
-def _has_changed_since(file: str, moment_ns: int) -> bool:
-    try:
-        return Path(file).stat().st_ctime_ns >= moment_ns
-    except OSError:
-        return False

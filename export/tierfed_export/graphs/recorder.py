@@ -6,6 +6,7 @@ operator on the same shapes again and again, for every graph and every like bloc
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _CPU = torch.device("cpu")
 _MOST_KEPT = 100_000
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SYMBOLS = (torch.SymBool, torch.SymFloat, torch.SymInt)
+_DEVICE = torch.ops.prim.device.default
 _aten = torch.ops.aten
 _results: dict[Hashable, Layouts] = {}
 """What each call has given, by its operator and the description of its arguments."""
@@ -67,7 +69,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default:
+        if func is _DEVICE:
             return args[0].fake_device if isinstance(args[0], FakeTensor) else _CPU
         tensors: list[Tensor] = []
         call = _description(func, args, kwargs, tensors)
@@ -78,8 +80,9 @@ class Recorder(TorchDispatchMode):
                 return func(*args, **kwargs)
         if func is _aten.lift_fresh.default:
             func = _aten.lift_fresh_copy.default
-        arguments = map_aggregate((args, kwargs), self._argument)
-        node = self.graph.create_node("call_function", func, *arguments, name=func.overloadpacket.__name__)
+        arguments: Any = map_aggregate((args, kwargs), self._argument)
+        node = self.graph.create_node("call_function", func, name=func.overloadpacket.__name__)
+        node.args, node.kwargs = arguments  # Given to `create_node`, they would be searched for symbols.
         if _READ_VALUES.intersection(func.tags):
             self._last_reading = node
             self._allow_symbols()
@@ -102,7 +105,7 @@ class Recorder(TorchDispatchMode):
                 result = decomposition(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if func._can_decompose() and autograd_would_have_decomposed(func, tensors):
+        if _is_composite(func) and autograd_would_have_decomposed(func, tensors):
             with self:
                 return func.decompose(*args, **kwargs)
         return NotImplemented
@@ -188,6 +191,11 @@ class Recorder(TorchDispatchMode):
 def running_recorder() -> Recorder | None:
     """Return the recorder that is at work, if there is one."""
     return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)), None)
+
+
+@cache
+def _is_composite(func: OpOverload) -> bool:
+    return func._can_decompose()
 
 
 def _description(func: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Hashable:
