@@ -42,7 +42,7 @@ class _Kept(msgspec.Struct):
         samples = str(settled.data.distil) if settled.data.distil else None
         is_settled = (settled.model, settled.data) != (job.model, job.data)
         trained = (settled.model.scaler, samples) if is_settled else None
-        weights = safetensors.numpy.save(bundle.weights)
+        weights = safetensors.numpy.save(dict(bundle.weights))
         return cls(bundle.card, weights, bundle.graphs, bundle.source, settled.tiers, trained)
 
     def bundle_for(self, job: Job) -> Bundle:
