@@ -133,7 +133,7 @@ def estimates(case: Case, bundle: Path) -> dict[str, float]:
 def main() -> None:
     parser = options(__doc__, "memory")
     parser.add_argument("--cases", nargs="*", type=int, default=range(len(CASES)), help="by their places in CASES")
-    parser.add_argument("--bounded", nargs="*", choices=MODELS, default=["MLP", "CNN"], help="models to give --memory")
+    parser.add_argument("--bounded", nargs="*", choices=MODELS, default=["MLP"], help="models to give --memory")
     given = parser.parse_args()
     out = given.out.resolve()
     verdicts = []

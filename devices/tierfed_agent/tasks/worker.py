@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -96,16 +97,15 @@ class Worker:
         This never raises: whatever goes wrong in one task, the device lives on and the gateway hears why.
         """
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), ExitStack() as afterwards:
+                if work.task.model != FRONT:  # Split learning pauses in every step.
+                    afterwards.callback(self.release_memory)
                 return self._advance(work)
         except TierfedError as error:
             return Finished(brief(error), work.meter.usage)
         except Exception as error:
             log.debug("Task %s failed", work.task.id, exc_info=True)
             return Finished(brief(f"{type(error).__name__}: {error}"), work.meter.usage)
-        finally:
-            if work.task.model != FRONT:  # Split learning pauses in every step.
-                self.release_memory()
 
     def _advance(self, work: Work) -> Finished:
         if work.paused:

@@ -80,8 +80,8 @@ class Session:
         self.inputs: tuple[str, ...] = tuple(entry.name for entry in self._session.get_inputs())
         """The names of the inputs that a run must be given."""
 
-    def run(self, inputs: Mapping[str, ArrayLike], options: onnxruntime.RunOptions | None = None) -> list[Array]:
-        outputs: list[Array] = self._session.run(None, {name: np.asarray(inputs[name]) for name in inputs}, options)
+    def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
+        outputs: list[Array] = self._session.run(None, {name: np.asarray(inputs[name]) for name in inputs})
         return outputs
 
     def given(self, constants: Mapping[str, Array]) -> Graph:
@@ -106,7 +106,7 @@ def release_memory() -> None:
     """Give the arena's unused regions back to the system. The runtime does that only at the end of a run."""
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    _identity().run({"x": np.zeros(1, np.float32)}, options)
+    _identity()._session.run(None, {"x": np.zeros(1, np.float32)}, options)
 
 
 @cache
