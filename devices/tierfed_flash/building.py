@@ -37,8 +37,8 @@ _FREESTANDING = ("-nostartfiles", "-Wl,--nmagic")
 _INNER_LOOPS = ("linear", "linear_fast", "depthwise", "sliding", "patch", "product", "planes_fast")
 _OTHER_LOOPS = ("vectors", "activations", "norm", "sgd", "input", "join", "transposed", "survey")
 _ROOM_FOR_FAST = 128 * KB
-_WITHOUT_ANNEX = {"TF_FAST": False, "TF_ACCUMULATE": False}
-"""With these switches, the stock image of a chip that has an annex does without it."""
+_NEED_ANNEX = ("TF_FAST", "TF_ACCUMULATE")
+"""A chip that has an annex needs it for these parts. A board may keep samples there, so they must be asked for."""
 _BARE_METAL = PORTS / "bare-metal"
 
 
@@ -71,7 +71,11 @@ def image(
         raise UsageError(f"an arena of {arena:,} bytes does not fit the {chip}'s RAM")
     layout = CHIPS[chip]
     main = main or _BARE_METAL / "main.c"
-    defines = _defines(layout, switches or {})
+    switches = switches or {}
+    uses_annex = any(switches.get(name) for name in _NEED_ANNEX)
+    if layout.annex and not uses_annex:
+        switches = {**dict.fromkeys(_NEED_ANNEX, False), **switches}
+    defines = _defines(layout, switches)
     symbols = {"image_address": layout.image.address, "image_size": layout.image.size, "arena_size": arena or 0}
     if chip == "rp2040":
         return pico_sdk.image(FIRMWARE, main, defines, symbols)
@@ -79,7 +83,7 @@ def image(
     target = TARGETS[chip]
     symbols |= {"ram_address": target.ram.address, "ram_size": target.ram.size, "stack_size": target.stack}
     placing = "in_image.ld"
-    if layout.annex and not _WITHOUT_ANNEX.items() <= (switches or {}).items():
+    if layout.annex and uses_annex:
         placing = "in_annex.ld"
         symbols |= {"annex_address": layout.annex.address, "annex_size": layout.annex.size}
     folders = dict.fromkeys((CORE, PORTS / "common", _BARE_METAL, PORTS / target.architecture.folder, PORTS / chip))
@@ -89,9 +93,12 @@ def image(
 
 
 def image_beside_samples(chip: str, size: int, arena: int | None = None) -> Path:
-    """Compile the fastest stock image that leaves room for so many bytes of samples."""
-    is_crowded = chip in CHIPS and CHIPS[chip].samples_reach_annex(size)
-    return image(chip, arena=arena, switches=_WITHOUT_ANNEX if is_crowded else None)
+    """Compile the fastest stock image that leaves room for so many bytes of new samples.
+
+    With none, the board keeps those that it has, and they may fill their region.
+    """
+    has_free_annex = size and chip in CHIPS and CHIPS[chip].annex and not CHIPS[chip].samples_reach_annex(size)
+    return image(chip, arena=arena, switches=dict.fromkeys(_NEED_ANNEX, True) if has_free_annex else None)
 
 
 def _defines(chip: Chip, switches: Mapping[str, bool]) -> list[str]:

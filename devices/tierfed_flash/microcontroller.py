@@ -80,7 +80,7 @@ def _name_samples(chip: Chip, size: int) -> str:
     """Name the samples for the step's description, which says if they take the place of what the board keeps."""
     written = Region(chip.samples.address, size)
     if chip.samples_reach_annex(size):
-        return "the samples, in place of the fast kernels; pass this --data whenever you flash this board"
+        return "the samples, in place of the fast kernels"
     kept = {"its sample log": chip.log, "its sleep state": chip.state}
     displaced = [name for name, region in kept.items() if region and region.overlaps(written)]
     return f"the samples, in place of {' and '.join(displaced)}" if displaced else "the samples"

@@ -23,7 +23,7 @@ from tierfed.util.arrays import Floats
 from tierfed.util.atomic_write import sync, write_atomically
 from tierfed.util.record import Record
 
-FORMAT = 5
+FORMAT = 6
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 OPEN_TO_CHANGE = (

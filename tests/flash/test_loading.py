@@ -185,7 +185,7 @@ def test_a_blank_board_loaded_through_gdb_joins_and_takes_a_new_identity(board, 
             assert f"by gdb at {address} with the image {board}.elf" in load(order, board, port=address)
             assert heard("pump-7", samples=9)["tier"] == "small"
 
-            image = written(tmp_path / f"{ODD}.elf", building.image(board).read_bytes())
+            image = written(tmp_path / f"{ODD}.elf", building.image_beside_samples(board, 1).read_bytes())
             load(replace(order, id="pump-8", tier=None, data=None), board, "gdb", address, image)
             assert "tier" not in heard("pump-8", samples=9)
     finally:
@@ -200,7 +200,11 @@ def test_samples_that_reach_the_stm32s_annex_get_an_image_that_does_without_it(p
         says = steps(order, "stm32f4", "gdb", ":1", None)[0].says
         assert "in place of the fast kernels" in says and "its annex" not in says
         with pytest.raises(UsageError, match="has code at 0x80e0000, where these samples would lie"):
-            steps(order, "stm32f4", "gdb", ":1", building.image("stm32f4"))
+            steps(order, "stm32f4", "gdb", ":1", building.image_beside_samples("stm32f4", 1))
+
+
+def test_an_stm32_that_keeps_its_samples_gets_no_code_among_them():
+    assert "its annex" not in steps(ORDER, "stm32f4", "gdb", ":1", None)[0].says
 
 
 def test_the_command_ends_once_the_broker_has_seen_the_board(project, tmp_path):

@@ -30,8 +30,10 @@ MODEL = """from torch import nn
 
 
 def build():
-    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    hidden = [nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(32, 3))
 """
+"""It has just enough weights for the gateway to store them in pieces, and the agent its residual in a file."""
 JOB = """
 name = "stored"
 rounds = 2
