@@ -102,8 +102,9 @@ def _has_the_least_leap(ends: Array) -> Mask:
     rising = np.sort(np.nan_to_num(np.fmax(np.abs(lows - medians), np.abs(highs - medians))))
     at_rest = np.count_nonzero(rising == 0, axis=1, keepdims=True)
     first = at_rest + np.maximum(FEWEST_READINGS, (rising.shape[1] - at_rest) / 2)
-    leaps: Mask = (rising[:, 1:] >= LEAP_TO_A_CODE * rising[:, :-1]) & (np.arange(1, rising.shape[1]) >= first)
-    return np.count_nonzero(leaps, axis=1) > 0
+    leaps = (rising[:, 1:] >= LEAP_TO_A_CODE * rising[:, :-1]) & (np.arange(1, rising.shape[1]) >= first)
+    has_leap: Mask = np.any(leaps, axis=1)
+    return has_leap
 
 
 def _beyond_each_leap(ends: Array) -> list[Mask]:
