@@ -7,7 +7,10 @@ from runs import files, heading, options, row, run, side_by_side
 
 TAMPERING = {"large": 2, "medium": 2, "small": 1}
 ATTACKS = {"No tampering": 1, "Flipped": -1, "Flipped, times 10": -10}
-DEFENCES = {"The defaults": [], "Trimmed mean": ["server.rule=trimmed-mean", "compress.density=1", "compress.bits=32"]}
+DEFENCES = {
+    "The defaults": [],
+    "Trimmed mean": ["server.rule=trimmed-mean", "round.quorum=5", "compress={density=1,bits=32}"],
+}
 COMMON = ("rounds=30", "round.devices=21", "round.evaluate_every=30")
 
 
