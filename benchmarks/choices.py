@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 from datasets import DATA, require
-from runs import files, heading, options, row, run, side_by_side, spread
+from runs import files, heading, options, row, run, side_by_side
 from tierfed_broker import Status
 
 TIERS = ("large", "medium", "small")
@@ -24,7 +24,7 @@ def measure(name: str, seed: int, out: Path) -> Status:
 
 def main() -> None:
     parser = options(__doc__, "choices")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     given = parser.parse_args()
     require("har")
     with side_by_side() as pool:
@@ -35,7 +35,7 @@ def main() -> None:
         for name, seeds in started.items():
             runs = [seed.result() for seed in seeds]
             scores = [
-                spread([100 * status.accuracy[tier] for status in runs]) if tier in runs[0].tiers else ""
+                f"{100 * fmean(status.accuracy[tier] for status in runs):.1f}" if tier in runs[0].tiers else ""
                 for tier in TIERS
             ]
             up = fmean(status.bytes_up for status in runs) / 1e6

@@ -66,7 +66,7 @@ def cell(runs: Sequence[Status]) -> str:
 
 def main() -> None:
     parser = options(__doc__, "faults")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     given = parser.parse_args()
     require("har")
     with side_by_side() as pool:

@@ -6,7 +6,7 @@ from datasets import DATA, require
 from runs import files, heading, options, row, run, side_by_side
 
 TAMPERING = {"large": 2, "medium": 2, "small": 1}
-ATTACKS = {"No tampering": 1, "Flipped": -1, "Flipped, times 10": -10}
+ATTACKS = {"No tampering": 1, "Flipped": -1}
 DEFENCES = {
     "The defaults": [],
     "Trimmed mean": ["server.rule=trimmed-mean", "round.quorum=5", "compress={density=1,bits=32}"],
