@@ -48,7 +48,8 @@ lint: $(if $(filter test,$(MAKECMDGOALS)),tools,$(VENV)/.dev)
 bench: tools
 	$(BENCHMARK)datasets.py har bearings spoken_digits mnist
 	$(BENCHMARK)field.py --only bearings speech mnist-one
-	$(call benchmarks,race activity spoken sleep flower firmware kills growth exporting)
+	$(call benchmarks,race activity spoken sleep)
+	$(call benchmarks,flower large memory exporting firmware kills growth)
 
 bench-papers: $(VENV)/.dev
 	$(call benchmarks,selection mnist)
