@@ -152,7 +152,7 @@ def test_a_residual_stays_with_the_model_that_it_is_owed_to(tmp_path):
     store.save(AgentState("run", Residual.of(np.array([3]), np.float32([1.5]), "small")))
     residual = store.load().residual
     store.close()
-    assert [residual.owed_to(tier).at(np.array([3]))[0] for tier in ("small", "medium", "")] == [1.5, 0, 0]
+    assert [residual.owed_to(tier).values.tolist() for tier in ("small", "medium", "")] == [[1.5], [], []]
 
 
 def test_frozen_weights_stay_as_they_were(project, tmp_path):

@@ -30,7 +30,7 @@ def export_once(job: Job, schema: Schema, exports: Exports) -> Exported:
     """Take the job's bundle from `exports` if it is there and still current, and otherwise export it into there."""
     key = _key(job)
     if key not in exports or exports[key].model != _model_digest(job, schema):
-        exports[key] = Exported(bundle_of(job, schema), _model_digest(job, schema))
+        exports[key] = Exported(bundle_of(job, schema, extra="emulator"), _model_digest(job, schema))
     return exports[key]
 
 

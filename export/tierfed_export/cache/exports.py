@@ -73,16 +73,16 @@ def schema_of(job: Job) -> Schema:
     return results.make(key, lambda _: infer_schema(job), log.info, runs_users_code=False)[0]
 
 
-def bundle_of(job: Job, schema: Schema, progress: Progress = lambda _: None) -> Bundle:
-    """Make a job's bundle, as `export` does."""
+def bundle_of(job: Job, schema: Schema, progress: Progress = lambda _: None, extra: str = "export") -> Bundle:
+    """Make a job's bundle, as `export` does. If torch is missing, the message names this `extra`."""
     results = kept_results()
     if not results:
-        return _exporter()(job, schema=schema, progress=progress)
+        return _exporter(extra)(job, schema=schema, progress=progress)
     key = ("bundle", export_keys(job), schema.encode())
     if found := results.find(key, _Kept):
         results.tell("Nothing that export reads has changed, so its last result is used. --no-cache exports afresh.")
         return found.repeat(progress).bundle_for(job)
-    export = _exporter()
+    export = _exporter(extra)
     exit_quickly()  # This is a command, and none of the model's code has run.
     kept, doubt = results.make(key, lambda say: _Kept.of(export(job, schema=schema, progress=say), job), progress)
     if doubt:
@@ -90,8 +90,8 @@ def bundle_of(job: Job, schema: Schema, progress: Progress = lambda _: None) -> 
     return kept.bundle_for(job)
 
 
-def _exporter() -> Callable[..., Bundle]:
-    with needs_extra("export"), collector_paused():
+def _exporter(extra: str) -> Callable[..., Bundle]:
+    with needs_extra(extra), collector_paused():
         from tierfed_export.exporter import export
 
     return export
