@@ -23,7 +23,9 @@ BATCH = 32
 STEPS = 16
 MORE_STEPS = 80
 AGENTS = 2
-WARM_ROUNDS = 3
+PLAIN_ROUNDS = ((3, 9), (12, 19))
+"""Between these rounds the devices only train. After every tenth they also score each tier."""
+ALL_ROUNDS = (3, 23)
 MODEL = """
 from torch import nn
 def build(width):
@@ -52,11 +54,15 @@ deadline = 600
 
 @dataclass
 class Usage:
-    """What one process took: at its peak over the whole job, and in a mean round."""
+    """What one process took: its peak over the whole job, and what it had spent by the end of each round."""
 
     peak: int
-    written: float
-    cpu: float
+    spent: dict[int, np.ndarray]
+
+    def each_round(self, *spans: tuple[int, int]) -> np.ndarray:
+        """The mean bytes written and CPU seconds of the rounds in these spans."""
+        total = sum(self.spent[last] - self.spent[first] for first, last in spans)
+        return total / sum(last - first for first, last in spans)
 
 
 def weights_of(size: str) -> int:
@@ -117,16 +123,16 @@ def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *key
         for agent in range(AGENTS):
             where = ("--mqtt", f"mqtt://127.0.0.1:{port}", "--data", data / f"{agent}.npz")
             pids.append(start(f"agent-{agent}", "agent", "--id", f"agent-{agent}", "--tier", "large", *where))
-        marks = []
-        for number in (WARM_ROUNDS, rounds - 1):
+        marks = {}
+        for number in range(1, rounds):
             logged(rf"round +{number}/")
-            marks.append(np.array([spent(pid) for pid in pids]))
+            marks[number] = [spent(pid) for pid in pids]
         logged("The job is done")
         for agent in range(AGENTS):
             wait_for(lambda agent=agent: any((out / f"agent-{agent}/models").glob("*.onnx")), 900)
         peaks = [1024 * field(pid, "status", "VmHWM") for pid in pids]
-    each_round = (marks[1] - marks[0]) / (rounds - 1 - WARM_ROUNDS)
-    return Usage(peaks[0], *each_round[0]), Usage(max(peaks[1:]), *each_round[1:].mean(axis=0))
+    gateway = Usage(peaks[0], {number: mark[0] for number, mark in marks.items()})
+    return gateway, Usage(max(peaks[1:]), {number: np.mean(mark[1:], axis=0) for number, mark in marks.items()})
 
 
 def memory(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float]:
@@ -142,15 +148,19 @@ def costs(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float
     """The time of training is what more steps add to a round, so it is measured alike in any version."""
     bundle = export(out / "million", "million", environment)
     gateway, agent = run(bundle, data, environment, 24)
-    _, longer = run(bundle, data, environment, 14, f"train.steps={MORE_STEPS}")
-    training = STEPS * (longer.cpu - agent.cpu) / (MORE_STEPS - STEPS)
-    return {
-        "Gateway: written in a round, bytes a weight": gateway.written / weights_of("million"),
-        "Agent: written in a round, bytes a weight": agent.written / weights_of("million"),
-        "Gateway: CPU in a round, ms": 1e3 * gateway.cpu,
-        "Agent: CPU in a round, ms": 1e3 * agent.cpu,
-        "Agent: share of that which is training, %": 100 * training / agent.cpu,
-    }
+    _, longer = run(bundle, data, environment, 10, f"train.steps={MORE_STEPS}")
+    _, added = longer.each_round(PLAIN_ROUNDS[0]) - agent.each_round(PLAIN_ROUNDS[0])
+    training = STEPS * added / (MORE_STEPS - STEPS)
+    figures = {}
+    for who, usage in (("Gateway", gateway), ("Agent", agent)):
+        written, cpu_with_scoring = usage.each_round(ALL_ROUNDS)
+        _, cpu = usage.each_round(*PLAIN_ROUNDS)
+        figures[f"{who}: written in a round, bytes a weight"] = written / weights_of("million")
+        figures[f"{who}: CPU in a round, ms"] = 1e3 * cpu
+        figures[f"{who}: the same with its share of the scoring, ms"] = 1e3 * cpu_with_scoring
+    figures["Agent: training's share of a round's CPU, %"] = 100 * training / cpu
+    figures["The same with the scoring, %"] = 100 * training / cpu_with_scoring
+    return figures
 
 
 def main() -> None:

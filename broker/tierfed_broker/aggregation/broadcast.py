@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tierfed.card import Blob
 from tierfed.compression import codec, weight_delta
+from tierfed.compression.weight_delta import CompactWeights
 from tierfed.digests import describe, digest
 from tierfed.util.arrays import Floats
 
@@ -13,6 +14,8 @@ Named = tuple[Blob, bytes]
 """A blob's digest and size, with its contents."""
 SHORT_RUN = 256
 """The most weights that the C client can decode at a time."""
+FEWEST_CACHED = 16
+"""Weights are cached in their compact form if so many would fit. Others are encoded, which is smaller but slower."""
 
 
 def named(contents: bytes) -> Named:
@@ -36,9 +39,13 @@ class BroadcastWeights:
         return named(codec.encode(self.values))
 
     @cached_property
+    def compact(self) -> CompactWeights:
+        return CompactWeights(self.values, self.sizes)
+
+    @cached_property
     def whole(self) -> Named:
         """The weights, compressed tensor by tensor."""
-        return named(weight_delta.encode(self.values, self.sizes))
+        return named(self.compact.encode())
 
     @cached_property
     def in_short_runs(self) -> Named:
@@ -91,8 +98,8 @@ class DeltaCache:
         """By device and tier, the `check` of the weights that were last sent."""
         self._holders = Counter[str]()
         """By `check`, the number of devices that hold those weights."""
-        self._past: dict[str, bytes] = {}
-        """By `check`, the encoded weights, oldest first."""
+        self._past: dict[str, CompactWeights | bytes] = {}
+        """By `check`, the weights, oldest first."""
 
     def payload_for(self, device: str, tier: str, start: BroadcastWeights, in_place: bool = False) -> WeightPayload:
         """Return the payload that brings a device to the weights `start`, and note that it will hold them.
@@ -112,8 +119,11 @@ class DeltaCache:
     def _patch(self, start: BroadcastWeights, before: str) -> Named | None:
         """Return a patch from the weights `before`, if they are still cached and it is smaller than the whole."""
         if before not in start.patches and before in self._past:
-            held = weight_delta.decode(self._past[before], len(start.values))
-            start.patches[before] = named(weight_delta.encode(start.values, start.sizes, held))
+            held = self._past[before]
+            if isinstance(held, bytes):
+                held = CompactWeights(weight_delta.decode(held, len(start.values)), start.sizes)
+            if held.sizes == start.sizes:  # The C client's weights may have further tensors.
+                start.patches[before] = named(start.compact.encode(held))
         patch = start.patches.get(before)
         return patch if patch and patch[0].size < start.whole[0].size else None
 
@@ -121,14 +131,18 @@ class DeltaCache:
         """Cache the weights `start`, and drop the weights `before` once no device holds them."""
         self._holders[start.check] += 1
         if start.check not in self._past:
-            blob, contents = start.whole
-            self._past[start.check] = contents
-            self.size += blob.size
+            is_small = FEWEST_CACHED * start.compact.nbytes <= self._limit
+            self._past[start.check] = start.compact if is_small else start.whole[1]
+            self.size += _size(self._past[start.check])
         if before:
             self._holders[before] -= 1
             if not self._holders[before]:
                 del self._holders[before]
-                self.size -= len(self._past.pop(before, b""))
+                self.size -= _size(self._past.pop(before, b""))
         while self.size > self._limit:
             oldest = next(iter(self._past))
-            self.size -= len(self._past.pop(oldest))
+            self.size -= _size(self._past.pop(oldest))
+
+
+def _size(cached: CompactWeights | bytes) -> int:
+    return len(cached) if isinstance(cached, bytes) else cached.nbytes

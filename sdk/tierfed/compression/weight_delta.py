@@ -7,6 +7,7 @@ time, so that little memory is needed beyond the weights.
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from itertools import repeat
 from math import frexp, isfinite
 from struct import Struct
 from typing import NamedTuple
@@ -47,17 +48,52 @@ class _Run(NamedTuple):
     values: Floats
 
 
+class _Integers(NamedTuple):
+    """A run of quantized weights, as whole multiples of `2 ** exponent`."""
+
+    values: Array
+    exponent: int
+
+    def as_floats(self) -> Floats:
+        return _scale(self.values.astype(np.float32), self.exponent)
+
+    def widened(self) -> Array:
+        """Return the integers in a type that also holds their changes, and their codes in a signed list."""
+        return self.values.astype(np.int16 if self.values.itemsize == 1 else np.int32)
+
+
+class CompactWeights:
+    """Finite weights, cut into runs and ready to be encoded. Quantized ones mostly take a byte each."""
+
+    def __init__(self, weights: Floats, sizes: Sequence[int]) -> None:
+        """The weights are tensors of these sizes."""
+        self.sizes = list(sizes)
+        self._length = len(weights)
+        self._tensors = [
+            [_compact(tensor[at : at + LONGEST_RUN]) for at in range(0, len(tensor), LONGEST_RUN)]
+            for tensor in np.split(weights, np.cumsum(sizes)[:-1])
+            if len(tensor)
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        runs = (run for tensor in self._tensors for run in tensor)
+        return sum(run.values.nbytes if isinstance(run, _Integers) else run.nbytes for run in runs)
+
+    def encode(self, held: "CompactWeights | None" = None) -> bytes:
+        """Encode the weights whole, or as a patch on `held` weights of the same sizes."""
+        parts = [HEADER.pack(ENCODING, self._length)]
+        for number, runs in enumerate(self._tensors):
+            encoded = list(map(_encode_run, runs, held._tensors[number] if held else repeat(None)))
+            size = sum(len(run.values if isinstance(run, _Integers) else run) for run in runs)
+            is_shorter = sum(map(len, encoded)) <= _RUN.size + 4 * size
+            parts += encoded if is_shorter else [_encode_floats(np.concatenate([*map(_floats, runs)]))]
+        return b"".join(parts)
+
+
 def encode(weights: Floats, sizes: Sequence[int], held: Floats | None = None) -> bytes:
     """Encode finite weights, which are tensors of these sizes. With `held`, the result is a patch on those weights."""
-    parts = [HEADER.pack(ENCODING, len(weights))]
-    start = 0
-    for size in filter(None, sizes):
-        tensor = slice(start, start + size)
-        start += size
-        runs = [_encode_run(weights[run], None if held is None else held[run]) for run in _runs_of(tensor)]
-        is_shorter = sum(map(len, runs)) <= _RUN.size + 4 * size
-        parts += runs if is_shorter else [_as_floats(weights[tensor])]
-    return b"".join(parts)
+    return CompactWeights(weights, sizes).encode(None if held is None else CompactWeights(held, sizes))
 
 
 def decode(blob: bytes, length: int, held: Floats | None = None) -> Floats:
@@ -82,41 +118,58 @@ def largest_size(length: int, tensors: int) -> int:
     return HEADER.size + tensors * _RUN.size + 4 * length
 
 
-def _runs_of(tensor: slice) -> Iterator[slice]:
-    for start in range(tensor.start, tensor.stop, LONGEST_RUN):
-        yield slice(start, min(start + LONGEST_RUN, tensor.stop))
+def _compact(values: Floats) -> _Integers | Floats:
+    """Return a run in its smallest exact form, which shares no memory with it."""
+    quantized = as_integers(values)
+    if not quantized:
+        return values.copy()
+    integers, exponent = quantized
+    return _Integers(integers.astype(np.min_scalar_type(-1 - int(_largest(integers)))), exponent)
 
 
-def _encode_run(values: Floats, held: Floats | None) -> bytes:
+def _floats(run: _Integers | Floats) -> Floats:
+    return run.as_floats() if isinstance(run, _Integers) else run
+
+
+def _encode_run(run: _Integers | Floats, held: _Integers | Floats | None) -> bytes:
     """Encode one run in the shortest form that gives it back exactly."""
-    if held is not None and _are_same_bits(values, held):
-        return _RUN.pack(len(values), _Form.HELD, 0)
-    if quantized := as_integers(values):
-        form = _Form.INTEGERS
-        integers, exponent = quantized
-        changes = None if held is None else _changes(integers, held, exponent)
-        if changes is not None:
-            form = _Form.CHANGES
-            integers = changes
+    size = len(run.values if isinstance(run, _Integers) else run)
+    if held is not None and _are_same(run, held):
+        return _RUN.pack(size, _Form.HELD, 0)
+    if isinstance(run, _Integers):
+        changes = None if held is None else _changes(run, held)
+        integers = run.widened() if changes is None else changes
         chosen = integers != 0
         body = bitstream.position_set(chosen) + bitstream.signed_list(integers.compress(chosen))
-        if len(body) < 4 * len(values):
-            return _RUN.pack(len(values), form, exponent) + body
-    return _as_floats(values)
+        if len(body) < 4 * size:
+            return _RUN.pack(size, _Form.INTEGERS if changes is None else _Form.CHANGES, run.exponent) + body
+    return _encode_floats(_floats(run))
 
 
-def _as_floats(values: Floats) -> bytes:
+def _encode_floats(values: Floats) -> bytes:
     return _RUN.pack(len(values), _Form.FLOATS, 0) + values.astype("<f4", copy=False).tobytes()
 
 
-def _changes(integers: Array, held: Floats, exponent: int) -> Array | None:
-    """Return how the integers differ from the held weights, or None if the integers themselves are smaller."""
-    with np.errstate(over="ignore"):
-        nearest = _nearest(held, exponent, out=np.empty_like(held))
-    if _largest(nearest) > 1 << _INTEGER_BITS:
-        return None
-    changes: Array = integers - nearest.astype(np.int32)
-    return changes if np.abs(changes).sum() < np.abs(integers).sum() else None
+def _are_same(run: _Integers | Floats, held: _Integers | Floats) -> bool:
+    """Say whether two runs have the same bits. Such runs have the same compact form."""
+    if isinstance(run, _Integers):
+        return isinstance(held, _Integers) and run.exponent == held.exponent and np.array_equal(run.values, held.values)
+    return not isinstance(held, _Integers) and _are_same_bits(run, held)
+
+
+def _changes(run: _Integers, held: _Integers | Floats) -> Array | None:
+    """Return how a run's integers differ from the held weights, or None if the integers themselves are smaller."""
+    integers = run.widened()
+    if isinstance(held, _Integers) and held.exponent == run.exponent:
+        nearest = held.widened()
+    else:
+        with np.errstate(over="ignore"):
+            nearest = _nearest(_floats(held), run.exponent, out=np.empty(len(integers), np.float32))
+        if _largest(nearest) > 1 << _INTEGER_BITS:
+            return None
+        nearest = nearest.astype(np.int32)
+    changes: Array = integers - nearest
+    return changes if (np.abs(integers) - np.abs(changes)).sum() > 0 else None
 
 
 def _read_runs(reader: bitstream.Reader, length: int, is_patch: bool) -> Iterator[_Run]:
@@ -171,7 +224,7 @@ def as_integers(values: Floats) -> tuple[Array, int] | None:
     return (integers, exponent) if is_exact else None
 
 
-def _largest(values: Floats) -> float:
+def _largest(values: Array) -> float:
     return float(max(values.max(), -values.min()))
 
 

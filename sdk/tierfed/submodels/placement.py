@@ -21,8 +21,8 @@ class Block:
 
     shape: tuple[int, ...]
     """The tensor's shape in the wider vector."""
-    kept: tuple[Indices, ...]
-    """For each axis, the positions that are kept, in ascending order."""
+    kept: tuple[Indices | range, ...]
+    """For each axis, the positions that are kept, in ascending order. A range is the whole axis."""
 
     @property
     def kept_shape(self) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class Block:
         stride = 1
         for length, kept in zip(self.shape[::-1], self.kept[::-1], strict=True):
             positions, along = np.divmod(positions, len(kept))
-            places += kept[along] * stride
+            places += (along if isinstance(kept, range) else kept[along]) * stride
             stride *= length
         return places
 

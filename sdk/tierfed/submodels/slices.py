@@ -21,9 +21,11 @@ def placement_of_units(model: Model, units: Mapping[str, Indices], wide: Tier | 
     sizes = wide.groups if wide else model.groups
     blocks = []
     for tensor in model.tensors:
-        axes = [_parts(axis, length) for length, axis in zip(tensor.shape, tensor.axes, strict=True)]
-        shape = shape_in(tensor, wide) if wide else tensor.shape
-        blocks.append(Block(shape, tuple(_positions(parts, sizes, units) for parts in axes)))
+        kept = tuple(
+            range(length) if axis is None else _positions(_parts(axis, length), sizes, units)
+            for length, axis in zip(tensor.shape, tensor.axes, strict=True)
+        )
+        blocks.append(Block(shape_in(tensor, wide) if wide else tensor.shape, kept))
     return Placement(blocks)
 
 
