@@ -135,11 +135,6 @@ def held(model: Model, tier: Tier, labels: Mask) -> Mask:
     return mask
 
 
-def within(model: Model, narrow: Tier, wide: Tier) -> Indices:
-    """Return, for each weight of the narrow tier, its place in the wide tier's vector."""
-    return np.searchsorted(prefix(model, wide), prefix(model, narrow))
-
-
 def kept_positions(model: Model, tensor: Tensor, units: Mapping[str, Indices]) -> list[Indices]:
     """Return the positions along each of a tensor's axes that belong to these units."""
     axes = zip(tensor.shape, tensor.axes, strict=True)
