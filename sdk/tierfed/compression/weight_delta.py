@@ -77,15 +77,14 @@ class CompactWeights:
 
     @property
     def nbytes(self) -> int:
-        runs = (run for tensor in self._tensors for run in tensor)
-        return sum(run.values.nbytes if isinstance(run, _Integers) else run.nbytes for run in runs)
+        return sum(_stored(run).nbytes for tensor in self._tensors for run in tensor)
 
     def encode(self, held: "CompactWeights | None" = None) -> bytes:
         """Encode the weights whole, or as a patch on `held` weights of the same sizes."""
         parts = [HEADER.pack(ENCODING, self._length)]
         for number, runs in enumerate(self._tensors):
             encoded = list(map(_encode_run, runs, held._tensors[number] if held else repeat(None)))
-            size = sum(len(run.values if isinstance(run, _Integers) else run) for run in runs)
+            size = sum(len(_stored(run)) for run in runs)
             is_shorter = sum(map(len, encoded)) <= _RUN.size + 4 * size
             parts += encoded if is_shorter else [_encode_floats(np.concatenate([*map(_floats, runs)]))]
         return b"".join(parts)
@@ -127,13 +126,17 @@ def _compact(values: Floats) -> _Integers | Floats:
     return _Integers(integers.astype(np.min_scalar_type(-1 - int(_largest(integers)))), exponent)
 
 
+def _stored(run: _Integers | Floats) -> Array:
+    return run.values if isinstance(run, _Integers) else run
+
+
 def _floats(run: _Integers | Floats) -> Floats:
     return run.as_floats() if isinstance(run, _Integers) else run
 
 
 def _encode_run(run: _Integers | Floats, held: _Integers | Floats | None) -> bytes:
     """Encode one run in the shortest form that gives it back exactly."""
-    size = len(run.values if isinstance(run, _Integers) else run)
+    size = len(_stored(run))
     if held is not None and _are_same(run, held):
         return _RUN.pack(size, _Form.HELD, 0)
     if isinstance(run, _Integers):

@@ -47,8 +47,7 @@ def coordinates(model: Model, units: Mapping[str, Indices]) -> Indices:
     start = 0
     for tensor in model.tensors:
         flat = np.zeros(1, np.int64)
-        for length, axis in zip(tensor.shape, tensor.axes, strict=True):
-            kept = _positions(_parts(axis, length), model.groups, units)
+        for length, kept in zip(tensor.shape, kept_positions(model, tensor, units), strict=True):
             flat = (flat[:, None] * length + kept).ravel()
         parts.append(np.add(flat, start, out=flat))
         start += tensor.size
