@@ -1,5 +1,6 @@
 """Fleets whose devices have different classes, under the default settings."""
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from tierfed.protocol.events import Packet
 from tierfed.submodels import slices
 from tierfed_agent.tasks import plain
 from tierfed_broker.cli.status_table import print_status
+from tierfed_broker.models.evaluation import Evaluator
 from tierfed_broker.orders import Switch
 from tierfed_broker.state.database import read_state
 from tierfed_emulator import emulate
@@ -37,8 +39,7 @@ def normed(tmp_path_factory):
 
 def with_owners(project, owners, rows=slice(None)):
     """The project, with its training samples dealt out by hand."""
-    dealt = type(project).__new__(type(project))
-    dealt.__dict__.update(project.__dict__)
+    dealt = copy(project)
     dealt.train = replace(project.train, owners=owners.astype(str)).take(rows)
     return dealt
 
@@ -307,6 +308,31 @@ def test_a_target_is_met_by_a_solved_head_and_that_model_is_kept(normed, tmp_pat
         large = status.tiers["large"]
         assert status.reached == status.rounds == large.promoted < 5
         assert large.head == "solved" and large.score.accuracy >= 0.6
+
+
+def test_no_sums_are_asked_for_while_even_a_head_solved_on_the_test_data_misses_the_target(toy, tmp_path):
+    mislabelled = copy(toy)
+    mislabelled.test = replace(toy.test, y=np.random.default_rng(0).permutation(toy.test.y))
+    for project, is_promising in ((mislabelled, False), (toy, True)):
+        rig = Rig(project, tmp_path / str(is_promising), HALVES, "train.lr=1e-4", "rounds=3", "target=0.8")
+        rig.run_until(lambda rig=rig: rig.record.rounds == 3 or rig.record.reached)
+        assert any(task.features for task in rig.messages("task")) == is_promising
+
+
+def test_the_gateway_sums_the_features_that_torch_finds_in_the_test_data(normed, one_class_each):
+    rig = one_class_each[0]
+    tier = rig.bundle.card.models["main"].tiers[0]
+    usable = rig.state.usable[tier.name]
+    model = torch_model(normed, tier, usable.weights).eval()
+    norms = [layer for layer in model if isinstance(layer, torch.nn.BatchNorm1d)]
+    by_layer = torch.tensor(usable.norm).split([layer.num_features for layer in norms], dim=1)
+    for layer, (mean, variance) in zip(norms, by_layer, strict=True):
+        layer.running_mean, layer.running_var = mean, variance
+    with torch.no_grad():
+        features = model[:-1](torch.tensor(normed.test.x)).numpy()
+    sums = Evaluator(rig.bundle, normed.test).feature_sums(tier, usable)
+    for label, mean in enumerate(sums.means):
+        np.testing.assert_allclose(mean, features[normed.test.y == label].mean(axis=0), rtol=1e-3, atol=1e-3)
 
 
 def test_a_model_whose_last_layer_is_not_dense_gets_exact_norms_and_keeps_to_local_steps(normed, tmp_path):

@@ -15,7 +15,12 @@ from tierfed.heads.fit import SCALES, FitSums
 from tierfed.heads.layout import HeadLayout
 from tierfed.heads.sampling import rows_by_class
 from tierfed_broker.aggregation.muon import Muon
-from tierfed_broker.aggregation.solved_heads import calibrated_scale, discriminant_head, least_squares_head
+from tierfed_broker.aggregation.solved_heads import (
+    beats_trained_head,
+    calibrated_scale,
+    discriminant_head,
+    least_squares_head,
+)
 
 NONE_RARE = np.zeros(3, bool)
 
@@ -180,3 +185,28 @@ def test_a_step_is_orthogonal_and_a_share_of_its_tensor_whatever_the_gradient(sc
     expected = 0.05 * np.sqrt(np.mean(weights[:240] ** 2) * 40) * (left @ right)
     np.testing.assert_allclose(step[:240].reshape(bands, -1, 40), expected, atol=2e-3)
     assert not step[240:].any()
+
+
+@pytest.mark.parametrize(("rival_gap", "should_win"), [(1.0, False), (0.12, True)])
+def test_a_solved_head_wins_only_if_it_errs_less_on_new_samples(rival_gap, should_win):
+    """The rival knows the classes' true means, or only a part of the gap between them."""
+    rng = np.random.default_rng(0)
+    features = 64
+    priors = np.array([0.5, 0.5])
+    means = np.outer([-1, 1], np.full(features, 2.3 / features**0.5))
+    rival = means * (np.arange(features) < rival_gap * features)
+
+    def draw(count):
+        y = np.arange(count) % 2
+        return rng.standard_normal((count, features)) + means[y], y
+
+    new_x, new_y = draw(20_000)
+    wins = []
+    for _ in range(20):
+        x, y = draw(256)
+        head = discriminant_head(FeatureSums.of(x, y, 2), priors, np.zeros(2, bool))
+        solved_errors = ((new_x @ head[:, :-1].T + head[:, -1]).argmax(1) != new_y).sum()
+        assert (solved_errors < ((new_x @ rival.T).argmax(1) != new_y).sum()) == should_win
+        fit = FitSums.of(x @ head[:, :-1].T + head[:, -1], y)
+        wins.append(beats_trained_head(fit, priors, features, ((x @ rival.T).argmax(1) == y).mean(), 60_000))
+    assert wins.count(should_win) >= 16

@@ -3,15 +3,20 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import add
 from pathlib import Path
 
+import numpy as np
+
 from tierfed.bundle import Bundle
-from tierfed.card import Tier
+from tierfed.card import MAIN, Tier
 from tierfed.data import Dataset, read_data
-from tierfed.data.keyed import KeyedRows, key_of
+from tierfed.data.keyed import KeyedRows, batch_of, key_of
 from tierfed.data.lazy import Rows
 from tierfed.errors import UsageError
+from tierfed.heads.features import FeatureSums
+from tierfed.heads.layout import HeadLayout
 from tierfed.scoring import BATCH, Score, Tally, tally
 from tierfed.training.features import FeatureCache, Features, InTwoParts, features_of
 from tierfed.training.keeping import front_end_name
@@ -41,7 +46,7 @@ class Evaluator:
 
     def __call__(self, tier: Tier, model: TierModel) -> Score:
         self._reload_if_changed()
-        session = self._infer(tier)
+        session = self._graph(tier, "infer")
         schema = self._bundle.card.data
 
         def score(part: Dataset) -> Tally:
@@ -50,10 +55,25 @@ class Evaluator:
         with ThreadPoolExecutor(self._threads) as threads:
             return sum(threads.map(score, self._parts), Tally()).score(schema)
 
-    def _infer(self, tier: Tier) -> Graph:
+    def feature_sums(self, tier: Tier, model: TierModel) -> FeatureSums | None:
+        """Sum the test samples' features at the input of the head. Return None if any is not finite."""
+        self._reload_if_changed()
+        session = self._graph(tier, "sums")
+        layout = HeadLayout.of(self._bundle.card.models[MAIN], tier)
+
+        def sums_of(part: Dataset) -> FeatureSums:
+            batches = (batch_of(part.x, slice(start, start + BATCH)) for start in range(0, len(part), BATCH))
+            features = [layout.fold(session.run(model.inputs() | {"x": x})[1]) for x in batches]
+            return FeatureSums.of(np.concatenate(features), part.y, layout.classes)
+
+        with np.errstate(all="ignore"):
+            sums = reduce(add, map(sums_of, self._parts))
+        return sums if np.isfinite(sums.scatter).all() else None
+
+    def _graph(self, tier: Tier, name: str) -> Graph:
         """Load a tier's graph. Its fixed front end runs only on the samples whose features are not in memory."""
         constants = self._bundle.constants(tier)
-        first, *others = (self._session(self._bundle.graphs[part.digest]) for part in tier.agent_graphs("infer"))
+        first, *others = (self._session(self._bundle.graphs[part.digest]) for part in tier.agent_graphs(name))
         if not others:
             return first.given(constants)
         return InTwoParts(

@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tierfed.card import MAIN, Card, Tier
+from tierfed.heads.features import FeatureSums
 from tierfed.job import Job
 from tierfed.schema import Schema
 from tierfed.scoring import Score
@@ -21,6 +22,9 @@ class Evaluate(Protocol):
     """Where its data lies."""
 
     def __call__(self, tier: Tier, model: TierModel) -> Score: ...
+
+    def feature_sums(self, tier: Tier, model: TierModel) -> FeatureSums | None:
+        """Sum the test samples' features at the input of the head, if they are finite."""
 
 
 def meets_target(score: Score, job: Job, schema: Schema) -> bool:

@@ -15,7 +15,7 @@ from tierfed_broker.stages.interim import interim_stages, is_interim_due
 from tierfed_broker.stages.passes.base import PassStage, most_can_sum
 from tierfed_broker.stages.passes.census import Count, allows_gradient_rounds, end_gradient_rounds, fleet_size
 from tierfed_broker.stages.passes.gradient import GradientRound
-from tierfed_broker.stages.passes.heads import JudgeHead, MakeModel, SolveHead, TryHead
+from tierfed_broker.stages.passes.heads import HeadPreview, JudgeHead, MakeModel, SolveHead, TryHead
 from tierfed_broker.stages.passes.norms import ExactNorms, HoldNorms, RestateNorms
 from tierfed_broker.stages.poll_loss import PollLoss
 from tierfed_broker.stages.training import FineTune, Train
@@ -50,6 +50,7 @@ class StagePlan:
         self.job = context.job
         self.record = context.record
         self.scoring = scoring
+        self._preview = HeadPreview(context)
 
     @property
     def holdout(self) -> float:
@@ -213,7 +214,8 @@ class StagePlan:
             stages += [stage for tier in tiers for stage in HoldNorms.each(tier)]
             stages += self._models_between_gradient_rounds()
         elif self._tries_solved_head:
-            stages += [*Calibrate.at_end(tiers[0], context, self.scoring, 0), TryHead(tier=tiers[0])]
+            stages += Calibrate.at_end(tiers[0], context, self.scoring, 0)
+            stages.append(TryHead(tier=tiers[0], preview=self._preview))
         return stages
 
     def _models_between_gradient_rounds(self) -> list[Stage]:
@@ -227,7 +229,7 @@ class StagePlan:
 
     @property
     def _tries_solved_head(self) -> bool:
-        """A job with a target tries one after rounds 1, 2, 4, 8 and so on, which costs little if it never helps."""
+        """A job with a target tries one after rounds 1, 2, 4, 8 and so on, unless its preview rules that out."""
         job = self.job
         is_due = self.record.rounds.bit_count() == 1 and self.context.summing.may_pause_rounds
         return bool(job.target and job.train.refit and self.context.evaluate and is_due and most_can_sum(self.record))

@@ -12,7 +12,7 @@ from tierfed.heads.layout import HeadLayout
 from tierfed.protocol.messages import Task
 from tierfed.scoring.metric import class_names
 from tierfed.util.arrays import Array, Floats
-from tierfed_broker.aggregation.solved_heads import calibrated_scale, discriminant_head
+from tierfed_broker.aggregation.solved_heads import beats_trained_head, calibrated_scale, discriminant_head
 from tierfed_broker.models.promotion import meets_target
 from tierfed_broker.rounds.context import RunContext
 from tierfed_broker.rounds.round import Round
@@ -25,7 +25,7 @@ from tierfed_broker.stages.passes.base import (
     all_can_sum,
     has_met_target,
 )
-from tierfed_broker.stages.passes.census import class_priors, class_shares, rare_classes
+from tierfed_broker.stages.passes.census import class_priors, class_shares, fleet_size, rare_classes
 from tierfed_broker.state.device_registry import DeviceRegistry
 from tierfed_broker.state.gateway_state import TierModel
 from tierfed_broker.state.records import RunRecord
@@ -64,18 +64,45 @@ class MakeModel(FeaturePass):
             _note_missing_classes(round.context, self.tier, sums.counts)
 
 
+class HeadPreview:
+    """Finds out on the gateway alone whether the fleet's sums are worth their bytes, which may be those of many rounds.
+
+    It solves a head on the test samples themselves. That flatters the head, so if it misses the target, the fleet's
+    would too. This head is never kept.
+    """
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._round = 0
+        self._is_promising = False
+
+    def is_promising(self, tier: Tier) -> bool:
+        if self._round != self._context.record.rounds:
+            self._round = self._context.record.rounds
+            self._is_promising = self._meets_target(tier)
+        return self._is_promising
+
+    def _meets_target(self, tier: Tier) -> bool:
+        context = self._context
+        model = context.state.usable[tier.name]
+        sums = context.evaluate.feature_sums(tier, model) if context.evaluate else None
+        return sums is not None and _would_meet_target(context, tier, model, sums)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TryHead(FeaturePass, FinishedPassStage):
     """Sees whether a solved head meets the job's target already. It is often many rounds ahead of the trained one."""
 
+    preview: HeadPreview
+
+    def is_needed(self, record: RunRecord) -> bool:
+        return super().is_needed(record) and self.preview.is_promising(self.tier)
+
     def commit(self, round: Round, registry: DeviceRegistry) -> None:
         context = round.context
         sums = round.sums.features(self.tier.name)
-        if not (sums and sums.counts.all() and context.evaluate):
-            return
         sent = self.model_sent(round)
-        solved = _with_head(context, self.tier, sent, _solved(context, sums))
-        if meets_target(context.evaluate(self.tier, solved), context.job, context.card.data):
+        if sums and sums.counts.all() and _would_meet_target(context, self.tier, sent, sums):
             keep_solved(context, self.tier, sent, sums)
 
 
@@ -152,9 +179,14 @@ class JudgeHead(FinishedPassStage):
         known.solved = None
         fit = round.sums.fit()
         priors = class_priors(context)
-        if not fit or (known.trained_accuracy is not None and fit.accuracy(priors) <= known.trained_accuracy):
+        if not fit:
             return
-        scale = calibrated_scale(fit, priors, HeadLayout.of(context.model, self.tier).folded)
+        features = HeadLayout.of(context.model, self.tier).folded
+        if known.trained_accuracy is not None:
+            _, fleet_samples = fleet_size(context.record)
+            if not beats_trained_head(fit, priors, features, known.trained_accuracy, fleet_samples):
+                return
+        scale = calibrated_scale(fit, priors, features)
         model = _with_head(context, self.tier, self.model_sent(round), scale * head)
         context.tier_models.keep(self.tier, model, round.version, "solved")
 
@@ -177,6 +209,13 @@ def keep_solved(context: RunContext, tier: Tier, model: TierModel, sums: Feature
 
 def _solved(context: RunContext, sums: FeatureSums) -> Floats:
     return discriminant_head(sums, class_priors(context), rare_classes(context))
+
+
+def _would_meet_target(context: RunContext, tier: Tier, model: TierModel, sums: FeatureSums) -> bool:
+    """Say whether the model ends the job, with a head that is solved from these sums."""
+    assert context.evaluate
+    solved = _with_head(context, tier, model, _solved(context, sums))
+    return meets_target(context.evaluate(tier, solved), context.job, context.card.data)
 
 
 def _may_solve(context: RunContext) -> bool:
