@@ -1,6 +1,7 @@
 """What the benchmarks of a real gateway share: a plain bundle, and processes on loopback that end with the run."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -61,6 +62,19 @@ def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
         time.sleep(0.02)
 
 
+def proc_field(pid: int, file: str, name: str) -> int:
+    return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.MULTILINE)[1])
+
+
+def bytes_written(pid: int) -> int:
+    """As they reach the disk."""
+    return proc_field(pid, "io", "write_bytes")
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / 100
+
+
 class Process:
     def __init__(self, log: Path, command: Sequence[object]) -> None:
         self.command = [*map(str, command)]
@@ -78,5 +92,4 @@ class Process:
         self.running.wait()
 
     def megabytes(self, which: str = "VmRSS") -> float:
-        lines = Path(f"/proc/{self.running.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(which)) * 1024 / 1e6
+        return proc_field(self.running.pid, "status", which) * 1024 / 1e6

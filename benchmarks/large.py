@@ -12,9 +12,10 @@ from statistics import median
 import numpy as np
 
 import released
-from fleets import TIERFED, free_port, listening, settings, wait_for
+from fleets import TIERFED, bytes_written, cpu_seconds, free_port, listening, proc_field, settings, wait_for
 from runs import heading, options, row
 
+PARTS = ("memory", "costs", "skew")
 INPUTS = 784
 CLASSES = 10
 HIDDEN = {"tiny": 8, "million": 680, "twelve": 3090}
@@ -26,6 +27,7 @@ AGENTS = 2
 PLAIN_ROUNDS = ((3, 9), (12, 19))
 """Between these rounds the devices only train. After every tenth they also score each tier."""
 ALL_ROUNDS = (3, 23)
+SKEWS = {"Half of the classes on each device": CLASSES // AGENTS, "One class on each, so gradient rounds": 1}
 MODEL = """
 from torch import nn
 def build(width):
@@ -70,12 +72,13 @@ def weights_of(size: str) -> int:
     return (INPUTS + 1) * hidden + (hidden + 1) * hidden + (hidden + 1) * CLASSES
 
 
-def write_data(out: Path) -> None:
+def write_data(out: Path, classes_each: int = CLASSES) -> None:
     """Each class is a cloud around a point of its own. The clouds overlap, so that the loss does not vanish."""
     rng = np.random.default_rng(0)
     centres = rng.normal(scale=0.08, size=(CLASSES, INPUTS))
+    out.mkdir(parents=True, exist_ok=True)
     for agent in range(AGENTS):
-        y = rng.permutation(np.arange(4096) % CLASSES)
+        y = rng.permutation((agent * classes_each + np.arange(4096) % classes_each) % CLASSES)
         np.savez(out / f"{agent}.npz", x=(centres[y] + rng.normal(size=(len(y), INPUTS))).astype(np.float32), y=y)
 
 
@@ -87,16 +90,6 @@ def export(out: Path, size: str, environment: dict[str, str]) -> Path:
         command = [*TIERFED, "export", out / "job.toml", "--out", out / "bundle"]
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
     return out / "bundle"
-
-
-def field(pid: int, file: str, name: str) -> int:
-    return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.MULTILINE)[1])
-
-
-def spent(pid: int) -> np.ndarray:
-    """The bytes that a process has sent to the disk, and its CPU seconds."""
-    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
-    return np.array([field(pid, "io", "write_bytes"), ticks / 100])
 
 
 def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *keys: str) -> tuple[Usage, Usage]:
@@ -126,11 +119,11 @@ def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *key
         marks = {}
         for number in range(1, rounds):
             logged(rf"round +{number}/")
-            marks[number] = [spent(pid) for pid in pids]
+            marks[number] = [np.array([bytes_written(pid), cpu_seconds(pid)]) for pid in pids]
         logged("The job is done")
         for agent in range(AGENTS):
             wait_for(lambda agent=agent: any((out / f"agent-{agent}/models").glob("*.onnx")), 900)
-        peaks = [1024 * field(pid, "status", "VmHWM") for pid in pids]
+        peaks = [1024 * proc_field(pid, "status", "VmHWM") for pid in pids]
     gateway = Usage(peaks[0], {number: mark[0] for number, mark in marks.items()})
     return gateway, Usage(max(peaks[1:]), {number: np.mean(mark[1:], axis=0) for number, mark in marks.items()})
 
@@ -163,17 +156,24 @@ def costs(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float
     return figures
 
 
+def skewed_memory(out: Path, environment: dict[str, str]) -> None:
+    heading("Peak above idle at 12 million weights, bytes a weight", "Gateway", "Agent")
+    for title, classes_each in SKEWS.items():
+        write_data(out / "skewed", classes_each)
+        row(title, *(f"{peak:.1f}" for peak in memory(out, out / "skewed", environment).values()))
+
+
 def main() -> None:
     versions = released.environments()
     parser = options(__doc__, "large")
-    parser.add_argument("--only", nargs="+", choices=["memory", "costs"], default=["memory", "costs"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--versions", nargs="+", choices=versions, default=list(versions))
     parser.add_argument("--turns", type=int, default=3, help="the costs are the median of so many runs")
     given = parser.parse_args()
     out = given.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
     write_data(out)
-    heading("", *given.versions)
+    if {"memory", "costs"} & set(given.only):
+        heading("", *given.versions)
     for measure, turns in ((memory, 1), (costs, given.turns)):
         if measure.__name__ not in given.only:
             continue
@@ -183,6 +183,8 @@ def main() -> None:
             results[name].append(measure(out / name, out, versions[name]))
         for figure in results[given.versions[0]][0]:
             row(figure, *(f"{median(turn[figure] for turn in results[name]):.1f}" for name in results))
+    if "skew" in given.only:
+        skewed_memory(out / "Now", versions["Now"])
 
 
 if __name__ == "__main__":

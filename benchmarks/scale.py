@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from crowd import Member, secured
-from fleets import linear_bundle
+from fleets import bytes_written, cpu_seconds, linear_bundle
 from runs import heading, options, row
 from tierfed_broker import read_status
 
@@ -14,16 +14,6 @@ PARAMETERS = 4 * (INPUTS + 1)
 FLEETS = {"Mosquitto": 5000, "embedded": 1000}
 KEYS = ("forever=true", "rounds=50", "round.deadline=300")
 REPORT_EVERY = 30.0
-
-
-def written(pid: int) -> float:
-    """Megabytes, as they reach the disk."""
-    lines = Path(f"/proc/{pid}/io").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("write_bytes")) / 1e6
-
-
-def busy(pid: int) -> float:
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / 100
 
 
 async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -> None:
@@ -46,7 +36,7 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
         for start in range(0, count, 50):
             await asyncio.gather(*map(join, members[start : start + 50]))
         listeners.append(asyncio.create_task(report()))
-        last = (0, written(broker.running.pid), busy(broker.running.pid))
+        last = (0, bytes_written(broker.running.pid) / 1e6, cpu_seconds(broker.running.pid))
         pid = broker.running.pid
         for mark in (rounds // 4, rounds // 2, 3 * rounds // 4, rounds):
             ends = time.monotonic() + 3600
@@ -56,7 +46,7 @@ async def measure(name: str, bundle: Path, out: Path, count: int, rounds: int) -
                 await asyncio.sleep(0.5)
             disk = sum(path.stat().st_size for path in state.rglob("*") if path.is_file()) / 1e6
             memory = broker.megabytes()
-            now = (mark, written(pid), busy(pid))
+            now = (mark, bytes_written(pid) / 1e6, cpu_seconds(pid))
             online = sum(device.online for device in (await asyncio.to_thread(read_status, state)).devices.values())
             each = [(new - old) / (mark - last[0]) for new, old in zip(now[1:], last[1:], strict=True)]
             figures = (

@@ -39,6 +39,18 @@ def test_a_row_belongs_only_to_the_devices_with_its_label():
     assert merged((WIDE, [2, 2, 9, 9], 1, [True, False]), (NARROW, [4, 4], 1, None)) == [13, 22, 34, 40]
 
 
+def test_a_row_that_nobody_holds_is_not_active_however_the_weights_round():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        average = PartitionedAverage(MODEL, np.zeros(4, np.float32))
+        for held in (WIDE, NARROW, WIDE, NARROW, NARROW):
+            change = codec.decode(codec.encode(np.ones(held.parameters, np.float32)), held.parameters)
+            average.add(Update("d", Submodel(held.name), change, 1000 * rng.random(), np.array([True, False])))
+        ((mean, holders),) = average.partials().values()
+        assert (holders > 0).tolist() == [True, True, False, False]
+        np.testing.assert_allclose(mean, [1, 1, 0, 0], rtol=1e-6)
+
+
 @pytest.mark.parametrize("shares", [None, {"wide": 1.0, "narrow": 3.0}])
 def test_a_model_of_many_blocks_is_averaged_as_plain_arrays_would_be(shares):
     units = 100_003

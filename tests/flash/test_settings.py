@@ -13,10 +13,10 @@ import pytest
 from support.certificates import self_signed
 from tierfed.data import Dataset
 from tierfed.data.lazy import LazyArray
-from tierfed.data.limits import BLOCK
 from tierfed.errors import UsageError
 from tierfed.link.client import Server
 from tierfed.schema import Schema
+from tierfed.util.arrays import BLOCK
 from tierfed_flash import samples, settings
 from tierfed_flash.building import PORTS, compiled
 from tierfed_flash.chips import CHIPS

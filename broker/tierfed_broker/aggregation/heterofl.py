@@ -52,14 +52,15 @@ class PartitionedAverage:
         tier = update.submodel.tier
         sums = self._groups[tier if self._shares else ""]
         factor = update.weight * update.scale
-        held: Mask | float = 1.0
+        absent = None
         if update.labels is not None:
             held = slices.held(self._model, self._model.tier(tier), update.labels)
             change = replace(change, values=change.values * held[change.positions])
+            absent = np.flatnonzero(~held)
         _add_scaled(sums.changes, self._placement(update.submodel), change.positions, change.values, np.float32(factor))
-        sums.holders.add(update.weight * held, update.submodel)
+        sums.holders.add(update.weight, update.submodel, absent)
         if update.stretch != 1:
-            sums.stretches.add(update.weight * (update.stretch - 1) * held, update.submodel)
+            sums.stretches.add(update.weight * (update.stretch - 1), update.submodel, absent)
         sums.weight += update.weight
         sums.l2_norms[tier] += abs(factor) * change.magnitude * update.stretch
 
@@ -68,7 +69,7 @@ class PartitionedAverage:
         divisors = weight * partial.divisors
         values = scale * divisors * partial.mean.dense()
         self._placement(partial.submodel).add(sums.changes, values)
-        sums.holders.add(divisors, partial.submodel)
+        sums.holders.add_each(divisors, partial.submodel)
         sums.weight += float(divisors.max())
         sums.l2_norms[partial.group or partial.submodel.tier] += float(np.linalg.norm(values))
 

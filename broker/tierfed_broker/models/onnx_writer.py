@@ -1,7 +1,7 @@
 """Writing each tier as an ONNX model that stands alone: unscaled data in, logits or predictions out."""
 
 import json
-from hashlib import file_digest, sha256
+from hashlib import file_digest
 from pathlib import Path
 
 import onnx
@@ -54,14 +54,15 @@ def write_models(bundle: Bundle, state: GatewayState, folder: Path) -> Catalog:
 
 def _write(path: Path, contents: bytes) -> Blob:
     """Write a file unless it is up to date, and describe it."""
-    if not (path.is_file() and _hash_of(path) == sha256(contents).digest()):
+    blob = describe(contents)
+    if not (path.is_file() and _hash_of(path).startswith(blob.digest)):
         write_atomically(path, contents)
-    return describe(contents)
+    return blob
 
 
-def _hash_of(path: Path) -> bytes:
+def _hash_of(path: Path) -> str:
     with path.open("rb") as file:
-        return file_digest(file, "sha256").digest()
+        return file_digest(file, "sha256").hexdigest()
 
 
 def in_parts(available: AvailableModels, own: Catalog, bundle: Bundle, state: GatewayState) -> AvailableModels:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tierfed.data.limits import BLOCK
-from tierfed.util.arrays import Array
+from tierfed.util.arrays import BLOCK, Array
 
 
 class Source(Protocol):

@@ -15,9 +15,6 @@ MAX_NAMES = 100_000
 MAX_CATEGORIES = 1000
 """The most different words that export takes from one input column."""
 
-BLOCK = 1 << 16
-"""Values worked on at a time, which keeps temporary arrays small."""
-
 
 def check_size(place: Path | str, samples: int, size: int) -> None:
     """Refuse data of too many samples, or whose `size` in bytes is too great."""

@@ -12,13 +12,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from tierfed.data.limits import BLOCK, check_size
+from tierfed.data.limits import check_size
 from tierfed.data.samples import NUMBER_KINDS, Samples, check_shapes, from_arrays, stays_narrow
 from tierfed.data.tokens import BYTES_PER_TOKEN
 from tierfed.data.wording import listing
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array
+from tierfed.util.arrays import BLOCK, Array
 
 _SAVE = "numpy.savez(file, x=..., y=...)"
 # zipfile and numpy's header parser have no common error for damaged input.

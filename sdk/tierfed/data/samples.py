@@ -11,12 +11,11 @@ import numpy as np
 from tierfed.data.dataset import Dataset, Remark
 from tierfed.data.labels import UNLABELLED, Labels, label_numbers
 from tierfed.data.lazy import LazyArray, Rows
-from tierfed.data.limits import BLOCK
 from tierfed.data.tokens import check_token_shape, windows
 from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import BLOCK, Array, Floats
 
 NUMBER_KINDS = "biuf"
 _MANY_VALUES = 1 << 22

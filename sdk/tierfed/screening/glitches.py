@@ -10,10 +10,9 @@ import numpy as np
 
 from tierfed.data.dataset import Dataset
 from tierfed.data.lazy import Rows, blocks
-from tierfed.data.limits import BLOCK
 from tierfed.data.scaling import by_channel
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array, Mask
+from tierfed.util.arrays import BLOCK, Array, Mask
 
 LEAP = 16.0
 """A glitch is so many times as far from the median as the furthest real reading."""

@@ -9,12 +9,12 @@ import numpy as np
 from tierfed.data.csv.kinds import words_of
 from tierfed.data.csv.reader import Table
 from tierfed.data.labels import Labels
-from tierfed.data.limits import BLOCK, check_size
+from tierfed.data.limits import check_size
 from tierfed.data.logs.stretches import GAP, Stretches, find_stretches, usual_steps
 from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import BLOCK, Array, Floats
 
 _UNITS = {
     1e-3: "ms|msec|millis|milliseconds",

@@ -8,9 +8,8 @@ import numpy as np
 
 from tierfed.data.csv.reader import Table
 from tierfed.data.labels import Labels
-from tierfed.data.limits import BLOCK
 from tierfed.errors import UsageError
-from tierfed.util.arrays import Array, Indices
+from tierfed.util.arrays import BLOCK, Array, Indices
 
 GAP = 1.5
 """A gap is a step so many times as long as the log's long steps. One lost reading in an even log makes one."""

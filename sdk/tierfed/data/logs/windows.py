@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tierfed.data.limits import BLOCK
 from tierfed.data.logs.stretches import Stretches
 from tierfed.schema import Schema
-from tierfed.util.arrays import Array, Floats, Indices
+from tierfed.util.arrays import BLOCK, Array, Floats, Indices
 
 
 class Starts:
