@@ -48,8 +48,7 @@ lint: $(if $(filter test,$(MAKECMDGOALS)),tools,$(VENV)/.dev)
 bench: tools
 	$(BENCHMARK)datasets.py har bearings spoken_digits mnist
 	$(BENCHMARK)field.py --only bearings speech mnist-one
-	$(call benchmarks,race activity spoken sleep)
-	$(call benchmarks,flower large memory exporting firmware kills growth)
+	$(call benchmarks,race activity spoken sleep flower large firmware)
 
 bench-papers: $(VENV)/.dev
 	$(call benchmarks,selection mnist)
@@ -58,7 +57,7 @@ bench-more: tools
 	$(BENCHMARK)datasets.py har bearings spoken_digits mnist heart cifar10
 	$(BENCHMARK)field.py --baselines
 	$(call benchmarks,choices faults robustness noise drift finetune frozen architectures)
-	$(call benchmarks,microcontrollers small_models scale aarch64)
+	$(call benchmarks,memory exporting microcontrollers small_models scale kills growth aarch64)
 
 # apt and pip work side by side.
 tools: | $(BIN)/pip
