@@ -1,6 +1,7 @@
 """Fleets that sleep, against the same fleets always on: accuracy, fairness, days, joules and wear."""
 
 import sys
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,13 +12,12 @@ import msgspec
 
 import tierfed
 from datasets import DATA, require
-from runs import ROOT, files, heading, options, row, spread
+from runs import BUNDLES, ROOT, files, heading, options, row, side_by_side, spread
 from tierfed.protocol.events import Event, Packet
 from tierfed.util.time_of_day import DAY
 from tierfed_broker import Status, read_status
 from tierfed_emulator import emulation
 from tierfed_emulator.clients.agent import EmulatedDevice
-from tierfed_emulator.runs.exports import Exports
 from tierfed_emulator.runs.origin import read_origin
 from tierfed_emulator.transports.virtual import VirtualNetwork
 
@@ -96,32 +96,28 @@ def watching(seen: Seen) -> type[VirtualNetwork]:
     return Watched
 
 
-def run(settings: list[str], out: Path, bundles: Exports) -> Outcome:
+def run(settings: list[str], out: Path) -> Outcome:
     """Run the activity example, unless `out` already holds that very run."""
     job = tierfed.load_job(ROOT / "examples/activity/job.toml", [*files(DATA / "har"), *JOB, *settings])
     notes = out / "seen.json"
-    if not notes.exists() or read_origin(out) != emulation.expected_origin(job, bundles):
+    if not notes.exists() or read_origin(out) != emulation.expected_origin(job, BUNDLES):
         print(f"Running {out}", file=sys.stderr)
         notes.unlink(missing_ok=True)
         seen = Seen({}, {})
         with patch.object(emulation, "VirtualNetwork", watching(seen)):
-            status = emulation.emulate(job, out, bundles=bundles, overwrite=True, workers=1, report=False)
+            status = emulation.emulate(job, out, bundles=BUNDLES, overwrite=True, workers=1, report=False)
         if status.phase != "done":
             sys.exit(f"{out}: {status.note}")
         notes.write_bytes(msgspec.json.encode(seen))
     return Outcome(read_status(out), msgspec.json.decode(notes.read_bytes(), type=Seen))
 
 
-def pair(name: str, fleet: str, settings: list[str], out: Path, seeds: int, bundles: Exports) -> list[list[Outcome]]:
-    """Run a fleet always on, and then asleep, with each seed. In `fleet`, @ stands for the sensors' keys."""
+def pair(pool: Executor, name: str, fleet: str, settings: list[str], out: Path, seeds: int) -> list[list[Future]]:
+    """Start a fleet always on, and then asleep, with each seed. In `fleet`, @ stands for the sensors' keys."""
     sides = {"on": fleet.replace("@", SENSORS), "asleep": fleet.replace("@", f"{SENSORS},{DUTY_CYCLE}")}
     return [
         [
-            run(
-                [*settings, f"fleet=[{entries}]", f"seed={seed}"],
-                out / f"{name}-{side}-{seed}",
-                bundles,
-            )
+            pool.submit(run, [*settings, f"fleet=[{entries}]", f"seed={seed}"], out / f"{name}-{side}-{seed}")
             for seed in range(seeds)
         ]
         for side, entries in sides.items()
@@ -156,19 +152,19 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="for the fleets of 20 C clients; the others have one")
     given = parser.parse_args()
     require("har")
-    bundles: Exports = {}
     pairs = {}
-    for client in CLIENTS:
-        seeds = given.seeds if client == "native" else 1
-        for split, title in SPLITS.items():
-            settings = ["tiers={small=0.125}", f"data.split={split}", "round.devices=5"]
-            name = f"{client}-{split.replace(':', '')}"
-            fleet = f"{{@,count=20,client='{client}'}}"
-            pairs[f"{CLIENTS[client]}, {title}"] = pair(name, fleet, settings, given.out, seeds, bundles)
-    settings = ["tiers={medium=0.5,small=0.125}", "data.split=iid", "round.devices=10"]
-    fleet = "{@,count=40,client='native'},{board='pi-zero2',count=10}"
-    pairs["40 C clients and 10 Pi Zeros"] = pair("mixed", fleet, settings, given.out, 1, bundles)
-    print_tables(pairs)
+    with side_by_side() as pool:
+        for client in CLIENTS:
+            seeds = given.seeds if client == "native" else 1
+            for split, title in SPLITS.items():
+                settings = ["tiers={small=0.125}", f"data.split={split}", "round.devices=5"]
+                name = f"{client}-{split.replace(':', '')}"
+                fleet = f"{{@,count=20,client='{client}'}}"
+                pairs[f"{CLIENTS[client]}, {title}"] = pair(pool, name, fleet, settings, given.out, seeds)
+        settings = ["tiers={medium=0.5,small=0.125}", "data.split=iid", "round.devices=10"]
+        fleet = "{@,count=40,client='native'},{board='pi-zero2',count=10}"
+        pairs["40 C clients and 10 Pi Zeros"] = pair(pool, "mixed", fleet, settings, given.out, 1)
+    print_tables({name: [[each.result() for each in side] for side in sides] for name, sides in pairs.items()})
 
 
 if __name__ == "__main__":
