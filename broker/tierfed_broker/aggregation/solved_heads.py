@@ -16,8 +16,8 @@ ABSENT = -1e4
 MARGIN = 3.0
 OVERFIT = 0.25
 """The loss on new samples is taken to be higher by this, times the features for each sample."""
-LEAST_LEAD = 3
-"""A solved head must get more than so many further samples right. A smaller lead is mostly chance."""
+UNSEEN_ERRORS = 3
+"""A head that has seen only a small part of the samples is charged so many further errors, even if it made none."""
 
 
 def least_squares_head(sums: FeatureSums) -> Floats:
@@ -47,17 +47,17 @@ def discriminant_head(sums: FeatureSums, priors: Array, rare: Mask) -> Floats:
     return np.column_stack([weights, np.where(present, biases, ABSENT)]).astype(np.float32)
 
 
-def beats_trained_head(fit: FitSums, priors: Array, features: int, trained_accuracy: float, trained_on: int) -> bool:
+def beats_trained_head(fit: FitSums, priors: Array, features: int, trained_accuracy: float, trained_on: float) -> bool:
     """Say whether a solved head that has this `fit` should err less on new samples than the trained one.
 
-    Both are tried on samples that they were fitted to. That flatters the solved one more, since it had only those,
-    and the other has been `trained_on` all of the fleet's. So each one's errors are raised as in Mallows's Cp.
+    Both are tried on samples that they were fitted to. That flatters the solved one more if it had only some of those
+    that the other was `trained_on`. So the errors of each are raised as in Mallows's Cp.
     """
-    solved_errors = fit.samples * (1 - fit.accuracy(priors)) + LEAST_LEAD
+    trained_on = max(trained_on, fit.samples)
+    unseen = 1 - fit.samples / trained_on
+    solved_errors = fit.samples * (1 - fit.accuracy(priors)) + UNSEEN_ERRORS * unseen
     trained_errors = fit.samples * (1 - trained_accuracy)
-    solved_factor = 1 + 2 * features / fit.samples
-    trained_factor = 1 + 2 * features / max(trained_on, fit.samples)
-    return solved_errors * solved_factor < trained_errors * trained_factor
+    return solved_errors * (1 + 2 * features / fit.samples) < trained_errors * (1 + 2 * features / trained_on)
 
 
 def calibrated_scale(fit: FitSums, priors: Array, features: int) -> float:
