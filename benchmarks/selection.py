@@ -23,10 +23,11 @@ MISSED = 1e6
 RATES = {"train.lr": (0.05, 0.02, 0.01)}
 PLAIN = ("train.masked_loss=false", "round.masked_rows=false", "train.weight_decay=0", "train.clip=2")
 """The local step of the published protocol, for every method."""
-_TIERED = RATES | {"round.keep_up": (0.3, 0.1), "compress.density": (0.3, 0.7), "score.speed": (1, 3)}
 METHODS = {
-    "tiered-select": (("method=tiered-select",), _TIERED),
-    "tiered-select, with no solved head": (("method=tiered-select", "train.refit=false"), _TIERED),
+    "tiered-select": (
+        ("method=tiered-select",),
+        RATES | {"round.keep_up": (0.3, 0.1), "compress.density": (0.3, 0.7), "score.speed": (1, 3)},
+    ),
     "FedAvg": (
         ("method=heterofl", "round.weighting=samples"),
         RATES | {"train.momentum": (0.9, 0.5), "train.schedule": ("constant", "linear"), "train.proximal": (0, 0.1)},
@@ -41,7 +42,6 @@ METHODS = {
 }
 CHOSEN = {
     "tiered-select": (0.02, 0.1, 0.7, 1),
-    "tiered-select, with no solved head": (0.02, 0.1, 0.7, 1),
     "FedAvg": (0.02, 0.9, "constant", 0),
     "Oort": (0.05, 1.3, 0.9),
     "FedCG": (0.02, 20, 0.9),
