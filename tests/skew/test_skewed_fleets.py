@@ -327,7 +327,8 @@ def test_the_gateway_sums_the_features_that_torch_finds_in_the_test_data(normed,
     norms = [layer for layer in model if isinstance(layer, torch.nn.BatchNorm1d)]
     by_layer = torch.tensor(usable.norm).split([layer.num_features for layer in norms], dim=1)
     for layer, (mean, variance) in zip(norms, by_layer, strict=True):
-        layer.running_mean, layer.running_var = mean, variance
+        layer.running_mean = mean
+        layer.running_var = variance
     with torch.no_grad():
         features = model[:-1](torch.tensor(normed.test.x)).numpy()
     sums = Evaluator(rig.bundle, normed.test).feature_sums(tier, usable)
