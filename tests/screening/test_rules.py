@@ -1,5 +1,8 @@
 """The rules that tell faulty data from data that is only different, on arrays."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -185,3 +188,8 @@ def test_real_people_machines_and_skewed_classes_are_never_kept_out(real_data, n
     for rule, devices in (("device", len(set(data.owners))), ("labels:1", 12), ("labels:2", 6), ("dirichlet:0.1", 10)):
         fleet = [part for part in split(data, rule, devices, 0) if len(part) >= 16]
         assert findings(fleet, schema) == {}, rule
+
+
+def test_the_rules_can_be_imported_before_the_data_readers():
+    run = subprocess.run([sys.executable, "-c", "import tierfed.screening.glitches"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

@@ -21,7 +21,6 @@ from tierfed.data.tokens import characters_in, read_text
 from tierfed.data.wording import quote
 from tierfed.errors import UsageError
 from tierfed.schema import Schema
-from tierfed.screening.sound_scaling import with_sound_scaling
 
 if TYPE_CHECKING:  # Devices import this package, and never load a job file.
     from tierfed.job import Job
@@ -126,6 +125,8 @@ def _with_contents(schema: Schema, job: "Job", parts: list[Part], source: set[Pa
 
     Labels come from all files, and scaling only from the source, to keep the test data out of it.
     """
+    from tierfed.screening.sound_scaling import with_sound_scaling  # Screening itself imports this package.
+
     read = lru_cache(2)(partial(read_part, schema=schema))
     schema = _with_labels(schema, map(read, parts), place)
     if schema.has_tokens:
