@@ -1,5 +1,6 @@
 """Other processes, a cluster, and resuming: none of them changes the model."""
 
+import loky
 import pytest
 from distributed import LocalCluster
 
@@ -18,11 +19,33 @@ def outcome(status, folder):
     return status.to_json(), [path.read_bytes() for path in sorted(folder.glob("models/*.onnx"))]
 
 
+@pytest.fixture
+def pools(monkeypatch):
+    """The pools of processes that have been started."""
+    started = []
+    executor = loky.ProcessPoolExecutor
+
+    def start(*arguments, **keywords):
+        started.append(executor(*arguments, **keywords))
+        return started[-1]
+
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", start)
+    return started
+
+
 @pytest.mark.parametrize("mode", ["sync", "buffered"])
-def test_worker_processes_give_the_same_run(project, tmp_path, monkeypatch, mode):
+def test_worker_processes_give_the_same_run(project, tmp_path, monkeypatch, pools, mode):
     monkeypatch.setattr(worker_pool, "WORTH_SENDING", 0)
+    monkeypatch.setattr(worker_pool, "WORTH_STARTING", 1e7)
     serial, parallel = (run(project, tmp_path / str(n), *ROUGH, f"server.mode={mode}", workers=n) for n in (1, 2))
+    assert len(pools) == 1
     assert outcome(serial, tmp_path / "1") == outcome(parallel, tmp_path / "2")
+
+
+def test_a_short_run_starts_no_processes(project, tmp_path, monkeypatch, pools):
+    monkeypatch.setattr(worker_pool, "WORTH_SENDING", 0)
+    assert run(project, tmp_path, *ROUGH, workers=2).phase == "done"
+    assert not pools
 
 
 def test_a_dask_cluster_gives_the_same_run(project, tmp_path):

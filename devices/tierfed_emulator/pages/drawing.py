@@ -8,7 +8,9 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tierfed_emulator.pages.page import Chart
 
@@ -16,6 +18,8 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#5
 WIDE = 11.0
 NARROW = 4.0
 """The inches at which a chart's text has about the size of the page's, on a phone."""
+_RASTER_DPI = 100
+"""The resolution of marks that are too many to be drawn as shapes."""
 _STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -26,7 +30,7 @@ _STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#e8ebf0",
-    "figure.constrained_layout.use": True,
+    "figure.dpi": 72,  # SVG's own.
 }
 Arguments = ParamSpec("Arguments")
 Drawing = tuple[Figure, Mapping[str, str]]
@@ -52,6 +56,9 @@ def colours_of(names: Sequence[str]) -> dict[str, str]:
 
 
 def _encode(figure: Figure) -> str:
+    """Lay the figure out and draw it. If it had a layout engine of its own, `savefig` would draw it twice."""
+    FigureCanvasSVG(figure)
+    ConstrainedLayoutEngine().execute(figure)
     with io.BytesIO() as file:
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(file, format="svg", dpi=_RASTER_DPI, metadata={"Date": None, "Creator": None})
         return base64.b64encode(file.getvalue()).decode()

@@ -15,6 +15,8 @@ from tierfed_agent.tasks.worker import Finished, Work, Worker
 
 WORTH_SENDING = 5e7
 """The fewest operations that go to another process. Fewer are done sooner here than it can be told of them."""
+WORTH_STARTING = 5e9
+"""The other processes take a second to start, so they do not until such tasks have come to this many operations."""
 CONNECT_TIMEOUT = 10
 IDLE_SECONDS = 60
 
@@ -53,12 +55,13 @@ class WorkerPool:
     def __init__(self, workers: int = 1, dask: str | None = None) -> None:
         self._workers = workers
         self._sends_everything = bool(dask)
+        self._large_operations = 0.0
         self._resources = ExitStack()
         self._executor = self._join(dask) if dask else None
 
     def start(self, worker: Worker, work: Work) -> Callable[[], Finished]:
         """Start the work, and return a function that waits for its outcome."""
-        is_sent = self._sends_everything or (self._workers > 1 and least_operations(worker, work) >= WORTH_SENDING)
+        is_sent = self._sends_everything or self._is_worth_sending(least_operations(worker, work))
         if work.task.has_exchanges or not is_sent:  # Paused work cannot leave its process.
             return cache(partial(worker.perform, work))
         self._executor = self._executor or self._processes()
@@ -74,6 +77,13 @@ class WorkerPool:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _is_worth_sending(self, operations: float) -> bool:
+        """Tell whether a task goes to another process, and count it toward their start."""
+        if self._workers == 1 or operations < WORTH_SENDING:
+            return False
+        self._large_operations += operations
+        return self._large_operations >= WORTH_STARTING
 
     def _processes(self) -> Executor:
         import loky  # Unlike multiprocessing, it does not run the user's script again in each process.
