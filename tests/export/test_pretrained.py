@@ -210,6 +210,16 @@ def test_units_that_a_norm_or_a_gate_silences_come_last_although_their_weights_a
     torch.testing.assert_close(started(job).output("small", x), module.train(not freeze)(x), atol=1e-5, rtol=1e-4)
 
 
+def test_many_dead_units_do_not_pass_for_a_nested_order(tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 4))
+    with torch.no_grad():
+        module[0].bias[torch.rand(512) < 0.75] = -50
+    fitted(module, lambda: functional.cross_entropy(module(X[:600]), Y[:600]))
+    small = started(job_of(module, tmp_path, pretrained=True)).output("small", UNSEEN)
+    torch.testing.assert_close(small, module(UNSEEN), atol=1e-4, rtol=1e-4)
+
+
 def test_a_model_that_was_trained_as_nested_tiers_keeps_its_order_and_its_scaler(tmp_path):
     def build(width):
         units = int(32 * width)

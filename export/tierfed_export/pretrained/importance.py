@@ -11,21 +11,21 @@ from torch import Tensor
 from tierfed_export.model.objectives import Tensors
 from tierfed_export.pretrained.imitation import Features
 from tierfed_export.pretrained.teacher import Teacher
-from tierfed_export.pretrained.units import Units, by_unit, sizes_of
+from tierfed_export.pretrained.units import by_unit, sizes_of
 from tierfed_export.slicing.index_groups import Groups
 
 _BATCH = 8
 
 
-def order_by_importance(teacher: Teacher, groups: Groups, batches: int) -> Units:
-    """Return each group's units, the most important first. Units that matter equally keep their order."""
+def importance_of_units(teacher: Teacher, groups: Groups, batches: int) -> Tensors:
+    """Return the importance of each unit, by group."""
     importance = {group: torch.zeros(size) for group, size in sizes_of(groups).items()}
     for name, saliency in _saliencies(teacher, groups, batches).items():
         for place, axis in enumerate(groups.axes[name]):
             along_axis = saliency.movedim(place, 0).reshape(saliency.shape[place], -1).sum(1)
             for group, sums in by_unit(groups, axis, along_axis):
                 importance[group] += sums
-    return {group: values.argsort(descending=True, stable=True).numpy() for group, values in importance.items()}
+    return importance
 
 
 @torch.enable_grad()

@@ -7,8 +7,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from tierfed.util.arrays import Array
 from tierfed_export.model.functional import Network
+from tierfed_export.model.objectives import Tensors
 from tierfed_export.pretrained.imitation import Outputs
 from tierfed_export.pretrained.teacher import BATCH, Teacher
 from tierfed_export.pretrained.units import Units, first_units, given_order, take_all
@@ -36,7 +39,7 @@ class Arrangement(NamedTuple):
         return built if self.has_scaler else replace(built, scaler={})
 
 
-def arrange(teacher: Teacher, narrow: Mapping[str, Network], groups: Groups, by_importance: Units) -> Arrangement:
+def arrange(teacher: Teacher, narrow: Mapping[str, Network], groups: Groups, importance: Tensors) -> Arrangement:
     """Order the units by importance, with no Scaler, unless the tiers do better as they were given.
 
     They do in a model that was trained as nested tiers. A few samples, or random ones, show that only roughly, so the
@@ -44,6 +47,7 @@ def arrange(teacher: Teacher, narrow: Mapping[str, Network], groups: Groups, by_
     """
     given = Arrangement(given_order(groups), False, has_scaler=any(network.scaler for network in narrow.values()))
     unscaled = given._replace(has_scaler=False)
+    by_importance = {group: units.argsort(descending=True, stable=True).numpy() for group, units in importance.items()}
     reordered = Arrangement(by_importance, True, has_scaler=False)
 
     def judge(way: Arrangement) -> tuple[float, float]:
@@ -61,17 +65,27 @@ def arrange(teacher: Teacher, narrow: Mapping[str, Network], groups: Groups, by_
             given = unscaled
             likeness = unscaled_likeness
     needed = -_LOSS_IF_NOT_NESTED
-    if _looks_nested(by_importance):
+    if _looks_nested(importance):
         needed = _GAIN_IF_NESTED if teacher.source else _GAIN_ON_NOISE
     is_better = judge(reordered)[0] - likeness > needed
     return reordered if is_better and _keeps_outputs(teacher, groups, by_importance) else given
 
 
-def _looks_nested(by_importance: Units) -> bool:
-    """Say whether the first units matter more than chance would have it, by Spearman's correlation over all groups."""
-    orders = [order for order in by_importance.values() if len(order) > 1]
-    total = sum((len(order) - 1) * np.corrcoef(order, np.arange(len(order)))[0, 1] for order in orders)
-    return bool(total > _DEVIATIONS * sqrt(sum(len(order) - 1 for order in orders)))
+def _looks_nested(importance: Tensors) -> bool:
+    """Say whether the first units matter more than chance would have it, by Spearman's correlation over all groups.
+
+    Where all units matter equally, nothing speaks against their order.
+    """
+    rankings = [_ranks(units) for units in importance.values() if units.min() < units.max()]
+    total = sum((len(ranks) - 1) * np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] for ranks in rankings)
+    return bool(total >= _DEVIATIONS * sqrt(sum(len(ranks) - 1 for ranks in rankings)))
+
+
+def _ranks(importance: Tensor) -> Array:
+    """Rank units from the most important. Ties share their mean rank, or dead units would all seem to be in order."""
+    _, places, counts = np.unique(-importance.numpy(), return_inverse=True, return_counts=True)
+    mean_ranks: Array = np.cumsum(counts) - (counts - 1) / 2
+    return mean_ranks[places]
 
 
 def _keeps_outputs(teacher: Teacher, groups: Groups, order: Units) -> bool:

@@ -17,7 +17,7 @@ from tierfed_export.pretrained import effort
 from tierfed_export.pretrained.detection import find_fresh_layers
 from tierfed_export.pretrained.distillation import distil
 from tierfed_export.pretrained.imitation import choose_imitation
-from tierfed_export.pretrained.importance import order_by_importance
+from tierfed_export.pretrained.importance import importance_of_units
 from tierfed_export.pretrained.ordering import arrange
 from tierfed_export.pretrained.samples import read_samples, source_of
 from tierfed_export.pretrained.teacher import Closeness, Teacher
@@ -100,8 +100,8 @@ def _start(
     """Reorder the widest tier if that serves the narrow ones, and then distil into each of those."""
     top, *narrower = networks
     batches = effort.count_importance_batches(effort.count_operations(teacher.network, teacher.x[:2]))
-    by_importance = order_by_importance(teacher, groups, batches)
-    way = arrange(teacher, {name: networks[name] for name in narrower}, groups, by_importance)
+    importance = importance_of_units(teacher, groups, batches)
+    way = arrange(teacher, {name: networks[name] for name in narrower}, groups, importance)
     scaler = "The Scaler stays on" if way.has_scaler else "There is no Scaler"
     report(f"The units {'are ordered by importance' if way.is_reordered else 'keep their order'}. {scaler}")
     for name, tensor in take_all(groups, teacher.tensors, way.order).items():
