@@ -47,7 +47,7 @@ def arrange(teacher: Teacher, narrow: Mapping[str, Network], groups: Groups, imp
     """
     given = Arrangement(given_order(groups), False, has_scaler=any(network.scaler for network in narrow.values()))
     unscaled = given._replace(has_scaler=False)
-    by_importance = {group: units.argsort(descending=True, stable=True).numpy() for group, units in importance.items()}
+    by_importance = {group: each.argsort(descending=True, stable=True).numpy() for group, each in importance.items()}
     reordered = Arrangement(by_importance, True, has_scaler=False)
 
     def judge(way: Arrangement) -> tuple[float, float]:
@@ -76,7 +76,7 @@ def _looks_nested(importance: Tensors) -> bool:
 
     Where all units matter equally, nothing speaks against their order.
     """
-    rankings = [_ranks(units) for units in importance.values() if units.min() < units.max()]
+    rankings = [_ranks(each) for each in importance.values() if each.min() < each.max()]
     total = sum((len(ranks) - 1) * np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] for ranks in rankings)
     return bool(total >= _DEVIATIONS * sqrt(sum(len(ranks) - 1 for ranks in rankings)))
 
