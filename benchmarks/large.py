@@ -27,7 +27,11 @@ AGENTS = 2
 PLAIN_ROUNDS = ((3, 9), (12, 19))
 """Between these rounds the devices only train. After every tenth they also score each tier."""
 ALL_ROUNDS = (3, 23)
-SKEWS = {"Half of the classes on each device": CLASSES // AGENTS, "One class on each, so gradient rounds": 1}
+SKEWS = {
+    "Half of the classes on each device": (AGENTS, CLASSES // AGENTS),
+    "One class on each of ten, so gradient rounds": (CLASSES, 1),
+}
+"""The number of agents, and of the classes that each has."""
 MODEL = """
 from torch import nn
 def build(width):
@@ -49,7 +53,6 @@ small = 0.25
 batch = {BATCH}
 steps = {STEPS}
 [round]
-devices = {AGENTS}
 deadline = 600
 """
 
@@ -72,12 +75,12 @@ def weights_of(size: str) -> int:
     return (INPUTS + 1) * hidden + (hidden + 1) * hidden + (hidden + 1) * CLASSES
 
 
-def write_data(out: Path, classes_each: int = CLASSES) -> None:
+def write_data(out: Path, agents: int = AGENTS, classes_each: int = CLASSES) -> None:
     """Each class is a cloud around a point of its own. The clouds overlap, so that the loss does not vanish."""
     rng = np.random.default_rng(0)
     centres = rng.normal(scale=0.08, size=(CLASSES, INPUTS))
     out.mkdir(parents=True, exist_ok=True)
-    for agent in range(AGENTS):
+    for agent in range(agents):
         y = rng.permutation((agent * classes_each + np.arange(4096) % classes_each) % CLASSES)
         np.savez(out / f"{agent}.npz", x=(centres[y] + rng.normal(size=(len(y), INPUTS))).astype(np.float32), y=y)
 
@@ -93,7 +96,8 @@ def export(out: Path, size: str, environment: dict[str, str]) -> Path:
 
 
 def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *keys: str) -> tuple[Usage, Usage]:
-    """Run a job to its end, with the agents on the widest tier. Return the gateway's usage, and an agent's."""
+    """Run a whole job, with a widest-tier agent for each data file. Return the gateway's usage, and an agent's."""
+    agents = len(list(data.glob("*.npz")))
     out = bundle.with_name("run")
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
@@ -110,10 +114,10 @@ def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *key
         def logged(pattern: str) -> None:
             wait_for(lambda: re.search(pattern, (out / "gateway.log").read_text()), 900)
 
-        overrides = settings(f"rounds={rounds}", *keys)
+        overrides = settings(f"rounds={rounds}", f"round.devices={agents}", *keys)
         pids = [start("gateway", "broker", bundle, "--listen", f"127.0.0.1:{port}", *overrides)]
         wait_for(lambda: listening(port))
-        for agent in range(AGENTS):
+        for agent in range(agents):
             where = ("--mqtt", f"mqtt://127.0.0.1:{port}", "--data", data / f"{agent}.npz")
             pids.append(start(f"agent-{agent}", "agent", "--id", f"agent-{agent}", "--tier", "large", *where))
         marks = {}
@@ -121,7 +125,7 @@ def run(bundle: Path, data: Path, environment: dict[str, str], rounds: int, *key
             logged(rf"round +{number}/")
             marks[number] = [np.array([bytes_written(pid), cpu_seconds(pid)]) for pid in pids]
         logged("The job is done")
-        for agent in range(AGENTS):
+        for agent in range(agents):
             wait_for(lambda agent=agent: any((out / f"agent-{agent}/models").glob("*.onnx")), 900)
         peaks = [1024 * proc_field(pid, "status", "VmHWM") for pid in pids]
     gateway = Usage(peaks[0], {number: mark[0] for number, mark in marks.items()})
@@ -158,9 +162,10 @@ def costs(out: Path, data: Path, environment: dict[str, str]) -> dict[str, float
 
 def skewed_memory(out: Path, environment: dict[str, str]) -> None:
     heading("Peak above idle at 12 million weights, bytes a weight", "Gateway", "Agent")
-    for title, classes_each in SKEWS.items():
-        write_data(out / "skewed", classes_each)
-        row(title, *(f"{peak:.1f}" for peak in memory(out, out / "skewed", environment).values()))
+    for title, (agents, classes_each) in SKEWS.items():
+        data = out / f"skewed-{agents}"
+        write_data(data, agents, classes_each)
+        row(title, *(f"{peak:.1f}" for peak in memory(out, data, environment).values()))
 
 
 def main() -> None:

@@ -9,14 +9,18 @@ import numpy as np
 import onnx
 import pytest
 
+from support.hand import Hand
 from support.projects import fleet
 from support.virtual import Rig
+from tierfed.compression import codec
 from tierfed.errors import RunError, UsageError
+from tierfed.protocol import upload
 from tierfed.util.joined import Joined
 from tierfed.util.onnx_session import Session
 from tierfed_broker.coordinator import machine
 from tierfed_broker.models import folding
 from tierfed_broker.models.onnx_writer import standalone
+from tierfed_broker.rounds.screening.suspects import Suspects
 from tierfed_broker.state.database import GatewayStore, read_state
 from tierfed_broker.state.gateway_state import TierModel, first_state
 
@@ -137,6 +141,31 @@ def test_a_closed_round_is_freed_without_the_garbage_collector(project, tmp_path
     finally:
         gc.enable()
     assert len(closed) > 6
+
+
+@pytest.mark.parametrize("check", ["clipping", "screening"])
+def test_updates_that_wait_for_a_check_are_decoded_only_one_at_a_time(project, monkeypatch, check):
+    devices = "abcdefghijk"
+    hand = Hand(project, devices=devices)
+    length = len(hand.first)
+    changes = np.random.default_rng(0).normal(scale=0.01, size=(len(devices), length)).astype(np.float32)
+    blobs = [codec.encode(change, density=0.25, bits=4) for change in changes]
+    expected = np.mean([codec.decode(blob, length).dense() for blob in blobs], axis=0)
+    decoded = []
+    decode = codec.decode
+
+    def decode_alone(blob, length):
+        assert not any(earlier() for earlier in decoded)
+        change = decode(blob, length)
+        decoded.append(weakref.ref(change))
+        return change
+
+    monkeypatch.setattr(codec, "decode", decode_alone)
+    monkeypatch.setattr(Suspects, "must_wait", lambda *_: check == "screening")
+    for device, blob in zip(devices, blobs, strict=True):
+        hand.upload(device, upload.pack({"update": blob}))
+    assert len(decoded) > len(devices)
+    np.testing.assert_allclose(hand.state.weights - hand.first, expected, atol=1e-6)
 
 
 def test_joined_pieces_are_sliced_as_their_bytes_would_be():

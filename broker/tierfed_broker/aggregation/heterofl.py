@@ -6,7 +6,6 @@ senders: a value that compression left out comes later by error feedback, and wo
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache
 from itertools import repeat
 
@@ -55,7 +54,7 @@ class PartitionedAverage:
         absent = None
         if update.labels is not None:
             held = slices.held(self._model, self._model.tier(tier), update.labels)
-            change = replace(change, values=change.values * held[change.positions])
+            change = change.with_values(change.values * held[change.positions])
             absent = np.flatnonzero(~held)
         _add_scaled(sums.changes, self._placement(update.submodel), change.positions, change.values, np.float32(factor))
         sums.holders.add(update.weight, update.submodel, absent)

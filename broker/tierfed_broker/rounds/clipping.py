@@ -1,6 +1,6 @@
 """Norm clipping (Sun et al., 2019), with a bound that follows the fleet, so that no job has to be told one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf, sqrt
 from statistics import median
@@ -9,6 +9,7 @@ from tierfed.job import Job
 from tierfed.util.arrays import Floats
 from tierfed_broker.aggregation import Update
 from tierfed_broker.rounds.assignment import Assignment
+from tierfed_broker.rounds.waiting_update import WaitingUpdate
 from tierfed_broker.state.records import RunRecord
 
 FEWEST_CLIENTS = 3
@@ -46,28 +47,23 @@ class Clipping:
         self._job = job
         self._l2_norms: dict[str, float] = {}
         self._bound = self._bound_from(record.lengths) if job.limits.clip else inf
-        self._waiting: list[Ready] = []
+        self._waiting: list[tuple[WaitingUpdate, Assignment]] = []
 
-    def take(self, update: Update, assignment: Assignment) -> Iterator[Ready]:
-        """Take in an update, and yield those that are now ready."""
+    def take(self, update: Update, assignment: Assignment) -> Iterable[Ready]:
+        """Take in an update, and return those that are now ready."""
         self._l2_norms[update.device] = self._l2_norm(update, assignment)
-        self._waiting.append((update, assignment))
-        if self._bound is not None or len(self._waiting) >= FIRST_CLIENTS:
-            yield from self.release()
+        if self._bound is not None:
+            return [(self._clipped(update, self._bound), assignment)]
+        self._waiting.append((WaitingUpdate(update), assignment))
+        return self.release() if len(self._waiting) >= FIRST_CLIENTS else []
 
     def release(self) -> Iterator[Ready]:
         """Yield every waiting update, clipped. If there is no bound yet, the L2 norms known so far settle it."""
         if not self._bound:
             self._bound = self._bound_from(self._record.lengths | self._l2_norms) or inf
-        bound = self._bound
         while self._waiting:
-            update, assignment = self._waiting.pop(0)
-            excess = self._l2_norms[update.device] / bound
-            if excess > 1:
-                self.excess[update.device] = excess
-                self._l2_norms[update.device] = bound
-                update = replace(update, change=replace(update.change, values=self._cut(update)))
-            yield update, assignment
+            waiting, assignment = self._waiting.pop(0)
+            yield self._clipped(waiting.decoded(), self._bound), assignment
 
     def remember(self) -> None:
         """Save the round's L2 norms, once it is merged. Each device counts once toward what is usual."""
@@ -81,6 +77,14 @@ class Clipping:
     def is_bad(self, device: str) -> bool:
         """Say whether a device's update was so long that it counts toward quarantine."""
         return self.excess.get(device, 0.0) >= GROSS
+
+    def _clipped(self, update: Update, bound: float) -> Update:
+        excess = self._l2_norms[update.device] / bound
+        if excess <= 1:
+            return update
+        self.excess[update.device] = excess
+        self._l2_norms[update.device] = bound
+        return replace(update, change=update.change.with_values(self._cut(update)))
 
     def _cut(self, update: Update) -> Floats:
         """Return what is used of an update that is beyond the bound."""

@@ -21,6 +21,7 @@ from tierfed_broker.rounds.screening.outsized import restrained
 from tierfed_broker.rounds.screening.pooling import Pooling
 from tierfed_broker.rounds.screening.suspects import Suspects
 from tierfed_broker.rounds.uploads import DecodedUpload
+from tierfed_broker.rounds.waiting_update import WaitingUpdate
 from tierfed_broker.rounds.weighting import MOST_GROWTH
 
 Summed = TypeVar("Summed", Census, FeatureSums, FitSums)
@@ -40,7 +41,7 @@ class RoundSums:
     ) -> None:
         self.clipping = clipping
         self.uploads: dict[str, DecodedUpload] = {}
-        """What each device sent. Its update is here only while it waits to be judged."""
+        """What each device sent, apart from its update."""
         self.sketched: dict[str, Floats] = {}
         """What the updates leave in the gateway's sketches, if they are used."""
         self.norms: dict[tuple[int, str], tuple[NormStatistics, Floats]] = {}
@@ -54,17 +55,23 @@ class RoundSums:
         self._suspects = suspects
         self._assignments = assignments
         self._weigh = weigh
+        self._unjudged: dict[str, WaitingUpdate] = {}
 
     def add(self, device: str, decoded: DecodedUpload, staleness_discount: float) -> None:
-        """Take in one upload."""
+        """Take in one upload. Its update and its partials are taken out of it, so that their memory is freed."""
         assignment = self._assignments[device]
         self._count_traffic(decoded)
         for partial in decoded.partials:
             self._aggregator.add_partial(partial, assignment.factor, staleness_discount)
-        self.uploads[device] = replace(decoded, partials=[])
-        if decoded.update and not self._suspects.must_wait(device, decoded, assignment):
-            self._aggregate(self.clipping.take(decoded.update, assignment))
-            self.uploads[device].update = None
+        ready: Iterable[Ready] = []
+        if decoded.update and self._suspects.must_wait(device, decoded, assignment):
+            self._unjudged[device] = WaitingUpdate(decoded.update)
+        elif decoded.update:
+            ready = self.clipping.take(decoded.update, assignment)
+        decoded.update = None
+        decoded.partials = []
+        self.uploads[device] = decoded
+        self._aggregate(ready)
 
     def close(self, can_do_without_norms: bool) -> list[str]:
         """Complete the sums, now that all the evidence is in. Return the devices whose updates are refused."""
@@ -117,14 +124,18 @@ class RoundSums:
 
     def _judge_waiting_updates(self) -> list[str]:
         refused = []
-        for device, decoded in sorted(self.uploads.items()):
-            assignment = self._assignments[device]
-            if decoded.update and self._suspects.severity(device) == Severity.WRONG:
+        for device in sorted(self._unjudged):
+            waiting = self._unjudged.pop(device)
+            if self._suspects.severity(device) == Severity.WRONG:
                 refused.append(device)
-            elif decoded.update:
-                update = restrained(decoded.update, assignment, self.uploads, self._context.job.limits.share)
-                self._aggregate(self.clipping.take(update, assignment))
+            else:
+                self._aggregate(self._admit(waiting.decoded(), self._assignments[device]))
         return refused
+
+    def _admit(self, update: Update, assignment: Assignment) -> Iterable[Ready]:
+        """Pass an update that has been judged on to clipping, and return those that are now ready."""
+        update = restrained(update, assignment, self.uploads, self._context.job.limits.share)
+        return self.clipping.take(update, assignment)
 
     def _pool_norms(self, last_resort: bool) -> None:
         by_model = defaultdict[tuple[int, str], dict[str, NormStatistics]](dict)
@@ -150,6 +161,7 @@ class RoundSums:
             self._aggregator.add(self._weigh(update, assignment))
             if not assignment.task.alone:
                 self.sketched |= self._context.sketches.left_by(update)
+            del update  # The next one may yet have to be decoded, and would need room beside it.
 
     def _count_traffic(self, decoded: DecodedUpload) -> None:
         traffic = self._context.record.traffic

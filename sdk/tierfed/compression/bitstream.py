@@ -257,4 +257,4 @@ class Reader:
             # A block whose parameter has no bit at this place adds nothing.
             place_values = np.where(parameters > place, 1 << place, 0).astype(remainders.dtype)
             remainders += bits.take(firsts + place, axis=0, mode="clip") * place_values[:, None]
-        return np.repeat(parameters, BLOCK)[:count], remainders.ravel()[:count]
+        return np.repeat(parameters.astype(np.uint8), BLOCK)[:count], remainders.ravel()[:count]

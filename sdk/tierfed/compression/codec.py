@@ -1,7 +1,7 @@
 """Vectors as bytes. Each codec sends a set of positions, and then the values there in its own way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import isfinite, log2
 from struct import Struct
@@ -27,6 +27,8 @@ class Sparse:
     length: int
     positions: Indices | slice
     values: Floats
+    blob: bytes | None = field(default=None, repr=False, compare=False)
+    """The bytes that it was decoded from, if any."""
 
     @cached_property
     def magnitude(self) -> float:
@@ -41,6 +43,10 @@ class Sparse:
     def indices(self) -> Indices:
         """The positions as an array, even if they are all."""
         return np.arange(self.length) if isinstance(self.positions, slice) else self.positions
+
+    def with_values(self, values: Floats) -> "Sparse":
+        """Return a vector that has other values at the same positions."""
+        return Sparse(self.length, self.positions, values)
 
     def dense(self) -> Floats:
         vector = np.zeros(self.length, np.float32)
@@ -124,7 +130,7 @@ def decode(blob: bytes, length: int) -> Sparse:
     with np.errstate(all="ignore"):
         values = _DECODERS[encoding](reader, count, positions, length)
     reader.end()
-    vector = Sparse(length, positions, values)
+    vector = Sparse(length, positions, values, blob)
     if not isfinite(vector.magnitude):
         raise ProtocolError("the vector holds values that are not finite")
     return vector

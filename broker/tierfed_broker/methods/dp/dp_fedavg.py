@@ -36,7 +36,7 @@ class DPFedAvg(PartitionedAverage):
     def add(self, update: Update) -> None:
         if self._adds_noise:  # After decoding, since compression can raise an update's L2 norm.
             values, within = gaussian.clipped(update.change.values, self._params.clip)
-            update = replace(update, change=replace(update.change, values=values), within=within)
+            update = replace(update, change=update.change.with_values(values), within=within)
         self._votes += update.within
         super().add(update)
 

@@ -30,7 +30,7 @@ def restrained(update: Update, assignment: Assignment, uploads: Mapping[str, Dec
     excess = update.change.magnitude / (largest_other_norm or 1.0)
     if excess <= 1:
         return update
-    return replace(update, change=replace(update.change, values=update.change.values / excess))
+    return replace(update, change=update.change.with_values(update.change.values / excess))
 
 
 def _is_proven(own: DecodedUpload, others: list[DecodedUpload], chance: float) -> bool:
