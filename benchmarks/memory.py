@@ -1,7 +1,8 @@
 """Export's estimate of an agent's memory against the peak of real agents, and whether `--memory` holds. Linux only.
 
 Each case is a whole job, with a gateway and its agents as processes on loopback: the census, three rounds, the passes
-that finish each tier, their evaluation, and the download of the finished model.
+that finish each tier, their evaluation, and the download of the finished model. One more agent keeps to the narrow
+tier, since a mixed fleet gives the wide agents more to do.
 """
 
 import shutil
@@ -100,7 +101,7 @@ def run(case: Case, bundle: Path, out: Path, *agent_options: object) -> tuple[fl
     out.mkdir(parents=True)
     schema = Bundle.load(bundle).card.data
     port = free_port()
-    keys = settings(*SHORT, f"round.devices={case.agents}", *case.keys)
+    keys = settings(*SHORT, f"round.devices={case.agents + 1}", *case.keys)
     with ExitStack() as stack:
 
         def start(name: str, *command: object) -> Process:
@@ -110,13 +111,13 @@ def run(case: Case, bundle: Path, out: Path, *agent_options: object) -> tuple[fl
         gateway = start("gateway", "broker", bundle, "--listen", f"127.0.0.1:{port}", "--exit-when-done", *keys)
         wait_for(lambda: listening(port))
         agents = []
-        for number in range(case.agents):
-            classes = np.arange(CLASSES)[number :: case.agents] if case.is_skewed else np.arange(CLASSES)
+        for number, own_options in enumerate([*case.agents * [agent_options], ("--tier", "small")]):
+            classes = np.arange(CLASSES)[number :: case.agents + 1] if case.is_skewed else np.arange(CLASSES)
             size = write_samples(out / f"{number}.npz", schema, classes, number + 1)
             where = ("--mqtt", f"mqtt://127.0.0.1:{port}", "--data", out / f"{number}.npz")
-            agents.append(start(f"agent-{number}", "agent", "--id", f"agent-{number}", *where, *agent_options))
+            agents.append(start(f"agent-{number}", "agent", "--id", f"agent-{number}", *where, *own_options))
         wait_for(lambda: gateway.running.poll() is not None, 1200)
-        peak = max(agent.megabytes("VmHWM") for agent in agents)
+        peak = max(agent.megabytes("VmHWM") for agent in agents[: case.agents])
     status = read_status(out / "gateway")
     if status.phase != "done":
         sys.exit(f"The job did not end; see the logs in {out}")

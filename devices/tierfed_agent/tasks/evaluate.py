@@ -66,7 +66,7 @@ def guess(context: TaskContext) -> bytes:
         rows = context.rows[batch]
         masks = _no_dropout(tier, len(rows), rng)
         inputs = context.inputs(rows, rng) | masks | {"weights": weights}
-        _, _, logits = context.session(tier, "train").run(inputs)
+        logits = context.session(tier, "train").run(inputs)[-1]  # A gradient that was kept would lie beside the next.
         pairs += pack_guesses(context.data.y[rows], logits.argmax(axis=1))
         context.meter.count(len(rows) * tier.train_operations)
     return pairs[: 2 * MOST_GUESSES]
