@@ -60,6 +60,7 @@ CASES = (
     Case("MLP", "half the width", tier="small"),
     Case("MLP", "Adam", ("train.optimizer=adam",)),
     Case("MLP", "gradient rounds", agents=2, is_skewed=True),
+    Case("MLP", "secure aggregation", ("privacy.secure_aggregation=true",), agents=3),
     Case("MLP", "no compression", ("compress={density=1,bits=32}",)),
     Case("CNN"),
     Case("CNN", "batch 96", ("train.batch=96",)),

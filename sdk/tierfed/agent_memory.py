@@ -15,7 +15,10 @@ _FOR_EACH_VALUE_SENT = 34
 _TO_SEND_ALL = 8
 """Three copies of the update as bytes, less the residual that such a job does without."""
 _FOR_TERNARY = 8
-_FOR_MASKS = 56
+_FOR_MASKS = 38
+_LEFT_BY_MASKS = 22
+_MOST_LEFT_BY_MASKS = 30_000_000
+"""Masking leaves freed arrays with malloc, which gives only the large ones back to the system."""
 _FOR_CURVATURE = 28
 _FOR_MOVING_SLICES = {"prefix": 0, "rolling": 10, "random": 40}
 """For each weight of the whole model, over which the residual then spreads."""
@@ -47,7 +50,10 @@ class Extras(NamedTuple):
             held += max(0, _FORWARD * narrower - _FLOAT * tier.parameters // 2)
         if tier.parameters < whole:
             held += _FOR_MOVING_SLICES[job.slicing.units] * whole
-        return Extras(held, tier.vectors_ram + int(_for_encoding(job) * tier.parameters) + tier.constants_ram)
+        upload = tier.vectors_ram + int(_for_encoding(job) * tier.parameters) + tier.constants_ram
+        if job.privacy.secure_aggregation:
+            upload += min(_LEFT_BY_MASKS * tier.parameters, _MOST_LEFT_BY_MASKS)
+        return Extras(held, upload)
 
     def added_to(self, training: int) -> int:
         """Return the peak of a task whose plain local steps take so many bytes."""

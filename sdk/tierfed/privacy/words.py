@@ -20,7 +20,7 @@ from tierfed.scoring.classes import ClassCounts, bins_to_send
 from tierfed.submodels import slices
 from tierfed.submodels.extraction import frozen, mix
 from tierfed.training.norm_statistics import NormStatistics
-from tierfed.util.arrays import Array, Floats
+from tierfed.util.arrays import Array, Floats, blocks
 
 RANGE = 8.0
 """The most that an update may move a weight."""
@@ -52,11 +52,12 @@ class Layout:
         self.tier = tiers[band.level]
         own = slices.prefix(model, self.tier)
         is_narrowest = band.below < 0
-        self.held = own
-        """The band's coordinates in the whole model."""
+        is_below = np.zeros(len(own), bool)
         if not is_narrowest:
-            self.held = own[np.isin(own, slices.prefix(model, tiers[band.below]), invert=True)]
-        self.coordinates = np.intersect1d(self.held, own[self._is_sent(model, task, own)], assume_unique=True)
+            slices.placement(model, tiers[band.below], self.tier).add(is_below, True)
+        self.held = own if is_narrowest else own[~is_below]
+        """The band's coordinates in the whole model."""
+        self.coordinates = own[self._is_sent(model, task, own) & ~is_below]
         """Those of the band's coordinates that are sent in this round."""
         self._levels = _LARGEST_WORD // (len(band.holders) if task.kind == "gradient" else MOST_MEMBERS)
         """A gradient's size is not known beforehand, so it takes all the precision that its holders leave room for."""
@@ -123,12 +124,15 @@ class Layout:
 
         Each weight has its turn once in a period of rounds, which is shorter in a small tensor.
         """
+        sent = np.zeros(len(own), bool)
         if task.kind not in ("train", "gradient"):
-            return np.zeros(len(own), bool)
-        sizes = np.array(slices.sizes(model, self.tier))
-        periods = np.maximum(1, np.rint(np.minimum(1 / task.density, sizes / max(task.least, 1)))).astype(np.int64)
-        turns = mix(own.astype(np.uint32)).astype(np.int64) + task.version + task.key
-        sent: Array = turns % np.repeat(periods, sizes) == 0
+            return sent
+        for place in slices.tensor_places(model, self.tier).values():
+            size = place.stop - place.start
+            period = max(1, round(min(1 / task.density, size / max(task.least, 1))))
+            for block in blocks(size):
+                turns = mix(own[place][block].astype(np.uint32)).astype(np.int64) + task.version + task.key
+                sent[place][block] = turns % period == 0
         fixed = frozen(model, self.tier)
         if fixed is not None:
             sent &= ~fixed
