@@ -16,6 +16,7 @@ from tierfed.protocol.messages import Chunk, Decline, Message, Offer, brief
 from tierfed.protocol.transfer import BlobReceiver
 from tierfed.schema import Schema
 from tierfed.submodels.constants import by_name
+from tierfed.util.allocator import give_back_gaps
 from tierfed_agent.client.held_constants import HeldConstants
 from tierfed_agent.client.task_blobs import unpacked
 from tierfed_agent.storage.cache import Cache, KeptDownload
@@ -200,6 +201,8 @@ class ModelFetcher:
                 return parts.weights
             parameters = (file.size - len(rest) - sum(map(len, initializers))) // 4
             weights = unpacked(self._fetched[parts.weights.digest], parameters, parts.check)
+        if file.size > MOST_BESIDE_A_TASK:
+            give_back_gaps()
         contents = b"".join([rest[: parts.at], weights.values.data, rest[parts.at :], *initializers])
         if digest(contents) != file.digest:
             raise ProtocolError("a file's parts do not match its checksum")

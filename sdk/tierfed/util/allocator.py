@@ -20,3 +20,9 @@ def tune_allocator() -> None:
         mallopt(_M_MMAP_THRESHOLD, 512 << 10)
     mallopt(_M_TRIM_THRESHOLD, 24 << 20)
     mallopt(_M_ARENA_MAX, 1)  # What one thread frees, another can use.
+
+
+def give_back_gaps() -> None:
+    """Have glibc give back the freed memory between arrays that are in use. By itself, it trims only the heap's end."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
