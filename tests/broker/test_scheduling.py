@@ -149,4 +149,5 @@ def test_a_large_tiers_memory_follows_its_steps_and_the_jobs_methods(project):
         return ram_bytes(full_plan(tier, [tier], project.bundle(*settings).job), Report(samples=100))
 
     assert needed() == tier.ram(32)
-    assert needed("privacy.secure_aggregation=true") > 70 * tier.parameters
+    # Real agents with a model of this size take 50 to 55 bytes a weight for secure aggregation.
+    assert 55 < needed("privacy.secure_aggregation=true") / tier.parameters < 1.25 * 50
