@@ -69,6 +69,4 @@ class CoordinateSums:
 
     def _packed_mask(self, submodel: Submodel) -> Array:
         """Mark the submodel's coordinates, with a bit for each."""
-        is_held = np.zeros(self._length, bool)
-        self._placement(submodel).add(is_held, True)
-        return np.packbits(is_held)
+        return np.packbits(self._placement(submodel).mask())

@@ -30,6 +30,11 @@ class Sparse:
     blob: bytes | None = field(default=None, repr=False, compare=False)
     """The bytes that it was decoded from, if any."""
 
+    @staticmethod
+    def zeros(length: int) -> "Sparse":
+        """Return a vector that is zero throughout, and so has no positions."""
+        return Sparse(length, np.zeros(0, np.int64), np.zeros(0, np.float32))
+
     @cached_property
     def magnitude(self) -> float:
         """The L2 norm. It is finite only if every value is, so this one pass serves all the checks on an update."""

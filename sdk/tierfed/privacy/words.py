@@ -54,7 +54,7 @@ class Layout:
         is_narrowest = band.below < 0
         is_below = np.zeros(len(own), bool)
         if not is_narrowest:
-            slices.placement(model, tiers[band.below], self.tier).add(is_below, True)
+            is_below = slices.placement(model, tiers[band.below], self.tier).mask()
         self.held = own if is_narrowest else own[~is_below]
         """The band's coordinates in the whole model."""
         self.coordinates = own[self._is_sent(model, task, own) & ~is_below]

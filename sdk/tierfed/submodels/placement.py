@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tierfed.util.arrays import Array, Indices
+from tierfed.util.arrays import Array, Indices, Mask
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,12 @@ class Placement:
         parts = self._parts(np.broadcast_to(values, self.length))
         for (tensor, index), part in zip(self._tensors(wide), parts, strict=True):
             tensor[index] += part
+
+    def mask(self) -> Mask:
+        """Mark the slice's weights in the wider vector."""
+        is_held = np.zeros(self._wide_starts[-1], bool)
+        self.add(is_held, True)
+        return is_held
 
     def locate(self, positions: Indices) -> Indices:
         """Return the places in the wider vector of these ascending positions in the slice."""

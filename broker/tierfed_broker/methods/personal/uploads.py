@@ -40,7 +40,7 @@ class NoUpdateReader(UploadReader):
         return decoded
 
     def _no_change(self, task: Task) -> Sparse:
-        return Sparse(self.common.tier(task.tier).parameters, np.zeros(0, np.int64), np.zeros(0, np.float32))
+        return Sparse.zeros(self.common.tier(task.tier).parameters)
 
 
 class ClassMeansReader(NoUpdateReader):
